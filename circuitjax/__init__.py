@@ -1,0 +1,1 @@
+"""Circuit discovery for language models, in JAX."""

@@ -1,0 +1,1 @@
+"""Scores for nodes, edges and neurons."""

@@ -1,0 +1,1 @@
+"""The command line: flags in, a study and its files out."""

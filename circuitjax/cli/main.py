@@ -1,0 +1,28 @@
+"""The `circuitjax` program. Each command is a module with `define(flags)` and `run(flags)`."""
+
+import importlib
+import sys
+
+from circuitjax.cli import binary
+
+COMMANDS = {
+    "attribute": "Score nodes, edges or neurons on a task.",
+    "reuse": "Ask whether a task's circuits recur, matter, and are its own.",
+    "prune": "Find the memory-circuit graph that keeps a text's next token.",
+    "check": "Test a model's port.",
+    "report": "Redraw a run's report.html from its files.",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Runs one command, and exits non-zero with a short message on a user's mistake."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    listing = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
+    usage = f"Usage: circuitjax COMMAND [flags]\n\n{listing}\n\nEach command has its own --help."
+    if name in ("-h", "--help", "help"):
+        print(usage)
+    elif name not in COMMANDS:
+        sys.exit(f"There is no command {name!r}.\n\n{usage}")
+    else:
+        command = importlib.import_module(f"circuitjax.cli.{name}")
+        binary.run(command.__doc__ or "", command.define, command.run, arguments)

@@ -1,0 +1,47 @@
+"""Flags that several commands share. Importing this is quick, so that `--help` is too."""
+
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+if TYPE_CHECKING:
+    from circuitjax.models.model import Source
+
+
+def define_model(values: flags.FlagValues, *, required: bool = True) -> None:
+    """--model, --revision and --dtype."""
+    about = "A hub id, a Hugging Face folder or a .toml model card."
+    flags.DEFINE_string("model", None, about, values, required=required)
+    flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", values)
+    about = "Of the weights. By default a card's, or else float32."
+    flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
+
+
+def define_out(values: flags.FlagValues) -> None:
+    """--out."""
+    flags.DEFINE_string("out", None, "The folder for the run's files.", values, required=True)
+
+
+def define_bos(values: flags.FlagValues, default: str | None = "auto") -> None:
+    """--bos."""
+    about = "Whether prompts start with a BOS token; auto follows the tokenizer."
+    flags.DEFINE_enum("bos", default, ["auto", "always", "never"], about, values)
+
+
+def define_count(
+    values: flags.FlagValues, name: str, default: int | None, about: str, least: int = 1
+) -> None:
+    """A whole number with a lower bound."""
+    flags.DEFINE_integer(name, default, about, lower_bound=least, flag_values=values)
+
+
+def find_model(values: flags.FlagValues) -> "Source":
+    """The model that the flags name, with its weights not yet read."""
+    from circuitjax.models import model
+
+    return model.find_model(values.model, revision=values.revision, dtype=values.dtype)
+
+
+def model_settings(source: "Source") -> dict[str, Any]:
+    """What identifies a model among a run's settings."""
+    return {"model": source.name, "model_commit": source.commit, "dtype": source.dtype}

@@ -1,0 +1,92 @@
+"""The graph of heads and MLPs: names, indices and which edges exist."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+LEVELS = ("node", "edge", "neuron")
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """The dense [source, reader] tensor of a model, with EAP-IG's names and order.
+
+    Sources are `input`, then each layer's heads and MLP. Readers are each layer's queries, keys,
+    values and MLP, then `logits`.
+
+    Attributes:
+      n_kv_readers: The k (and v) readers of a layer: one for each query head or for each kv head.
+      parallel: Whether a layer's MLP is blind to its heads.
+
+    >>> graph = Graph(n_layers=12, n_heads=12, n_kv_readers=12, d_mlp=3072)
+    >>> graph.n_edges, str(graph.names("edge")[-1])
+    (32491, 'm11->logits')
+    """
+
+    n_layers: int
+    n_heads: int
+    n_kv_readers: int
+    d_mlp: int
+    parallel: bool = False
+
+    @property
+    def n_sources(self) -> int:
+        return 1 + self.n_layers * (self.n_heads + 1)
+
+    @property
+    def n_readers(self) -> int:
+        return self.n_layers * len(self._layer_readers(0)) + 1
+
+    @property
+    def n_edges(self) -> int:
+        return len(self.edges[0])
+
+    def layer_size(self, level: str) -> int:
+        """A layer's components: its heads, then its MLP or (level `neuron`) the MLP's neurons."""
+        return self.n_heads + (self.d_mlp if level == "neuron" else 1)
+
+    def size(self, level: str) -> int:
+        """How many names the level has."""
+        return self.n_edges if level == "edge" else self.n_layers * self.layer_size(level)
+
+    def names(self, level: str) -> np.ndarray:
+        """Nodes (`a9.h9`, `m0`), heads and neurons (`m0.n17`), or edges (`m0->a3.h0<v>`)."""
+        if level == "edge":
+            layers = range(self.n_layers)
+            sources = np.array([f"{name}->" for name in ("input", *self.names("node"))])
+            readers = np.array([*(r for i in layers for r in self._layer_readers(i)), "logits"])
+            return np.strings.add(sources[self.edges[0]], readers[self.edges[1]])
+        mlp_parts = [f".n{neuron}" for neuron in range(self.d_mlp)] if level == "neuron" else [""]
+        names = []
+        for layer in range(self.n_layers):
+            names += [f"a{layer}.h{head}" for head in range(self.n_heads)]
+            names += [f"m{layer}{part}" for part in mlp_parts]
+        return np.array(names)
+
+    @functools.cached_property
+    def edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """The source and the reader of every edge.
+
+        Each layer has its attention edges (by source, then head, then q, k, v), then its MLP's.
+        """
+        heads, kv = self.n_heads, self.n_kv_readers
+        width = heads + 2 * kv + 1
+        head_of = np.concatenate([np.arange(heads), np.arange(kv), np.arange(kv)])
+        by_head = np.argsort(head_of, kind="stable")
+        groups = []
+        for layer in range(self.n_layers):
+            earlier = 1 + layer * (heads + 1)
+            groups.append((earlier, layer * width + by_head))
+            groups.append((earlier + heads * (not self.parallel), [(layer + 1) * width - 1]))
+        groups.append((self.n_sources, [self.n_readers - 1]))
+        return (
+            np.concatenate([np.arange(n).repeat(len(readers)) for n, readers in groups]),
+            np.concatenate([np.tile(readers, n) for n, readers in groups]),
+        )
+
+    def _layer_readers(self, layer: int) -> list[str]:
+        kv = "h" if self.n_kv_readers == self.n_heads else "kv"
+        queries = [f"a{layer}.h{head}<q>" for head in range(self.n_heads)]
+        rest = [f"a{layer}.{kv}{i}<{kind}>" for kind in "kv" for i in range(self.n_kv_readers)]
+        return [*queries, *rest, f"m{layer}"]

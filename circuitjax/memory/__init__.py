@@ -1,0 +1,1 @@
+"""The memory-circuit decomposition and its masked forward pass."""

@@ -1,0 +1,1 @@
+"""One transformer for every supported family, and its loader."""

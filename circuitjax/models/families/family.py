@@ -1,0 +1,102 @@
+"""What a family supplies, and the readers of `config.json` that several share."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from circuitjax.errors import InputError
+from circuitjax.models.config import Config, Rotary
+
+Settings = Mapping[str, Any]
+Layout = Callable[[np.ndarray, Config], np.ndarray]
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def as_stored(array: np.ndarray, config: Config) -> np.ndarray:
+    """The layout of tables, norms and GPT-2's projections."""
+    return array
+
+
+def transposed(array: np.ndarray, config: Config) -> np.ndarray:
+    """The layout of a PyTorch linear layer: [out, in]."""
+    return array.T
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """How to read one family's checkpoints.
+
+    Attributes:
+      config: Maps the contents of `config.json` to a `Config`.
+      modules: For each of our modules, its name in the checkpoint (`{}` is the layer) and the
+        function that takes its weight or bias to our layout.
+      prefix: What a checkpoint's names may start with.
+      buffers: A pattern for stored tensors that are not weights.
+    """
+
+    config: Callable[[Settings], Config]
+    modules: Mapping[str, tuple[str, Layout]]
+    prefix: str
+    buffers: str = r".*rotary_emb\.inv_freq"
+
+
+def require(settings: Settings, key: str, *allowed: object) -> None:
+    """Refuses a setting that is present with a value other than those allowed."""
+    if key in settings and settings[key] not in allowed:
+        raise InputError(
+            f"The setting {key}={settings[key]!r} is not supported; "
+            f"it must be {' or '.join(map(repr, allowed))}."
+        )
+
+
+def activation(settings: Settings, key: str, default: str) -> Any:
+    """Our name for the activation function under `key`."""
+    name = settings.get(key) or default
+    require({key: name}, key, *_ACTIVATIONS)
+    return _ACTIVATIONS[name]
+
+
+def rope_settings(settings: Settings) -> Settings:
+    """The rotary settings under transformers 5's keys, whichever version wrote them."""
+    rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    older = {
+        "rope_theta": settings.get("rope_theta") or settings.get("rotary_emb_base"),
+        "partial_rotary_factor": settings.get("rotary_pct", settings.get("partial_rotary_factor")),
+    }
+    return {key: value for key, value in (older | rope).items() if value is not None}
+
+
+def rotary(rope: Settings, size: int) -> Rotary:
+    """The rotation of `size` features that `rope_settings` describes."""
+    require(rope, "rope_type", "default", "llama3")
+    theta = float(rope.get("rope_theta", 10_000))
+    if rope["rope_type"] == "default":
+        return Rotary(size, theta)
+    scaling = rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"]
+    return Rotary(size, theta, (*scaling, rope["original_max_position_embeddings"]))
+
+
+def windows(
+    settings: Settings, window: int | None, slides: Callable[[int], bool]
+) -> tuple[int | None, ...]:
+    """Each layer's window: by `layer_types`, or in older files by the family's rule `slides`."""
+    kinds = settings.get("layer_types") or [
+        "sliding_attention" if slides(layer) else "full_attention"
+        for layer in range(settings["num_hidden_layers"])
+    ]
+    for kind in kinds:
+        require({"layer_types": kind}, "layer_types", "full_attention", "sliding_attention")
+    each = tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    return each if any(each) else ()

@@ -1,0 +1,63 @@
+"""Llama and SmolLM2. Qwen, Gemma 2 and OLMo 2 are written as changes to it."""
+
+from circuitjax.models.config import Config
+from circuitjax.models.families import family
+from circuitjax.models.families.family import Family, Settings, as_stored, transposed
+
+
+def _config(settings: Settings) -> Config:
+    n_heads = settings["num_attention_heads"]
+    d_head = settings.get("head_dim") or settings["hidden_size"] // n_heads
+    rope = family.rope_settings(settings)
+    family.require(rope, "partial_rotary_factor", 1)
+    return Config(
+        family=settings["model_type"],
+        n_layers=settings["num_hidden_layers"],
+        n_heads=n_heads,
+        n_kv_heads=settings.get("num_key_value_heads") or n_heads,
+        d_model=settings["hidden_size"],
+        d_head=d_head,
+        d_mlp=settings["intermediate_size"],
+        vocab_size=settings["vocab_size"],
+        max_positions=settings.get("max_position_embeddings", 2048),
+        activation=family.activation(settings, "hidden_act", "silu"),
+        norm="rms",
+        norm_eps=settings.get("rms_norm_eps", 1e-6),
+        tied=settings.get("tie_word_embeddings", False),
+        attention_scale=d_head**-0.5,
+        rotary=family.rotary(rope, d_head),
+        gated=True,
+        qkv_bias=settings.get("attention_bias", False),
+        out_bias=settings.get("attention_bias", False),
+        mlp_bias=settings.get("mlp_bias", False),
+    )
+
+
+LLAMA = Family(
+    config=_config,
+    prefix="model.",
+    modules={
+        "embedding": ("embed_tokens", as_stored),
+        "attn_in_norm": ("layers.{}.input_layernorm", as_stored),
+        "q": ("layers.{}.self_attn.q_proj", transposed),
+        "k": ("layers.{}.self_attn.k_proj", transposed),
+        "v": ("layers.{}.self_attn.v_proj", transposed),
+        "q_norm": ("layers.{}.self_attn.q_norm", as_stored),
+        "k_norm": ("layers.{}.self_attn.k_norm", as_stored),
+        "out": ("layers.{}.self_attn.o_proj", transposed),
+        "mlp_in_norm": ("layers.{}.post_attention_layernorm", as_stored),
+        "gate": ("layers.{}.mlp.gate_proj", transposed),
+        "up": ("layers.{}.mlp.up_proj", transposed),
+        "down": ("layers.{}.mlp.down_proj", transposed),
+        "final_norm": ("norm", as_stored),
+        "head": ("lm_head", as_stored),
+    },
+)
+
+# Where a sublayer's output is normed, `post_attention_layernorm` is attention's output norm.
+OUTPUT_NORM_MODULES = {
+    **LLAMA.modules,
+    "attn_out_norm": ("layers.{}.post_attention_layernorm", as_stored),
+    "mlp_in_norm": ("layers.{}.pre_feedforward_layernorm", as_stored),
+    "mlp_out_norm": ("layers.{}.post_feedforward_layernorm", as_stored),
+}

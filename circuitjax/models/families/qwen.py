@@ -1,0 +1,29 @@
+"""Qwen2 and Qwen3."""
+
+import dataclasses
+
+from circuitjax.models.config import Config
+from circuitjax.models.families import family
+from circuitjax.models.families.family import Settings
+from circuitjax.models.families.llama import LLAMA
+
+
+def _shared(settings: Settings) -> Config:
+    settings = {"max_position_embeddings": 32_768, **settings}
+    window = settings.get("sliding_window", 4096) if settings.get("use_sliding_window") else None
+    first = settings.get("max_window_layers", 28)
+    return dataclasses.replace(
+        LLAMA.config(settings), windows=family.windows(settings, window, lambda i: i >= first)
+    )
+
+
+def _qwen2(settings: Settings) -> Config:
+    return dataclasses.replace(_shared(settings), qkv_bias=True, out_bias=False)
+
+
+def _qwen3(settings: Settings) -> Config:
+    return dataclasses.replace(_shared({"head_dim": 128, **settings}), qk_norm="head")
+
+
+QWEN2 = dataclasses.replace(LLAMA, config=_qwen2)
+QWEN3 = dataclasses.replace(LLAMA, config=_qwen3)

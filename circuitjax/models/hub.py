@@ -1,0 +1,104 @@
+"""Finds a checkpoint's files: in a local folder, or on the Hugging Face hub."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from circuitjax.errors import InputError
+from circuitjax.models import families, weights
+from circuitjax.models.config import Config
+
+_FILES = (
+    "config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    weights.SINGLE_FILE,
+    weights.INDEX_FILE,
+    "model-*.safetensors",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Files:
+    """A checkpoint on disk. `commit` is the hub's, or a fingerprint of a local folder's weights."""
+
+    folder: Path
+    config: Config
+    commit: str
+
+
+def fetch(model: str, revision: str | None) -> Files:
+    """Downloads what is not cached. An unsupported model is refused before its weights come."""
+    local = Path(model).expanduser()
+    if local.is_dir():
+        if revision is not None:
+            raise InputError(f"{model} is a local folder, which has no revision {revision!r}.")
+        return Files(local, _read_config(local), f"local-{_fingerprint(local)}")
+    if local.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise InputError(
+            f"{model} is not a folder. Give a hub id such as openai-community/gpt2, a folder "
+            "that holds config.json and safetensors weights, or a .toml model card."
+        )
+    folder = _download(model, revision, ("config.json",))
+    config = _read_config(folder)
+    return Files(_download(model, revision, _FILES), config, folder.name)
+
+
+def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, then sign in "
+            "with `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"{model} has no revision {revision!r}. Its branches and tags are listed at "
+            f"https://huggingface.co/{model}."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"{model} is neither a local folder nor a model on the hub. Check its spelling; "
+            "for a private model, sign in with `hf auth login`."
+        ) from error
+    except OSError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise InputError(
+            f"Cannot download {model}: {cause}\nCheck its name, the network and your access "
+            "(`hf auth login`), or download it elsewhere and give its folder."
+        ) from error
+
+
+def _read_config(folder: Path) -> Config:
+    try:
+        settings = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot read {folder / 'config.json'}: {error}\n"
+            "A model's folder is what `save_pretrained` writes."
+        ) from error
+    return families.read_config(settings)
+
+
+def _fingerprint(folder: Path, samples: int = 256) -> str:
+    """A hash of the config and of evenly spaced blocks of the weights: quick at any size."""
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in filter(Path.exists, weights.weight_files(folder)):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // samples, 2**16)):
+                file.seek(offset)
+                digest.update(file.read(2**16))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,76 @@
+"""The names and shapes of a transformer's weights, and models made without a checkpoint."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from circuitjax.models.config import Config
+from circuitjax.models.transformer import Transformer
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def layer_shapes(config: Config) -> Shapes:
+    """The weights that each layer has."""
+    d_model, d_mlp = config.d_model, config.d_mlp
+    d_q, d_kv = config.n_heads * config.d_head, config.n_kv_heads * config.d_head
+    shapes = _linear("q", d_model, d_q, config.qkv_bias)
+    shapes |= _linear("k", d_model, d_kv, config.qkv_bias)
+    shapes |= _linear("v", d_model, d_kv, config.qkv_bias)
+    shapes |= _linear("out", d_q, d_model, config.out_bias)
+    shapes |= _linear("up", d_model, d_mlp, config.mlp_bias)
+    shapes |= _linear("down", d_mlp, d_model, config.mlp_bias)
+    if config.gated:
+        shapes |= _linear("gate", d_model, d_mlp, config.mlp_bias)
+    if config.input_norms:
+        shapes |= _norm(config, "attn_in_norm") | _norm(config, "mlp_in_norm")
+    if config.output_norms:
+        shapes |= _norm(config, "attn_out_norm") | _norm(config, "mlp_out_norm")
+    if config.qk_norm:
+        each = config.qk_norm == "head"
+        shapes["q_norm.weight"] = (config.d_head if each else d_q,)
+        shapes["k_norm.weight"] = (config.d_head if each else d_kv,)
+    return shapes
+
+
+def weight_shapes(config: Config) -> Shapes:
+    """Every weight, those of the layers stacked on a leading axis."""
+    shapes: Shapes = {"embedding": (config.vocab_size, config.d_model)}
+    if not config.tied:
+        shapes["head"] = shapes["embedding"]
+    if config.rotary is None:
+        shapes["positions"] = (config.max_positions, config.d_model)
+    shapes |= _norm(config, "final_norm")
+    return shapes | {name: (config.n_layers, *s) for name, s in layer_shapes(config).items()}
+
+
+def abstract_transformer(config: Config, dtype: DTypeLike) -> Transformer:
+    """A transformer of shapes alone, for tracing at any size."""
+    shapes = weight_shapes(config)
+    return jax.eval_shape(
+        lambda: Transformer(config, {name: jnp.zeros(s, dtype) for name, s in shapes.items()})
+    )
+
+
+def random_transformer(config: Config, dtype: DTypeLike, seed: int = 0) -> Transformer:
+    """Random weights. Gains and biases are random too: ones and zeros would hide faults."""
+    rng = np.random.default_rng(seed)
+    weights = {}
+    for name, shape in weight_shapes(config).items():
+        values = rng.standard_normal(shape, np.float32)
+        if name.endswith("norm.weight"):
+            values = 0.3 * values + (config.norm != "rms_one_plus")
+        else:
+            values *= 0.2 if name.endswith("bias") else config.d_model**-0.5
+        weights[name] = jnp.asarray(values, dtype)
+    return Transformer(config, weights)
+
+
+def _linear(name: str, d_in: int, d_out: int, bias: bool) -> Shapes:
+    return {f"{name}.weight": (d_in, d_out)} | ({f"{name}.bias": (d_out,)} if bias else {})
+
+
+def _norm(config: Config, name: str) -> Shapes:
+    kinds = ("weight", "bias") if config.norm == "layer" else ("weight",)
+    return {f"{name}.{kind}": (config.d_model,) for kind in kinds}

@@ -1,0 +1,234 @@
+"""The one transformer. Its layers are stacked, and each step of a layer is a method of its own,
+so that a pass with interventions is written from the same pieces as the plain one."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from circuitjax.models import layers
+from circuitjax.models.config import Config
+from circuitjax.models.layers import Linear, Norm
+
+Qkv = tuple[jax.Array, jax.Array, jax.Array]
+
+# The position of a key that no query may see.
+HIDDEN = 2**30
+
+
+class Parts(NamedTuple):
+    """What one layer adds to the residual stream; from `Transformer.parts`, every layer."""
+
+    heads: jax.Array  # [..., T, H, D]: each head's share, after any norm on their sum.
+    attention_bias: jax.Array  # [..., T, D]: belongs to no head.
+    mlp: jax.Array  # [..., T, D]
+
+
+class Block(nnx.Module):
+    """All layers, stacked on a leading axis. The methods need one: see `Transformer.layer`."""
+
+    def __init__(self, config: Config, weights: Mapping[str, jax.Array]) -> None:
+        def linear(name: str) -> Linear:
+            return Linear(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+        def norm(name: str) -> Norm:
+            return Norm(config, weights.get(f"{name}.weight"), weights.get(f"{name}.bias"))
+
+        self.config = config
+        self.index = nnx.Variable(jnp.arange(config.n_layers, dtype=jnp.int32))
+        self.attn_in_norm, self.attn_out_norm = norm("attn_in_norm"), norm("attn_out_norm")
+        self.q, self.k, self.v, self.out = linear("q"), linear("k"), linear("v"), linear("out")
+        self.q_norm, self.k_norm = norm("q_norm"), norm("k_norm")
+        self.mlp_in_norm, self.mlp_out_norm = norm("mlp_in_norm"), norm("mlp_out_norm")
+        self.gate = linear("gate") if config.gated else None
+        self.up, self.down = linear("up"), linear("down")
+
+    def __call__(self, resid_TD: jax.Array) -> jax.Array:
+        """The residual stream after this layer."""
+        return self.finish(resid_TD, self.mixed_values(resid_TD))
+
+    def parts(self, resid_TD: jax.Array) -> Parts:
+        """This layer's additions to the stream, one by one."""
+        z_THK = self.mixed_values(resid_TD)
+        total_TD = self.out(self.merge(z_THK))
+        bias_TD = jnp.broadcast_to(self.out.offset(), total_TD.shape)
+        mlp_in_TD = self.mlp_input(resid_TD, self.attn_out_norm(total_TD))
+        return Parts(
+            heads=self.attn_out_norm.share(self.head_outputs(z_THK), total_TD[..., None, :]),
+            attention_bias=self.attn_out_norm.share(bias_TD, total_TD),
+            mlp=self.mlp_output(self.neurons(mlp_in_TD)),
+        )
+
+    def mixed_values(self, resid_TD: jax.Array) -> jax.Array:
+        """Every head's attention-weighted values z [..., T, H, K], for whole sequences."""
+        positions_T = jnp.arange(resid_TD.shape[-2])
+        q, k, v = self.project(resid_TD)
+        q, k = self.queries(q, positions_T), self.keys(k, positions_T)
+        return self.attend((q, k, v), positions_T, positions_T)
+
+    def finish(self, resid_D: jax.Array, z_HK: jax.Array) -> jax.Array:
+        """The stream after this layer, given the heads' values. No position sees another."""
+        attn_D = self.attention_output(z_HK)
+        return resid_D + attn_D + self.mlp_output(self.neurons(self.mlp_input(resid_D, attn_D)))
+
+    def project(self, resid_D: jax.Array, query_resid_D: jax.Array | None = None) -> Qkv:
+        """Raw q [..., H, K], k and v [..., G, K]. Queries can be made for fewer rows."""
+        normed_D = self.attn_in_norm(resid_D)
+        asking_D = normed_D if query_resid_D is None else self.attn_in_norm(query_resid_D)
+        return (
+            self.split(self.q(asking_D)),
+            self.split(self.k(normed_D)),
+            self.split(self.v(normed_D)),
+        )
+
+    def project_each(self, q_in_HD: jax.Array, k_in_HD: jax.Array, v_in_HD: jax.Array) -> Qkv:
+        """Raw q, k and v [..., H, K], where each head reads a stream of its own [..., H, D]."""
+
+        def each(linear: Linear, resid_HD: jax.Array) -> jax.Array:
+            weight_DHK = self.ungroup(self.split(linear.weight[...]))
+            raw_HK = layers.weigh("...hd,dhk->...hk", self.attn_in_norm(resid_HD), weight_DHK)
+            return raw_HK + self.ungroup(self.split(linear.offset()))
+
+        return each(self.q, q_in_HD), each(self.k, k_in_HD), each(self.v, v_in_HD)
+
+    def queries(self, raw_HK: jax.Array, positions: jax.Array) -> jax.Array:
+        """Raw queries after their norm and rotation."""
+        if self.config.qk_norm == "all_heads":
+            raw_HK = self.split(self.q_norm(self.merge(raw_HK)))
+        else:
+            raw_HK = self.q_norm(raw_HK)
+        return layers.rotate(self.config.rotary, raw_HK, positions)
+
+    def keys(self, raw_GK: jax.Array, positions: jax.Array) -> jax.Array:
+        """Raw keys, one for each kv head or for each query head, after their norm and rotation."""
+        if self.config.qk_norm == "all_heads":
+            # With a copy of each kv head for each of its queries, the gain repeats likewise.
+            copies = raw_GK.shape[-2] // self.config.n_kv_heads
+            norm = jax.tree.map(
+                lambda gain: self.merge(jnp.repeat(self.split(gain), copies, axis=-2)), self.k_norm
+            )
+            raw_GK = self.split(norm(self.merge(raw_GK)))
+        else:
+            raw_GK = self.k_norm(raw_GK)
+        return layers.rotate(self.config.rotary, raw_GK, positions)
+
+    def pattern(
+        self, q_THK: jax.Array, k_SGK: jax.Array, query_at_T: jax.Array, key_at_S: jax.Array
+    ) -> jax.Array:
+        """Attention probabilities [..., H, T, S]. A query sees keys at or before its position."""
+        config, index = self.config, self.index[...]
+        logits_HTS = layers.match_keys(q_THK, k_SGK) * config.attention_scale
+        if config.scale_by_inverse_layer:
+            logits_HTS /= (index + 1).astype(logits_HTS.dtype)
+        distance_TS = query_at_T[..., :, None] - key_at_S[..., None, :]
+        visible_TS = distance_TS >= 0
+        if config.windows:
+            visible_TS &= distance_TS < jnp.array([w or HIDDEN for w in config.windows])[index]
+        logits_HTS = layers.soft_cap(logits_HTS, config.attention_cap)
+        return jax.nn.softmax(jnp.where(visible_TS[..., None, :, :], logits_HTS, -1e30), axis=-1)
+
+    def attend(self, qkv: Qkv, query_at_T: jax.Array, key_at_S: jax.Array) -> jax.Array:
+        """Attention-weighted values z [..., T, H, K], from finished queries and keys."""
+        q_THK, k_SGK, v_SGK = qkv
+        return layers.mix_values(self.pattern(q_THK, k_SGK, query_at_T, key_at_S), v_SGK)
+
+    def head_outputs(self, z_HK: jax.Array) -> jax.Array:
+        """Each head at model width [..., H, D], with no output bias and before any output norm."""
+        weight_HKD = self.out.weight[...].reshape(*z_HK.shape[-2:], -1)
+        return layers.weigh("...hk,hkd->...hd", z_HK, weight_HKD)
+
+    def attention_output(self, z_HK: jax.Array) -> jax.Array:
+        """What attention adds to the stream."""
+        return self.attn_out_norm(self.out(self.merge(z_HK)))
+
+    def mlp_input(self, resid_D: jax.Array, attn_D: jax.Array) -> jax.Array:
+        """The stream as the MLP reads it, before its norm."""
+        return resid_D if self.config.parallel else resid_D + attn_D
+
+    def neurons(self, mlp_in_D: jax.Array, *, biased: bool = True) -> jax.Array:
+        """The inputs of the MLP's last projection [..., F]."""
+        normed_D = self.mlp_in_norm(mlp_in_D)
+        activation = layers.ACTIVATIONS[self.config.activation]
+        if self.gate is None:
+            return activation(self.up(normed_D, biased=biased))
+        return activation(self.gate(normed_D, biased=biased)) * self.up(normed_D, biased=biased)
+
+    def mlp_output(self, neurons_F: jax.Array) -> jax.Array:
+        """What the MLP adds to the stream."""
+        return self.mlp_out_norm(self.down(neurons_F))
+
+    def split(self, x: jax.Array) -> jax.Array:
+        """[..., heads x K] to [..., heads, K]."""
+        return x.reshape(*x.shape[:-1], -1, self.config.d_head)
+
+    def merge(self, x_HK: jax.Array) -> jax.Array:
+        """[..., heads, K] to [..., heads x K]."""
+        return x_HK.reshape(*x_HK.shape[:-2], -1)
+
+    def ungroup(self, x_GK: jax.Array) -> jax.Array:
+        """Gives each query head a copy of its kv head: [..., H, K]."""
+        return jnp.repeat(x_GK, self.config.n_heads // x_GK.shape[-2], axis=-2)
+
+
+class Transformer(nnx.Module):
+    """A decoder-only transformer. It is a pytree: pass it to `jax.jit` as an argument."""
+
+    def __init__(self, config: Config, weights: Mapping[str, jax.Array]) -> None:
+        """`weights` has the names and shapes of `weight_shapes(config)`."""
+        self.config = config
+        self.embedding = nnx.Param(weights["embedding"])
+        self.positions = None if config.rotary else nnx.Param(weights["positions"])
+        self.blocks = Block(config, weights)
+        self.final_norm = Norm(config, weights["final_norm.weight"], weights.get("final_norm.bias"))
+        self.head = None if config.tied else nnx.Param(weights["head"])
+
+    def __call__(self, tokens_T: jax.Array) -> jax.Array:
+        """Logits [..., T, V] at every position."""
+        resid_TD, _ = jax.lax.scan(
+            lambda resid, block: (block(resid), None), self.embed(tokens_T), self.blocks
+        )
+        return self.logits(resid_TD)
+
+    def parts(self, tokens_T: jax.Array) -> tuple[jax.Array, Parts]:
+        """The final stream [..., T, D], and the parts [L, ...] that add up to it with `embed`."""
+        return jax.lax.scan(
+            lambda resid, block: (block(resid), block.parts(resid)),
+            self.embed(tokens_T),
+            self.blocks,
+        )
+
+    def layer(self, index: int | jax.Array) -> Block:
+        """One layer of the stack. The index may be traced."""
+        return jax.tree.map(
+            lambda stack: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), self.blocks
+        )
+
+    def embed(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        """The stream before the first layer. By default, positions count along the last axis."""
+        resid_D = widen_rows(self.embedding[...], tokens) * self.config.embedding_scale
+        if self.positions is None:
+            return resid_D
+        if positions is None:
+            positions = jnp.arange(tokens.shape[-1])
+        return resid_D + widen_rows(self.positions[...], positions)
+
+    @property
+    def unembedding(self) -> jax.Array:
+        """[V, D]."""
+        return (self.embedding if self.head is None else self.head)[...]
+
+    def logits(self, resid_D: jax.Array, tokens_C: jax.Array | None = None) -> jax.Array:
+        """Final logits [..., V], or only those of the given tokens [..., C]."""
+        normed_D = self.final_norm(resid_D)
+        if tokens_C is None:
+            raw = layers.weigh("...d,vd->...v", normed_D, self.unembedding)
+        else:
+            raw = (normed_D[..., None, :] * widen_rows(self.unembedding, tokens_C)).sum(-1)
+        return layers.soft_cap(raw, self.config.logit_cap)
+
+
+def widen_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
+    """Rows of a weight table, as activations."""
+    return layers.widen(jnp.take(table, rows, axis=0, mode="clip"))

@@ -1,0 +1,60 @@
+"""Progress bars, and the clock that splits a run's time into loading, compiling and computing."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import tqdm
+
+
+def progress_bar(total: float, label: str, unit: str, *, show: bool = True) -> tqdm.tqdm:
+    """A bar on standard error that appears only if the work is long. A log gets few updates."""
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm.tqdm(
+        total=total, desc=label, unit=unit, disable=not show, delay=2, mininterval=interval
+    )
+
+
+class Clock:
+    """Wall time by kind. Tracing and compiling inside a phase are counted apart from it."""
+
+    def __init__(self) -> None:
+        self._seconds = {"load_s": 0.0, "compile_s": 0.0, "compute_s": 0.0}
+
+    @property
+    def timing(self) -> dict[str, float]:
+        """The manifest's `timing`."""
+        return {name: round(seconds, 3) for name, seconds in self._seconds.items()}
+
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        """Times the reading of models and data."""
+        return self._phase("load_s")
+
+    def computing(self) -> contextlib.AbstractContextManager[None]:
+        """Times the work itself."""
+        return self._phase("compute_s")
+
+    @contextlib.contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        spans: list[tuple[float, float]] = []
+
+        def listen(event: str, start_time: float, end_time: float, **_: Any) -> None:
+            if event.startswith("/jax/core/compile/"):
+                spans.append((start_time, end_time))
+
+        jax.monitoring.register_event_time_span_listener(listen)
+        start = time.time()
+        try:
+            yield
+        finally:
+            elapsed = time.time() - start
+            jax.monitoring.unregister_event_time_span_listener(listen)
+            compiling, reached = 0.0, start
+            for begin, end in sorted(spans):  # Spans nest: a trace holds those that it calls.
+                compiling += max(0.0, end - max(begin, reached))
+                reached = max(reached, end)
+            self._seconds["compile_s"] += compiling
+            self._seconds[name] += elapsed - compiling

@@ -1,0 +1,1 @@
+"""Whole studies: methods in, pandas frames out."""

@@ -1,0 +1,1 @@
+"""Prompt pairs: generators, file readers, tokenizing, batching and metrics."""

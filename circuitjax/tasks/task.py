@@ -1,0 +1,55 @@
+"""Tokenized prompt pairs: what every method reads."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from circuitjax.tokenizer import Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """One pair of prompts with its answers, as token ids.
+
+    Attributes:
+      clean: The prompt, after its BOS if it has one.
+      corrupted: As long as `clean`, and different from it.
+      correct: The answer to `clean`: one token or several.
+      incorrect: A wrong answer. Neither answer starts with the whole of the other.
+      labels: Every candidate answer, `correct` among them. Empty if answers are open-ended.
+      correct_set: Single tokens that all count as right, for tasks such as greater-than.
+      incorrect_set: Single tokens that all count as wrong. Empty exactly if `correct_set` is.
+      row: Where the pair stands in its source, counting from 1.
+    """
+
+    clean: Tokens
+    corrupted: Tokens
+    correct: Tokens
+    incorrect: Tokens
+    labels: tuple[Tokens, ...] = ()
+    correct_set: Tokens = ()
+    incorrect_set: Tokens = ()
+    row: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Prompt pairs tokenized for one model. Made by `load_task`.
+
+    Attributes:
+      name: A built-in task's name, or a file's stem.
+      examples: The pairs to score, in input order.
+      held_out: Pairs for evaluation, disjoint from `examples`.
+      metric: The name of the metric that suits the task.
+      left_out: The reason for each row of the source that was not used.
+      warnings: What looked unintended in the input.
+      settings: How the pairs were made, as JSON values for the run's manifest.
+    """
+
+    name: str
+    examples: tuple[Example, ...] = dataclasses.field(repr=False)
+    held_out: tuple[Example, ...] = dataclasses.field(default=(), repr=False)
+    metric: str = "logit_diff"
+    left_out: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)

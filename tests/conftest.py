@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+from circuitjax.models.model import find_model, load_model
+
+GPT2 = "openai-community/gpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Commands under test never touch the user's cache, and share one of their own."""
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("jit")))
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return load_model(GPT2)
+
+
+@pytest.fixture(scope="session")
+def smollm_source():
+    """The config and tokenizer, without the weights."""
+    return find_model(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def data():
+    """This project's reference values."""
+    return Path(__file__).parent / "data"
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """Other people's files, which are not in the repository."""
+    folder = os.environ.get("CIRCUITJAX_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("CIRCUITJAX_REFERENCE_DATA is not set")
+    return Path(folder)

@@ -1,0 +1,151 @@
+"""Tiny random models of every family, with random norm gains and biases."""
+
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from circuitjax.models import families, shapes
+from circuitjax.models.model import Model
+from circuitjax.tasks.task import Example, Task
+from circuitjax.tokenizer import Tokenizer
+
+VOCAB = 260  # 256 bytes, "<s>", and three rows that no token has.
+
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+}
+_GROUPED = _SIZES | {"num_key_value_heads": 2}
+
+# The contents of config.json, in the keys of transformers 4.
+SETTINGS = {
+    "gpt2": {
+        "model_type": "gpt2",
+        "vocab_size": VOCAB,
+        "n_embd": 16,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_positions": 256,
+        "scale_attn_by_inverse_layer_idx": True,
+    },
+    "gpt_neox": _SIZES | {"model_type": "gpt_neox", "rotary_pct": 0.5},
+    "gpt_neox_serial": _SIZES
+    | {"model_type": "gpt_neox", "rotary_pct": 0.5, "use_parallel_residual": False},
+    "llama": _GROUPED
+    | {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_theta": 100.0,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 16,
+        },
+    },
+    "qwen2": _GROUPED
+    | {
+        "model_type": "qwen2",
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 4,
+        "max_window_layers": 1,
+    },
+    "qwen3": _GROUPED | {"model_type": "qwen3", "hidden_size": 12, "head_dim": 8},
+    "gemma2": _GROUPED
+    | {
+        "model_type": "gemma2",
+        "head_dim": 6,
+        "sliding_window": 3,
+        "query_pre_attn_scalar": 7,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+        "attention_bias": True,
+    },
+    "olmo2": _GROUPED | {"model_type": "olmo2"},
+}
+FAMILIES = tuple(SETTINGS)
+
+
+def settings(family, layers=2, **changes):
+    depth = "n_layer" if family == "gpt2" else "num_hidden_layers"
+    return SETTINGS[family] | {depth: layers} | changes
+
+
+def byte_tokenizer(adds_bos=False):
+    """One token for each byte, and "<s>"."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<s>"])
+    if adds_bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", 256)]
+        )
+    return Tokenizer(backend, 256)
+
+
+def model(family, layers=2, dtype="float32", seed=0, **changes):
+    """A model in memory, made without torch."""
+    config = families.read_config(settings(family, layers, **changes))
+    transformer = shapes.random_transformer(config, dtype, seed)
+    return Model(family, f"seed-{seed}", Path(), transformer, byte_tokenizer())
+
+
+def hugging_face(family, layers=2, seed=0, **changes):
+    """A random Hugging Face model."""
+    import copy
+
+    import torch
+    import transformers
+
+    special = {"bos_token_id": 256, "eos_token_id": 256, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(
+        **copy.deepcopy(settings(family, layers, **changes)), **special
+    )
+    torch.manual_seed(seed)
+    reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for name, weight in reference.named_parameters():
+            is_gain = weight.ndim == 1 and name.endswith("weight")
+            weight.copy_(0.3 * torch.randn_like(weight) + (weight if is_gain else 0))
+    return reference.eval()
+
+
+def save(reference, folder, **options):
+    """Writes a Hugging Face model and the byte tokenizer, and returns the folder."""
+    reference.save_pretrained(folder, **options)
+    byte_tokenizer().backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>"}')
+    return folder
+
+
+def task(count=5, seed=0, lengths=(3, 9), answer_tokens=(1, 1)):
+    """Random pairs of mixed lengths that part at random places. Some start alike."""
+    rng = np.random.default_rng(seed)
+
+    def tokens(size):
+        return tuple(rng.integers(0, 256, size).tolist())
+
+    examples = []
+    for row in range(1, count + 1):
+        size = int(rng.integers(lengths[0], lengths[1] + 1))
+        clean = ((7, 8) * (row % 2) + tokens(size))[:size]
+        parting = int(rng.integers(0, size))
+        changed = (clean[parting] + 1 + int(rng.integers(0, 255))) % 256
+        corrupted = (*clean[:parting], changed, *tokens(size - parting - 1))
+        correct = tokens(rng.integers(answer_tokens[0], answer_tokens[1] + 1))
+        alike = int(rng.integers(0, len(correct)))
+        incorrect = (*correct[:alike], (correct[alike] + 1) % 256)
+        examples.append(Example(clean, corrupted, correct, incorrect, row=row))
+    return Task("random", tuple(examples))
