@@ -1,0 +1,128 @@
+"""A run's `report.html`: one file, with its figures inside, that works offline."""
+
+import base64
+import dataclasses
+import importlib.resources
+import io
+import json
+import warnings as warning_filters
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from circuitjax.runs import files
+from circuitjax.runs.folder import MANIFEST, read_manifest
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+PAGE = "report.html"
+FIGURES = "figures"
+
+_MOST_ROWS = 500
+_DOTS_PER_INCH = 130
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """A heading, then text, a figure and a table, each optional. All text is shown as typed.
+
+    Attributes:
+      name: The stem of the figure's PNG and PDF files.
+    """
+
+    title: str
+    text: str = ""
+    table: "pd.DataFrame | None" = None
+    figure: "Figure | None" = None
+    name: str = ""
+
+
+def write_page(
+    folder: str | Path,
+    title: str,
+    sections: Sequence[Section],
+    *,
+    findings: Sequence[str] = (),
+    warnings: Sequence[str] = (),
+) -> Path:
+    """Writes `report.html` and `figures/`, and returns the page's path.
+
+    The page ends with the folder's manifest. Figures of an earlier page are removed.
+    """
+    folder = Path(folder).expanduser()
+    stems = [section.name or f"figure{i}" for i, section in enumerate(sections, 1)]
+    parts = [
+        {
+            "title": section.title,
+            "text": section.text,
+            "table": None if section.table is None else _cells(section.table),
+            "image": section.figure and _save_figure(section.figure, folder / FIGURES, stem),
+        }
+        for section, stem in zip(sections, stems, strict=True)
+    ]
+    drawn = {stem for section, stem in zip(sections, stems, strict=True) if section.figure}
+    for path in (folder / FIGURES).glob("*.p[nd][gf]"):
+        if path.stem not in drawn:
+            path.unlink()
+    manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
+    source = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    html = template.render(
+        title=title,
+        findings=findings,
+        warnings=warnings,
+        sections=parts,
+        manifest=list(_flatten(manifest)),
+    )
+    with files.atomic(folder / PAGE) as file:
+        file.write(html.encode(errors="replace"))
+    return folder / PAGE
+
+
+def _save_figure(figure: "Figure", folder: Path, stem: str) -> str:
+    """Saves a PNG and a PDF, and returns the PNG in base 64."""
+    png = io.BytesIO()
+    with warning_filters.catch_warnings():
+        # A user's text can be in any script; the tables beside the figure show it in full.
+        warning_filters.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently")
+        figure.savefig(png, format="png", dpi=_DOTS_PER_INCH)
+        figure.set_layout_engine("none")  # Laying out is most of the cost, and is now done.
+        with files.atomic(folder / f"{stem}.pdf") as file:
+            figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+    with files.atomic(folder / f"{stem}.png") as file:
+        file.write(png.getvalue())
+    return base64.b64encode(png.getvalue()).decode()
+
+
+def _cells(table: "pd.DataFrame") -> dict[str, Any]:
+    shown = table.head(_MOST_ROWS)
+    values = shown.astype(object).where(shown.notna(), None)
+    return {
+        "columns": [str(name) for name in table.columns],
+        "numeric": [dtype.kind in "iuf" for dtype in table.dtypes],
+        "rows": [[_cell(value) for value in row] for row in values.to_numpy().tolist()],
+        "total": len(table),
+    }
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "\N{EN DASH}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return str(value)
+
+
+def _flatten(entries: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in entries.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield f"{prefix}{key}", text

@@ -1,0 +1,46 @@
+"""What all figures share. Nothing here touches pyplot or matplotlib's global settings."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+BLUE, ORANGE, GREEN, PINK = "#0072b2", "#e69f00", "#009e73", "#cc79a7"
+SKY, RED, BLACK, GREY = "#56b4e9", "#d55e00", "#000000", "#888888"
+COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED, BLACK)
+MARKERS = "osD^vP"
+SEQUENTIAL = "viridis"
+DIVERGING = "RdBu_r"
+
+
+def panels(
+    rows: int = 1,
+    columns: int = 1,
+    size: tuple[float, float] = (6.0, 3.5),
+    *,
+    sharex: bool | str = False,
+    sharey: bool | str = False,
+) -> tuple[Figure, np.ndarray]:
+    """A figure and its axes [rows, columns]. `size` is one panel's width and height in inches."""
+    figure = Figure((size[0] * columns + 0.6, size[1] * rows + 0.6), layout="constrained")
+    axes = figure.subplots(rows, columns, sharex=sharex, sharey=sharey, squeeze=False)  # type: ignore[call-overload]
+    for panel in axes.flat:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(labelsize=8)
+    return figure, axes
+
+
+def series(index: int) -> dict[str, str]:
+    """The colour and marker of a figure's `index`th line."""
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def plain(text: object, most: int = 28) -> str:
+    r"""A user's text as a label: on one line, shortened, and never read as mathematics.
+
+    >>> print(plain("from $1\nto $2"))
+    from \$1 to \$2
+    """
+    line = " ".join(str(text).splitlines())
+    if len(line) > most:
+        line = f"{line[: most // 2]}\N{HORIZONTAL ELLIPSIS}{line[-(most // 2 - 1) :]}"
+    return line.replace("$", r"\$")
