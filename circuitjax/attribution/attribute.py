@@ -1,0 +1,149 @@
+"""Attribution patching of a whole task."""
+
+import warnings
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from circuitjax.attribution import eap, planning
+from circuitjax.attribution.planning import attribution_flops as attribution_flops
+from circuitjax.circuit import Scores
+from circuitjax.errors import InputError, InputWarning
+from circuitjax.graph import LEVELS, Graph
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import Model
+from circuitjax.patching.pairs import Pairs
+from circuitjax.runs.progress import progress_bar
+from circuitjax.tasks import metrics
+from circuitjax.tasks.task import Task
+
+
+def attribute(
+    model: Model,
+    task: Task,
+    *,
+    level: str = "node",
+    metric: str | metrics.MetricFunction | None = None,
+    per_example: bool | None = None,
+    shared_kv: bool = False,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> Scores:
+    """Scores every node, edge or neuron by attribution patching (EAP).
+
+    For each example, with a the part's activation and m the metric,
+
+        score = (a(corrupted) - a(clean)) . dm/da on the clean run
+
+    summed over positions: the first-order effect of corrupting that part (Li and Subramani 2026,
+    Appendix B). **A part that helps the task is negative.** A node's score is the sum of its
+    outgoing edges', and an MLP's is the sum of its neurons' unless its output is normed.
+
+    Args:
+      model: From `load_model`.
+      task: From `load_task`.
+      level: `"node"` (heads and MLPs), `"edge"`, or `"neuron"` (heads and MLP neurons).
+      metric: `"logit_diff"`, `"logprob"`, `"prob_diff"`, or a JAX function
+        `(logits [V], correct_id, incorrect_id) -> scalar`, which is read at the token where the
+        answers part. By default the task's own.
+      per_example: Whether to keep each example's scores. By default, only at node level.
+      shared_kv: At edge level, one k and one v reader for each kv head, not for each query head.
+      batch_size: The most examples in a batch. By default chosen from the device's memory.
+      progress: Whether long work shows a bar.
+
+    >>> import circuitjax
+    >>> model = circuitjax.load_model("openai-community/gpt2")
+    >>> task = circuitjax.load_task(model, "ioi", num_examples=8)
+    >>> attribute(model, task).per_example.shape
+    (8, 156)
+    """
+    if level not in LEVELS:
+        raise InputError(f"level is {level!r}; use one of {', '.join(LEVELS)}.")
+    graph = graph_of(model.config, shared_kv=shared_kv)
+    keep = level == "node" if per_example is None else per_example
+    select = (lambda dense: _edges(graph, dense)) if level == "edge" else (lambda scores: scores)
+    pairs = Pairs(task.examples, metrics.resolve(metric, task))
+    columns = _score(model, pairs, level, select, keep, batch_size, progress)
+    return Scores(level, graph.names(level), metric=pairs.metric.name, **columns)
+
+
+def outgoing_magnitudes(
+    model: Model,
+    task: Task,
+    *,
+    metric: str | metrics.MetricFunction | None = None,
+    batch_size: int | None = None,
+    progress: bool = True,
+) -> Scores:
+    """For each example and node, the sum of |score| over its edges, with k and v per kv head."""
+    graph = graph_of(model.config, shared_kv=True)
+    exists_SR = np.zeros((graph.n_sources, graph.n_readers), bool)
+    exists_SR[graph.edges] = True
+
+    def select(dense_BSR: np.ndarray) -> np.ndarray:
+        return np.abs(_share_kv(graph, dense_BSR)).sum(-1, where=exists_SR)[:, 1:]
+
+    pairs = Pairs(task.examples, metrics.resolve(metric, task))
+    columns = _score(model, pairs, "edge", select, True, batch_size, progress)
+    return Scores("node", graph.names("node"), metric=pairs.metric.name, **columns)
+
+
+def _score(
+    model: Model,
+    pairs: Pairs,
+    level: str,
+    select: Callable[[np.ndarray], np.ndarray],
+    keep: bool,
+    batch_size: int | None,
+    progress: bool,
+) -> dict[str, np.ndarray]:
+    """Runs every batch. `select` takes a batch's raw scores to one row for each example."""
+    count = len(pairs.examples)
+    if not count:
+        raise InputError("The task has no examples.")
+    buckets = planning.plan(model.config, model.dtype, pairs, level, batch_size)
+    summed = level == "edge" and not keep
+    columns = {"clean": np.empty(count, np.float32), "corrupted": np.empty(count, np.float32)}
+    total = np.zeros((), np.float64)
+    with progress_bar(count, f"{level} scores", " examples", show=progress) as bar:
+        for indices, batch in pairs.batches(buckets):
+            outputs = eap.score_batch(
+                model.transformer, batch, metric=pairs.metric, level=level, summed=summed
+            )
+            raw, clean, corrupted = (x[: len(indices)] for x in jax.device_get(outputs))
+            scores = select(raw)
+            finite = np.isfinite(clean + corrupted)
+            if finite.all():
+                finite = finite & np.isfinite(scores).all(-1)
+            if not finite.all():
+                rows = sorted(pairs.examples[index].row for index in np.array(indices)[~finite])
+                raise InputError(f"The metric or the scores are not finite in rows {rows}.")
+            if keep and "per_example" not in columns:
+                columns["per_example"] = np.empty((count, scores.shape[1]), np.float32)
+            if keep:
+                columns["per_example"][indices] = scores
+            columns["clean"][indices], columns["corrupted"][indices] = clean, corrupted
+            total = total + scores.sum(0, dtype=np.float64)
+            bar.update(len(indices))
+    if not total.any():
+        message = (
+            f"Every score is 0: the metric {pairs.metric.name} has no gradient on these pairs."
+        )
+        warnings.warn(message, InputWarning, stacklevel=3)
+    return columns | {"mean": (total / count).astype(np.float32)}
+
+
+def _edges(graph: Graph, dense_BSR: np.ndarray) -> np.ndarray:
+    """The graph's edges, in its order."""
+    return _share_kv(graph, dense_BSR)[:, *graph.edges]
+
+
+def _share_kv(graph: Graph, dense_BSR: np.ndarray) -> np.ndarray:
+    """Sums the k and v readers of the query heads that share a reader in `graph`."""
+    heads, group = graph.n_heads, graph.n_heads // graph.n_kv_readers
+    if group == 1:
+        return dense_BSR
+    layer = np.r_[0:heads, heads : 3 * heads : group, 3 * heads]
+    starts = (np.arange(graph.n_layers)[:, None] * (3 * heads + 1) + layer).ravel()
+    return np.add.reduceat(dense_BSR, np.append(starts, dense_BSR.shape[-1] - 1), axis=-1)

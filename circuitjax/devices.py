@@ -1,0 +1,45 @@
+"""What the device can hold, and how much work it wants at once."""
+
+from pathlib import Path
+
+import jax
+import psutil
+
+from circuitjax.errors import InputError
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def total_memory() -> int:
+    """Bytes on the default device. Total, not free, so that a plan is the same on every run."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"]
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 2**63)
+
+
+def target_rows() -> int:
+    """Rows of a matrix product beyond which the device gets no faster."""
+    return 640 if jax.default_backend() == "cpu" else 8192
+
+
+def fit_batch(wanted: int, *, each: float, fixed: float, asked: int | None, what: str) -> int:
+    """The examples in a batch: `asked`, or else as many of `wanted` as fit in memory.
+
+    A batch takes `fixed` bytes and `each` for every example; `what` describes one example.
+    """
+    memory = total_memory()
+    fitting = int((0.85 * memory - fixed) // each)
+    if asked is not None and asked < 1:
+        raise InputError(f"batch_size is {asked}; it must be at least 1.")
+    if (asked or 1) > fitting:
+        remedy = "Use bfloat16, shorter prompts or a larger device."
+        if fitting >= 1:
+            remedy = f"A batch_size of {fitting} would fit."
+        raise InputError(
+            f"A batch of {asked or 1} with {what} needs about "
+            f"{(fixed + (asked or 1) * each) / 1e9:.1f} GB, and the device has "
+            f"{memory / 1e9:.1f} GB. {remedy}"
+        )
+    return asked or max(1, min(wanted, fitting // 2))

@@ -1,0 +1,96 @@
+"""Pairs as batches: a shared prefix that runs once, and the suffix where the two runs differ."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from circuitjax.tasks import batching, packing
+from circuitjax.tasks.metrics import Metric, Targets
+from circuitjax.tasks.task import Example
+from circuitjax.tokenizer import Tokens
+
+
+class PairBatch(NamedTuple):
+    """The arrays of one compiled call. Padding follows the suffix, where nothing reads it."""
+
+    prefix: packing.Packed
+    clean: np.ndarray  # [B, T]
+    corrupted: np.ndarray  # [B, T]
+    read_at: np.ndarray  # [B, A]: where in the suffix the metric is read.
+    targets: Targets
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """Batches of one shape, each a list of indices into the examples."""
+
+    batches: list[list[int]]
+    suffix: int
+    prefix_shape: tuple[int, int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    """Examples under a metric, which decides how much of the answer is fed."""
+
+    examples: Sequence[Example]
+    metric: Metric
+
+    def sequences(self, index: int) -> tuple[Tokens, Tokens]:
+        """The clean and the corrupted run's tokens."""
+        example = self.examples[index]
+        continuation = self.metric.continuation(example)
+        return example.clean + continuation, example.corrupted + continuation
+
+    def suffix_length(self, index: int) -> int:
+        """The tokens from the first difference on. Before it, every score is exactly zero."""
+        example = self.examples[index]
+        start = min(packing.common_length(example.clean, example.corrupted), len(example.clean) - 1)
+        return len(self.sequences(index)[0]) - start
+
+    def prefix(self, index: int, suffix: int) -> Tokens:
+        """All but the last `suffix` tokens: a short suffix is filled from here before it is padded."""
+        return self.sequences(index)[0][:-suffix]
+
+    def plan(self, compile_cost: float, batch_size: Callable[[int, int], int]) -> list[Bucket]:
+        """Buckets, longest first. `batch_size(prefix, suffix)` is called for each before any runs."""
+        suffixes = [self.suffix_length(index) for index in range(len(self.examples))]
+        buckets = []
+        for members in batching.length_buckets(suffixes, compile_cost):
+            suffix = max(suffixes[index] for index in members)
+            prefixes = {index: self.prefix(index, suffix) for index in members}
+            longest = max(map(len, prefixes.values()))
+            members.sort(
+                key=prefixes.__getitem__
+            )  # Alike prefixes meet in a batch, and share rows.
+            batches = batching.even_batches(members, batch_size(longest, suffix))
+            rows = max(packing.count_rows([prefixes[i] for i in batch]) for batch in batches)
+            shape = batching.round_up(rows), len(batches[0]), longest
+            buckets.append(Bucket(batches, suffix, shape))
+        return buckets
+
+    def batches(self, buckets: Sequence[Bucket]) -> Iterator[tuple[list[int], PairBatch]]:
+        """Each batch's indices and arrays, made when they are needed."""
+        widths = self.metric.widths(self.examples)
+        for bucket in buckets:
+            size, suffix = bucket.prefix_shape[1], bucket.suffix
+            for indices in bucket.batches:
+                examples = [self.examples[index] for index in indices]
+                prefixes = [self.prefix(index, suffix) for index in indices]
+                clean, corrupted = zip(*map(self.sequences, indices), strict=True)
+                read_at = [
+                    [position - len(prefix) for position in self.metric.positions(example)]
+                    for example, prefix in zip(examples, prefixes, strict=True)
+                ]
+                yield (
+                    indices,
+                    PairBatch(
+                        packing.pack(prefixes, bucket.prefix_shape),
+                        packing.padded([tokens[-suffix:] for tokens in clean], (size, suffix)),
+                        packing.padded([tokens[-suffix:] for tokens in corrupted], (size, suffix)),
+                        packing.padded(read_at, (size, widths[0])),
+                        self.metric.targets(examples, size, widths),
+                    ),
+                )

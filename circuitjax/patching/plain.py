@@ -1,0 +1,45 @@
+"""Patching with no shortcut: the definition that the fast paths are checked against."""
+
+import jax
+import jax.numpy as jnp
+
+from circuitjax.models import layers
+from circuitjax.models.transformer import Block, Transformer
+
+
+def patch_edges(
+    net: Transformer, clean_T: jax.Array, corrupted_T: jax.Array, keep_SR: jax.Array
+) -> jax.Array:
+    """Logits [T, V] of one pair, where an edge with keep = 0 carries the corrupted run's source.
+
+    A reader sees any norm on the sum of a layer's heads applied to its own mix of those heads.
+    """
+    config = net.config
+    heads = config.n_heads
+
+    def corrupted_step(resid_TD: jax.Array, block: Block) -> tuple[jax.Array, tuple]:
+        z_THK = block.mixed_values(resid_TD)
+        return block(resid_TD), (block.head_outputs(z_THK), block.parts(resid_TD).mlp)
+
+    def mix(keep_R: jax.Array, own_TD: jax.Array, other_TD: jax.Array) -> jax.Array:
+        return other_TD[:, None] + keep_R[:, None] * (own_TD - other_TD)[:, None]
+
+    def step(inputs_TRD: jax.Array, layer: tuple) -> tuple[jax.Array, None]:
+        block, (other_THD, other_mlp_TD), keep_CR = layer
+        first = block.index[...] * (3 * heads + 1)
+        positions_T = jnp.arange(len(clean_T))
+        qkv_in = jax.lax.dynamic_slice_in_dim(inputs_TRD, first, 3 * heads, axis=1)
+        q, k, v = block.project_each(*jnp.split(qkv_in, 3, axis=1))
+        qkv = block.queries(q, positions_T), block.keys(k, positions_T), v
+        own_THD = block.head_outputs(block.attend(qkv, positions_T, positions_T))
+        kept_TRD = layers.einsum("hr,thd->trd", keep_CR[:heads], own_THD - other_THD)
+        attn_TRD = block.attn_out_norm(other_THD.sum(1)[:, None] + kept_TRD + block.out.offset())
+        mlp_in_TD = block.mlp_input(inputs_TRD, attn_TRD)[:, first + 3 * heads]
+        mlp_TD = block.mlp_output(block.neurons(mlp_in_TD))
+        return inputs_TRD + attn_TRD + mix(keep_CR[heads], mlp_TD, other_mlp_TD), None
+
+    _, corrupted = jax.lax.scan(corrupted_step, net.embed(corrupted_T), net.blocks)
+    inputs_TRD = mix(keep_SR[0], net.embed(clean_T), net.embed(corrupted_T))
+    keep_LCR = keep_SR[1:].reshape(config.n_layers, heads + 1, -1)
+    inputs_TRD, _ = jax.lax.scan(step, inputs_TRD, (net.blocks, corrupted, keep_LCR))
+    return net.logits(inputs_TRD[:, -1])

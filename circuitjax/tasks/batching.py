@@ -1,0 +1,43 @@
+"""Examples into a few shapes, so that compilations are few and padding is small."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def length_buckets(lengths: Sequence[int], compile_cost: float) -> list[list[int]]:
+    """Groups indices by length, longest first, with the least padding plus compilation.
+
+    `compile_cost` is the price of one more bucket, in tokens of padding.
+
+    >>> length_buckets([3, 9, 4, 9], compile_cost=5)
+    [[1, 3], [0, 2]]
+    """
+    sizes, counts = np.unique(lengths, return_counts=True)
+    shorter = np.concatenate([[0], np.cumsum(counts)])
+    # best[i] is the least cost of the i shortest sizes, whose last bucket begins at starts[i].
+    best, starts = np.zeros(len(sizes) + 1), np.zeros(len(sizes) + 1, int)
+    for end, size in enumerate(sizes, 1):
+        costs = best[:end] + size * (shorter[end] - shorter[:end]) + compile_cost
+        best[end], starts[end] = costs.min(), costs.argmin()
+    buckets, end, each = [], len(sizes), np.asarray(lengths)
+    while end:
+        inside = (each >= sizes[starts[end]]) & (each <= sizes[end - 1])
+        buckets.append(np.flatnonzero(inside).tolist())
+        end = starts[end]
+    return buckets
+
+
+def even_batches(indices: Sequence[int], most: int) -> list[list[int]]:
+    """The fewest batches of at most `most`, as equal as can be, the largest first.
+
+    >>> even_batches(range(5), 4)
+    [[0, 1, 2], [3, 4]]
+    """
+    return [part.tolist() for part in np.array_split(indices, math.ceil(len(indices) / most))]
+
+
+def round_up(size: int, multiple: int = 8) -> int:
+    """Sizes that are nearly equal become one, and share a compilation."""
+    return -(-size // multiple) * multiple

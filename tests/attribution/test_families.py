@@ -1,0 +1,97 @@
+"""Attribution in every family, with all its shortcuts, against computations with none."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import circuitjax
+from circuitjax.models.graphs import graph_of
+from circuitjax.patching.plain import patch_edges
+from circuitjax.tasks.packing import common_length
+from tests import oracles, tiny
+
+TASK = tiny.task(count=6, answer_tokens=(1, 3))
+
+
+@pytest.fixture(scope="module", params=tiny.FAMILIES)
+def both(request, tmp_path_factory):
+    reference = tiny.hugging_face(request.param, layers=3)
+    model = circuitjax.load_model(tiny.save(reference, tmp_path_factory.mktemp("model")))
+    return model, reference.double()
+
+
+def test_node_scores_match_hooks(both):
+    model, reference = both
+    expected = [oracles.scores(reference, example) for example in TASK.examples]
+    scores = circuitjax.attribute(model, TASK, batch_size=4)
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(scores.per_example, expected, atol=1e-4)
+    np.testing.assert_allclose(scores.mean, np.mean(expected, axis=0), atol=1e-4)
+
+
+def test_node_scores_agree_with_finite_differences(both):
+    model, reference = both
+    example, step = TASK.examples[0], 1e-2
+    corrupted = oracles.run(reference, example.corrupted + example.correct)[1]
+    slopes = []
+    for (layer, kind), other in corrupted.items():
+        for part in range(other.shape[1]):
+
+            def moved(by, site=(layer, kind), part=part, other=other):
+                def edit(layer, kind, value):
+                    if (layer, kind) == site:
+                        value = value.clone()
+                        value[:, part] += by * (other - value)[:, part]
+                    return value
+
+                logits = oracles.run(reference, example.clean + example.correct, edit=edit)[0]
+                return oracles.measure("logit_diff", logits, example).item()
+
+            slopes.append((moved(step) - moved(-step)) / (2 * step))
+    scores = circuitjax.attribute(model, TASK, batch_size=4).per_example[0]
+    np.testing.assert_allclose(scores, slopes, atol=2e-3 * np.abs(slopes).max())
+
+
+def test_edge_scores_are_the_mask_gradient_and_sum_to_node_scores(both):
+    model, _ = both
+    graph = graph_of(model.config)
+    edges = circuitjax.attribute(model, TASK, level="edge", per_example=True, batch_size=4)
+
+    @jax.jit
+    @jax.grad
+    def gradient(keep, net, clean, corrupted, at, answers):
+        logits = patch_edges(net, clean, corrupted, keep)[at]
+        return logits[answers[0]] - logits[answers[1]]
+
+    for example, scores in zip(TASK.examples, edges.per_example, strict=True):
+        i = common_length(example.correct, example.incorrect)
+        runs = [np.resize(x + example.correct, 12) for x in (example.clean, example.corrupted)]
+        answers = np.array([example.correct[i], example.incorrect[i]])
+        full = jnp.ones((graph.n_sources, graph.n_readers))
+        expected = gradient(full, model.transformer, *runs, len(example.clean) - 1 + i, answers)
+        np.testing.assert_allclose(scores, -np.asarray(expected)[graph.edges], atol=1e-4)
+
+    sums = [np.bincount(graph.edges[0], scores)[1:] for scores in edges.per_example]
+    nodes = circuitjax.attribute(model, TASK, batch_size=4)
+    np.testing.assert_allclose(sums, nodes.per_example, atol=1e-4)
+
+
+@pytest.mark.parametrize("both", ["gpt2", "gemma2"], indirect=True)
+@pytest.mark.parametrize(("level", "metric"), [("neuron", "logprob"), ("node", "prob_diff")])
+def test_other_levels_and_metrics_match_hooks(both, level, metric):
+    model, reference = both
+    sets = {"correct_set": tuple(range(100)), "incorrect_set": tuple(range(100, 130))}
+    examples = tuple(dataclasses.replace(example, **sets) for example in TASK.examples)
+    task = dataclasses.replace(TASK, examples=examples)
+    expected = np.array([oracles.scores(reference, e, level, metric) for e in examples])
+    scores = circuitjax.attribute(model, task, level=level, metric=metric, per_example=True)
+    np.testing.assert_allclose(scores.per_example, expected, atol=1e-4 * np.abs(expected).max())
+    for prompt, found in (("clean", scores.clean), ("corrupted", scores.corrupted)):
+        logits = [oracles.run(reference, getattr(e, prompt) + e.correct)[0] for e in examples]
+        values = [
+            oracles.measure(metric, *each).item() for each in zip(logits, examples, strict=True)
+        ]
+        np.testing.assert_allclose(found, values, atol=1e-4)
