@@ -1,0 +1,66 @@
+"""Multiple-choice questions: their layout, and their counterfactuals under MIB's names."""
+
+import random
+import string
+from collections.abc import Iterator, Sequence
+
+from circuitjax.errors import InputError
+from circuitjax.tasks.pairs import InvalidPairError, Pair
+
+DEFAULT = "answerPosition"
+COUNTERFACTUALS = (DEFAULT, "symbol", "randomLetter", "answerPosition_randomLetter")
+MAX_CHOICES = 13  # `randomLetter` needs as many letters again.
+
+_SHUFFLES = 20
+
+
+def counterfactual_named(name: str | None) -> str:
+    """The counterfactual's proper name, whatever its letter case."""
+    for known in COUNTERFACTUALS:
+        if known.lower() == (name or DEFAULT).lower().removesuffix("_counterfactual"):
+            return known
+    raise InputError(f"counterfactual is {name!r}; use one of {', '.join(COUNTERFACTUALS)}.")
+
+
+def candidates(
+    question: str, choices: Sequence[str], answer: int, counterfactual: str, rng: random.Random
+) -> Iterator[Pair]:
+    r"""Pairs for one question. The wrong answer is the corrupted prompt's right one.
+
+    >>> pair = next(candidates("Snow?", ["red", "white"], 1, "answerPosition", random.Random(0)))
+    >>> pair.corrupted, pair.correct, pair.incorrect
+    ('Question: Snow?\nA. white\nB. red\nAnswer:', ' B', ' A')
+    """
+    count = len(choices)
+    if not 2 <= count <= MAX_CHOICES:
+        raise InvalidPairError(f"the number of choices is {count}; use 2 to {MAX_CHOICES}")
+    if choices.count(choices[answer]) > 1:
+        raise InvalidPairError(f"the right choice, {choices[answer]!r:.60}, occurs twice")
+    letters = list(string.ascii_uppercase[:count])
+    clean, labels = _prompt(question, letters, choices), tuple(f" {c}" for c in letters)
+    moves = counterfactual.startswith("answerPosition")
+    for order in _orders(count, answer, rng) if moves else [list(range(count))]:
+        marks = letters
+        if counterfactual == "symbol":
+            marks = [str(place + 1) for place in range(count)]
+        elif counterfactual.endswith("randomLetter"):
+            marks = rng.sample(string.ascii_uppercase[count:], count)
+        corrupted = _prompt(question, marks, [choices[index] for index in order])
+        yield Pair(clean, corrupted, labels[answer], f" {marks[order.index(answer)]}", labels)
+
+
+def _orders(count: int, answer: int, rng: random.Random) -> Iterator[list[int]]:
+    """Orders that move the answer: swaps, which change least, and then whole shuffles."""
+    for other in rng.sample([index for index in range(count) if index != answer], count - 1):
+        order = list(range(count))
+        order[answer], order[other] = other, answer
+        yield order
+    for _ in range(_SHUFFLES):
+        order = rng.sample(range(count), count)
+        if order[answer] != answer:
+            yield order
+
+
+def _prompt(question: str, marks: Sequence[str], choices: Sequence[str]) -> str:
+    lines = (f"{mark}. {choice}" for mark, choice in zip(marks, choices, strict=True))
+    return "\n".join((f"Question: {question}", *lines, "Answer:"))

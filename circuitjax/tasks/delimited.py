@@ -1,0 +1,105 @@
+"""CSV and its relatives, as people and spreadsheets save them."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from circuitjax.errors import InputError
+
+_DELIMITERS = ",\t;|"
+_TITLE_LINES = 100
+_NO_DELIMITER = "\0"  # The reader refuses text that holds one.
+
+
+def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row below the header, with the line on which it starts."""
+    text = _plain_line_ends(text)
+    start, delimiter = _find_header(text, expected)
+    # Tab-separated and one-column files are often written with no quoting at all.
+    unquoted = delimiter in ("\t", _NO_DELIMITER) and not _is_well_quoted(text, start, delimiter)
+    rows = _split(text, start, delimiter, csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
+    number, header = next(rows)
+    names = column_names(header, expected, number)
+    width = max(index for index, name in enumerate(names) if name) + 1
+    for number, cells in rows:
+        if any(cell.strip() for cell in cells[width:]):
+            raise InputError(
+                f"row {number} has {len(cells)} cells, but the header names {width}. Put double "
+                f"quotes around text that contains {delimiter!r}."
+            )
+        if cells and [cell.lstrip("\ufeff") for cell in cells] != header:  # Joined files repeat it.
+            named = itertools.zip_longest(names, cells, fillvalue="")
+            yield number, {name: cell for name, cell in named if name}
+
+
+def column_names(header: Iterable[Any], expected: Collection[str], number: int) -> list[str]:
+    """The header's names in lower case. None of the expected ones may occur twice.
+
+    >>> column_names([" Clean", "Correct idx"], ["clean"], 1)
+    ['clean', 'correct_idx']
+    """
+    names = [_column_name(cell) for cell in header]
+    for name in expected:
+        if names.count(name) > 1:
+            raise InputError(f"row {number} has two columns named {name}. Rename or remove one.")
+    return names
+
+
+def _column_name(cell: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(cell).replace("\ufeff", "").strip().strip('"').lower())
+
+
+def _plain_line_ends(text: str) -> str:
+    """Where all line breaks are of one kind, those inside cells are the editor's too."""
+    returns, feeds = text.count("\r"), text.count("\n")
+    if not feeds:
+        return text.replace("\r", "\n")
+    return text.replace("\r\n", "\n") if returns == feeds == text.count("\r\n") else text
+
+
+def _find_header(text: str, expected: Collection[str]) -> tuple[int, str]:
+    """The count of lines above the header, and the delimiter: what shows most expected names."""
+    lines = list(itertools.islice(io.StringIO(text[: 2**20], newline=""), _TITLE_LINES))
+
+    def matches(place: tuple[int, str]) -> int:
+        cells = lines[place[0]].split(place[1])
+        return len({_column_name(cell) for cell in cells}.intersection(expected))
+
+    best = max(itertools.product(range(len(lines)), _NO_DELIMITER + _DELIMITERS), key=matches)
+    if not matches(best):
+        raise InputError(
+            f"found no header with any of the columns {', '.join(expected)}. The file starts "
+            f"with {text.lstrip()[:100].splitlines()[0]!r}."
+        )
+    return best
+
+
+def _is_well_quoted(text: str, start: int, delimiter: str) -> bool:
+    try:
+        if '"' in text:
+            for _ in _split(text, start, delimiter, csv.QUOTE_MINIMAL):
+                pass
+    except InputError:
+        return False
+    return True
+
+
+def _split(text: str, start: int, delimiter: str, quoting: Any) -> Iterator[tuple[int, list[str]]]:
+    lines = itertools.islice(io.StringIO(text, newline=""), start, None)
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+    number = start + 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            cause = f"a cell is over the limit of {csv.field_size_limit():,} characters"
+            raise InputError(f"row {number}: {cause}, or its quote is never closed.") from error
+        raise InputError(
+            f"row {number} has a stray or unclosed double quote. Put quotes around the whole "
+            'cell, and write each quote inside it twice: "She said ""yes"" to".'
+        ) from error

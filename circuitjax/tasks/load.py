@@ -1,0 +1,190 @@
+"""From a task's name, a file or rows to tokenized pairs for one model."""
+
+import collections
+import hashlib
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from circuitjax.errors import InputError, InputWarning
+from circuitjax.tasks.pairs import Encoder, InvalidPairError
+from circuitjax.tasks.reading import MAX_ROWS
+from circuitjax.tasks.sources import Opened, TaskSource, open_source
+from circuitjax.tasks.task import Example, Task
+
+_FAULTS_SHOWN = 5
+_ROWS_LISTED = 10
+_MAX_FAULTS = 100  # A file with this many is refused without tokenizing the rest.
+_MAX_MISSES = 100  # A generator that fails this often in a row does not suit the model.
+
+
+def load_task(
+    model: Any,
+    source: TaskSource,
+    *,
+    num_examples: int | None = None,
+    num_eval: int = 0,
+    seed: int = 0,
+    bos: str = "auto",
+    counterfactual: str | None = None,
+    digits: int = 2,
+    skip_invalid: bool = False,
+) -> Task:
+    """Makes or reads prompt pairs, and tokenizes them for `model`.
+
+    Args:
+      model: From `load_model`. Only its tokenizer, context length and vocabulary size are used.
+      source: `ioi`, `greater_than`, `addition`, `boolean`, `copycolors`, `arc_easy` or
+        `arc_challenge`; a MIB data set such as `mib-bench/ioi`; a file, or `NAME=FILE` to name its
+        task; or a list of dicts or a DataFrame with a file's columns.
+      num_examples: How many pairs to score. By default 256, or all the rows of a file.
+      num_eval: How many pairs to hold out. They come first, so `num_examples` never changes them.
+      seed: Decides generated pairs, and the counterfactuals of multiple-choice files.
+      bos: `"auto"` starts prompts as the tokenizer would; or `"always"`, or `"never"`.
+      counterfactual: For MIB's sets and multiple choice; other tasks have one kind and ignore it.
+        By default `s2_io_flip` or `answerPosition`.
+      digits: Of each number in `addition`.
+      skip_invalid: Leave out a pair file's faulty rows, and record them in `Task.left_out`.
+
+    Raises:
+      InputError: The source cannot be read, has faulty rows, or has too few pairs.
+
+    >>> from circuitjax.models.model import find_model
+    >>> model = find_model("openai-community/gpt2")
+    >>> row = dict(clean="The sky is", corrupted="The grass is", correct=" blue", incorrect=" green")
+    >>> model.tokenizer.pieces(load_task(model, [row]).examples[0].correct)
+    [' blue']
+    >>> len(load_task(model, "ioi", num_examples=8, num_eval=4).held_out)
+    4
+    """
+    if num_examples is not None:
+        num_examples = _whole("num_examples", num_examples, least=1)
+    num_eval, digits = _whole("num_eval", num_eval, least=0), _whole("digits", digits, least=1)
+    seed = _whole("seed", seed)
+    model.tokenizer.encode_prompt("", bos)  # A bad `bos` is no row's fault: refuse it first.
+    encoder = Encoder(model.tokenizer, bos, model.config.max_positions, model.config.vocab_size)
+    opened = open_source(source, model.tokenizer, seed, counterfactual, digits)
+
+    least = num_eval + (num_examples or 1)
+    available = min(opened.problems.count, MAX_ROWS)
+    if least > available:
+        raise _too_few(opened, f"has {available:,} pairs", num_examples, num_eval)
+    most = num_examples or opened.default_examples or available
+    strict = opened.strict and not skip_invalid
+    pairs, faults, notes = _draw(opened, encoder, num_eval + most, strict)
+    if faults and strict:
+        raise _refusal(opened, faults)
+    if len(pairs) < least:
+        found = f"gives {len(pairs):,} usable pairs for this model"
+        raise _too_few(opened, found, num_examples, num_eval, _list_faults(faults))
+
+    held_out, examples = tuple(pairs[:num_eval]), tuple(pairs[num_eval:])
+    left_out = {} if opened.generated else faults
+    notes += _left_out_note(left_out) + _overlap_note(held_out, examples)
+    messages = tuple(f"{opened.title}: {note}" for note in notes)
+    for message in messages:
+        warnings.warn(message, InputWarning, stacklevel=2)
+    settings = {**opened.settings, "seed": seed, "bos": bos, "skip_invalid": bool(skip_invalid)}
+    if opened.problems.counterfactual:
+        settings["counterfactual"] = opened.problems.counterfactual
+    metric = opened.problems.metric
+    return Task(opened.name, examples, held_out, metric, left_out, messages, settings)
+
+
+def task_settings(task: Task) -> dict[str, Any]:
+    """What identifies a task among a run's settings, as JSON values."""
+    digest = hashlib.sha256()
+    for e in (*task.held_out, *task.examples):
+        answers = (e.correct, e.incorrect, e.labels, e.correct_set, e.incorrect_set)
+        digest.update(repr((e.clean, e.corrupted, *answers)).encode())
+    return {
+        "task": task.name,
+        **task.settings,
+        "num_examples": len(task.examples),
+        "num_eval": len(task.held_out),
+        "tokens_digest": digest.hexdigest()[:16],
+    }
+
+
+def _draw(
+    opened: Opened, encoder: Encoder, count: int, strict: bool
+) -> tuple[list[Example], dict[int, str], list[str]]:
+    """Up to `count` pairs, the fault of each row passed over, and a note for each kind of doubt."""
+    pairs: list[Example] = []
+    faults: dict[int, str] = {}
+    doubted: dict[str, list[int]] = collections.defaultdict(list)
+    first_doubts: dict[str, str] = {}
+    misses = 0
+    for row, candidates in opened.problems.numbered:
+        try:
+            example, doubts = encoder.first_valid(candidates, row)
+        except InvalidPairError as fault:
+            faults[row] = str(fault)
+            misses += 1
+            if len(faults) == _MAX_FAULTS if strict else opened.generated and misses == _MAX_MISSES:
+                break
+        else:
+            pairs.append(example)
+            misses = 0
+            for kind, doubt in doubts.items():
+                doubted[kind].append(row)
+                first_doubts.setdefault(kind, doubt)
+        if len(pairs) + (len(faults) if strict else 0) == count:
+            break
+    notes = [
+        f"in row {rows[0]}, {first_doubts[kind]}."
+        + (f" Likewise in {_list_rows(rows[1:])}." if rows[1:] else "")
+        for kind, rows in doubted.items()
+    ]
+    return pairs, faults, notes
+
+
+def _left_out_note(left_out: dict[int, str]) -> list[str]:
+    if not left_out:
+        return []
+    row, fault = next(iter(left_out.items()))
+    return [f"left out {_list_rows(list(left_out))}. In row {row}, {fault}."]
+
+
+def _overlap_note(held_out: Sequence[Example], examples: Sequence[Example]) -> list[str]:
+    prompts = {example.clean for example in held_out}
+    rows = [example.row for example in examples if example.clean in prompts]
+    if not rows:
+        return []
+    return [
+        f"a held-out prompt recurs in {_list_rows(rows)}, so the evaluation is not independent."
+    ]
+
+
+def _refusal(opened: Opened, faults: dict[int, str]) -> InputError:
+    more = " (checking stopped there)" if len(faults) == _MAX_FAULTS else ""
+    return InputError(
+        f"{opened.title}: cannot use {_list_rows(list(faults))}{more}.{_list_faults(faults)}\n"
+        "Mend such rows, or leave them out with --skip_invalid (in Python, skip_invalid=True)."
+    )
+
+
+def _too_few(
+    opened: Opened, found: str, num_examples: int | None, num_eval: int, faults: str = ""
+) -> InputError:
+    asked = f"num_examples={num_examples}" if num_examples else "one example"
+    held = f" after num_eval={num_eval}" if num_eval else ""
+    return InputError(f"{opened.title} {found}: too few for {asked}{held}.{faults}")
+
+
+def _list_faults(faults: dict[int, str]) -> str:
+    return "".join(f"\n  row {row}: {faults[row]}." for row in list(faults)[:_FAULTS_SHOWN])
+
+
+def _list_rows(rows: Sequence[int]) -> str:
+    more = f" and {len(rows) - _ROWS_LISTED:,} more" if len(rows) > _ROWS_LISTED else ""
+    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_LISTED]))}{more}"
+
+
+def _whole(name: str, value: Any, least: int | None = None) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise InputError(f"{name} is {value!r}; use a whole number.")
+    if least is not None and int(value) < least:
+        raise InputError(f"{name} is {value}; use {least} or more.")
+    return int(value)

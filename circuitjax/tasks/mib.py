@@ -1,0 +1,88 @@
+"""The data sets of the Mechanistic Interpretability Benchmark (Mueller et al., 2025)."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from circuitjax.errors import InputError
+from circuitjax.tasks import cells
+from circuitjax.tasks.pairs import InvalidPairError, Pair
+
+PREFIX = "mib-bench/"
+SUFFIX = "_counterfactual"
+
+_SPLITS = ("train", "validation", "test")
+_DEFAULT_COUNTERFACTUALS = ("s2_io_flip", "answerposition")
+_DEFAULT_CONFIG = "4_answer_choices"
+
+
+def download(source: str) -> tuple[list[Path], str]:
+    """The Parquet files of "mib-bench/NAME[:CONFIG][:SPLIT]" in split order, and the commit."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    repository, *parts = source.split(":")
+    advice = (
+        f"Download one of its Parquet files from https://huggingface.co/datasets/{repository} "
+        f"and give it as --data=FILE, or as {repository.removeprefix(PREFIX)}=FILE in a list of "
+        "tasks. JSON Lines works too."
+    )
+    try:
+        folder = Path(
+            huggingface_hub.snapshot_download(
+                repository, repo_type="dataset", allow_patterns=["*.parquet"]
+            )
+        )
+    except (OSError, errors.HFValidationError, errors.HfHubHTTPError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot download the data set {repository}: {cause}\n{advice}") from error
+
+    files = {
+        path: set(re.split(r"[/.-]", path.relative_to(folder).as_posix()))
+        for path in sorted(folder.rglob("*.parquet"))
+    }
+    if set(parts) <= set(_SPLITS) and any(_DEFAULT_CONFIG in words for words in files.values()):
+        parts.append(_DEFAULT_CONFIG)
+    chosen = [path for split in _SPLITS for path in files if {split, *parts} <= files[path]]
+    if not chosen:
+        found = ", ".join(path.relative_to(folder).as_posix() for path in files) or "none"
+        raise InputError(f"No file matches {source}. Its Parquet files: {found:.400}.\n{advice}")
+    return chosen, folder.name
+
+
+def counterfactual_named(name: str | None, columns: Collection[str]) -> str:
+    """The lower-cased name of the counterfactual to use, which the columns must have."""
+    offered = [column.removesuffix(SUFFIX) for column in columns if column.endswith(SUFFIX)]
+    for wanted in [name.lower().removesuffix(SUFFIX)] if name else _DEFAULT_COUNTERFACTUALS:
+        if wanted in offered:
+            return wanted
+    missing = f"the counterfactual {name!r}" if name else "a default counterfactual"
+    raise InputError(f"it lacks {missing}. Choose one of {', '.join(offered)}.")
+
+
+def pair(values: Mapping[str, Any], counterfactual: str) -> Pair:
+    """A row's pair. The wrong answer is the counterfactual's, or else the next choice."""
+    column = counterfactual + SUFFIX
+    changed = cells.fields(values.get(column))
+    if changed is None:
+        raise InvalidPairError(f"{column} is not an object with a prompt")
+    labels, correct = _answers(values)
+    incorrect = labels[(labels.index(correct) + 1) % len(labels)]
+    # IOI always compares the clean prompt's two names, even if the counterfactual has others.
+    if cells.fields(values["choices"]) is not None and (other := _answers(changed)[1]) != correct:
+        incorrect = other
+    clean = cells.text(values.get("prompt"), "prompt")
+    corrupted = cells.text(changed.get("prompt"), f"the prompt of {column}")
+    return Pair(clean.removesuffix(" "), corrupted.removesuffix(" "), correct, incorrect, labels)
+
+
+def _answers(values: Mapping[str, Any]) -> tuple[tuple[str, ...], str]:
+    """The candidate answers, each after a space, and the right one."""
+    lettered = cells.fields(values.get("choices"))
+    options = lettered.get("label") if lettered else values.get("choices")
+    labels = tuple(f" {label.strip()}" for label in cells.texts(options, "choices"))
+    key = cells.integer(values.get("answerkey"), "answerKey")
+    if not 0 <= key < len(labels):
+        raise InvalidPairError(f"answerKey is {key}, but there are {len(labels)} choices")
+    return labels, labels[key]

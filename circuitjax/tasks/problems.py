@@ -1,0 +1,46 @@
+"""What generators and files both offer: a numbered supply of problems."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from circuitjax.tasks.pairs import Pair
+
+
+@dataclasses.dataclass(frozen=True)
+class Problems:
+    """Problems in the order in which to use them.
+
+    Attributes:
+      count: How many there are at most.
+      numbered: Each problem's row, and one or more pairs that pose it, the preferred first. Some
+        may not suit the tokenizer. Iterating over a faulty row's pairs raises `InvalidPairError`.
+      metric: The metric that suits them.
+      counterfactual: The kind of corruption, where there is a choice.
+    """
+
+    count: int
+    numbered: Iterable[tuple[int, Iterable[Pair]]]
+    metric: str = "logit_diff"
+    counterfactual: str | None = None
+
+
+def shuffled_product(rng: random.Random, *axes: Sequence[Any]) -> Iterator[list[Any]]:
+    """Every combination once, in random order, without ever listing them all.
+
+    >>> sorted(shuffled_product(random.Random(0), "ab", [1, 2]))
+    [['a', 1], ['a', 2], ['b', 1], ['b', 2]]
+    """
+    total = math.prod(map(len, axes))
+    moved: dict[int, int] = {}  # A Fisher-Yates shuffle that stores only what it has displaced.
+    for done in range(total):
+        pick = rng.randrange(done, total)
+        index = moved.get(pick, pick)
+        moved[pick] = moved.get(done, done)
+        combination = []
+        for axis in axes:
+            index, place = divmod(index, len(axis))
+            combination.append(axis[place])
+        yield combination

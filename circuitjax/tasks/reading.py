@@ -1,0 +1,179 @@
+"""The one reader of users' tables. It tells the format from the content, not the extension."""
+
+import codecs
+import dataclasses
+import gzip
+import itertools
+import os
+import re
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from circuitjax.errors import InputError
+from circuitjax.tasks import delimited, json_records
+
+MAX_BYTES = 256 * 2**20
+MAX_ROWS = 1_000_000
+
+_FORMATS = "CSV, TSV, JSON, JSON Lines or Parquet"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet",
+    b"version https://git-lfs": "a Git LFS pointer, without the data (run `git lfs pull`)",
+}
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One row of a table.
+
+    Attributes:
+      number: The line on which it starts. In a JSON list or in Parquet, its position from 1.
+      values: By lower-cased column name. The cells of a CSV are text, exactly as typed.
+    """
+
+    number: int
+    values: dict[str, Any]
+
+
+def read_rows(path: str | os.PathLike[str], expected: Collection[str]) -> list[Row]:
+    """The non-empty rows of a CSV, TSV, JSON, JSON Lines or Parquet file, gzipped or not.
+
+    Args:
+      path: The file.
+      expected: Lower-case column names, of which the file must have at least one.
+
+    Raises:
+      InputError: The file is missing, damaged, ambiguous, empty or past a limit.
+    """
+    try:
+        return make_rows(_records(_read_bytes(Path(path).expanduser()), expected), expected)
+    except InputError as error:
+        raise InputError(f"{os.fspath(path)}: {error}") from error
+
+
+def make_rows(records: Iterable[tuple[int, Any]], expected: Collection[str]) -> list[Row]:
+    """Rows from numbered mappings, without the empty ones."""
+    rows: list[Row] = []
+    columns: dict[tuple[Any, ...], list[str]] = {}
+    for number, record in records:
+        if record is None:
+            continue
+        if not isinstance(record, Mapping):
+            raise InputError(f"row {number} is {record!r:.60}, which has no column names.")
+        keys = tuple(record)
+        if keys not in columns:
+            columns[keys] = delimited.column_names(keys, expected, number)
+        if not all(map(is_blank, record.values())):
+            rows.append(Row(number, dict(zip(columns[keys], record.values(), strict=True))))
+        _check_count(len(rows))
+    if not rows:
+        raise InputError("there are no rows.")
+    found = list(dict.fromkeys(itertools.chain.from_iterable(columns.values())))
+    if not any(name in expected for name in found):
+        raise InputError(
+            f"the columns are {', '.join(found):.200}. Expected some of: {', '.join(expected)}."
+        )
+    return rows
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a cell is missing, NaN or only white space."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        _check_size(path.stat().st_size)
+        with path.open("rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            content = stream.read(MAX_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"the gzip data is damaged or cut short ({error}).") from error
+    except OSError as error:
+        raise InputError(f"{error.strerror or error}.") from error
+    _check_size(len(content))
+    return content
+
+
+def _records(content: bytes, expected: Collection[str]) -> Iterator[tuple[int, Any]]:
+    if content.startswith(b"PAR1\x15"):  # The fifth byte tells it from a title such as "PAR1".
+        return _parquet_records(content)
+    for start, kind in _OTHER_FORMATS.items():
+        if content.startswith(start):
+            raise InputError(f"this is {kind}. Give a file in {_FORMATS}.")
+    text = _decode(content).lstrip("\ufeff").removesuffix("\x1a")
+    if not text.strip():
+        raise InputError("the file is empty.")
+    if re.match(r'\s*(\{\s*["\'}]|\[\s*[{\["\]])', text):
+        return json_records.records(text, expected)
+    return delimited.records(text, expected)
+
+
+def _decode(content: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
+    if encoding is None and b"\0" in content[:2]:
+        encoding = "utf-16-le" if content[0] else "utf-16-be"
+    try:
+        text = content.decode(encoding) if encoding else _decode_unmarked(content)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"row {line} is not valid text in the encoding of the rest. Save the file as UTF-8."
+        ) from error
+    if "\0" in text:
+        raise InputError(f"this is not text. Give a file in {_FORMATS}.")
+    return text
+
+
+def _decode_unmarked(content: bytes) -> str:
+    try:
+        return content.decode("utf-8")
+    except UnicodeDecodeError:
+        # Damaged UTF-8 would also pass as Windows-1252, with all its good characters garbled.
+        characters = content.decode("utf-8", "replace")
+        bad = characters.count("\ufffd")
+        good = len(characters) - len(characters.encode("ascii", "ignore")) - bad
+        if good >= bad:
+            raise
+        return content.decode("cp1252")
+
+
+def _parquet_records(content: bytes) -> Iterator[tuple[int, Any]]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content))
+        _check_count(file.metadata.num_rows)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        _check_size(sum(group.total_byte_size for group in groups))
+        records, size = [], 0
+        for batch in file.iter_batches(batch_size=1024):
+            size += batch.nbytes  # Repeated values are stored once, so the metadata may say less.
+            _check_size(size)
+            records += batch.to_pylist()
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"the Parquet data is damaged or cut short ({error}).") from error
+    return enumerate(records, 1)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"the data is over the limit of {MAX_BYTES // 2**20} MiB. Use a part.")
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"there are more rows than the limit of {MAX_ROWS:,}. Use a part.")

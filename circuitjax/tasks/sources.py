@@ -1,0 +1,142 @@
+"""Works out what a task's source is: a generator, a data set on the hub, a file or rows."""
+
+import dataclasses
+import difflib
+import os
+import random
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from circuitjax.errors import InputError
+from circuitjax.tasks import addition, boolean, copycolors, greater_than, ioi, mib, schemas
+from circuitjax.tasks.problems import Problems
+from circuitjax.tasks.reading import Row, make_rows, read_rows
+from circuitjax.tokenizer import Tokenizer
+
+GENERATED = ("ioi", "greater_than", "addition", "boolean", "copycolors")
+ON_HUB = ("arc_easy", "arc_challenge")
+DEFAULT_EXAMPLES = 256
+
+TaskSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+_DEVICE_NAMES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
+_RESULT_SUFFIXES = re.compile(r"\.(json|csv|npz|html|png|pdf|lock|partial)$", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened:
+    """A source, ready to draw from.
+
+    Attributes:
+      name: Safe as a folder's name.
+      title: What messages call the source.
+      problems: Its contents.
+      settings: What identifies it.
+      default_examples: How many examples to take unless told; None for all.
+      generated: Problems that do not suit the tokenizer are passed over without a record.
+      strict: A faulty row is an error, because the user wrote it.
+    """
+
+    name: str
+    title: str
+    problems: Problems
+    settings: Mapping[str, Any]
+    default_examples: int | None = None
+    generated: bool = False
+    strict: bool = False
+
+
+def open_source(
+    source: TaskSource, tokenizer: Tokenizer, seed: int, counterfactual: str | None, digits: int
+) -> Opened:
+    """Finds and reads a source. A built-in name wins over a file of that name."""
+
+    def table(name: str, title: str, rows: list[Row], settings: dict[str, Any]) -> Opened:
+        try:
+            problems, strict = schemas.problems(rows, tokenizer, seed, counterfactual)
+        except InputError as error:
+            raise InputError(f"{title}: {error}") from error
+        return Opened(safe_name(name), title, problems, settings, strict=strict)
+
+    if not isinstance(source, str | os.PathLike):
+        return table("pairs", "The rows given", _rows_in_memory(source), {"source": "rows"})
+    text = os.fspath(source)
+    if isinstance(source, str):
+        if text in GENERATED:
+            return _generated(text, tokenizer, seed, counterfactual, digits)
+        if text in ON_HUB or (text.startswith(mib.PREFIX) and not _exists(text)):
+            dataset = mib.PREFIX + text.removeprefix(mib.PREFIX)
+            rows, commit = _rows_on_hub(dataset)
+            name = text.removeprefix(mib.PREFIX)
+            opened = table(name, dataset, rows, {"source": dataset, "data_commit": commit})
+            return dataclasses.replace(opened, default_examples=DEFAULT_EXAMPLES)
+    name, path = _name_and_file(text)
+    return table(name, path, read_rows(path, schemas.COLUMNS), {"source": Path(path).name})
+
+
+def safe_name(name: str) -> str:
+    """A name for a folder among a run's files, on any system.
+
+    >>> safe_name("my pairs.v2"), safe_name("../a:b"), safe_name("run.json")
+    ('my pairs.v2', '_a_b', 'run_json')
+    """
+    name = "".join(c if c.isprintable() and c not in '<>:"/\\|?*' else "_" for c in name)
+    name = _RESULT_SUFFIXES.sub(r"_\1", name.encode()[:200].decode(errors="ignore").strip(". "))
+    return f"_{name}" if _DEVICE_NAMES.match(name) else name or "pairs"
+
+
+def _generated(
+    name: str, tokenizer: Tokenizer, seed: int, counterfactual: str | None, digits: int
+) -> Opened:
+    rng = random.Random(f"{name} {seed}")  # Unlike hash(), this is the same in every process.
+    generators: dict[str, Callable[[], Problems]] = {
+        "ioi": lambda: ioi.problems(tokenizer, rng),
+        "greater_than": lambda: greater_than.problems(tokenizer, rng),
+        "addition": lambda: addition.problems(rng, digits),
+        "boolean": lambda: boolean.problems(tokenizer, rng),
+        "copycolors": lambda: copycolors.problems(rng, counterfactual),
+    }
+    settings = {"source": name} | ({"digits": digits} if name == "addition" else {})
+    title = f"addition (digits={digits})" if name == "addition" else name
+    return Opened(name, title, generators[name](), settings, DEFAULT_EXAMPLES, generated=True)
+
+
+def _rows_in_memory(source: Any) -> list[Row]:
+    if hasattr(source, "columns") and hasattr(source, "notna"):
+        source = source.astype(object).where(source.notna(), None).to_dict("records")
+    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+        raise InputError("Give a task's name, a file, a list of dicts or a DataFrame.")
+    try:
+        return make_rows(enumerate(source, 1), schemas.COLUMNS)
+    except InputError as error:
+        raise InputError(f"The rows given: {error}") from error
+
+
+def _rows_on_hub(dataset: str) -> tuple[list[Row], str]:
+    files, commit = mib.download(dataset)
+    rows = (row for file in files for row in read_rows(file, schemas.COLUMNS))
+    return [Row(number, row.values) for number, row in enumerate(rows, 1)], commit
+
+
+def _name_and_file(text: str) -> tuple[str, str]:
+    name, equals, path = text.partition("=")
+    if equals and name and path and "/" not in name and not _exists(text):
+        return name, path
+    if not _exists(text) and not re.search(r"[./\\]", text):
+        names = GENERATED + ON_HUB
+        close = difflib.get_close_matches(text.lower(), names, n=1)
+        raise InputError(
+            f"{text!r} is neither a task nor a file."
+            + (f" Did you mean {close[0]}?" if close else "")
+            + f" The built-in tasks are {', '.join(names)}."
+        )
+    return Path(re.sub(r"(?i)\.gz$", "", text)).stem, text
+
+
+def _exists(path: str) -> bool:
+    try:
+        return bool(path) and Path(path).expanduser().exists()
+    except (OSError, RuntimeError):  # A name that is too long, or the home of an unknown user.
+        return False
