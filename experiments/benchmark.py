@@ -1,0 +1,53 @@
+"""Times circuitjax beside PyTorch tools on GPT-2 in float32, and checks that they agree.
+
+Usage: python experiments/benchmark.py --out=DIR [--suites=attribution,sweep,search] [--peers=DIR]
+
+Each case runs in a process of its own, on the CPU, one after another: keep the machine quiet.
+DIR gets benchmark.csv, benchmark.json and each case's log. The exit status is non-zero if a case
+fails or disagrees with circuitjax. The baselines need the `torch` extra.
+"""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+from absl import flags
+from benchmarks import cases
+
+from circuitjax.cli import binary, options
+
+
+def define(values: flags.FlagValues) -> None:
+    """The flags."""
+    options.define_out(values)
+    flags.DEFINE_list("suites", list(cases.SUITES), "The suites to run.", values)
+    names = ", ".join(case.name for case in cases.all_cases(cases.Sizes()))
+    about = f"Run only these, with the cases that they are checked against. Of: {names}."
+    flags.DEFINE_list("cases", [], about, values)
+    about = (
+        "A folder for the environments of TransformerLens and auto-circuit, which are installed "
+        "there with pip if they are missing. Without it, their cases are left out."
+    )
+    flags.DEFINE_string("peers", None, about, values)
+    for size in dataclasses.fields(cases.Sizes):
+        default = getattr(cases.Sizes, size.name)
+        options.define_count(values, size.name, default, size.metadata["about"])
+
+
+def run(values: flags.FlagValues) -> None:
+    """Runs the chosen cases and prints their table."""
+    from benchmarks import results, runner
+
+    names = [size.name for size in dataclasses.fields(cases.Sizes)]
+    sizes = cases.Sizes(**{name: values[name].value for name in names})
+    peers = Path(values.peers).expanduser().resolve() if values.peers else None
+    chosen = cases.choose(sizes, values.suites, values.cases, with_peers=peers is not None)
+    outcomes = runner.run_cases(chosen, sizes, Path(values.out).expanduser().resolve(), peers)
+    print(results.summary(outcomes))
+    failed = [outcome.case.name for outcome in outcomes if outcome.error]
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}. The logs are in {values.out}.")
+
+
+if __name__ == "__main__":
+    binary.run(__doc__, define, run)

@@ -1,0 +1,67 @@
+"""auto-circuit's mask gradients, which are EAP. It runs in the peer's own environment.
+
+Its cache of a common prefix holds one batch's, so it cannot serve pairs whose prefixes differ.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from auto_circuit.data import PromptDataLoader, PromptDataset
+from auto_circuit.prune_algos.mask_gradient import mask_gradient_prune_scores
+from auto_circuit.utils.graph_utils import patchable_model
+from transformer_lens import HookedTransformer
+
+from . import timing
+from .workload import Workload
+
+BATCH_SIZE = 8
+
+
+def edges(count: int, repeats: int) -> dict[str, Any]:
+    """Mean edge scores."""
+    pairs = Workload.read(count)
+    model = _load(pairs.folder)
+    batch_size = math.gcd(count, BATCH_SIZE)  # Its loader drops an incomplete batch.
+
+    def score(examples: int) -> dict[str, torch.Tensor]:
+        arrays = (pairs.clean_BT, pairs.corrupted_BT, *np.hsplit(pairs.answers_B2, 2))
+        dataset = PromptDataset(*(torch.tensor(array[:examples]) for array in arrays))
+        loader = PromptDataLoader(dataset, seq_len=None, diverge_idx=0, batch_size=batch_size)
+        model.zero_grad()
+        return mask_gradient_prune_scores(model, loader, None, "logit", "avg_diff", mask_val=0.0)
+
+    scores, rates = timing.measure(lambda: score(count), lambda: score(batch_size), count, repeats)
+    by_name = {
+        f"{_name(edge.src.name)}->{_name(edge.dest.name)}": edge.prune_score(scores).item()
+        for edge in model.edges
+    }
+    # It adds up the batches' means of the negated metric.
+    mean = -np.array([by_name[name] for name in pairs.edges]) * batch_size / count
+    return {"examples": count, **rates, "mean": mean}
+
+
+def _load(folder: str) -> Any:
+    """The settings of its own `load_tl_model`, with the weights that are already on disk."""
+    model = HookedTransformer.from_pretrained(
+        "gpt2",
+        hf_model=transformers.AutoModelForCausalLM.from_pretrained(folder),
+        tokenizer=transformers.AutoTokenizer.from_pretrained(folder),
+        device="cpu",
+    )
+    for setting in ("use_attn_result", "use_attn_in", "use_split_qkv_input", "use_hook_mlp_in"):
+        setattr(model.cfg, setting, True)
+    model.eval().requires_grad_(False)
+    return patchable_model(model, factorized=True, slice_output="last_seq", separate_qkv=True)
+
+
+def _name(name: str) -> str:
+    """circuitjax's name for `Resid Start`, `Resid End`, `MLP 3`, `A3.0` or `A3.0.V`."""
+    if name.startswith("Resid"):
+        return "input" if name == "Resid Start" else "logits"
+    if name.startswith("MLP"):
+        return f"m{name.removeprefix('MLP ')}"
+    layer, head, *kind = name.removeprefix("A").split(".")
+    return f"a{layer}.h{head}" + (f"<{kind[0].lower()}>" if kind else "")

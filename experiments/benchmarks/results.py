@@ -1,0 +1,149 @@
+"""What is made of the measurements: agreement, ratios, the files and the printed table."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from circuitjax.runs import files
+
+from .cases import PEAK, Case
+
+TOLERANCE = 2e-4
+
+# The table's headings, each with the template of its cells.
+_COLUMNS = {
+    "examples": "{examples}",
+    "masks": "{masks}",
+    "per second": "{rate:.4g}",
+    "spread": "{rate_low:.4g} to {rate_high:.4g}",
+    "of peak": "{share_of_peak:.0%}",
+    "compile s": "{compile_s:.1f}",
+    "peak GB": "{peak_gb:.2f}",
+    "difference": "{difference:.1e}",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What a case gave. `error` is empty unless it failed or disagreed with its reference."""
+
+    case: Case
+    values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    arrays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    error: str = ""
+
+
+def checked(outcome: Outcome, reference: Outcome) -> Outcome:
+    """Adds the largest absolute difference from the reference, and an error if it is too large."""
+    name = reference.case.name
+    if "rows" not in reference.arrays:
+        return dataclasses.replace(outcome, error=f"Not checked, because {name} failed.")
+    if "rows" in outcome.arrays:
+        found = outcome.arrays["rows"]
+        expected = reference.arrays["rows"][: len(found)]
+    else:
+        found = outcome.arrays["mean"]
+        expected = reference.arrays["rows"][: outcome.values["examples"]].mean(0, dtype=np.float64)
+    if found.shape != expected.shape:
+        error = f"Its scores have shape {found.shape}, and those of {name} {expected.shape}."
+        return dataclasses.replace(outcome, error=error)
+    difference = float(np.abs(found - expected).max())
+    if not np.isfinite(difference):
+        return dataclasses.replace(outcome, error=f"Its scores or those of {name} are not finite.")
+    error = f"It differs from {name} by {difference:.1e}, and the limit is {TOLERANCE:.0e}."
+    values = {**outcome.values, "difference": difference}
+    return dataclasses.replace(outcome, values=values, error=error * (difference > TOLERANCE))
+
+
+def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Adds `speedup` over each baseline and `share_of_peak`. A failed case is in no ratio."""
+    sound = {outcome.case.name: outcome.values for outcome in outcomes if not outcome.error}
+
+    def ratios(case: Case) -> Iterator[tuple[str, Any]]:
+        values = sound.get(case.name, {})
+        baselines = [name for name in case.baselines if name in sound]
+        if "rate" in values and baselines:
+            yield "speedup", {name: values["rate"] / sound[name]["rate"] for name in baselines}
+        if "useful_gflops" in values and PEAK in sound:
+            yield "share_of_peak", values["useful_gflops"] / sound[PEAK]["gflops"]
+
+    return [
+        dataclasses.replace(outcome, values={**outcome.values, **dict(ratios(outcome.case))})
+        for outcome in outcomes
+    ]
+
+
+def tidy(outcomes: Sequence[Outcome]) -> pd.DataFrame:
+    """A row for each number. A case that gave none has one row, to show that it failed."""
+    rows = []
+    for outcome in outcomes:
+        case = outcome.case
+        numbers = [item for item in _leaves(outcome.values) if isinstance(item[1], int | float)]
+        for quantity, value in numbers or [("", np.nan)]:
+            status = "failed" if outcome.error else "ok"
+            rows.append((case.suite, case.name, quantity, float(value), case.extrapolated, status))
+    return pd.DataFrame(
+        rows, columns=["suite", "case", "quantity", "value", "extrapolated", "status"]
+    )
+
+
+def save(out: Path, outcomes: Sequence[Outcome], about: Mapping[str, Any]) -> None:
+    """Writes benchmark.csv, and benchmark.json, which adds `about`, versions and errors."""
+    cases = [
+        dataclasses.asdict(outcome.case)
+        | {"values": outcome.values, "versions": outcome.versions, "error": outcome.error}
+        for outcome in outcomes
+    ]
+    files.write_table(out / "benchmark.csv", tidy(outcomes))
+    files.write_json(out / "benchmark.json", {**about, "cases": cases})
+
+
+def summary(outcomes: Sequence[Outcome]) -> str:
+    """A table of the cases that have a rate, their speedups, then every value of the others."""
+    rated = [outcome for outcome in outcomes if "rate" in outcome.values]
+    others = [outcome for outcome in outcomes if "rate" not in outcome.values and outcome.values]
+    cells = {
+        outcome.case.name: [_cell(template, outcome.values) for template in _COLUMNS.values()]
+        for outcome in rated
+    }
+    table = pd.DataFrame.from_dict(cells, orient="index", columns=list(_COLUMNS)).to_string()
+    speedups = [
+        f"{outcome.case.name} is {ratio:.2f} times as fast as {baseline}"
+        for outcome in rated
+        for baseline, ratio in outcome.values.get("speedup", {}).items()
+    ]
+    errors = [
+        f"{outcome.case.name} FAILED. {outcome.error}" for outcome in outcomes if outcome.error
+    ]
+    parts = [table if rated else "", "\n".join(speedups), *map(_listing, others), "\n".join(errors)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _cell(template: str, values: Mapping[str, Any]) -> str:
+    if "rate_low" in template and values.get("repeats") == 1:  # One pass has no spread.
+        return ""
+    try:
+        return template.format_map(values)
+    except KeyError:
+        return ""
+
+
+def _listing(outcome: Outcome) -> str:
+    lines = [outcome.case.name + " (extrapolated)" * outcome.case.extrapolated]
+    for name, value in _leaves(outcome.values):
+        lines.append(f"  {name:<36}{f'{value:.5g}' if isinstance(value, float) else value}")
+    return "\n".join(lines)
+
+
+def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The scalars of a JSON value, under dotted names."""
+    if isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{name}.{key}".removeprefix("."))
+    else:
+        yield name, value

@@ -1,0 +1,99 @@
+"""Runs cases one after another, each in a process of its own, and saves after each."""
+
+import dataclasses
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from circuitjax.errors import InputError
+from circuitjax.runs import files
+
+from . import peers, results, workload
+from .cases import Case, Sizes
+from .results import Outcome
+
+# Without these, glibc returns every large tensor to the kernel and PyTorch waits on page faults.
+TORCH_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+
+
+def run_cases(
+    cases: Sequence[Case], sizes: Sizes, out: Path, peer_folder: Path | None = None
+) -> list[Outcome]:
+    """Writes benchmark.csv, benchmark.json and logs/. A case that fails does not stop the rest."""
+    if (out / "benchmark.json").exists():
+        raise InputError(f"{out} already holds a benchmark. Change --out, or remove that folder.")
+    about = {"sizes": dataclasses.asdict(sizes), "machine": machine()}
+    outcomes: dict[str, Outcome] = {}
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        workload.write(scratch / "workload.npz", max(sizes.num_examples, sizes.sweep_examples))
+        (out / "logs").mkdir(parents=True, exist_ok=True)
+        for number, case in enumerate(cases, 1):
+            print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
+            outcome = run_case(case, scratch, out / "logs" / f"{case.name}.log", peer_folder)
+            if case.reference and not outcome.error:
+                outcome = results.checked(outcome, outcomes[case.reference])
+            if outcome.error:
+                print(f"  {outcome.error}", file=sys.stderr)
+            outcomes[case.name] = outcome
+            results.save(out, results.with_ratios(list(outcomes.values())), about)
+    return results.with_ratios(list(outcomes.values()))
+
+
+def run_case(case: Case, scratch: Path, log: Path, peer_folder: Path | None = None) -> Outcome:
+    """Runs one case, from an empty compilation cache."""
+    stem = scratch / case.name
+    environment = {
+        "JAX_PLATFORMS": "cpu",  # Where the baselines run.
+        **os.environ,
+        **({} if case.environment == "jax" else TORCH_SETTINGS),
+        "JAX_COMPILATION_CACHE_DIR": f"{stem}.compiled",
+        workload.VARIABLE: str(scratch / "workload.npz"),
+    }
+    arguments = ["-m", "benchmarks.worker", case.function, json.dumps(case.arguments), str(stem)]
+    try:
+        with log.open("wb") as file:
+            python = Path(sys.executable)
+            if case.is_peer and peer_folder:
+                python = peers.interpreter(peer_folder, case.environment, file)
+            start = time.perf_counter()
+            subprocess.run(
+                [str(python), *arguments],
+                cwd=Path(__file__).parents[1],
+                env=environment,
+                stdout=file,
+                stderr=file,
+                check=True,
+            )
+            seconds = time.perf_counter() - start
+    except subprocess.CalledProcessError as error:
+        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return Outcome(case, error=f"Exit status {error.returncode}: {last_line}")
+    result = json.loads(Path(f"{stem}.json").read_text())
+    values = result["values"] | {"process_s": seconds}
+    return Outcome(case, values, files.read_arrays(Path(f"{stem}.npz")), result["versions"])
+
+
+def machine() -> dict[str, Any]:
+    """The hardware, and how busy it was at the start."""
+    listing = Path("/proc/cpuinfo")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    limited = hasattr(os, "sched_getaffinity")
+    return {
+        "processor": names[0] if names else platform.processor(),
+        "cores": len(os.sched_getaffinity(0)) if limited else os.cpu_count(),
+        "memory_gb": psutil.virtual_memory().total / 1e9,
+        "load_average": psutil.getloadavg()[0],
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }

@@ -1,0 +1,45 @@
+"""Rates after warm-up, by the wall clock. Importing this needs neither JAX nor PyTorch."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def measure(
+    work: Callable[[], T], warm_up: Callable[[], object], units: int, repeats: int
+) -> tuple[T, dict[str, Any]]:
+    """The result of `work`, and its median rate in `units` a second."""
+    warm_up()
+    passes = [_timed(work) for _ in range(repeats)]
+    return passes[-1][0], _rates([seconds for _, seconds in passes], units)
+
+
+def measure_compiled(
+    work: Callable[[], T], warm_up: Callable[[], object], units: int, repeats: int
+) -> tuple[T, dict[str, Any]]:
+    """As `measure`, for JAX: it adds the time spent tracing and compiling."""
+    from circuitjax.runs.progress import Clock
+
+    clock = Clock()
+    with clock.computing():
+        result, rates = measure(work, warm_up, units, repeats)
+    return result, rates | {"compile_s": clock.timing["compile_s"]}
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def _rates(seconds: Sequence[float], units: int) -> dict[str, Any]:
+    median = statistics.median(seconds)
+    return {
+        "rate": units / median,
+        "rate_low": units / max(seconds),
+        "rate_high": units / min(seconds),
+        "pass_s": median,
+        "repeats": len(seconds),
+    }

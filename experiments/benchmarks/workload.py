@@ -1,0 +1,81 @@
+"""The pairs and masks that every tool gets. It needs only NumPy, so that peers can read it."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from circuitjax.models.model import Model, Source
+    from circuitjax.tasks.task import Task
+
+MODEL = "openai-community/gpt2"
+PAIRS = Path(__file__).resolve().parents[1] / "data" / "ioi1024.csv"
+N_LAYERS, N_HEADS = 12, 12
+VARIABLE = "CIRCUITJAX_BENCHMARK_WORKLOAD"
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """The task as arrays, with the model's folder and the order in which to give scores."""
+
+    folder: str
+    clean_BT: np.ndarray
+    corrupted_BT: np.ndarray
+    answers_B2: np.ndarray  # The correct token, then the incorrect one.
+    nodes: list[str]
+    edges: list[str]
+
+    @classmethod
+    def read(cls, count: int) -> Self:
+        """The first pairs of the file that the runner wrote with `write`."""
+        with np.load(os.environ[VARIABLE]) as saved:
+            pairs = (saved[name][:count] for name in ("clean", "corrupted", "answers"))
+            clean_BT, corrupted_BT, answers_B2 = pairs
+            nodes, edges = saved["nodes"].tolist(), saved["edges"].tolist()
+            return cls(str(saved["folder"]), clean_BT, corrupted_BT, answers_B2, nodes, edges)
+
+
+def load_pairs(model: "Model | Source", count: int) -> "Task":
+    """The first pairs, as circuitjax takes them."""
+    from circuitjax.tasks.load import load_task
+
+    return load_task(model, PAIRS, num_examples=count, bos="always")
+
+
+def write(path: Path, count: int) -> None:
+    """Fetches the model and tokenizes the pairs, once for all the tools."""
+    from circuitjax.models.graphs import graph_of
+    from circuitjax.models.model import find_model
+
+    source = find_model(MODEL)
+    examples = load_pairs(source, count).examples
+    graph = graph_of(source.config)
+    np.savez(
+        path,
+        folder=str(source.folder),
+        clean=[example.clean for example in examples],
+        corrupted=[example.corrupted for example in examples],
+        answers=[(*example.correct, *example.incorrect) for example in examples],
+        nodes=graph.names("node"),
+        edges=graph.names("edge"),
+    )
+
+
+def random_masks(count: int, first_layer: int = 0) -> np.ndarray:
+    """Distinct masks [count, components], True where kept. A smaller count gives the first ones.
+
+    Each ablates a tenth of all components: none below `first_layer`, and at least one in it.
+    """
+    width = N_HEADS + 1
+    size, start = N_LAYERS * width, first_layer * width
+    generator = np.random.default_rng(0)
+    masks: dict[bytes, np.ndarray] = {}
+    while len(masks) < count:
+        ablated = generator.choice(np.arange(start, size), round(size / 10), replace=False)
+        if ablated.min() < start + width:
+            keep = ~np.isin(np.arange(size), ablated)
+            masks[keep.tobytes()] = keep
+    return np.stack(list(masks.values()))

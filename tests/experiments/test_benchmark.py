@@ -1,0 +1,118 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from circuitjax.errors import InputError
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import find_model
+from experiments.benchmarks import cases, results, runner, workload
+from experiments.benchmarks.cases import Case, Sizes
+from experiments.benchmarks.results import Outcome
+
+ROWS = np.arange(12.0).reshape(4, 3)
+CASES = {case.name: case for case in cases.all_cases(Sizes())}
+
+
+def check(**arrays):
+    theirs = Outcome(CASES["hooks_nodes"], {"examples": 2}, arrays)
+    return results.checked(theirs, Outcome(CASES["nodes"], arrays={"rows": ROWS}))
+
+
+@pytest.mark.parametrize("kind, scores", [("rows", ROWS[:2]), ("mean", ROWS[:2].mean(0))])
+def test_scores_are_checked_against_the_same_examples(kind, scores):
+    near, far = (check(**{kind: scores - np.array([0, gap, 0])}) for gap in (1e-4, 3e-4))
+    assert not near.error
+    assert near.values["difference"] == pytest.approx(1e-4)
+    assert "differs from nodes by 3.0e-04" in far.error
+    assert "not finite" in check(**{kind: scores * np.array([1, np.nan, 1])}).error
+    assert "shape" in check(**{kind: scores[..., :1]}).error
+
+
+def test_a_case_is_not_passed_when_its_reference_failed():
+    theirs = Outcome(CASES["hooks_nodes"], arrays={"rows": ROWS})
+    assert "nodes failed" in results.checked(theirs, Outcome(CASES["nodes"], error="Killed")).error
+
+
+def test_ratios_leave_out_a_baseline_that_disagrees():
+    outcomes = results.with_ratios(
+        [
+            Outcome(CASES["peak_xla"], {"gflops": 400.0}),
+            Outcome(CASES["edges"], {"rate": 40.0, "useful_gflops": 100.0}),
+            Outcome(CASES["hooks_nodes"], {"rate": 16.0}),
+            Outcome(CASES["auto_circuit_edges"], {"rate": 2.0}),
+            Outcome(CASES["lens_edges"], {"rate": 0.2}, error="It differs."),
+            Outcome(CASES["plain_search"], {"seconds": {"2": 900.0}}),
+        ]
+    )
+    table = results.tidy(outcomes).set_index(["case", "quantity"])
+    assert table.loc["edges"].value.to_dict() == {
+        "rate": 40,
+        "useful_gflops": 100,
+        "speedup.hooks_nodes": 2.5,
+        "speedup.auto_circuit_edges": 20,
+        "share_of_peak": 0.25,
+    }
+    assert table[table.extrapolated].index.tolist() == [("plain_search", "seconds.2")]
+    printed = results.summary(outcomes)
+    for part in ("25%", "2.50 times as fast as hooks_nodes", "lens_edges FAILED", "(extrapolated)"):
+        assert part in printed
+
+
+def test_chosen_cases_bring_their_references():
+    chosen = cases.choose(Sizes(), cases.SUITES, ["lens_edges"], with_peers=True)
+    assert [case.name for case in chosen] == ["peak_xla", "edge_reference", "lens_edges"]
+    chosen = cases.choose(Sizes(), ["attribution"], [], with_peers=False)
+    assert {case.environment for case in chosen} == {"jax", "torch"}
+    assert {case.suite for case in chosen} == {"machine", "attribution"}
+    with pytest.raises(InputError, match="--peers"):
+        cases.choose(Sizes(), cases.SUITES, ["lens_edges"], with_peers=False)
+    with pytest.raises(InputError, match="no suite 'sweeps'"):
+        cases.choose(Sizes(), ["sweeps"], [], with_peers=False)
+
+
+@pytest.mark.parametrize("first_layer", [0, 6])
+def test_masks_are_distinct_and_start_in_their_first_layer(first_layer):
+    keep = workload.random_masks(64, first_layer)
+    assert len(np.unique(keep, axis=0)) == 64
+    assert set((~keep).sum(1)) == {16}
+    assert set((~keep).argmax(1) // 13) == {first_layer}
+    np.testing.assert_array_equal(workload.random_masks(8, first_layer), keep[:8])
+
+
+def test_a_failed_case_is_recorded_and_the_next_has_its_own_memory(tmp_path):
+    broken = Case("sweep", "broken", "workload.missing")
+    # Any function that returns a dict is a case, and this one is instant.
+    light = Case("sweep", "light", "timing._rates", {"seconds": [1, 4, 2], "units": 8})
+    sizes = Sizes(num_examples=2, sweep_examples=2)
+    runner.run_cases([broken, light], sizes, tmp_path)
+
+    first, second = json.loads((tmp_path / "benchmark.json").read_text())["cases"]
+    assert "has no attribute 'missing'" in first["error"]
+    assert [second["values"][name] for name in ("rate_low", "rate", "rate_high")] == [2, 4, 8]
+    assert 0.01 < second["values"]["peak_gb"] < 0.1  # With JAX imported, this process is larger.
+    table = pd.read_csv(tmp_path / "benchmark.csv")
+    assert table.groupby("case").status.first().to_dict() == {"broken": "failed", "light": "ok"}
+    with pytest.raises(InputError, match="already holds"):
+        runner.run_cases([light], sizes, tmp_path)
+
+
+def test_the_hooks_give_the_reference_scores_and_ablations(data):
+    pytest.importorskip("torch")
+    from experiments.benchmarks import hooks
+
+    source = find_model(workload.MODEL)
+    expected = np.load(data / "node_scores.npz")
+    answers = pd.read_csv(data / "ioi16.csv")[["correct_idx", "incorrect_idx"]].to_numpy()
+    arrays = (expected["clean_tokens"], expected["corrupted_tokens"], answers)
+    pairs = workload.Workload(str(source.folder), *(array[:2] for array in arrays), [], [])
+    model = hooks.load(pairs.folder)
+    scores = hooks.node_scores(model, pairs, 2)
+    np.testing.assert_allclose(scores, expected["per_example"][:2], rtol=0, atol=2e-4)
+
+    sets = json.loads((data / "zero_ablation.json").read_text()).values()
+    names = graph_of(source.config).names("node")
+    keep = np.array([~np.isin(names, ablated["components"]) for ablated in sets])
+    metric = [ablated["logit_diff"][:2] for ablated in sets]
+    np.testing.assert_allclose(hooks.zero_ablation(model, pairs, keep), metric, rtol=0, atol=2e-4)
