@@ -11,6 +11,7 @@ from circuitjax.attribution.planning import attribution_flops as attribution_flo
 from circuitjax.circuit import Scores
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.graph import LEVELS, Graph
+from circuitjax.models.config import Config
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
 from circuitjax.patching.pairs import Pairs
@@ -87,6 +88,20 @@ def outgoing_magnitudes(
     pairs = Pairs(task.examples, metrics.resolve(metric, task))
     columns = _score(model, pairs, "edge", select, True, batch_size, progress)
     return Scores("node", graph.names("node"), metric=pairs.metric.name, **columns)
+
+
+def check_fits(
+    config: Config,
+    dtype: str,
+    task: Task,
+    *,
+    level: str,
+    metric: str | metrics.MetricFunction | None,
+    batch_size: int | None,
+) -> None:
+    """Refuses, with no weights read, what `attribute` would refuse for lack of memory."""
+    pairs = Pairs(task.examples, metrics.resolve(metric, task))
+    planning.plan(config, dtype, pairs, level, batch_size)
 
 
 def _score(

@@ -4,8 +4,10 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
+import huggingface_hub.utils
 from huggingface_hub import errors
 
 from circuitjax.errors import InputError
@@ -34,6 +36,13 @@ class Files:
     commit: str
 
 
+class _SlowOnlyBar(huggingface_hub.utils.tqdm):
+    """Shows a real download, and nothing for files that are already cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2, "leave": False})
+
+
 def fetch(model: str, revision: str | None) -> Files:
     """Downloads what is not cached. An unsupported model is refused before its weights come."""
     local = Path(model).expanduser()
@@ -55,7 +64,11 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+                model,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=["*/*"],
+                tqdm_class=_SlowOnlyBar,
             )
         )
     except errors.GatedRepoError as error:

@@ -1,0 +1,41 @@
+"""Test a model's port on its own weights.
+
+circuitjax check --model=EleutherAI/pythia-70m
+"""
+
+import sys
+
+from absl import flags
+
+from circuitjax.cli import options
+
+
+def define(values: flags.FlagValues) -> None:
+    """The command's flags."""
+    options.define_model(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    """Prints each check as it ends, and exits non-zero if any fails."""
+    from circuitjax.models import cost
+    from circuitjax.models.graphs import graph_of
+    from circuitjax.studies.check import self_check
+
+    model = options.find_model(values).load()
+    print(
+        f"{model.name}: {model.config.family} in {model.dtype}, "
+        f"{cost.parameter_count(model.config):,} parameters, "
+        f"{graph_of(model.config).n_edges:,} edges"
+    )
+    failures = 0
+    for check in self_check(model):
+        failures += check.failed
+        if check.error is None:
+            print(f"  skipped  {check.name}")
+        else:
+            verdict = "FAILED" if check.failed else "ok"
+            print(f"  {verdict:<8} {check.name}: error {check.error:.1e}, limit {check.limit:.0e}")
+    if failures and model.dtype == "bfloat16":
+        print("Some models lose too much in bfloat16. Check again with --dtype=float32.")
+    if failures:
+        sys.exit(f"{failures} check(s) failed: do not trust scores from this model.")

@@ -1,0 +1,119 @@
+"""The self-check of a model's port, on the user's own weights."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from circuitjax.attribution.attribute import attribute
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import Model
+from circuitjax.models.transformer import Transformer
+from circuitjax.patching.plain import patch_edges
+from circuitjax.tasks.task import Example, Task
+
+_PROMPT = "When Mary and John went out, {} gave a drink to"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Limits:
+    """The relative errors that rounding explains, and the step of a finite difference."""
+
+    values: float
+    slopes: float
+    step: float
+
+
+_LIMITS = {"float32": _Limits(1e-3, 2e-2, 0.1), "bfloat16": _Limits(5e-2, 2e-1, 0.25)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """One comparison. `error` is relative to the size of what is compared; None if not run."""
+
+    name: str
+    error: float | None
+    limit: float
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None and not self.error <= self.limit
+
+
+def self_check(model: Model) -> Iterator[Check]:
+    """Runs each check in turn."""
+    net, limits, graph = model.transformer, _LIMITS[model.dtype], graph_of(model.config)
+    example = _example(model)
+    clean_T, corrupted_T = np.array(example.clean), np.array(example.corrupted)
+    logits = jax.jit(Transformer.__call__)
+    patched = jax.jit(patch_edges)
+    full_SR = np.ones((graph.n_sources, graph.n_readers), np.float32)
+
+    final_TD, parts = jax.jit(Transformer.parts)(net, clean_T)
+    added_TD = (parts.heads.sum(2) + parts.attention_bias + parts.mlp).sum(0)
+    error = _error(net.embed(clean_T) + added_TD, final_TD)
+    yield Check("The parts sum to the residual stream", error, limits.values)
+
+    clean_TV = logits(net, clean_T)
+    error = _error(patched(net, clean_T, corrupted_T, full_SR), clean_TV)
+    yield Check("The full circuit gives the clean logits", error, limits.values)
+    error = _error(patched(net, clean_T, corrupted_T, 0 * full_SR), logits(net, corrupted_T))
+    yield Check("The empty circuit gives the corrupted logits", error, limits.values)
+
+    def secant(place: int | tuple[int, int], step: float) -> float:
+        ends = []
+        for change in (-step, step):
+            keep_SR = full_SR.copy()
+            keep_SR[place] += change
+            last_V = np.asarray(patched(net, clean_T, corrupted_T, keep_SR)[-1])
+            ends.append(last_V[example.correct[0]] - last_V[example.incorrect[0]])
+        return (ends[0] - ends[1]) / (2 * step)
+
+    def slope(place: int | tuple[int, int]) -> float:
+        """Richardson's extrapolation allows a step that stands well above rounding."""
+        return (4 * secant(place, limits.step) - secant(place, 2 * limits.step)) / 3
+
+    for level in ("node", "edge"):
+        scores = attribute(model, Task("check", (example,)), level=level, progress=False).mean
+        largest = np.argsort(-np.abs(scores))[:4]
+        places = (
+            largest + 1 if level == "node" else zip(*(e[largest] for e in graph.edges), strict=True)
+        )
+        error = _error(np.array([slope(place) for place in places]), scores[largest])
+        yield Check(
+            f"The largest {level} scores agree with finite differences", error, limits.slopes
+        )
+
+    has_torch = importlib.util.find_spec("torch") is not None
+    error_or_none = _error(clean_TV, _hugging_face(model, clean_T)) if has_torch else None
+    yield Check("The logits agree with Hugging Face (needs torch)", error_or_none, limits.values)
+
+
+def _example(model: Model) -> Example:
+    """An IOI pair, cut to one length if the tokenizer gives its names different lengths."""
+    encode = model.tokenizer.encode
+    clean, corrupted = (model.tokenizer.encode_prompt(_PROMPT.format(n)) for n in ("John", "Mary"))
+    length = min(len(clean), len(corrupted), model.config.max_positions)
+    return Example(clean[-length:], corrupted[-length:], encode(" Mary")[-1:], encode(" John")[-1:])
+
+
+def _error(found: jax.Array | np.ndarray, expected: jax.Array | np.ndarray) -> float:
+    """The worst row's distance over its spread: a shift common to all logits would hide errors."""
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    centre = expected.mean(-1, keepdims=True) if expected.ndim > 1 else 0
+    distance = np.linalg.norm(found - expected, axis=-1)
+    return float(np.max(distance / np.linalg.norm(expected - centre, axis=-1)))
+
+
+def _hugging_face(model: Model, tokens_T: np.ndarray) -> np.ndarray:
+    import torch
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        model.folder, dtype=getattr(torch, model.dtype), attn_implementation="eager"
+    )
+    with torch.no_grad():
+        return reference(torch.tensor(tokens_T[None])).logits[0].float().numpy()

@@ -1,0 +1,63 @@
+"""Every card, traced at full size with no weights."""
+
+import functools
+from pathlib import Path
+
+import jax
+import pytest
+
+from circuitjax.attribution import eap
+from circuitjax.models import cards, families, shapes
+from circuitjax.models.graphs import graph_of
+from circuitjax.patching.pairs import Pairs
+from circuitjax.tasks.metrics import Metric
+from tests import tiny
+
+CARDS = Path(__file__).parents[2] / "models"
+
+# Billions of parameters (Table 2 of Li and Subramani; OLMo's 1.2 there omits its head), and edges.
+PUBLISHED = {
+    "gemma-2-2b": (2.6, 74_218),
+    "gemma-2-2b-it": (2.6, 74_218),
+    "gpt2": (0.1, 32_491),
+    "llama-3.2-3b": (3.2, 693_267),
+    "llama-3.2-3b-instruct": (3.2, 693_267),
+    "olmo-2-1b": (1.5, 101_273),
+    "pythia-70m": (0.1, 3_580),
+    "qwen3-4b": (4.0, 2_022_463),
+    "qwen3-8b": (8.2, 2_022_463),
+    "smollm2-135m-instruct": (0.1, 123_211),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_attribution_traces_at_full_size(name):
+    import torch
+    import transformers
+
+    card = cards.read_card(CARDS / f"{name}.toml")
+    config = families.read_config(card.config)
+    net, graph = shapes.abstract_transformer(config, card.dtype), graph_of(config)
+    with torch.device("meta"):
+        theirs = transformers.AutoConfig.for_model(**card.config)
+        expected = transformers.AutoModelForCausalLM.from_config(theirs).num_parameters()
+    assert sum(leaf.size for leaf in jax.tree.leaves(net)) - config.n_layers == expected
+    assert card.parameters == expected
+    assert (round(expected / 1e9, 1), graph.n_edges) == PUBLISHED[name]
+    assert card.edges == graph.n_edges
+    assert families.read_config(theirs.to_dict()) == config  # The keys of transformers 5.
+
+    pairs = Pairs(tiny.task(2, lengths=(60, 60)).examples, Metric("logit_diff"))
+    ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda prefix, suffix: 2))
+    for level, shape in (
+        ("node", [graph.size("node")]),
+        ("edge", [graph.n_sources, graph.n_readers]),
+    ):
+        score = functools.partial(eap.score_batch, metric=pairs.metric, level=level)
+        scores = jax.eval_shape(score, net, batch).scores
+        assert (scores.shape, scores.dtype) == ((2, *shape), "float32")
+
+
+def test_one_reader_for_each_kv_head():
+    config = families.read_config(cards.read_card(CARDS / "qwen3-4b.toml").config)
+    assert graph_of(config, shared_kv=True).n_edges == 1_022_815

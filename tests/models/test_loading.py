@@ -1,0 +1,148 @@
+import json
+import shutil
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from huggingface_hub import errors
+
+import circuitjax
+from circuitjax.models import families
+from circuitjax.models.model import find_model
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return tiny.save(tiny.hugging_face("llama"), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return Path(shutil.copytree(saved, tmp_path / "model"))
+
+
+def assert_same_weights(first, second):
+    jax.tree.map(np.testing.assert_array_equal, first.transformer, second.transformer)
+
+
+def edit_weights(folder, edit):
+    path = folder / "model.safetensors"
+    safetensors.numpy.save_file(edit(safetensors.numpy.load_file(path)), path)
+
+
+def test_shards_give_the_same_model(saved, tmp_path):
+    tiny.save(tiny.hugging_face("llama"), tmp_path, max_shard_size="10KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_same_weights(circuitjax.load_model(tmp_path), circuitjax.load_model(saved))
+
+
+def test_names_without_the_prefix_give_the_same_model(saved, folder):
+    edit_weights(folder, lambda all_: {k.removeprefix("model."): v for k, v in all_.items()})
+    assert_same_weights(circuitjax.load_model(folder), circuitjax.load_model(saved))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_keys_of_transformers_4_and_5_give_one_config(family):
+    written = tiny.hugging_face(family).config.to_dict()
+    assert families.read_config(tiny.settings(family)) == families.read_config(written)
+
+
+def test_the_library_needs_no_torch_and_changes_no_setting(saved):
+    script = f"""
+import sys, jax
+sys.modules["torch"] = None
+before = dict(jax.config.values)
+import circuitjax
+for name in circuitjax.__all__:
+    getattr(circuitjax, name)
+circuitjax.load_model({str(saved)!r})
+assert all(jax.config.values[name] == value for name, value in before.items())
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_a_card_pins_its_model(gpt2):
+    source = find_model(Path(__file__).parents[2] / "models" / "gpt2.toml")
+    assert (source.name, source.config) == (gpt2.name, gpt2.config)
+    assert source.commit == "607a30d783dfa663caf39e06633721c8d4cfcd7e"
+
+
+def test_a_card_that_contradicts_its_model_is_refused(saved, tmp_path):
+    sizes = tiny.settings("olmo2")
+    lines = [f"model = {json.dumps(str(saved))}", "[config]"]
+    lines += [f"{key} = {json.dumps(value)}" for key, value in sizes.items()]
+    (tmp_path / "card.toml").write_text("\n".join(lines))
+    with pytest.raises(circuitjax.InputError, match="family = olmo2, but its model has llama"):
+        find_model(tmp_path / "card.toml")
+
+
+def test_changed_weights_change_the_fingerprint(saved, folder):
+    assert find_model(folder).commit == find_model(saved).commit
+    edit_weights(folder, lambda all_: {name: 2 * value for name, value in all_.items()})
+    assert find_model(folder).commit != find_model(saved).commit
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda w: {k: v for k, v in w.items() if "1.mlp.up" not in k}, "lacks .*1.mlp.up_proj"),
+        (lambda w: w | {"score.weight": np.ones(2)}, "unexpected weights score.weight"),
+        (lambda w: w | {"model.norm.weight": np.ones(1)}, r"norm.weight .* shape \(1,\)"),
+    ],
+)
+def test_wrong_weights_are_named(folder, edit, message):
+    edit_weights(folder, edit)
+    with pytest.raises(circuitjax.InputError, match=message):
+        circuitjax.load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported.*gemma2, gpt2"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
+        ({"quantization_config": {"bits": 4}}, "unquantized"),
+    ],
+)
+def test_unsupported_settings_are_named(folder, changes, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(circuitjax.InputError, match=message):
+        circuitjax.load_model(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("fault", ["missing", "cut short"])
+def test_a_missing_or_damaged_file_is_named(folder, name, fault):
+    if fault == "missing":
+        (folder / name).unlink()
+    else:
+        (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+    with pytest.raises(circuitjax.InputError, match=name.split(".")[0]):
+        circuitjax.load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (errors.GatedRepoError, "Accept its terms at https://huggingface.co/a/b"),
+        (errors.RepositoryNotFoundError, "neither a local folder nor a model"),
+        (errors.RevisionNotFoundError, "no revision 'v2'"),
+        (errors.HfHubHTTPError, "download it elsewhere"),
+    ],
+)
+def test_the_hubs_refusals_say_what_to_do(monkeypatch, error, message):
+    def refuse(*_, **__):
+        raise error("No.", response=types.SimpleNamespace(headers={}, request=None))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(circuitjax.InputError, match=message):
+        circuitjax.load_model("a/b", revision="v2")
