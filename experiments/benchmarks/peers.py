@@ -13,7 +13,7 @@ INSTALLS = {
     "auto_circuit": (
         TORCH,
         f"{TORCH} transformer-lens==2.18.0 transformers==4.57.6 numpy==1.26.4 pyarrow==21.0.0 "
-        "blobfile ordered-set attrs",
+        "blobfile ordered-set attrs plotly",
         "--no-deps auto-circuit==1.0.1",
     ),
 }
