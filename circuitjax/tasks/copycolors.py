@@ -1,7 +1,6 @@
 """CopyColors: a question that states a colour, then asks for it among four choices."""
 
 import itertools
-import math
 import random
 from collections.abc import Iterator
 
@@ -29,7 +28,7 @@ def problems(rng: random.Random, counterfactual: str | None) -> Problems:
     """Questions about everyday things. Each four in a row have their answers at A, B, C and D."""
     kind = choices.counterfactual_named(counterfactual)
     facts = [(thing, color) for color, things in _THINGS.items() for thing in things.split(", ")]
-    axes = (facts, list(itertools.permutations(range(len(_THINGS) - 1), _CHOICES - 1)))
+    wrongs = list(itertools.permutations(range(len(_THINGS) - 1), _CHOICES - 1))
 
     def candidates(index: int, fact: tuple[str, str], wrong: tuple[int, ...]) -> Iterator[Pair]:
         thing, color = fact
@@ -39,5 +38,5 @@ def problems(rng: random.Random, counterfactual: str | None) -> Problems:
         question = f"{thing.capitalize()} are {color}. What color are {thing}?"
         return choices.candidates(question, colors, index % _CHOICES, kind, rng)
 
-    pairs = (candidates(i, *parts) for i, parts in enumerate(shuffled_product(rng, *axes)))
-    return Problems(math.prod(map(len, axes)), enumerate(pairs, 1), counterfactual=kind)
+    pairs = (candidates(i, *parts) for i, parts in enumerate(shuffled_product(rng, facts, wrongs)))
+    return Problems(len(facts) * len(wrongs), enumerate(pairs, 1), counterfactual=kind)

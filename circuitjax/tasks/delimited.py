@@ -18,17 +18,18 @@ def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, dict[st
     """Each row below the header, with the line on which it starts."""
     text = _plain_line_ends(text)
     start, delimiter = _find_header(text, expected)
+    titles = itertools.islice(io.StringIO(text, newline=""), start)
+    text = _without_separator_spaces(text[sum(map(len, titles)) :], delimiter)
     # Tab-separated and one-column files are often written with no quoting at all.
     unquoted = delimiter in ("\t", _NO_DELIMITER) and not _is_well_quoted(text, start, delimiter)
     rows = _split(text, start, delimiter, csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
     number, header = next(rows)
     names = column_names(header, expected, number)
-    width = max(index for index, name in enumerate(names) if name) + 1
     for number, cells in rows:
-        if any(cell.strip() for cell in cells[width:]):
+        if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
-                f"row {number} has {len(cells)} cells, but the header names {width}. Put double "
-                f"quotes around text that contains {delimiter!r}."
+                f"row {number} has {len(cells)} cells, but the header has {len(header)}. Put "
+                f"double quotes around text that contains {delimiter!r}."
             )
         if cells and [cell.lstrip("\ufeff") for cell in cells] != header:  # Joined files repeat it.
             named = itertools.zip_longest(names, cells, fillvalue="")
@@ -77,6 +78,21 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[int, str]:
     return best
 
 
+def _without_separator_spaces(text: str, delimiter: str) -> str:
+    """If a space follows every delimiter, even in the header, it is not part of the cells.
+
+    >>> _without_separator_spaces('a, b\\n"x, y",  z', ",")
+    'a,b\\n"x, y", z'
+    """
+    mark, quoted = re.escape(delimiter), r'"(?:[^"]|"")*+"'
+    separators = re.compile(rf"^{quoted}|{mark}(?P<space> ?)(?P<cell>{quoted})?", re.MULTILINE)
+    for found in separators.finditer(text):
+        is_empty = not found["cell"] and text[found.end() : found.end() + 1] in f"{delimiter}\r\n"
+        if found["space"] == "" and not is_empty:
+            return text
+    return separators.sub(lambda m: delimiter + (m["cell"] or "") if m["space"] else m[0], text)
+
+
 def _is_well_quoted(text: str, start: int, delimiter: str) -> bool:
     try:
         if '"' in text:
@@ -88,7 +104,8 @@ def _is_well_quoted(text: str, start: int, delimiter: str) -> bool:
 
 
 def _split(text: str, start: int, delimiter: str, quoting: Any) -> Iterator[tuple[int, list[str]]]:
-    lines = itertools.islice(io.StringIO(text, newline=""), start, None)
+    """The cells of each row of `text`, which has `start` lines above it in the file."""
+    lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
     number = start + 1
     try:

@@ -35,7 +35,7 @@ class Endings:
         return endings
 
     def pair(self, clean: str, corrupted: str, year: int) -> Pair:
-        """Endings above `year` (0 to 99) are right. A decade that straddles it is in neither set."""
+        """Endings above `year` (0 to 99) are right. A decade that straddles it is neither."""
         span = 100 // len(self.tokens)
         above, below = self.tokens[year // span + 1 :], self.tokens[: (year + 1) // span]
         if not above or not below:

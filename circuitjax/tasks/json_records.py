@@ -7,7 +7,14 @@ from typing import Any
 
 from circuitjax.errors import InputError
 
-_GAP = re.compile(r"[\s,\ufeff]*")
+# What may stand between values: white space, commas, comments and Markdown's code fences.
+_GAP = re.compile(r"(?:[\s,\ufeff]|(?:#|//|```)[^\r\n]*)*+")
+_START = re.compile(_GAP.pattern + r"""(\{\s*["'}]|\[\s*[{\["\]])""")
+
+
+def is_json(text: str) -> bool:
+    """Whether the text starts as a JSON table does. A title such as "[draft]" does not."""
+    return _START.match(text) is not None
 
 
 def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, Any]]:

@@ -52,7 +52,7 @@ def load_task(
 
     >>> from circuitjax.models.model import find_model
     >>> model = find_model("openai-community/gpt2")
-    >>> row = dict(clean="The sky is", corrupted="The grass is", correct=" blue", incorrect=" green")
+    >>> row = dict(clean="The sky is", corrupted="The rose is", correct=" blue", incorrect=" red")
     >>> model.tokenizer.pieces(load_task(model, [row]).examples[0].correct)
     [' blue']
     >>> len(load_task(model, "ioi", num_examples=8, num_eval=4).held_out)

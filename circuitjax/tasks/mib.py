@@ -20,7 +20,6 @@ _DEFAULT_CONFIG = "4_answer_choices"
 def download(source: str) -> tuple[list[Path], str]:
     """The Parquet files of "mib-bench/NAME[:CONFIG][:SPLIT]" in split order, and the commit."""
     import huggingface_hub
-    from huggingface_hub import errors
 
     repository, *parts = source.split(":")
     advice = (
@@ -34,7 +33,7 @@ def download(source: str) -> tuple[list[Path], str]:
                 repository, repo_type="dataset", allow_patterns=["*.parquet"]
             )
         )
-    except (OSError, errors.HFValidationError, errors.HfHubHTTPError) as error:
+    except Exception as error:  # The hub's own errors, and those of whichever HTTP client it has.
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"Cannot download the data set {repository}: {cause}\n{advice}") from error
 

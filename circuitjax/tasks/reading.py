@@ -5,7 +5,6 @@ import dataclasses
 import gzip
 import itertools
 import os
-import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -116,7 +115,7 @@ def _records(content: bytes, expected: Collection[str]) -> Iterator[tuple[int, A
     text = _decode(content).lstrip("\ufeff").removesuffix("\x1a")
     if not text.strip():
         raise InputError("the file is empty.")
-    if re.match(r'\s*(\{\s*["\'}]|\[\s*[{\["\]])', text):
+    if json_records.is_json(text):
         return json_records.records(text, expected)
     return delimited.records(text, expected)
 
@@ -130,10 +129,13 @@ def _decode(content: bytes) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"row {line} is not valid text in the encoding of the rest. Save the file as UTF-8."
+            f"row {line} is not valid text. Give a file in {_FORMATS}, saved as UTF-8."
         ) from error
     if "\0" in text:
-        raise InputError(f"this is not text. Give a file in {_FORMATS}.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"row {line} has a NUL byte, which is not text. Give a file in {_FORMATS}."
+        )
     return text
 
 
