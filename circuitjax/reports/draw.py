@@ -25,3 +25,9 @@ def write_report(folder: str | Path) -> Path:
             f"The run in {folder} is not finished. Run its command again to carry on. ({error})"
         ) from error
     return folder / PAGE
+
+
+def ensure_report(folder: str | Path) -> Path:
+    """Draws the report unless it is there, and returns its path."""
+    page = Path(folder).expanduser() / PAGE
+    return page if page.exists() else write_report(folder)

@@ -1,0 +1,159 @@
+"""What a reuse run shows, in sentences that claim no more than its intervals allow."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+Tables = Mapping[str, pd.DataFrame]
+
+_PAPER_TOP_K = 10
+_SIGNIFICANCE = 0.05
+
+
+def focus(tables: Tables) -> tuple[float, float]:
+    """The K and P to speak of, chosen without looking at any effect.
+
+    Among those ablated, if any, K is the nearest to the paper's 10, and P is the strictest of
+    those that leave the fewest shared sets empty.
+    """
+    reuse = tables["reuse"][tables["reuse"]["circuits"] == "plain"]
+    for name in ("necessity", "specificity", "sufficiency", "selective"):
+        if name in tables:
+            reuse = reuse.merge(tables[name][["top_k", "threshold"]].drop_duplicates())
+    top_k = min(reuse["top_k"], key=lambda each: abs(each - _PAPER_TOP_K))
+    empty = reuse[reuse["top_k"] == top_k].groupby("threshold")["empty"].sum()
+    return top_k, empty.iloc[::-1].idxmin()
+
+
+def findings(tables: Tables) -> list[str]:
+    """A sentence or two for each question, at the K and P of `focus`."""
+    top_k, threshold = focus(tables)
+    here = {
+        name: table[(table["top_k"] == top_k) & (table["threshold"] == threshold)]
+        for name, table in tables.items()
+        if "threshold" in table
+    }
+    plain = {name: table[table["circuits"] == "plain"] for name, table in here.items()}
+    reuse = _each(plain["reuse"], "reuse", "{:.0%}")
+    said = [f"At K = {top_k:g}% and P = {threshold:g}%, with 95% intervals, reuse is: {reuse}."]
+    if "necessity" in plain:
+        outcomes = (
+            "Removing the shared set hurts more than removing a matched random set",
+            "It hurts less than a random set",
+        )
+        said.append(_verdicts("Necessity", plain["necessity"], "necessity", "{:.2f}", outcomes))
+    if "sufficiency" in plain and len(kept := _informative(plain["sufficiency"])):
+        shares = _each(kept, "sufficiency", "{:.0%}")
+        said.append(f"Sufficiency: the shared set alone keeps this much of the accuracy: {shares}.")
+    if "overlap" in plain:
+        said.append(_overlap(plain["overlap"]))
+    if "specificity" in plain:
+        outcomes = (
+            "A task's own shared set costs it more accuracy than the other tasks' sets",
+            "Its own set costs it less",
+        )
+        said.append(_verdicts("Specificity", plain["specificity"], "gap", "{:+.2f}", outcomes))
+    if "variants" in here:
+        said += [_variant(row) for row in here["variants"].to_dict("records")]
+    return said
+
+
+def cautions(tables: Tables) -> list[str]:
+    """Tasks that the model cannot do, and sets that are empty."""
+    return [*_inability(tables), *_emptiness(tables["reuse"])]
+
+
+def _inability(tables: Tables) -> Iterator[str]:
+    if "accuracy" not in tables:
+        return
+    accuracy = tables["accuracy"]
+    for task, rows in accuracy[~accuracy["can_do"]].groupby("task", sort=False):
+        measured = "; ".join(
+            f"{row['measure']} {_number(row, 'accuracy', '{:.0%}')}, chance {row['chance']:.0%}"
+            for row in rows.to_dict("records")
+        )
+        yield (
+            f"{rows['num_eval'].iloc[0]} held-out examples do not show that the model can do "
+            f"{task} ({measured}). Ablations say nothing about that task."
+        )
+
+
+def _emptiness(reuse: pd.DataFrame) -> Iterator[str]:
+    for kind, rows in reuse.groupby("circuits", sort=False):
+        if rows["empty"].any():
+            by_task = rows.groupby("task", sort=False)["empty"].sum()
+            counts = ", ".join(f"{task} {count}" for task, count in by_task.items() if count)
+            yield (
+                f"Of each task's {len(rows) // len(by_task)} {kind} shared sets, one for each K "
+                f"and P, some are empty: {counts}. Ablating those changes nothing."
+            )
+
+
+def _verdicts(
+    topic: str, table: pd.DataFrame, name: str, pattern: str, outcomes: tuple[str, str]
+) -> str:
+    """Sorts the tasks by sign. A sign is claimed only if both the interval and the test agree."""
+    rows = _informative(table)
+    if rows.empty:
+        return f"{topic}: undecided, as no task has both a shared set and a model that can do it."
+    tested = rows["p_value"] < _SIGNIFICANCE
+    above, below = tested & (rows[f"{name}_low"] > 0), tested & (rows[f"{name}_high"] < 0)
+    groups = zip((*outcomes, "Undecided"), (above, below, ~above & ~below), strict=True)
+    sentences = [
+        f"{lead} for {_each(rows[chosen], name, pattern)}."
+        for lead, chosen in groups
+        if any(chosen)
+    ]
+    return " ".join([f"{topic}.", *sentences])
+
+
+def _overlap(table: pd.DataFrame) -> str:
+    pairs = table[~table["empty"] & (table["task"] < table["other"])]
+    if pairs.empty:
+        return "Overlap: undefined, as no two tasks both have a shared set."
+    mean = pairs[["jaccard", "chance", "chance_by_kind"]].mean()
+    return (
+        f"Overlap: the shared sets' mean Jaccard index is {mean['jaccard']:.2f}. Random sets of "
+        f"their sizes would give {mean['chance']:.2f}, or {mean['chance_by_kind']:.2f} with their "
+        f"head and MLP counts; {(pairs['p_value'] < _SIGNIFICANCE).sum()} of {len(pairs)} pairs "
+        f"are above the latter at p < {_SIGNIFICANCE}."
+    )
+
+
+def _variant(row: Mapping[str, Any]) -> str:
+    kind, verdict = row["circuits"], row["verdict"]
+    overlap = (
+        f"Their mean Jaccard index is {_decimal(row['jaccard'])}, against "
+        f"{_decimal(row['plain_jaccard'])}; empty shared sets: {row['empty_sets']}."
+    )
+    if verdict == "not ablated":
+        return (
+            f"Whether {kind} circuits are more specific than plain ones is not known without "
+            f"cross-task ablation on a task that the model can do. {overlap}"
+        )
+    lead = f"{kind.capitalize()} circuits are {verdict} than plain ones"
+    if verdict == "undecided":
+        lead = f"Whether {kind} circuits are more specific than plain ones is undecided"
+    return (
+        f"{lead}: the own-minus-other drop is {row['gap']:+.2f} against {row['plain_gap']:+.2f}, "
+        f"a change of {_number(row, 'gain', '{:+.2f}')}. {overlap}"
+    )
+
+
+def _informative(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["can_do"] & ~table["empty"]]
+
+
+def _each(table: pd.DataFrame, name: str, pattern: str) -> str:
+    rows: Iterable[Mapping[str, Any]] = table.to_dict("records")
+    return ", ".join(f"{row['task']} {_number(row, name, pattern)}" for row in rows)
+
+
+def _number(row: Mapping[str, Any], name: str, pattern: str) -> str:
+    value, low, high = (pattern.format(row[name + end]) for end in ("", "_low", "_high"))
+    return f"{value} ({low} to {high})"
+
+
+def _decimal(value: float) -> str:
+    return "undefined" if pd.isna(value) else f"{value:.2f}"

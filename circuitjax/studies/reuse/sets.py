@@ -1,0 +1,121 @@
+"""Circuits and shared sets, as boolean masks. Axes: E example, N component.
+
+Equation numbers are those of Li and Subramani, "How Much Do Circuits Tell Us?".
+"""
+
+import hashlib
+import math
+from fractions import Fraction
+
+import numpy as np
+from scipy import special
+
+
+def circuit_size(components: int, top_k: float) -> int:
+    """k = max(1, floor(N K / 100)), in exact arithmetic.
+
+    >>> circuit_size(156, 10), circuit_size(156, 0.1)
+    (15, 1)
+    """
+    return max(1, math.floor(components * Fraction(str(top_k)) / 100))
+
+
+def circuits_needed(examples: int, threshold: float) -> int:
+    """ceil(P n / 100), in exact arithmetic: how many circuits hold a shared component.
+
+    >>> circuits_needed(100, 7), math.ceil(0.07 * 100)
+    (7, 8)
+    """
+    return math.ceil(examples * Fraction(str(threshold)) / 100)
+
+
+def top_circuits(ranking_EN: np.ndarray, size: int) -> np.ndarray:
+    """Each example's `size` highest components, [E, N]. Ties go to the earlier one.
+
+    >>> top_circuits(np.array([[1.0, 3.0, 1.0, 0.0]]), 2).astype(int)
+    array([[1, 1, 0, 0]])
+    """
+    circuits_EN = np.empty(ranking_EN.shape, bool)
+    for circuit_N, ranking_N in zip(circuits_EN, ranking_EN, strict=True):  # No [E, N] copies.
+        cut = np.partition(ranking_N, -size)[-size]
+        np.greater(ranking_N, cut, out=circuit_N)
+        circuit_N[np.flatnonzero(ranking_N == cut)[: size - np.count_nonzero(circuit_N)]] = True
+    return circuits_EN
+
+
+def reuse(
+    members: np.ndarray | int, uses: np.ndarray | int, examples: int, size: int, formula: str
+) -> np.ndarray:
+    """The reuse of a shared set whose `members` occur `uses` times in all the circuits.
+
+    `overlap` is Equation 2, the mean of |S & C_i| / k. `size_ratio` is min(|S|, k) / k.
+
+    >>> float(reuse(2, 7, examples=4, size=5, formula="overlap"))
+    0.35
+    """
+    if formula == "overlap":
+        return np.asarray(uses) / (examples * size)
+    return np.minimum(members, size) / size
+
+
+def shares(magnitudes_EN: np.ndarray) -> np.ndarray:
+    """Scales each example's scores to sum to 1, so that tasks with unlike metrics compare."""
+    total_E1 = magnitudes_EN.sum(axis=1, keepdims=True)
+    return magnitudes_EN / np.where(total_E1 > 0, total_E1, 1)
+
+
+def jaccard(first_N: np.ndarray, second_N: np.ndarray) -> float:
+    """|A & B| / |A | B|, or NaN for two empty sets."""
+    union = np.count_nonzero(first_N | second_N)
+    return np.count_nonzero(first_N & second_N) / union if union else math.nan
+
+
+def chance_overlap(*pools: tuple[int, int, int]) -> np.ndarray:
+    """The distribution of |A & B| for random sets with fixed counts in each pool.
+
+    A pool is (components, members of A, members of B). Its overlap is hypergeometric, and the
+    pools' overlaps add.
+
+    >>> chance_overlap((2, 1, 1), (3, 3, 1))
+    array([0. , 0.5, 0.5])
+    """
+    total = np.ones(1)
+    for pool, first, second in pools:
+        both = np.arange(min(first, second) + 1)
+        ways = _log_choose(first, both) + _log_choose(pool - first, second - both)
+        total = np.convolve(total, special.softmax(ways))
+    return total
+
+
+def chance_jaccard(*pools: tuple[int, int, int]) -> float:
+    """The expected Jaccard overlap under `chance_overlap`, or NaN for two empty sets."""
+    sizes = sum(first + second for _, first, second in pools)
+    chances = chance_overlap(*pools)
+    both = np.arange(len(chances))
+    return float(chances @ (both / (sizes - both))) if sizes else math.nan
+
+
+def draw_control(members_N: np.ndarray, is_mlp_N: np.ndarray, seed: int, draw: int) -> np.ndarray:
+    """A random set with as many heads and MLPs as the given one, and the fewest of its members.
+
+    The result depends on the arguments alone, so equal sets get equal controls in any process.
+
+    >>> members, is_mlp = np.array([1, 0, 1, 1, 0], bool), np.array([0, 0, 1, 1, 1], bool)
+    >>> control = draw_control(members, is_mlp, seed=0, draw=0)
+    >>> int(control.sum()), int((control & members).sum())
+    (3, 1)
+    """
+    identity = int.from_bytes(hashlib.sha256(np.packbits(members_N).tobytes()).digest()[:8])
+    rng = np.random.default_rng([seed, draw, identity])
+    control_N = np.zeros_like(members_N)
+    for kind_N in (~is_mlp_N, is_mlp_N):
+        inside, outside = np.flatnonzero(kind_N & members_N), np.flatnonzero(kind_N & ~members_N)
+        fresh = min(len(inside), len(outside))
+        control_N[rng.choice(outside, fresh, replace=False)] = True
+        control_N[rng.choice(inside, len(inside) - fresh, replace=False)] = True
+    return control_N
+
+
+def _log_choose(n: int, k: np.ndarray) -> np.ndarray:
+    """Minus infinity where k > n."""
+    return special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)

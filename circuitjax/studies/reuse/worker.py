@@ -1,0 +1,129 @@
+"""The part of the study that needs the model. Weights are read at the first need, if any."""
+
+import dataclasses
+import functools
+import itertools
+import sys
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from circuitjax.attribution.attribute import attribute, outgoing_magnitudes
+from circuitjax.models import cost
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import Model, Source
+from circuitjax.patching.sweep import ablate, sweep_flops
+from circuitjax.runs.progress import Clock, progress_bar
+from circuitjax.studies.reuse.plan import Mask
+from circuitjax.studies.reuse.settings import ReuseSettings
+from circuitjax.studies.reuse.store import TaskStore
+from circuitjax.tasks.task import Task
+
+# Outcomes are saved in lots of about this much arithmetic: a minute of a laptop's.
+_FLOPS_PER_SAVE = 2e13
+_MASKS_PER_SAVE = 16, 256
+# Attribution is a clean, a corrupted and a backward pass.
+_PASSES_PER_SCORE = 3
+# Of the device's matrix product, the share that a whole model is assumed to reach.
+_EFFICIENCY = 0.5
+
+
+@dataclasses.dataclass
+class Worker:
+    """Computes what the stores lack, and says beforehand how much that is."""
+
+    source: Model | Source
+    tasks: Mapping[str, Task]
+    stores: Mapping[str, TaskStore]
+    settings: ReuseSettings
+    clock: Clock
+    progress: bool
+
+    @functools.cached_property
+    def _model(self) -> Model:
+        with self.clock.loading():
+            return self.source.load() if isinstance(self.source, Source) else self.source
+
+    def score(self, levels: Sequence[str], most_masks: int) -> None:
+        """Scores every example. `most_masks` bounds the sweep that will follow, for each task."""
+        missing = [
+            (self.tasks[name], level)
+            for name, level in itertools.product(self.tasks, levels)
+            if self.stores[name].scores(level) is None
+        ]
+        if not missing:
+            return
+        flops = sum(sweep_flops(self.source.config, task.examples) for task, _ in missing)
+        count = sum(len(task.examples) for task, _ in missing)
+        self._announce(f"Scoring {count:,} examples", _PASSES_PER_SCORE * flops)
+        if most_masks:
+            self._announce_sweep("Then at most", dict.fromkeys(self.tasks, most_masks))
+        for task, level in missing:
+            score = functools.partial(attribute, level=level, per_example=True)
+            if level == "node" and self.settings.score == "outgoing":
+                score = functools.partial(outgoing_magnitudes)
+            model = self._model
+            with self.clock.computing():
+                scores = score(model, task, **self._options, progress=self.progress)
+            self.stores[task.name].add_scores(scores)
+
+    def sweep(self, masks: Mapping[str, Sequence[Mask]], *, announce: bool = True) -> None:
+        """Evaluates each task's masks on its held-out examples."""
+        missing = {
+            name: [mask for mask in wanted if mask.key not in self.stores[name].outcomes]
+            for name, wanted in masks.items()
+        }
+        counts = {name: len(each) for name, each in missing.items() if each}
+        if not counts:
+            return
+        if announce:
+            self._announce_sweep("Doing", counts)
+        total = self._evaluations(counts)
+        with progress_bar(total, "ablations", " evaluations", show=self.progress) as bar:
+            for name in counts:
+                task = dataclasses.replace(self.tasks[name], examples=self.tasks[name].held_out)
+                for lot in self._lots(task, missing[name]):
+                    self._ablate(task, lot)
+                    bar.update(len(lot) * len(task.examples))
+
+    @property
+    def _options(self) -> dict:
+        return {"metric": self.settings.metric, "batch_size": self.settings.batch_size}
+
+    def _lots(self, task: Task, masks: Sequence[Mask]) -> list[Sequence[Mask]]:
+        affordable = _FLOPS_PER_SAVE / sweep_flops(self.source.config, task.examples)
+        size = int(np.clip(affordable, *_MASKS_PER_SAVE))
+        levels = [list(alike) for _, alike in itertools.groupby(masks, lambda mask: mask.level)]
+        return [alike[i : i + size] for alike in levels for i in range(0, len(alike), size)]
+
+    def _ablate(self, task: Task, masks: Sequence[Mask]) -> None:
+        components = graph_of(self.source.config).size(masks[0].level)
+        keep = np.stack([mask.keep(components) for mask in masks])
+        model, ablation = self._model, self.settings.ablation
+        with self.clock.computing():
+            outcomes = ablate(model, task, keep, ablation=ablation, progress=False, **self._options)
+        self.stores[task.name].add_outcomes(masks, outcomes)
+
+    def _evaluations(self, counts: Mapping[str, int]) -> int:
+        return sum(count * len(self.tasks[name].held_out) for name, count in counts.items())
+
+    def _announce_sweep(self, verb: str, counts: Mapping[str, int]) -> None:
+        flops = sum(
+            count * sweep_flops(self.source.config, self.tasks[name].held_out)
+            for name, count in counts.items()
+            if self.tasks[name].held_out
+        )
+        if flops:
+            what = f"{self._evaluations(counts):,} evaluations of one example under one mask"
+            self._announce(f"{verb} {what} (up to {max(counts.values()):,} masks a task)", flops)
+
+    def _announce(self, what: str, flops: float) -> None:
+        if self.progress:
+            seconds = flops / (_EFFICIENCY * cost.matmul_rate(self.source.dtype))
+            print(f"{what}: about {_duration(seconds)}, plus compiling.", file=sys.stderr)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

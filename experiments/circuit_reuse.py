@@ -1,0 +1,28 @@
+"""The reuse study over models x tasks, merged into the paper's Tables 1 and 3 to 13.
+
+python experiments/circuit_reuse.py --flagfile=experiments/flags/circuit_reuse_laptop.flags
+"""
+
+from absl import flags
+
+from circuitjax.cli import binary, reuse_flags, reuse_grid
+
+
+def define(values: flags.FlagValues) -> None:
+    """The experiment's flags."""
+    about = "Hub ids, Hugging Face folders or .toml model cards, separated by commas."
+    flags.DEFINE_list("models", None, about, values, required=True)
+    about = "Of the weights. By default each card's, or else float32."
+    flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
+    reuse_flags.define(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    """Runs each model in a folder of its own under --out."""
+    from circuitjax.studies.reuse import grid
+
+    reuse_grid.run(values, grid.MODELS, grid.model_cells(values.models, values.dtype))
+
+
+if __name__ == "__main__":
+    binary.run(__doc__, define, run)

@@ -1,0 +1,35 @@
+"""The reuse study over a training run's checkpoints: the paper's Figure 3 and Tables 14 to 23.
+
+python experiments/pretraining_dynamics.py \\
+    --flagfile=experiments/flags/pretraining_dynamics_laptop.flags
+"""
+
+from absl import flags
+
+from circuitjax.cli import binary, reuse_flags, reuse_grid
+
+
+def define(values: flags.FlagValues) -> None:
+    """The experiment's flags."""
+    flags.DEFINE_string("model", None, "A card that lists checkpoints, or a hub id.", values)
+    about = (
+        "In training order: names in the card (by default all), revisions of the hub id, or, "
+        "without --model, folders."
+    )
+    flags.DEFINE_list("checkpoints", [], about, values)
+    about = "Of the weights. By default the card's, or else float32."
+    flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
+    reuse_flags.define(values)
+    values.set_default("parts", "reuse,necessity")
+
+
+def run(values: flags.FlagValues) -> None:
+    """Runs each checkpoint in a folder of its own under --out."""
+    from circuitjax.studies.reuse import grid
+
+    cells = grid.checkpoint_cells(values.model, values.checkpoints, values.dtype)
+    reuse_grid.run(values, grid.CHECKPOINTS, cells)
+
+
+if __name__ == "__main__":
+    binary.run(__doc__, define, run)
