@@ -39,7 +39,7 @@ def run(values: flags.FlagValues) -> None:
     from benchmarks import results, runner
 
     names = [size.name for size in dataclasses.fields(cases.Sizes)]
-    sizes = cases.Sizes(**{name: values[name].value for name in names})
+    sizes = cases.Sizes(**{name: getattr(values, name) for name in names})
     peers = Path(values.peers).expanduser().resolve() if values.peers else None
     chosen = cases.choose(sizes, values.suites, values.cases, with_peers=peers is not None)
     outcomes = runner.run_cases(chosen, sizes, Path(values.out).expanduser().resolve(), peers)
