@@ -25,15 +25,18 @@ def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, dict[st
     rows = _split(text, start, delimiter, csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
     number, header = next(rows)
     names = column_names(header, expected, number)
+    header_content = "".join(header)
     for number, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
             raise InputError(
                 f"row {number} has {len(cells)} cells, but the header has {len(header)}. Put "
                 f"double quotes around text that contains {delimiter!r}."
             )
-        if cells and [cell.lstrip("\ufeff") for cell in cells] != header:  # Joined files repeat it.
-            named = itertools.zip_longest(names, cells, fillvalue="")
-            yield number, {name: cell for name, cell in named if name}
+        content = "".join(cells).lstrip("\ufeff")
+        if content.strip() and content != header_content:  # Joined files repeat the header.
+            record = dict(itertools.zip_longest(names, cells, fillvalue=""))
+            record.pop("", None)  # Unnamed columns, such as pandas' index.
+            yield number, record
 
 
 def column_names(header: Iterable[Any], expected: Collection[str], number: int) -> list[str]:
@@ -86,10 +89,13 @@ def _without_separator_spaces(text: str, delimiter: str) -> str:
     """
     mark, quoted = re.escape(delimiter), r'"(?:[^"]|"")*+"'
     separators = re.compile(rf"^{quoted}|{mark}(?P<space> ?)(?P<cell>{quoted})?", re.MULTILINE)
+    spaced = False
     for found in separators.finditer(text):
-        is_empty = not found["cell"] and text[found.end() : found.end() + 1] in f"{delimiter}\r\n"
-        if found["space"] == "" and not is_empty:
+        # Once the header has shown the habit, a quoted or empty cell may do without the space.
+        excused = found["cell"] or text[found.end() : found.end() + 1] in f"{delimiter}\r\n"
+        if found["space"] == "" and not (spaced and excused):
             return text
+        spaced = spaced or bool(found["space"])
     return separators.sub(lambda m: delimiter + (m["cell"] or "") if m["space"] else m[0], text)
 
 

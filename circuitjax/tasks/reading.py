@@ -55,13 +55,15 @@ def read_rows(path: str | os.PathLike[str], expected: Collection[str]) -> list[R
       InputError: The file is missing, damaged, ambiguous, empty or past a limit.
     """
     try:
-        return make_rows(_records(_read_bytes(Path(path).expanduser()), expected), expected)
+        return make_rows(_records(_read_bytes(Path(path)), expected), expected)
     except InputError as error:
         raise InputError(f"{os.fspath(path)}: {error}") from error
 
 
 def make_rows(records: Iterable[tuple[int, Any]], expected: Collection[str]) -> list[Row]:
     """Rows from numbered mappings, without the empty ones."""
+    records = list(itertools.islice(records, MAX_ROWS + 1))
+    _check_count(len(records))
     rows: list[Row] = []
     columns: dict[tuple[Any, ...], list[str]] = {}
     for number, record in records:
@@ -74,7 +76,6 @@ def make_rows(records: Iterable[tuple[int, Any]], expected: Collection[str]) -> 
             columns[keys] = delimited.column_names(keys, expected, number)
         if not all(map(is_blank, record.values())):
             rows.append(Row(number, dict(zip(columns[keys], record.values(), strict=True))))
-        _check_count(len(rows))
     if not rows:
         raise InputError("there are no rows.")
     found = list(dict.fromkeys(itertools.chain.from_iterable(columns.values())))
@@ -94,6 +95,7 @@ def is_blank(value: Any) -> bool:
 
 def _read_bytes(path: Path) -> bytes:
     try:
+        path = path.expanduser()
         _check_size(path.stat().st_size)
         with path.open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
@@ -102,6 +104,8 @@ def _read_bytes(path: Path) -> bytes:
         raise InputError(f"the gzip data is damaged or cut short ({error}).") from error
     except OSError as error:
         raise InputError(f"{error.strerror or error}.") from error
+    except RuntimeError as error:  # A path such as ~nobody/pairs.csv.
+        raise InputError(str(error)) from error
     _check_size(len(content))
     return content
 

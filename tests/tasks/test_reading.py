@@ -85,8 +85,16 @@ def test_files_without_quoting(read):
     assert cells(tabbed) == [{"clean": line, "correct": " x"} for line in lines]
 
 
-def test_spaces_after_only_some_commas_are_text(read):
-    assert [r.values["correct"] for r in read("clean, correct\na, b\nc,d")] == [" b", "d"]
+@pytest.mark.parametrize(
+    ("content", "answers"),
+    [
+        ('clean, correct\na,  b\nc," d"', [" b", " d"]),
+        ("clean, correct\na, b\nc,d", [" b", "d"]),
+        ('"clean","correct"\na, b\nc, d', [" b", " d"]),
+    ],
+)
+def test_a_space_is_text_unless_it_follows_every_comma(read, content, answers):
+    assert [row.values["correct"] for row in read(content)] == answers
 
 
 @pytest.mark.parametrize(
