@@ -6,6 +6,9 @@ import pytest
 
 from circuitjax.models.model import find_model, load_model
 
+# PyTorch's idle threads spin, which starves XLA's on a small machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from circuitjax.runs.progress import Clock
     from circuitjax.tasks.task import Task
 
+_TASK_FLAGS = "num_examples", "num_eval", "seed", "bos", "counterfactual", "digits", "skip_invalid"
 _CONVENTIONS = {
     "score": "(corrupted - clean) . gradient on the clean run; a helpful part is negative",
     "ranking": "absolute",
@@ -50,6 +51,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("counterfactual", None, "Which one of a MIB data set's to use.", values)
     about = "Leave out, and record, the rows that cannot be used."
     flags.DEFINE_bool("skip_invalid", False, about, values)
+    options.define_count(values, "digits", 2, "Of the numbers in the addition task.")
     options.define_bos(values)
     options.define_count(values, "seed", 0, "Of generated pairs.", least=0)
     options.define_count(values, "batch_size", None, "By default chosen from the device's memory.")
@@ -68,9 +70,8 @@ def run(values: flags.FlagValues) -> None:
     clock = progress.Clock()
     with clock.loading():
         source = options.find_model(values)
-        chosen = ("num_examples", "num_eval", "seed", "bos", "counterfactual", "skip_invalid")
         task = load.load_task(
-            source, values.task or values.data, **{name: values[name].value for name in chosen}
+            source, values.task or values.data, **{name: values[name].value for name in _TASK_FLAGS}
         )
     metric = _metric(values.metric)
     settings = options.model_settings(source) | {

@@ -42,6 +42,10 @@ class _SlowOnlyBar(huggingface_hub.utils.tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"delay": 2, "leave": False})
 
+    def display(self, *arguments: Any, **options: Any) -> bool:
+        # The hub redraws its bars itself, which `delay` does not hold back.
+        return self.format_dict["elapsed"] > 2 and super().display(*arguments, **options)
+
 
 def fetch(model: str, revision: str | None) -> Files:
     """Downloads what is not cached. An unsupported model is refused before its weights come."""

@@ -83,5 +83,18 @@ def ablate_batch(
     block, resid_MND, read = net.layer(last), streams_LMND[last], batch.read_rows
     z_MAHK = jax.vmap(lambda resid: packed.mixed_values_at(block, resid, rows, read))(resid_MND)
     instead = StandIns(*(x[last] if x.shape[1] == 1 else take(x[last], read) for x in stand_ins))
-    logits_MAV = net.logits(finish(last, resid_MND[:, read], z_MAHK, instead))
-    return streams_LMND, jax.vmap(lambda x: questions.judge(x, batch, metric))(logits_MAV)
+    final_MAD = finish(last, resid_MND[:, read], z_MAHK, instead)
+    return streams_LMND, jax.vmap(lambda final: _outcomes(net, final, batch, metric))(final_MAD)
+
+
+def _outcomes(
+    net: Transformer, final_AD: jax.Array, batch: questions.QuestionBatch, metric: Metric
+) -> tuple[jax.Array, ...]:
+    logits_AV = net.logits(final_AD)
+
+    def at_metric(tokens: jax.Array | None) -> jax.Array:
+        if tokens is None:
+            return logits_AV[batch.metric_reads]
+        return net.logits(final_AD[batch.metric_reads], tokens)  # Rounds as attribution does.
+
+    return metric(at_metric, batch.targets), *questions.judge(logits_AV, batch)

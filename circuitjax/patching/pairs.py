@@ -51,11 +51,11 @@ class Pairs:
         return len(self.sequences(index)[0]) - start
 
     def prefix(self, index: int, suffix: int) -> Tokens:
-        """All but the last `suffix` tokens: a short suffix is filled from here before it is padded."""
+        """All but the last `suffix` tokens: a short suffix takes tokens before it takes pads."""
         return self.sequences(index)[0][:-suffix]
 
     def plan(self, compile_cost: float, batch_size: Callable[[int, int], int]) -> list[Bucket]:
-        """Buckets, longest first. `batch_size(prefix, suffix)` is called for each before any runs."""
+        """Buckets, longest first. `batch_size(prefix, suffix)` gives the most in a batch."""
         suffixes = [self.suffix_length(index) for index in range(len(self.examples))]
         buckets = []
         for members in batching.length_buckets(suffixes, compile_cost):

@@ -16,7 +16,7 @@ from circuitjax.tokenizer import Tokens
 
 
 class QuestionBatch(NamedTuple):
-    """Each prompt, continued by each of its labels. C counts labels; the first is the correct one."""
+    """Each prompt, continued by each of its labels. C counts labels, the correct one first."""
 
     packed: packing.Packed  # Each token is a pair: the clean run's and the replacing run's.
     read_rows: np.ndarray  # [reads]: the rows whose logits are needed.
@@ -123,19 +123,8 @@ class Questions:
         )
 
 
-def judge(
-    logits_RV: jax.Array, batch: QuestionBatch, metric: Metric
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each example's metric, and whether it is right by top token and by best label.
-
-    A tie is never right.
-    """
-
-    def at_metric(tokens_BAC: jax.Array | None) -> jax.Array:
-        if tokens_BAC is None:
-            return logits_RV[batch.metric_reads]
-        return logits_RV[batch.metric_reads[..., None], tokens_BAC]
-
+def judge(logits_RV: jax.Array, batch: QuestionBatch) -> tuple[jax.Array, jax.Array]:
+    """Whether each example is right by top token, and by best label. A tie is never right."""
     top_R = logits_RV.max(-1)
     n_top_R = (logits_RV == top_R[:, None]).sum(-1)
     reads_BCA, real_BCA = batch.label_reads, batch.label_tokens >= 0
@@ -152,7 +141,6 @@ def judge(
     top_in_set_B = ((below_top_BC == 0) & (signs_BC > 0)).sum(-1) == n_top_R[first_B]
     set_wins_B = (jnp.exp(below_top_BC) * signs_BC).sum(-1) > 0
     return (
-        metric(at_metric, batch.targets),
         jnp.where(batch.has_sets, top_in_set_B, top_token_B),
         jnp.where(batch.has_sets, set_wins_B, best_label_B),
     )

@@ -48,7 +48,7 @@ def lines(
             if not numeric:  # So that a missing point is a gap in the line.
                 line = line.set_index(x).reindex(places)
             at = line[x] if numeric else range(len(places))
-            panel.plot(at, line[y], label=style.plain(name), markersize=3.5, linewidth=1.2, **look)
+            panel.plot(at, line[y], markersize=3.5, linewidth=1.2, **look)
             if f"{y}_low" in line:
                 ends = line[f"{y}_low"], line[f"{y}_high"]
                 panel.vlines(at, *ends, color=look["color"], linewidth=2.5, alpha=0.3)
@@ -56,9 +56,11 @@ def lines(
             _name_ticks(panel, places)
         elif len(places) <= _MOST_COLUMNS:
             panel.set_xticks(places)
+        else:
+            panel.locator_params(axis="x", integer=True, nbins=6)
         panel.axhline(0, color=style.GREY, linewidth=0.5)
     figure.supxlabel(x, fontsize=9)
-    return _with_legend(figure, hue)
+    return _with_legend(figure, hue, hues)
 
 
 def bars(
@@ -71,7 +73,7 @@ def bars(
     row: str | None = None,
     label: str,
 ) -> Figure:
-    """For each value of `x`, a bar for each value of `hue`."""
+    """For each value of `x`, a bar for each value of `hue`. A column `empty` marks empty sets."""
     places, hues = _values(frame, x), _values(frame, hue)
     size = max(1.8, len(places) * (0.1 * len(hues) + 0.14)), 2.1
     figure, panels = _grid(frame, row, column, size, label)
@@ -81,13 +83,16 @@ def bars(
             bar = part[part[hue] == name].set_index(x).reindex(places)
             at = np.arange(len(places)) + (index - (len(hues) - 1) / 2) * width
             colour = style.series(index)["color"]
-            panel.bar(at, bar[y], width, color=colour, label=style.plain(name))
+            panel.bar(at, bar[y], width, color=colour)
             if f"{y}_low" in bar:
                 panel.vlines(at, bar[f"{y}_low"], bar[f"{y}_high"], color="black", linewidth=0.7)
+        for place in set(part[x][part["empty"]]) if "empty" in part else ():
+            above = {"transform": panel.get_xaxis_transform(), "ha": "center", "va": "top"}
+            panel.text(places.index(place), 1.02, "\N{EMPTY SET}", fontsize=8, **above)
         _name_ticks(panel, places)
         panel.set_xlim(-0.6, len(places) - 0.4)
         panel.axhline(0, color=style.GREY, linewidth=0.5)
-    return _with_legend(figure, hue)
+    return _with_legend(figure, hue, hues)
 
 
 def matrices(
@@ -134,6 +139,12 @@ def stack(frame: pd.DataFrame, hue: str, **columns: str) -> pd.DataFrame:
     )
 
 
+def blank(frame: pd.DataFrame, column: str, hidden: pd.Series) -> pd.DataFrame:
+    """Hides some of a column's values, and their intervals, but keeps their places in a chart."""
+    names = [column, f"{column}_low", f"{column}_high"]
+    return frame.assign(**{name: np.where(hidden, np.nan, frame[name]) for name in names})
+
+
 def _grid(
     frame: pd.DataFrame, row: str | None, column: str, size: tuple[float, float], label: str
 ) -> tuple[Figure, Iterator[tuple[Axes, pd.DataFrame]]]:
@@ -168,11 +179,10 @@ def _name_ticks(panel: Axes, names: Sequence[Any]) -> None:
     panel.set_xticks(range(len(names)), labels, rotation=turn, ha="right", rotation_mode="anchor")
 
 
-def _with_legend(figure: Figure, title: str) -> Figure:
-    # Explicit handles, as matplotlib would skip a user's name that starts with an underscore.
+def _with_legend(figure: Figure, title: str, names: Sequence[Any]) -> Figure:
     first = figure.axes[0]
-    handles = first.containers or first.lines[:-1]
-    labels = [str(handle.get_label()) for handle in handles]
+    handles = first.containers or first.lines[: len(names)]
+    labels = [style.plain(name) for name in names]
     look: dict[str, Any] = {"frameon": False, "fontsize": 8, "title_fontsize": 8}
     figure.legend(handles, labels, title=title, loc="outside right upper", **look)
     return figure

@@ -24,8 +24,7 @@ def _figures(tables: Tables, top_k: float, threshold: float) -> Iterator[Section
             text = f"At P = {frame['P'].iloc[0]}, with 95% intervals."
             if name == "necessity":
                 text = f"{text} {_ONLY_INFORMATIVE}"
-                values = [name, f"{name}_low", f"{name}_high"]
-                frame = frame.assign(**frame[values].where(frame["can_do"] & ~frame["empty"]))
+                frame = charts.blank(frame, name, frame["empty"] | ~frame["can_do"])
             figure = charts.lines(frame, K, name, "model", "task", label=name)
             yield Section(f"{name.capitalize()} (Figure 2, {place})", text, None, figure, name)
 
@@ -33,9 +32,8 @@ def _figures(tables: Tables, top_k: float, threshold: float) -> Iterator[Section
     at_p = {name: t[t["threshold"] == threshold] for name, t in tables.items() if "threshold" in t}
     if "specificity" in at_p:
         frame = at_p["specificity"][at_p["specificity"]["top_k"] == top_k]
-        frame = charts.stack(frame, "set", own="own", other="others'")
-        values = ["value", "value_low", "value_high"]
-        frame.loc[~frame["can_do"] | frame["empty"], values] = float("nan")
+        frame = charts.stack(frame, "set", own_drop="own", other_drop="others'")
+        frame = charts.blank(frame, "value", frame["empty"] | ~frame["can_do"])
         figure = charts.bars(frame, "task", "value", "set", "model", label="drop")
         text = f"At K = {top_k:g}% and P = {threshold:g}%. {_ONLY_INFORMATIVE}"
         title = "A task's own set against the others' (Figure 4)"

@@ -89,8 +89,11 @@ def _save_figure(figure: "Figure", folder: Path, stem: str) -> str:
     with warning_filters.catch_warnings():
         # A user's text can be in any script; the tables beside the figure show it in full.
         warning_filters.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently")
+        if engine := figure.get_layout_engine():  # Once, or else each file is drawn twice.
+            figure.set_dpi(_DOTS_PER_INCH)
+            engine.execute(figure)
+            figure.set_layout_engine(None)
         figure.savefig(png, format="png", dpi=_DOTS_PER_INCH)
-        figure.set_layout_engine("none")  # Laying out is most of the cost, and is now done.
         with files.atomic(folder / f"{stem}.pdf") as file:
             figure.savefig(file, format="pdf", metadata={"CreationDate": None})
     with files.atomic(folder / f"{stem}.png") as file:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from circuitjax.reports import charts, reuse_findings
 from circuitjax.reports.page import Section, write_page
@@ -49,7 +50,7 @@ def _consistency(
     def by_size(name: str) -> Section:
         frame = labelled(tables[name])
         if name != "reuse":
-            frame = frame[~frame["empty"]] if not frame["empty"].all() else frame
+            frame = charts.blank(frame, name, frame["empty"])
         figure = charts.lines(
             frame.sort_values("threshold", kind="stable"),
             *(K, name, "P", "marked"),
@@ -109,7 +110,9 @@ def _overlap(at_p: reuse_findings.Tables, top_k: float, threshold: float) -> Ite
 def _specificity(at_p: reuse_findings.Tables, top_k: float, threshold: float) -> Iterator[Section]:
     where = f"At P = {threshold:g}%. {FLAG_NOTE}"
     if "specificity" in at_p:
-        frame = charts.stack(labelled(at_p["specificity"]), "set", own="own", other="others'")
+        frame = charts.stack(
+            labelled(at_p["specificity"]), "set", own_drop="own", other_drop="others'"
+        )
         figure = charts.bars(frame, "marked", "value", "set", "K", row="circuits", label="drop")
         yield _section("specificity", where, at_p, figure)
         figure = charts.matrices(
@@ -143,7 +146,7 @@ def _composition(tables: reuse_findings.Tables) -> Iterator[Section]:
 
 
 def _section(
-    name: str, where: str, tables: reuse_findings.Tables, figure: "charts.Figure | None"
+    name: str, where: str, tables: reuse_findings.Tables, figure: Figure | None
 ) -> Section:
     title, text = _TEXTS[name]
     return Section(title, f"{text} {where}".strip(), tables[name], figure, name)
@@ -172,8 +175,9 @@ _TEXTS = {
     ),
     "overlap": (
         "Overlap between tasks (Figures 5a and 6)",
-        "The Jaccard index of two tasks' shared sets. Chance is its expected value for random "
-        "sets of the plain sets' sizes; chance by kind also fixes their head and MLP counts.",
+        "The Jaccard index of two tasks' shared sets, blank if both are empty. Chance is its "
+        "expected value for random sets of the plain sets' sizes; chance by kind also fixes "
+        "their head and MLP counts.",
     ),
     "decomposition": (
         "What two tasks share (Figure 10)",

@@ -3,7 +3,10 @@
 import pandas as pd
 
 K = "K (%)"
-FLAG_NOTE = "\N{DAGGER} marks a task that the model cannot do. Vertical lines are 95% intervals."
+FLAG_NOTE = (
+    "\N{DAGGER} marks a task that the model cannot do, and \N{EMPTY SET} an empty set. "
+    "Vertical lines are 95% intervals."
+)
 
 
 def labelled(table: pd.DataFrame) -> pd.DataFrame:

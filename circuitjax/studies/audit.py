@@ -1,4 +1,4 @@
-"""A short look at a task before any long work: is it what the user meant, and can the model do it?"""
+"""A look at a task before any long work: is it what was meant, and can the model do it?"""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
 from circuitjax.patching.sweep import ablate
 from circuitjax.tasks import metrics
-from circuitjax.tasks.task import Task
+from circuitjax.tasks.task import Example, Task
 
 SAMPLE = 24
 
@@ -17,6 +17,7 @@ SAMPLE = 24
 class Audit:
     """Counts and lengths of all examples; the rest is measured on `sampled`, evenly spaced."""
 
+    first: str
     examples: int
     shortest: int
     longest: int
@@ -39,7 +40,8 @@ class Audit:
     def __str__(self) -> str:
         lengths = f"{self.shortest}" + f" to {self.longest}" * (self.longest > self.shortest)
         return (
-            f"{self.examples:,} examples of {lengths} tokens. On {self.sampled} of them:\n"
+            f"{self.examples:,} examples of {lengths} tokens, such as\n  {self.first}\n"
+            f"On {self.sampled} of them:\n"
             f"  {self.metric} is {self.clean:.3f} clean and {self.corrupted:.3f} corrupted\n"
             f"  accuracy is {self.top_token_accuracy:.0%} by top token "
             f"and {self.best_label_accuracy:.0%} by best label"
@@ -57,6 +59,7 @@ def audit(model: Model, task: Task, metric: str | metrics.MetricFunction | None 
     outcomes = ablate(model, both, intact, metric=metric, progress=False)
     lengths = [len(example.clean) for example in task.examples]
     return Audit(
+        first=_describe(model, sample[0]),
         examples=count,
         shortest=min(lengths),
         longest=max(lengths),
@@ -67,3 +70,11 @@ def audit(model: Model, task: Task, metric: str | metrics.MetricFunction | None 
         top_token_accuracy=float(outcomes.top_token[0, : len(sample)].mean()),
         best_label_accuracy=float(outcomes.best_label[0, : len(sample)].mean()),
     )
+
+
+def _describe(model: Model, example: Example) -> str:
+    """Decoded from its tokens, which shows up answer ids that were meant for another tokenizer."""
+    prompt, right, wrong = map(
+        model.tokenizer.decode, (example.clean, example.correct, example.incorrect)
+    )
+    return f"{prompt if len(prompt) <= 80 else '...' + prompt[-77:]!r} -> {right!r}, not {wrong!r}"

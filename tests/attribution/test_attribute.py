@@ -107,7 +107,7 @@ def test_sums_do_not_stall_in_bfloat16(llama, level):
 def test_a_call_leaves_nothing_behind(llama):
     other = Task(
         "other",
-        tuple(dataclasses.replace(e, correct=(9, 9)[:1], incorrect=(8,)) for e in TASK.examples),
+        tuple(dataclasses.replace(e, correct=(9,), incorrect=(8,)) for e in TASK.examples),
     )
     first, second, third = (circuitjax.attribute(llama, task) for task in (TASK, other, TASK))
     np.testing.assert_array_equal(first.per_example, third.per_example)

@@ -37,10 +37,10 @@ def test_node_scores_agree_with_finite_differences(both):
     example, step = TASK.examples[0], 1e-2
     corrupted = oracles.run(reference, example.corrupted + example.correct)[1]
     slopes = []
-    for (layer, kind), other in corrupted.items():
+    for site, other in corrupted.items():
         for part in range(other.shape[1]):
 
-            def moved(by, site=(layer, kind), part=part, other=other):
+            def moved(by, site=site, part=part, other=other):
                 def edit(layer, kind, value):
                     if (layer, kind) == site:
                         value = value.clone()

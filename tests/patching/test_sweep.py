@@ -125,8 +125,8 @@ def test_mean_ablation_leaves_padding_out(monkeypatch):
 def test_ties_and_token_sets(logits, sets, right):
     asked = questions.Questions([Example((1,), (2,), (0,), (1,), **sets)], Metric("logit_diff"))
     ((_, batch),) = asked.batches([[0]])
-    judged = jax.jit(questions.judge, static_argnums=2)(jnp.array([logits]), batch, asked.metric)
-    assert (bool(judged[1][0]), bool(judged[2][0])) == right
+    judged = jax.jit(questions.judge)(jnp.array([logits]), batch)
+    assert (bool(judged[0][0]), bool(judged[1][0])) == right
 
 
 @pytest.mark.parametrize(

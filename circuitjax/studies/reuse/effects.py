@@ -52,6 +52,11 @@ class Evidence:
         """Bootstrap means [B]: paired within a task, and independent between tasks."""
         return inference.resampled_means(values, self.settings.seed, self.tasks.index(task))
 
+    def mean(self, name: str, task: str, values: np.ndarray, *, exact: bool = False) -> Row:
+        """The columns of a mean and its interval. `exact`: nothing was ablated, so none differ."""
+        unseen = 0.0 if exact else inference.unseen_share(values.shape[-1])
+        return estimate(name, values.mean(), self.resampled(task, values), unseen)
+
     def others(self, task: str) -> list[str]:
         return [other for other in self.tasks if other != task]
 
@@ -76,9 +81,14 @@ def effect_tables(evidence: Evidence) -> dict[str, pd.DataFrame]:
     return {name: table for name, table in tables.items() if len(table)}
 
 
-def estimate(name: str, value: float, samples_B: np.ndarray) -> Row:
-    """The columns of a value and its interval."""
+def estimate(name: str, value: float, samples_B: np.ndarray, unseen: float = 0.0) -> Row:
+    """The columns of a value and its interval.
+
+    If all examples agree, so do all resamples. The interval is then `unseen` to either side.
+    """
     low, high = inference.interval(samples_B)
+    if low == high:
+        low, high = value - unseen, value + unseen
     return {name: value, f"{name}_low": low, f"{name}_high": high}
 
 
@@ -97,7 +107,7 @@ def _necessity(evidence: Evidence) -> Iterator[Row]:
     for group in evidence.groups("shared"):
         control = group._replace(group="control")
         row, (baseline, ablated, controls) = _against_control(evidence, group, control, "ablated")
-        row |= _ratio(evidence, group.task, "necessity", controls - ablated, baseline)
+        row |= _ratio(evidence, group, "necessity", controls - ablated, baseline)
         yield row | _closing(evidence, group, control, "ablated")
 
 
@@ -106,7 +116,7 @@ def _sufficiency(evidence: Evidence) -> Iterator[Row]:
     for group in evidence.groups("shared_kept"):
         control = group._replace(group="control_kept")
         row, (baseline, kept, _) = _against_control(evidence, group, control, "kept")
-        row |= _ratio(evidence, group.task, "sufficiency", kept, baseline)
+        row |= _clipped(_ratio(evidence, group, "sufficiency", kept, baseline), math.inf)
         yield row | _closing(evidence, group, control, "kept")
 
 
@@ -118,7 +128,7 @@ def _against_control(
     accuracies = []
     for column, masks in _arms(evidence, group, control, name).items():
         values_RE = evidence.values(group.task, masks)
-        row |= estimate(column, values_RE.mean(), evidence.resampled(group.task, values_RE))
+        row |= _clipped(evidence.mean(column, group.task, values_RE), 1)
         accuracies.append(values_RE)
     return row, accuracies
 
@@ -142,11 +152,20 @@ def _arms(evidence: Evidence, group: Group, control: Group, name: str) -> dict[s
     return {"baseline": [INTACT], name: plan[group].masks, "control": plan[control].masks}
 
 
-def _ratio(evidence: Evidence, task: str, name: str, above: np.ndarray, below: np.ndarray) -> Row:
+def _ratio(
+    evidence: Evidence, group: Group, name: str, above: np.ndarray, below: np.ndarray
+) -> Row:
     """A ratio of means, undefined where the lower one is zero."""
+    if not below.any():
+        return estimate(name, math.nan, np.empty(0))
     with np.errstate(divide="ignore", invalid="ignore"):
-        samples_B = evidence.resampled(task, above) / evidence.resampled(task, below)
-    return estimate(name, above.mean() / below.mean() if below.any() else math.nan, samples_B)
+        samples_B = evidence.resampled(group.task, above) / evidence.resampled(group.task, below)
+    unseen = inference.unseen_share(below.size) / below.mean() if evidence.plan[group].size else 0
+    return estimate(name, above.mean() / below.mean(), samples_B, unseen)
+
+
+def _clipped(columns: Row, most: float) -> Row:
+    return {name: np.clip(value, 0, most) for name, value in columns.items()}
 
 
 def _cross_task(evidence: Evidence) -> Iterator[Row]:
@@ -159,7 +178,7 @@ def _cross_task(evidence: Evidence) -> Iterator[Row]:
                 "ablated_task": source,
                 "shared_size": size,
                 "baseline": evidence.values(own.task, [INTACT]).mean(),
-                **estimate("drop", drop_RE.mean(), evidence.resampled(own.task, drop_RE)),
+                **evidence.mean("drop", own.task, drop_RE, exact=not size),
                 "empty": not size,
                 "can_do": evidence.can_do[own.task],
             }
@@ -170,8 +189,11 @@ def _specificity(evidence: Evidence) -> Iterator[Row]:
         own_E, gap_E = evidence.drop(own.task, own)[0], evidence.gap(own)
         sizes = [evidence.plan[own._replace(task=task)].size for task in evidence.others(own.task)]
         row = _where(own) | {"shared_size": evidence.plan[own].size, "other_size": np.mean(sizes)}
-        for name, values_E in {"own": own_E, "other": own_E - gap_E, "gap": gap_E}.items():
-            row |= estimate(name, values_E.mean(), evidence.resampled(own.task, values_E))
+        columns = {"own_drop": own_E, "other_drop": own_E - gap_E, "gap": gap_E}
+        for name, values_E in columns.items():
+            row |= evidence.mean(
+                name, own.task, values_E, exact=not (row["shared_size"] or any(sizes))
+            )
         row["p_value"] = inference.paired_p_value(gap_E, evidence.settings.seed)
         yield row | {"others_empty": sizes.count(0)} | _flags(evidence, own)
 
@@ -192,11 +214,13 @@ def _selective(evidence: Evidence) -> Iterator[Row]:
         row = _where(where) | {"group": where.group, "size": size, "control_reused": reused}
         rest = [task for task in drops if task != where.task]
         for name, tasks in {"target": [where.task], "others": rest}.items():
-            row |= _mean_drop(evidence, name, {task: drops[task] for task in tasks})
+            row |= _mean_drop(evidence, name, {task: drops[task] for task in tasks}, exact=not size)
         yield row | {"empty": not size, "can_do": evidence.can_do[where.task]}
 
 
-def _mean_drop(evidence: Evidence, name: str, drops: Mapping[str, np.ndarray]) -> Row:
+def _mean_drop(
+    evidence: Evidence, name: str, drops: Mapping[str, np.ndarray], *, exact: bool
+) -> Row:
     """The mean drop over some tasks: in points, and as a share of their baseline."""
     if not drops:
         return estimate(f"{name}_drop", math.nan, np.empty(0)) | {f"{name}_relative": math.nan}
@@ -204,7 +228,8 @@ def _mean_drop(evidence: Evidence, name: str, drops: Mapping[str, np.ndarray]) -
     samples_B = np.mean([evidence.resampled(*each) for each in drops.items()], axis=0)
     baseline = np.mean([evidence.values(task, [INTACT]).mean() for task in drops])
     relative = drop / baseline if baseline else math.nan
-    return estimate(f"{name}_drop", float(drop), samples_B) | {f"{name}_relative": relative}
+    unseen = 0.0 if exact else inference.unseen_share(sum(v.shape[-1] for v in drops.values()))
+    return estimate(f"{name}_drop", float(drop), samples_B, unseen) | {f"{name}_relative": relative}
 
 
 def _where(group: Group) -> Row:

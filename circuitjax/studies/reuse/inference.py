@@ -63,6 +63,11 @@ def binomial_interval(correct: int, total: int) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def unseen_share(examples: int) -> float:
+    """The largest share of the population that may differ when all of a sample agree."""
+    return binomial_interval(0, examples)[1]
+
+
 def reuse_margins(
     circuits_EN: np.ndarray, thresholds: Sequence[float], formula: str, seed: int
 ) -> list[float]:

@@ -36,7 +36,7 @@ def model_tables(merged: Mapping[str, pd.DataFrame]) -> Tables:
         tables["table_4"] = _wide(at_threshold(plain["necessity"], 97), rows, ["necessity"])
     if "specificity" in plain:
         drops = at_threshold(plain["specificity"], 100)
-        tables["table_5"] = _wide(drops, rows, ["own", "other"], scale=100)
+        tables["table_5"] = _wide(drops, rows, ["own_drop", "other_drop"], scale=100)
     if "decomposition" in plain:
         sizes = at_threshold(plain["decomposition"], 100)
         tables["table_7"] = _wide(sizes, [*rows, "group"], ["size"])
@@ -76,7 +76,7 @@ def _wide(
     index = table[rows].drop_duplicates()
     wide = index.sort_values(rows[0], kind="stable") if rows[0] == "top_k" else index
     for task, of_task in means.groupby("task", sort=False):
-        # A prefix keeps a user's task name from being read as a formula or as another column.
+        # A prefix keeps a user's task name from being read as a formula, or as another column.
         names = {value: f"{value} {task}" for value in values}
         wide = wide.join(of_task.droplevel("task").rename(columns=names), on=rows)
     for name, column, value in (("empty", "empty", True), ("cannot_do", "can_do", False)):

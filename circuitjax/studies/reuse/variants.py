@@ -55,7 +55,8 @@ def _compare(evidence: Evidence, groups: Sequence[Group]) -> Row:
     row: Row = {"num_tasks": len(groups)}
     for name, values in {"gap": gaps, "plain_gap": plain, "gain": gains}.items():
         samples_B = np.mean([evidence.resampled(*each) for each in values.items()], axis=0)
-        row |= estimate(name, float(np.mean([each.mean() for each in values.values()])), samples_B)
+        mean = float(np.mean([each.mean() for each in values.values()]))
+        row |= estimate(name, mean, samples_B, inference.unseen_share(sum(map(len, gaps.values()))))
     weighted = np.concatenate([gain_E / len(gain_E) for gain_E in gains.values()])
     row["p_value"] = inference.paired_p_value(weighted, evidence.settings.seed)
     decided = row["p_value"] < 0.05 and (row["gain_low"] > 0 or row["gain_high"] < 0)

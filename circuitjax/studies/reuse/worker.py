@@ -5,10 +5,11 @@ import functools
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from circuitjax.attribution.attribute import attribute, outgoing_magnitudes
+from circuitjax.attribution.attribute import attribute, check_fits, outgoing_magnitudes
 from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, Source
@@ -53,6 +54,9 @@ class Worker:
         ]
         if not missing:
             return
+        for task, level in missing:
+            needs = "edge" if self._uses_edges(level) else level
+            check_fits(self.source.config, self.source.dtype, task, level=needs, **self._options)
         flops = sum(sweep_flops(self.source.config, task.examples) for task, _ in missing)
         count = sum(len(task.examples) for task, _ in missing)
         self._announce(f"Scoring {count:,} examples", _PASSES_PER_SCORE * flops)
@@ -60,7 +64,7 @@ class Worker:
             self._announce_sweep("Then at most", dict.fromkeys(self.tasks, most_masks))
         for task, level in missing:
             score = functools.partial(attribute, level=level, per_example=True)
-            if level == "node" and self.settings.score == "outgoing":
+            if self._uses_edges(level):
                 score = functools.partial(outgoing_magnitudes)
             model = self._model
             with self.clock.computing():
@@ -87,8 +91,12 @@ class Worker:
                     bar.update(len(lot) * len(task.examples))
 
     @property
-    def _options(self) -> dict:
+    def _options(self) -> dict[str, Any]:
         return {"metric": self.settings.metric, "batch_size": self.settings.batch_size}
+
+    def _uses_edges(self, level: str) -> bool:
+        """Neurons have no edges here, so they have the node score under either preset."""
+        return level == "node" and self.settings.score == "outgoing"
 
     def _lots(self, task: Task, masks: Sequence[Mask]) -> list[Sequence[Mask]]:
         affordable = _FLOPS_PER_SAVE / sweep_flops(self.source.config, task.examples)

@@ -1,0 +1,92 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from circuitjax.attribution.attribute import outgoing_magnitudes
+from circuitjax.cli.main import main
+from circuitjax.models.model import Source, load_model
+from circuitjax.tasks.load import load_task
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("reuse")
+    tiny.save(tiny.hugging_face("llama"), home / "model")
+    for name, (clean, corrupted) in {"007": "ab", "=$x$ <b>": "cd"}.items():
+        rows = [f"{i:02}{clean},{i:02}{corrupted}, x, y" for i in range(12)]
+        (home / f"{name}.csv").write_text("\n".join(["clean,corrupted,correct,incorrect", *rows]))
+    return home
+
+
+def reuse(home, out, *flags):
+    tasks = f"--tasks={home / '007.csv'},{home / '=$x$ <b>.csv'}"
+    main(["reuse", f"--model={home / 'model'}", tasks, "--num_eval=4", f"--out={out}", *flags])
+
+
+def test_a_run_then_the_same_again_then_another_analysis(home, tmp_path, monkeypatch, capsys):
+    flags = ["--top_k=30", "--thresholds=50,100", "--num_controls=2"]
+    reuse(home, tmp_path, *flags)
+    said = capsys.readouterr()
+    assert "evaluations" in said.err and "reuse is: 007" in said.out
+
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    assert manifest["finished"] and manifest["num_examples"] == {"007": 8, "=$x$ _b_": 8}
+    assert set(manifest["timing"]) == {"load_s", "compile_s", "compute_s"}
+    table = pd.read_csv(tmp_path / "reuse.csv", dtype={"task": str})
+    assert table["task"].tolist() == ["007", "007", "'=$x$ _b_", "'=$x$ _b_"]
+    scores = np.load(tmp_path / "007" / "scores.npz")["per_example"]
+    counts = np.bincount(np.argsort(-abs(scores), kind="stable")[:, :3].ravel())
+    assert table["shared_size"][0] == (counts >= 4).sum() > 0
+    assert table["reuse"][0] == pytest.approx(counts[counts >= 4].sum() / 24)
+    html = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "do not show that the model can do 007" in html and "Selective ablation" in html
+    assert len(list((tmp_path / "figures").glob("*.pdf"))) == html.count("<img") == 11
+
+    def stamps():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("[!.]*.*")}
+
+    monkeypatch.setattr(Source, "load", None)
+    before = stamps()
+    reuse(home, tmp_path, *flags)
+    assert stamps() == before and capsys.readouterr().out == said.out
+
+    reuse(home, tmp_path, "--top_k=12.5,50", "--thresholds=75", "--parts=reuse")
+    assert pd.read_csv(tmp_path / "reuse.csv")["top_k"].tolist() == [12.5, 50] * 2
+    assert sorted(path.name for path in tmp_path.glob("*.csv")) == ["members.csv", "reuse.csv"]
+    html = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Selective ablation" not in html and len(list((tmp_path / "figures").iterdir())) == 2
+
+    (tmp_path / "report.html").unlink()
+    main(["report", str(tmp_path)])
+    assert (tmp_path / "report.html").read_text(encoding="utf-8") == html
+
+
+def test_the_authors_preset_with_one_row_changed_and_neurons(home, tmp_path):
+    flags = ["--preset=authors", "--bos=never", "--level=neuron", "--parts=reuse", "--top_k=30"]
+    reuse(home, tmp_path, *flags, "--thresholds=50")
+    model = load_model(home / "model")
+    task = load_task(model, home / "007.csv", num_eval=4, bos="never")
+    expected = outgoing_magnitudes(model, task, metric="logprob").per_example
+    np.testing.assert_array_equal(np.load(tmp_path / "007/scores.npz")["per_example"], expected)
+    assert np.load(tmp_path / "007/neuron_scores.npz")["per_example"].shape == (8, 56)
+    table = pd.read_csv(tmp_path / "reuse.csv")
+    assert table["circuit_size"].tolist() == [3, 3, 16, 16]
+    ratio = np.minimum(1, table["shared_size"] / table["circuit_size"])
+    np.testing.assert_allclose(table["reuse"], ratio)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--top_k=five", "list of numbers"),
+        ("--tasks=ioj", "Did you mean ioi"),
+        ("--score=x", "node"),
+    ],
+)
+def test_a_mistake_exits_with_a_message(home, tmp_path, flag, message):
+    with pytest.raises(SystemExit, match=message):
+        reuse(home, tmp_path / "run", flag)
+    assert not (tmp_path / "run").exists()

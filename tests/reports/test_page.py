@@ -1,0 +1,50 @@
+import base64
+import re
+
+import pandas as pd
+import pytest
+
+from circuitjax.errors import InputError
+from circuitjax.reports import draw, style
+from circuitjax.reports.page import Section, write_page
+from circuitjax.runs.folder import open_run
+
+HOSTILE = '<script>alert("$\\frac$")</script> 猫'
+
+
+def figure():
+    made, axes = style.panels(size=(2, 1))
+    axes[0, 0].set_title(style.plain("$\\frac$ 猫"))
+    return made
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_page_is_self_contained_and_text_stays_text(tmp_path):
+    with open_run(tmp_path, "reuse", {"model": HOSTILE}):
+        table = pd.DataFrame({HOSTILE: [HOSTILE, "b"], "x": [0.123456, None], "ok": [True, False]})
+        sections = [Section(HOSTILE, HOSTILE, table, figure(), "one")]
+        page = write_page(tmp_path, HOSTILE, sections, findings=[HOSTILE], warnings=[HOSTILE])
+    html = page.read_text(encoding="utf-8")
+    assert "<script" not in html and html.count("&lt;script&gt;") == 10
+    assert re.findall(r">([^<]*)</td>", html)[1:6] == ["0.123", "yes", "b", "\N{EN DASH}", "no"]
+    [source] = re.findall(r'(?:src|href)="([^"]*)"', html)
+    png = base64.b64decode(source.removeprefix("data:image/png;base64,"))
+    assert png == (tmp_path / "figures" / "one.png").read_bytes()
+    assert (tmp_path / "figures" / "one.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_old_figures_go_and_a_long_table_says_that_it_is_cut(tmp_path):
+    write_page(tmp_path, "t", [Section("s", figure=figure(), name="old")])
+    page = write_page(tmp_path, "t", [Section("s", table=pd.DataFrame({"n": range(600)}))])
+    assert not list((tmp_path / "figures").iterdir())
+    assert "the first 500 of 600 rows" in page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"), [("reuse", "is not finished"), ("os", "which has no report")]
+)
+def test_a_folder_with_nothing_to_draw_says_why(tmp_path, command, message):
+    with pytest.raises(InputError, match="is not a run"):
+        draw.write_report(tmp_path)
+    with open_run(tmp_path, command, {}), pytest.raises(InputError, match=message):
+        draw.write_report(tmp_path)
