@@ -11,24 +11,38 @@ if TYPE_CHECKING:
     from circuitjax.circuit import Scores as Scores
     from circuitjax.errors import InputError as InputError
     from circuitjax.errors import InputWarning as InputWarning
+    from circuitjax.memory.decomposition import Decomposition as Decomposition
+    from circuitjax.memory.decomposition import decompose as decompose
+    from circuitjax.memory.forward import masked_logits as masked_logits
+    from circuitjax.memory.graphs import Graphs as Graphs
     from circuitjax.models.model import Model as Model
     from circuitjax.models.model import load_model as load_model
     from circuitjax.patching.sweep import Outcomes as Outcomes
     from circuitjax.patching.sweep import ablate as ablate
+    from circuitjax.pruning.prune import prune as prune
+    from circuitjax.studies.reuse.settings import ReuseSettings as ReuseSettings
+    from circuitjax.studies.reuse.study import study_reuse as study_reuse
     from circuitjax.tasks.load import load_task as load_task
     from circuitjax.tasks.task import Task as Task
 
 _HOMES = {
+    "Decomposition": "memory.decomposition",
+    "Graphs": "memory.graphs",
     "InputError": "errors",
     "InputWarning": "errors",
     "Model": "models.model",
     "Outcomes": "patching.sweep",
+    "ReuseSettings": "studies.reuse.settings",
     "Scores": "circuit",
     "Task": "tasks.task",
     "ablate": "patching.sweep",
     "attribute": "attribution.attribute",
+    "decompose": "memory.decomposition",
     "load_model": "models.model",
     "load_task": "tasks.load",
+    "masked_logits": "memory.forward",
+    "prune": "pruning.prune",
+    "study_reuse": "studies.reuse.study",
 }
 
 __all__ = list(_HOMES)

@@ -1,11 +1,20 @@
 """What the device can hold, and how much work it wants at once."""
 
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import psutil
 
 from circuitjax.errors import InputError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+IN_PROGRESS = 2
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -43,3 +52,15 @@ def fit_batch(wanted: int, *, each: float, fixed: float, asked: int | None, what
             f"{memory / 1e9:.1f} GB. {remedy}"
         )
     return asked or max(1, min(wanted, fitting // 2))
+
+
+def overlapped(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, with two items in progress: one's serial steps overlap the other's products."""
+    pending: collections.deque[Future[Result]] = collections.deque()
+    with ThreadPoolExecutor(IN_PROGRESS) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) == IN_PROGRESS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -6,15 +6,15 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from circuitjax import devices
 from circuitjax.attribution import eap, planning
-from circuitjax.attribution.planning import attribution_flops as attribution_flops
 from circuitjax.circuit import Scores
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.graph import LEVELS, Graph
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
-from circuitjax.patching.pairs import Pairs
+from circuitjax.patching.pairs import PairBatch, Pairs
 from circuitjax.runs.progress import progress_bar
 from circuitjax.tasks import metrics
 from circuitjax.tasks.task import Task
@@ -121,12 +121,17 @@ def _score(
     summed = level == "edge" and not keep
     columns = {"clean": np.empty(count, np.float32), "corrupted": np.empty(count, np.float32)}
     total = np.zeros((), np.float64)
+
+    def run(numbered: tuple[list[int], PairBatch]) -> tuple[list[int], eap.BatchScores]:
+        indices, batch = numbered
+        outputs = eap.score_batch(
+            model.transformer, batch, metric=pairs.metric, level=level, summed=summed
+        )
+        return indices, jax.device_get(outputs)
+
     with progress_bar(count, f"{level} scores", " examples", show=progress) as bar:
-        for indices, batch in pairs.batches(buckets):
-            outputs = eap.score_batch(
-                model.transformer, batch, metric=pairs.metric, level=level, summed=summed
-            )
-            raw, clean, corrupted = (x[: len(indices)] for x in jax.device_get(outputs))
+        for indices, outputs in devices.overlapped(run, pairs.batches(buckets)):
+            raw, clean, corrupted = (x[: len(indices)] for x in outputs)
             scores = select(raw)
             finite = np.isfinite(clean + corrupted)
             if finite.all():

@@ -19,12 +19,12 @@ def plan(
 ) -> list[Bucket]:
     """Every batch of a run. One that would not fit in memory is refused now, not when it comes."""
     answers = pairs.metric.widths(pairs.examples)[0]
-    rows = devices.target_rows() // (2 if level == "edge" else 1)
+    rows = devices.target_rows() // devices.IN_PROGRESS
 
     def size(prefix: int, suffix: int) -> int:
         return devices.fit_batch(
             rows // suffix,
-            each=_example_bytes(config, level, prefix, suffix, answers),
+            each=devices.IN_PROGRESS * _example_bytes(config, level, prefix, suffix, answers),
             fixed=cost.weight_bytes(config, dtype),
             asked=batch_size and min(batch_size, len(pairs.examples)),
             what=f"{level} scores and prompts of {prefix + suffix} tokens",

@@ -35,11 +35,11 @@ def define_count(
     flags.DEFINE_integer(name, default, about, lower_bound=least, flag_values=values)
 
 
-def find_model(values: flags.FlagValues) -> "Source":
-    """The model that the flags name, with its weights not yet read."""
+def find_model(values: flags.FlagValues, dtype: str | None = None) -> "Source":
+    """The model that the flags name, with its weights not yet read. `dtype` is a default."""
     from circuitjax.models import model
 
-    return model.find_model(values.model, revision=values.revision, dtype=values.dtype)
+    return model.find_model(values.model, revision=values.revision, dtype=values.dtype or dtype)
 
 
 def model_settings(source: "Source") -> dict[str, Any]:

@@ -43,7 +43,11 @@ def weigh(spec: str, x: jax.Array, weight: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _weigh_narrow(spec: str, x: jax.Array, weight: jax.Array) -> jax.Array:
-    return einsum(spec, x.astype(weight.dtype), weight)
+    x = x.astype(weight.dtype)
+    x_axes, weight_axes, out_axes = spec.replace("->", ",").split(",")
+    if set(x_axes) & set(weight_axes) & set(out_axes) and jax.default_backend() == "cpu":
+        x, weight = widen(x), widen(weight)  # XLA lacks some batched bfloat16 products there.
+    return einsum(spec, x, weight)
 
 
 def _weigh_narrow_backward(
@@ -100,11 +104,21 @@ class Norm(nnx.Module):
         """`part` scaled as the norm scales `whole`. The shares of a sum add up to its norm."""
         if self.gain is None:
             return part
-        if self.config.norm == "layer":
-            part, whole = (x - x.mean(-1, keepdims=True) for x in (part, whole))
-        variance = jnp.square(whole).mean(-1, keepdims=True)
-        gain = widen(self.gain[...]) + (self.config.norm == "rms_one_plus")
-        return part * jax.lax.rsqrt(variance + self.config.norm_eps) * gain
+        return self.centre(part) * self.scale(whole) * self.gains()
+
+    def centre(self, x: jax.Array, axis: int = -1) -> jax.Array:
+        """Takes away the mean, if this kind of norm does."""
+        return x - x.mean(axis, keepdims=True) if self.config.norm == "layer" else x
+
+    def scale(self, x: jax.Array) -> jax.Array:
+        """What the centred `x` is multiplied by, before the gains: [..., 1]."""
+        variance = jnp.square(self.centre(x)).mean(-1, keepdims=True)
+        return jax.lax.rsqrt(variance + self.config.norm_eps)
+
+    def gains(self) -> jax.Array:
+        """The factor on each feature. The identity has none."""
+        assert self.gain is not None
+        return widen(self.gain[...]) + (self.config.norm == "rms_one_plus")
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:

@@ -66,15 +66,14 @@ def read_table(path: Path, text_columns: tuple[str, ...] = ()) -> "pd.DataFrame"
     import pandas as pd
 
     try:
-        return pd.read_csv(path, converters=dict.fromkeys(text_columns, _original))
+        kinds = dict.fromkeys(text_columns, str)
+        table = pd.read_csv(path, dtype=kinds, keep_default_na=False, na_values=[""])
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
+    texts = table.columns.intersection(text_columns)
+    return table.assign(**{name: table[name].fillna("").str.removeprefix("'") for name in texts})
 
 
 def _inert(cell: Any) -> Any:
     risky = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r'"))
     return f"'{cell}" if risky else cell
-
-
-def _original(cell: str) -> str:
-    return cell.removeprefix("'")

@@ -10,12 +10,27 @@ import jax
 import tqdm
 
 
-def progress_bar(total: float, label: str, unit: str, *, show: bool = True) -> tqdm.tqdm:
-    """A bar on standard error that appears only if the work is long. A log gets few updates."""
+def progress_bar(total: float, label: str, unit: str | None, *, show: bool = True) -> tqdm.tqdm:
+    """A bar on standard error that appears only if the work is long. A log gets few updates.
+
+    With no `unit` it shows only the share done and the times.
+    """
+    look = {"unit": unit} if unit else {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}"}
     interval = 0.2 if sys.stderr.isatty() else 10
     return tqdm.tqdm(
-        total=total, desc=label, unit=unit, disable=not show, delay=2, mininterval=interval
+        total=total, desc=label, disable=not show, delay=2, mininterval=interval, **look
     )
+
+
+def duration(seconds: float) -> str:
+    """An expected time, as roughly as it is known.
+
+    >>> duration(0.2), duration(600), duration(9000)
+    ('1 s', '10 min', '2.5 h')
+    """
+    if seconds < 120:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
 class Clock:

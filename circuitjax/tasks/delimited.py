@@ -26,6 +26,7 @@ def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, dict[st
     number, header = next(rows)
     names = column_names(header, expected, number)
     header_content = "".join(header)
+    lines = io.StringIO(text, newline="").readlines() if len(header) == 1 else []
     for number, cells in rows:
         if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
             raise InputError(
@@ -33,7 +34,10 @@ def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, dict[st
                 f"double quotes around text that contains {delimiter!r}."
             )
         content = "".join(cells).lstrip("\ufeff")
-        if content.strip() and content != header_content:  # Joined files repeat the header.
+        if lines:  # With one column, quotes tell a blank cell from an empty row.
+            if content.strip() or lines[number - start - 1].startswith('"'):
+                yield number, {names[0]: content}
+        elif content.strip() and content != header_content:  # Joined files repeat the header.
             record = dict(itertools.zip_longest(names, cells, fillvalue=""))
             record.pop("", None)  # Unnamed columns, such as pandas' index.
             yield number, record

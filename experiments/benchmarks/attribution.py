@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.attribution.attribute import attribute, attribution_flops
+from circuitjax.attribution.attribute import attribute
+from circuitjax.attribution.planning import attribution_flops
 from circuitjax.circuit import Scores
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, load_model

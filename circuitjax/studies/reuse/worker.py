@@ -14,7 +14,7 @@ from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, Source
 from circuitjax.patching.sweep import ablate, sweep_flops
-from circuitjax.runs.progress import Clock, progress_bar
+from circuitjax.runs.progress import Clock, duration, progress_bar
 from circuitjax.studies.reuse.plan import Mask
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.store import TaskStore
@@ -128,10 +128,4 @@ class Worker:
     def _announce(self, what: str, flops: float) -> None:
         if self.progress:
             seconds = flops / (_EFFICIENCY * cost.matmul_rate(self.source.dtype))
-            print(f"{what}: about {_duration(seconds)}, plus compiling.", file=sys.stderr)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{max(1, round(seconds))} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+            print(f"{what}: about {duration(seconds)}, plus compiling.", file=sys.stderr)

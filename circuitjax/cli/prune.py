@@ -1,0 +1,63 @@
+"""Find, for each text, a small graph of memory circuits that keeps the model's next token.
+
+circuitjax prune --model=distilbert/distilgpt2 --text="New York" --out=runs/new_york
+"""
+
+import sys
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from circuitjax.cli import options, search_flags
+from circuitjax.errors import InputError
+
+if TYPE_CHECKING:
+    from circuitjax.memory.graphs import Graphs
+
+
+def define(values: flags.FlagValues) -> None:
+    """The command's flags."""
+    options.define_model(values)
+    flags.DEFINE_multi_string("text", None, "A text. Give the flag again for more.", values)
+    flags.DEFINE_string("data", None, "A file with a text column, instead of --text.", values)
+    options.define_count(values, "num_examples", None, "The file's first rows. By default all.")
+    options.define_out(values)
+    search_flags.define(values)
+    options.define_bos(values)
+
+
+def run(values: flags.FlagValues) -> None:
+    """Checks every text, searches what the folder lacks, and prints a line for each text."""
+    if (values.text is None) == (values.data is None):
+        raise InputError("Give either --text=TEXT or --data=FILE.")
+
+    from circuitjax.memory import forward
+    from circuitjax.pruning.prune import prune
+    from circuitjax.reports import draw
+    from circuitjax.tasks import texts
+
+    rows = texts.read_texts(values.data) if values.data else list(enumerate(values.text, 1))
+    source = options.find_model(values, dtype="float32")
+    noun = f"{values.data}: row" if values.data else "Text"
+    tokens = forward.read_texts(source, rows[: values.num_examples], values.bos, noun)
+    graphs = prune(source, tokens, out=values.out, **search_flags.arguments(values))
+    _print(graphs)
+    draw.ensure_report(values.out)
+    print(f"The graphs and report.html are in {values.out}")
+    if values.criterion == "top" and not graphs.keeps_token.all():
+        sys.exit("Error: a graph does not keep the model's token.")
+
+
+def _print(graphs: "Graphs") -> None:
+    from circuitjax.memory.edges import Edges
+
+    count = Edges(graphs.n_layers, graphs.n_heads).count
+    columns = graphs.text.tolist(), graphs.predicted_text.tolist(), graphs.edges_kept
+    for text, token, kept in zip(*columns, strict=True):
+        shown = text if len(text) <= 60 else f"...{text[-57:]}"
+        print(f"{shown!r} -> {token!r}: {kept:,} of {count:,} edges kept")
+    keeping = graphs.keeps_token
+    print(
+        f"\n{keeping.sum():,} of {len(graphs):,} graphs ({keeping.mean():.0%}) keep the model's "
+        "token in the full masked forward pass."
+    )

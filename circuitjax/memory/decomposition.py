@@ -1,0 +1,95 @@
+"""Every memory circuit of a model on one text: outputs, attention and vocabulary."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from circuitjax.errors import InputError
+from circuitjax.memory import forward, layer
+from circuitjax.memory.edges import Convention, Edges
+from circuitjax.models import layers
+from circuitjax.models.model import Model
+from circuitjax.models.transformer import Block, Transformer
+from circuitjax.tokenizer import Tokens
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Decomposition:
+    """The memory circuits of one text. Made by `decompose`.
+
+    Attributes:
+      tokens: The text's token ids.
+      outputs: [L, 2H + 5, T, D]. A layer's circuits are its input (0), the heads (1..H), the MLP
+        (H + 1), each head through the MLP (H + 2..2H + 1), two compensations and the biases.
+        They add up to the layer's output.
+      patterns: [L, 2H + 5, T, T], each circuit's attention by (query, key). A circuit with no
+        head of its own has the identity.
+    """
+
+    model: Model = dataclasses.field(repr=False)
+    tokens: Tokens
+    outputs: np.ndarray = dataclasses.field(repr=False)
+    patterns: np.ndarray = dataclasses.field(repr=False)
+
+    @property
+    def senders(self) -> np.ndarray:
+        """The outputs of circuits 1..2H+1 in the order of a mask's columns: [sender, T, D]."""
+        return self.outputs[:, 1:-3].reshape(-1, *self.outputs.shape[2:])
+
+    def vocabulary(self, layer: int, circuit: int) -> np.ndarray:
+        """A circuit's output times the unembedding, C U (the paper's Equation 9): [T, V]."""
+        output_TD = jnp.asarray(self.outputs[layer, circuit])
+        return np.asarray(layers.weigh("td,vd->tv", output_TD, self.model.transformer.unembedding))
+
+
+def decompose(
+    model: Model,
+    text: forward.Text,
+    keep: ArrayLike | None = None,
+    *,
+    senders: str = "live",
+    mlp_norms: int = 1,
+) -> Decomposition:
+    """Splits each layer into the 2H + 5 circuits of arXiv 2410.01334, which sum to its output.
+
+    Args:
+      model: Any supported model.
+      text: A string or token ids.
+      keep: One mask [receiver, sender], as for `masked_logits`. By default nothing is deleted.
+      senders: As for `masked_logits`.
+      mlp_norms: As for `masked_logits`.
+
+    >>> from circuitjax.models.model import load_model
+    >>> circuits = decompose(load_model("distilbert/distilgpt2"), "New York")
+    >>> circuits.outputs.shape, circuits.vocabulary(layer=5, circuit=13).shape
+    ((6, 29, 2, 768), (2, 50257))
+    """
+    tokens = forward.read_text(model, text)
+    keep_RS = forward.read_mask(model, Edges.of(model.config).valid() if keep is None else keep)
+    if keep_RS.ndim != 2:
+        raise InputError(f"keep has shape {keep_RS.shape}; decompose takes one mask.")
+    convention = Convention(senders, mlp_norms)
+    outputs, patterns = _decompose(model.transformer, jnp.asarray(tokens), keep_RS, convention)
+    return Decomposition(model, tokens, np.asarray(outputs), np.asarray(patterns))
+
+
+@functools.partial(jax.jit, static_argnames="convention")
+def _decompose(
+    transformer: Transformer, tokens_T: jax.Array, keep_RS: jax.Array, convention: Convention
+) -> tuple[jax.Array, jax.Array]:
+    edges = Edges.of(transformer.config)
+    state = forward.trace(transformer, tokens_T, keep_RS, convention)
+
+    def one(block: Block) -> tuple[jax.Array, jax.Array]:
+        resid_TD, inputs_RTD = forward.layer_inputs(edges, state, keep_RS, block.index[...])
+        reading = layer.read(block, inputs_RTD)
+        own_1TT = jnp.eye(len(tokens_T), dtype=resid_TD.dtype)[None]
+        patterns = [own_1TT, reading.plain.pattern, own_1TT, reading.private.pattern]
+        outputs = layer.circuits(block, resid_TD, reading, convention.mlp_norms)
+        return outputs, jnp.concatenate(patterns + 3 * [own_1TT])
+
+    return jax.lax.map(one, transformer.blocks)

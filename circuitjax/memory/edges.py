@@ -1,0 +1,94 @@
+"""The edges between memory circuits: dense masks, packed files and what a deletion means.
+
+Circuits 1..2H+1 of each layer send and receive. Circuit i of layer l is row and column
+(2H + 1) l + i - 1 of a dense mask [receiver, sender], in which 1 is a kept edge.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from circuitjax.errors import InputError
+from circuitjax.models.config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Convention:
+    """What a deleted edge takes from its receiver's input.
+
+    Attributes:
+      senders: `"live"`, the sender's output in the same pass; or `"layer0"`, the output of the
+        same circuit of layer 0.
+      mlp_norms: 1; or 2, where the MLP circuit applies attention's norm before its own.
+    """
+
+    senders: str = "live"
+    mlp_norms: int = 1
+
+    def __post_init__(self) -> None:
+        if self.senders not in ("live", "layer0"):
+            raise InputError(f"senders is {self.senders!r}; use live or layer0.")
+        if self.mlp_norms not in (1, 2):
+            raise InputError(f"mlp_norms is {self.mlp_norms!r}; use 1 or 2.")
+
+
+PRESETS = {"paper": Convention("live", 1), "authors": Convention("layer0", 2)}
+
+
+def convention_of(preset: str, senders: str | None, mlp_norms: int | None) -> Convention:
+    """A preset's convention, with either of its switches overridden."""
+    if preset not in PRESETS:
+        raise InputError(f"preset is {preset!r}; use {' or '.join(PRESETS)}.")
+    given = PRESETS[preset]
+    return Convention(
+        given.senders if senders is None else senders,
+        given.mlp_norms if mlp_norms is None else mlp_norms,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Edges:
+    """The candidate edges of a model: from every circuit to those of each later layer.
+
+    >>> edges = Edges(n_layers=12, n_heads=12)
+    >>> edges.count, edges.valid().shape
+    (41250, (300, 300))
+    """
+
+    n_layers: int
+    n_heads: int
+
+    @classmethod
+    def of(cls, config: Config) -> "Edges":
+        """The edges of an architecture."""
+        return cls(config.n_layers, config.n_heads)
+
+    @property
+    def width(self) -> int:
+        """The circuits of one layer that send and receive."""
+        return 2 * self.n_heads + 1
+
+    @property
+    def size(self) -> int:
+        """The side of a dense mask."""
+        return self.n_layers * self.width
+
+    @property
+    def count(self) -> int:
+        """The number of edges."""
+        return self.width**2 * self.n_layers * (self.n_layers - 1) // 2
+
+    def valid(self) -> np.ndarray:
+        """The complete graph: bool [receiver, sender]. Its row-major order is that of files."""
+        layer = np.arange(self.size) // self.width
+        return layer[:, None] > layer[None, :]
+
+    def pack(self, keep: np.ndarray) -> np.ndarray:
+        """Dense masks [..., R, S] as a file's `deleted`: uint8 [..., bytes], with 1 deleted."""
+        return np.packbits(~np.asarray(keep, bool)[..., self.valid()], axis=-1)
+
+    def unpack(self, deleted: np.ndarray) -> np.ndarray:
+        """The inverse of `pack`. Entries that are not edges are False."""
+        keep = np.zeros((*deleted.shape[:-1], self.size, self.size), bool)
+        keep[..., self.valid()] = np.unpackbits(deleted, axis=-1, count=self.count) == 0
+        return keep

@@ -1,0 +1,201 @@
+"""The masked forward pass over memory circuits: a mask in, logits out."""
+
+import functools
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from circuitjax.errors import InputError
+from circuitjax.memory import layer
+from circuitjax.memory.edges import Convention, Edges
+from circuitjax.models.model import Model, Source
+from circuitjax.models.transformer import Transformer
+from circuitjax.tokenizer import Tokens
+
+Text = str | Sequence[int]
+
+# A stack of masks is evaluated in groups of about this many tokens, which bounds its memory.
+_GROUP_TOKENS = 128
+
+
+class Trace(NamedTuple):
+    """What a masked pass leaves behind: enough to run it again from any layer."""
+
+    resid: jax.Array  # [..., L + 1, T, D]: each layer's input, then the last one's output.
+    sent: jax.Array  # [..., S, T, D]: what deleting an edge from each sender subtracts.
+
+
+def masked_logits(
+    model: Model,
+    text: Text,
+    keep: ArrayLike,
+    *,
+    senders: str = "live",
+    mlp_norms: int = 1,
+    replacement: ArrayLike | None = None,
+) -> jax.Array:
+    """The logits at a text's last position, with some edges between memory circuits deleted.
+
+    Receiver r reads X - sum_s (1 - keep[r, s]) (C_s - replacement_s), where X is the residual
+    stream and C_s the output of sender s. The result is differentiable in `keep`.
+
+    Args:
+      model: Any supported model.
+      text: A string or token ids.
+      keep: [..., receiver, sender], one mask or a stack, with 1 for a kept edge. Circuit i of
+        layer l has index (2H + 1) l + i - 1. Only senders in earlier layers count.
+      senders: `"live"` or `"layer0"`, which subtracts layer 0's circuit in place of the sender.
+      mlp_norms: 2 applies attention's norm too in the MLP circuit, as the paper's code does.
+      replacement: [sender, T, D], what deleted edges carry; zero by default. Another text's
+        `Decomposition.senders` fits.
+
+    Returns:
+      [..., V].
+
+    >>> from circuitjax.models.model import load_model
+    >>> model = load_model("distilbert/distilgpt2")
+    >>> masked_logits(model, "New York", np.ones((3, 150, 150))).shape
+    (3, 50257)
+    """
+    tokens_T = jnp.asarray(read_text(model, text))
+    keep_RS = read_mask(model, keep)
+    side = keep_RS.shape[-1]
+    if replacement is not None:
+        replacement = jnp.asarray(replacement)
+        expected = (side, len(tokens_T), model.config.d_model)
+        if replacement.shape != expected:
+            raise InputError(f"replacement has shape {replacement.shape}; expected {expected}.")
+    convention, keep_MRS = Convention(senders, mlp_norms), keep_RS.reshape(-1, side, side)
+    logits_MV = _stack_logits(model.transformer, tokens_T, keep_MRS, replacement, convention)
+    return logits_MV.reshape(*keep_RS.shape[:-2], model.config.vocab_size)
+
+
+def read_text(model: Model | Source, text: Text, bos: str = "auto") -> Tokens:
+    """The checked token ids of a text. Ids are taken as they are, with no BOS added."""
+    config = model.config
+    if not isinstance(text, str | Sequence | np.ndarray | jax.Array):
+        raise InputError(f"The text is {text!r}, and not a string or token ids.")
+    if len(text) == 0:
+        raise InputError("The text is empty.")
+    if isinstance(text, str):
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError("The text is not valid Unicode.") from error
+        ids = list(model.tokenizer.encode_prompt(text, bos))
+    else:
+        ids = text.tolist() if isinstance(text, np.ndarray | jax.Array) else list(text)
+    if not 0 < len(ids) <= config.max_positions:
+        raise InputError(
+            f"The text has {len(ids):,} tokens, and the model takes 1 to {config.max_positions:,}."
+        )
+    for token in ids:
+        if not (isinstance(token, numbers.Integral) and 0 <= token < config.vocab_size):
+            raise InputError(f"{token!r} is not a token id from 0 to {config.vocab_size - 1}.")
+    return tuple(map(int, ids))
+
+
+def read_texts(
+    model: Model | Source, numbered: Iterable[tuple[int, Text]], bos: str, noun: str = "Text"
+) -> list[Tokens]:
+    """`read_text` of each, with an error that gives the number of the first bad one."""
+    tokens = []
+    for number, text in numbered:
+        try:
+            tokens.append(read_text(model, text, bos))
+        except InputError as error:
+            raise InputError(f"{noun} {number}: {error}") from error
+    return tokens
+
+
+def read_mask(model: Model, keep: ArrayLike) -> jax.Array:
+    """A mask or a stack of masks, with its shape checked."""
+    keep_RS, side = jnp.asarray(keep), Edges.of(model.config).size
+    if keep_RS.shape[-2:] != (side, side):
+        raise InputError(f"keep has shape {keep_RS.shape}; this model's masks are {(side, side)}.")
+    return keep_RS
+
+
+@functools.partial(jax.jit, static_argnames="convention")
+def trace(
+    transformer: Transformer,
+    tokens_T: jax.Array,
+    keep_RS: jax.Array,
+    convention: Convention,
+    replacement_STD: jax.Array | None = None,
+) -> Trace:
+    """The whole masked pass. Tokens [..., T] and masks [..., R, S] have the same leading axes."""
+    edges = Edges.of(transformer.config)
+    resid_TD = transformer.embed(tokens_T)
+    *batch, length, width = resid_TD.shape
+    start = Trace(
+        jnp.repeat(resid_TD[..., None, :, :], edges.n_layers + 1, axis=-3),
+        jnp.zeros((*batch, edges.size, length, width), resid_TD.dtype),
+    )
+    return rerun(transformer, start, keep_RS, 0, convention, replacement_STD)
+
+
+def rerun(
+    transformer: Transformer,
+    before: Trace,
+    keep_RS: jax.Array,
+    first: int | jax.Array,
+    convention: Convention,
+    replacement_STD: jax.Array | None = None,
+) -> Trace:
+    """The pass under a mask that differs from `before`'s only from layer `first` up."""
+    edges = Edges.of(transformer.config)
+    live = convention.senders == "live"
+
+    def step(index: jax.Array, state: Trace) -> Trace:
+        block, row = transformer.layer(index), index * edges.width
+        resid_TD, inputs_RTD = layer_inputs(edges, state, keep_RS, index)
+        reading = layer.read(block, inputs_RTD)
+
+        def send() -> jax.Array:
+            sent_RTD = layer.senders(block, reading, convention.mlp_norms)
+            if replacement_STD is not None:
+                sent_RTD -= jax.lax.dynamic_slice_in_dim(replacement_STD, row, edges.width, -3)
+            return sent_RTD
+
+        # Senders cost H + 1 more MLPs, so they are made only where something can subtract them.
+        needed = index < (edges.n_layers - 1 if live else 1)
+        sent_RTD = jax.lax.cond(needed, send, lambda: state.sent[..., : edges.width, :, :])
+        out_TD = layer.output(block, resid_TD, reading)
+        return Trace(
+            jax.lax.dynamic_update_index_in_dim(state.resid, out_TD, index + 1, -3),
+            jax.lax.dynamic_update_slice_in_dim(state.sent, sent_RTD, row, -3),
+        )
+
+    return jax.lax.fori_loop(first, edges.n_layers, step, before)
+
+
+def layer_inputs(
+    edges: Edges, state: Trace, keep_RS: jax.Array, index: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A layer's stream [..., T, D], and its receivers' inputs [..., 2H + 1, T, D]."""
+    row = index * edges.width
+    resid_TD = jax.lax.dynamic_index_in_dim(state.resid, index, -3, keepdims=False)
+    rows_RS = jax.lax.dynamic_slice_in_dim(keep_RS, row, edges.width, -2).astype(resid_TD.dtype)
+    deleted_RS = jnp.where(jnp.arange(edges.size) < row, 1 - rows_RS, 0)
+    return resid_TD, layer.receiver_inputs(resid_TD, deleted_RS, state.sent)
+
+
+@functools.partial(jax.jit, static_argnames="convention")
+def _stack_logits(
+    transformer: Transformer,
+    tokens_T: jax.Array,
+    keep_MRS: jax.Array,
+    replacement_STD: jax.Array | None,
+    convention: Convention,
+) -> jax.Array:
+    def one(keep_RS: jax.Array) -> jax.Array:
+        state = trace(transformer, tokens_T, keep_RS, convention, replacement_STD)
+        return transformer.logits(state.resid[-1, -1])
+
+    return jax.lax.map(one, keep_MRS, batch_size=max(1, _GROUP_TOKENS // len(tokens_T)))

@@ -1,0 +1,109 @@
+"""A batch of texts on the device, and the steps of its search."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from circuitjax.memory import forward
+from circuitjax.memory.edges import Edges
+from circuitjax.models.transformer import Transformer
+from circuitjax.pruning import loops, plan, trials
+from circuitjax.pruning.criteria import Criterion, Goal
+from circuitjax.pruning.rivals import Vocabulary
+from circuitjax.tasks.packing import padded
+from circuitjax.tokenizer import Tokens
+
+
+class Batch:
+    """Texts that advance together. `keep` holds their masks [B, R, S], and the steps change it."""
+
+    def __init__(
+        self,
+        transformer: Transformer,
+        vocabulary: Vocabulary,
+        strategy: plan.Strategy,
+        texts: Sequence[Tokens],
+    ) -> None:
+        self.config, self.strategy, self.texts = transformer.config, strategy, texts
+        self.edges = Edges.of(self.config)
+        self.keep = np.tile(self.edges.valid(), (len(texts), 1, 1))
+        self._transformer, self._vocabulary = transformer, vocabulary
+        self._tokens = padded(texts, (len(texts), plan.bucket(max(map(len, texts)))))
+        self._below: tuple[int, forward.Trace] | None = None
+        last_B = jnp.array([len(text) - 1 for text in texts])
+        goal, finite_B = _goal(transformer, self._trace(), last_B, strategy.criterion)
+        self._texts = loops.Texts(last_B, goal)
+        self.predicted, self.finite = np.asarray(goal.tokens[:, 0]), np.asarray(finite_B)
+
+    def prune_receiver(self, receiver: int) -> tuple[int, int]:
+        """The fast path: all edges into a receiver, while those into later layers are intact.
+
+        Returns the steps taken, and how many of them multiplied by the whole unembedding.
+        """
+        index = receiver // self.edges.width
+        if self._below is None or self._below[0] != index:
+            self._below = None  # Frees the old senders first.
+            self._below = index, self._trace()
+        self.keep[:, receiver], steps, full_products = loops.prune_receiver(
+            self._transformer,
+            self._middle,
+            self._vocabulary,
+            self._texts,
+            self._below[1],
+            self.keep,
+            np.int32(receiver),
+            self.strategy.criterion,
+            plan.window(self._tokens.size),
+        )
+        return int(steps), int(full_products)
+
+    def prune_listed(self, stretch_E2: np.ndarray, active_B: np.ndarray) -> None:
+        """The general path: those of a stretch of candidates that each active text still has."""
+        self._below = None
+        kept_BE = self.keep[:, stretch_E2[:, 0], stretch_E2[:, 1]] & active_B[:, None]
+        if not kept_BE.any():
+            return
+        listed_BE2 = np.zeros((len(kept_BE), plan.STRETCH, 2), np.int32)
+        listed_BE2[:, : len(stretch_E2)] = stretch_E2[np.argsort(~kept_BE, axis=1, kind="stable")]
+        self.keep[...] = loops.prune_listed(
+            self._transformer,
+            self._texts,
+            self._trace(),
+            self.keep,
+            listed_BE2,
+            kept_BE.sum(1),
+            self.strategy.criterion,
+            self.strategy.convention,
+        )
+
+    def verify(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each graph's slack and top token [B], under the full masked pass."""
+        self._below = None
+        criterion = self.strategy.criterion
+        return jax.device_get(_outcome(self._transformer, self._trace(), self._texts, criterion))
+
+    @functools.cached_property
+    def _middle(self) -> trials.Middle:
+        return trials.unstack(self._transformer, self._tokens.size)
+
+    def _trace(self) -> forward.Trace:
+        return forward.trace(self._transformer, self._tokens, self.keep, self.strategy.convention)
+
+
+@functools.partial(jax.jit, static_argnames="criterion")
+def _goal(
+    transformer: Transformer, state: forward.Trace, last_B: jax.Array, criterion: Criterion
+) -> tuple[Goal, jax.Array]:
+    logits_BV = loops.last_logits(transformer, state, last_B)
+    return criterion.goal(logits_BV), jnp.isfinite(logits_BV).all(-1)
+
+
+@functools.partial(jax.jit, static_argnames="criterion")
+def _outcome(
+    transformer: Transformer, state: forward.Trace, texts: loops.Texts, criterion: Criterion
+) -> tuple[jax.Array, jax.Array]:
+    logits_BV = loops.last_logits(transformer, state, texts.last)
+    return criterion.exact_slack(texts.goal, logits_BV[:, None])[:, 0], logits_BV.argmax(-1)

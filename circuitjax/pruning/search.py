@@ -1,0 +1,138 @@
+"""The greedy search of many texts: batches, passes, verification and resumption."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from circuitjax.errors import InputError
+from circuitjax.memory.edges import Edges
+from circuitjax.models.transformer import Transformer
+from circuitjax.pruning import plan, rivals
+from circuitjax.pruning.batch import Batch
+from circuitjax.runs import files
+from circuitjax.runs.checkpoints import Checkpoints
+from circuitjax.runs.progress import progress_bar
+from circuitjax.tokenizer import Tokens
+
+# Two float32 passes can disagree on a slack that is smaller than this.
+SAFE_SLACK = 1e-4
+
+
+class Found(NamedTuple):
+    """A row for each text; `Graphs` describes the fields."""
+
+    deleted: np.ndarray
+    predicted: np.ndarray
+    keeps_token: np.ndarray
+    slack: np.ndarray
+
+
+@dataclasses.dataclass
+class _Place:
+    """How far a batch has come."""
+
+    start: np.ndarray  # [B, R, S]: the masks when this pass began.
+    active: np.ndarray  # [B]: the texts that this pass works on.
+    passes: int = 0
+    step: int = 0
+
+
+def search(
+    transformer: Transformer,
+    texts: Sequence[Tokens],
+    strategy: plan.Strategy,
+    *,
+    batch_size: int | None = None,
+    folder: Path | None = None,
+    progress: bool = False,
+) -> Found:
+    """Searches each distinct text once. The same call with the same `folder` carries on."""
+    distinct = list(dict.fromkeys(texts))
+    lengths = [len(text) for text in distinct]
+    groups = plan.batches(transformer.config, lengths, batch_size)
+    vocabulary = rivals.prepare(transformer)
+    parts = []
+    with progress_bar(sum(lengths), "search", None, show=progress) as bar:
+        for number, group in enumerate(groups):
+            tokens, reached = sum(lengths[index] for index in group), bar.n
+
+            def report(share: float, tokens: int = tokens, reached: float = reached) -> None:
+                bar.update(reached + share * tokens - bar.n)
+
+            result = folder and folder / f"{number}.npz"
+            checkpoints = Checkpoints(folder and folder / str(number))
+            if result and result.exists():
+                parts.append(Found(**files.read_arrays(result)))
+            else:
+                batch = Batch(transformer, vocabulary, strategy, [distinct[i] for i in group])
+                parts.append(_search_batch(batch, checkpoints, report))
+                if result:
+                    files.write_arrays(result, **parts[-1]._asdict())
+            checkpoints.clear()
+            report(1.0)
+    row_of = {distinct[index]: row for row, index in enumerate(np.concatenate(groups))}
+    rows = [row_of[text] for text in texts]
+    return Found(*(np.concatenate(column)[rows] for column in zip(*parts, strict=True)))
+
+
+def _search_batch(batch: Batch, checkpoints: Checkpoints, report: Callable[[float], None]) -> Found:
+    if not batch.finite.all():
+        tokens = batch.texts[batch.finite.argmin()]
+        raise InputError(f"The model's logits are not finite on the token ids {list(tokens)}.")
+    edges, strategy = batch.edges, batch.strategy
+    place = _Place(batch.keep.copy(), np.ones(len(batch.texts), bool))
+    if saved := checkpoints.load():
+        batch.keep[...] = edges.unpack(saved["deleted"])
+        place = _Place(edges.unpack(saved["start"]), saved["active"], *saved["place"].tolist())
+    candidates_E2 = strategy.candidates(edges)
+    while True:
+        fast = strategy.climbs and place.passes == 0
+        stretches = plan.stretches(candidates_E2, fast)
+        shares = plan.shares(batch.config, stretches, max(map(len, batch.texts)), fast)
+        for stretch_E2 in stretches[place.step :]:
+            if fast:
+                batch.prune_receiver(stretch_E2[0, 0])
+            else:
+                batch.prune_listed(stretch_E2, place.active)
+            report(1.0 if place.passes else shares[place.step])
+            place.step += 1
+            checkpoints.offer(_state(edges, batch.keep, place))
+        slack_B, top_B = _make_safe(batch, place.start, candidates_E2)
+        changed_B = (batch.keep != place.start).any((1, 2))
+        if not (strategy.repeat and changed_B.any()):
+            return Found(edges.pack(batch.keep), batch.predicted, top_B == batch.predicted, slack_B)
+        place = _Place(batch.keep.copy(), changed_B, place.passes + 1)
+
+
+def _make_safe(
+    batch: Batch, start_BRS: np.ndarray, candidates_E2: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Verifies a pass, and takes back its last deletions from any graph that ends on a near-tie.
+
+    Returns each graph's slack and top token under the full masked pass.
+    """
+    receivers_E, senders_E = candidates_E2.T
+    restored = 0
+    while True:
+        slack_B, top_B = batch.verify()
+        gone_BE = (start_BRS & ~batch.keep)[:, receivers_E, senders_E]
+        unsafe = np.flatnonzero(~(slack_B >= SAFE_SLACK) & gone_BE.any(1))
+        if not len(unsafe):
+            return slack_B, top_B
+        count = max(1, restored // 4)  # One at a time, unless a long run of them has no effect.
+        for text in unsafe:
+            last = np.flatnonzero(gone_BE[text])[-count:]
+            batch.keep[text, receivers_E[last], senders_E[last]] = True
+        restored += count
+
+
+def _state(edges: Edges, keep_BRS: np.ndarray, place: _Place) -> dict[str, np.ndarray]:
+    return {
+        "deleted": edges.pack(keep_BRS),
+        "start": edges.pack(place.start),
+        "active": place.active,
+        "place": np.array([place.passes, place.step]),
+    }

@@ -1,0 +1,25 @@
+"""Files of plain texts."""
+
+import os
+from typing import Any
+
+from circuitjax.errors import InputError
+from circuitjax.tasks import cells, reading
+from circuitjax.tasks.pairs import InvalidPairError
+
+
+def read_texts(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
+    """Each row's number and its `text` column. A missing cell is the empty text."""
+    rows = reading.read_rows(path, ["text"])
+    return [(row.number, text_cell(path, row, "text")) for row in rows]
+
+
+def text_cell(path: str | os.PathLike[str], row: reading.Row, column: str) -> str:
+    """One cell as text, or an error that says where it is."""
+    value: Any = row.values.get(column)
+    if not isinstance(value, str) and reading.is_blank(value):
+        return ""
+    try:
+        return cells.text(value, column)
+    except InvalidPairError as error:
+        raise InputError(f"{os.fspath(path)}: row {row.number}: {error}.") from error

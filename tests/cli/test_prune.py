@@ -1,0 +1,120 @@
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import circuitjax
+from circuitjax.cli.main import main
+from circuitjax.models.model import Source
+from circuitjax.pruning.batch import Batch
+from circuitjax.runs import checkpoints
+from tests import tiny
+
+TEXTS = 'text\nRed\n"=1,<b>"\nRed\n'
+
+# The command, saving after every step, and killed outright at its fifth.
+KILLED = """
+import itertools, os, signal
+from circuitjax.cli.main import main
+from circuitjax.pruning.batch import Batch
+from circuitjax.runs import checkpoints
+
+checkpoints.SAVE_EVERY_S, steps, step = 0, itertools.count(1), Batch.prune_receiver
+Batch.prune_receiver = lambda *arguments: (
+    os.kill(os.getpid(), signal.SIGKILL) if next(steps) == 5 else step(*arguments)
+)
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.save(tiny.hugging_face("llama", layers=3), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def command(model, tmp_path):
+    (tmp_path / "texts.csv").write_text(TEXTS)
+    return ["prune", f"--model={model}", f"--data={tmp_path}/texts.csv", f"--out={tmp_path}/run"]
+
+
+def expected(model, **how):
+    texts = ["Red", "=1,<b>", "Red"]
+    return circuitjax.prune(circuitjax.load_model(model), texts, progress=False, **how)
+
+
+def test_a_run_and_its_files(model, command, tmp_path, capsys, monkeypatch):
+    main(command)
+    printed, graphs = capsys.readouterr(), expected(model)
+    assert "243 edges for each of 2 distinct texts: about" in printed.err
+    assert f"{str(graphs.predicted_text[1])!r}: {graphs.edges_kept[1]} of 243" in printed.out
+    assert "3 of 3 graphs (100%)" in printed.out
+    with np.load(tmp_path / "run/graphs.npz") as saved:
+        assert saved["deleted"].dtype == np.uint8 and saved["deleted"].shape == (3, 31)
+        np.testing.assert_array_equal(saved["deleted"], graphs.deleted)
+        assert saved["token_ids"][0, 3:].tolist() == [-1] * 3
+    assert json.loads((tmp_path / "run/run.json").read_text())["share_keeping_token"] == 1
+    assert "'=1,<b>" in (tmp_path / "run/graphs.csv").read_text()
+    assert "=1,&lt;b&gt;" in (tmp_path / "run/report.html").read_text()
+    assert not (tmp_path / "run/state").exists()
+
+    monkeypatch.setattr(Source, "load", None)
+    main(command)
+    assert capsys.readouterr().out == printed.out
+    with pytest.raises(SystemExit, match="order was 'breadth1' and is now 'depth'"):
+        main([*command, "--order=depth"])
+
+
+def test_a_killed_search_carries_on_to_the_same_graphs(model, command, tmp_path, monkeypatch):
+    killed = subprocess.run([sys.executable, "-c", KILLED, *command], capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    whole, receivers, step = expected(model), [], Batch.prune_receiver
+    monkeypatch.setattr(
+        Batch, "prune_receiver", lambda batch, r: (receivers.append(r), step(batch, r))
+    )
+    main(command)
+    assert receivers == list(range(13, 27))
+    np.testing.assert_array_equal(circuitjax.Graphs.load(tmp_path / "run").deleted, whole.deleted)
+
+
+def test_an_interrupt_in_a_later_pass_and_a_damaged_state(model, command, tmp_path, monkeypatch):
+    whole, listed = expected(model, repeat=True), Batch.prune_listed
+
+    def interrupt_after_one(*arguments):
+        listed(*arguments)
+        monkeypatch.setattr(Batch, "verify", lambda _: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr(checkpoints, "SAVE_EVERY_S", 0)
+
+    monkeypatch.setattr(Batch, "prune_listed", interrupt_after_one)
+    with pytest.raises(SystemExit, match="130"):
+        main([*command, "--repeat"])
+    monkeypatch.undo()
+    (manifest,) = (tmp_path / "run/state").rglob("_METADATA")
+    intact = manifest.read_bytes()
+    manifest.write_bytes(intact[:20])
+    with pytest.raises(SystemExit, match="Cannot read the saved state"):
+        main([*command, "--repeat"])
+    manifest.write_bytes(intact)
+    monkeypatch.setattr(Batch, "prune_receiver", None)
+    main([*command, "--repeat"])
+    np.testing.assert_array_equal(circuitjax.Graphs.load(tmp_path / "run").deleted, whole.deleted)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("id,text\n1,Red\n2,\n", "row 3: The text is empty"),
+        ('text\nRed\n""\nfox\n', "row 3: The text is empty"),
+        ('{"text": "Red"}\n{"text": ""}\n', "row 2: The text is empty"),
+        (f"text\nRed\n{'x' * 300}\n", "row 3: The text has 300 tokens"),
+        ("prompt\nRed\n", "text"),
+    ],
+)
+def test_a_bad_row_is_refused_before_any_work(command, tmp_path, content, cause):
+    (tmp_path / "texts.csv").write_text(content)
+    with pytest.raises(SystemExit, match=cause):
+        main(command)
+    assert not (tmp_path / "run").exists()

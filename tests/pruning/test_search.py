@@ -1,0 +1,153 @@
+"""The compiled search against the plain one, on tiny models."""
+
+import jax
+import numpy as np
+import pytest
+
+import circuitjax
+from circuitjax import devices
+from circuitjax.memory.edges import Convention, Edges
+from circuitjax.pruning import plan, rivals, search
+from circuitjax.pruning.batch import Batch
+from circuitjax.pruning.criteria import Criterion
+from tests import tiny
+from tests.pruning import plain
+
+TEXTS = [(5, 77, 130), (200, 3, 41)]
+
+
+def assert_plain(model, texts, convention=None, **how):
+    graphs = circuitjax.prune(model, texts, progress=False, **convention or {}, **how)
+    for index, text in enumerate(texts):
+        keep = plain.search(model, text, graphs.mask(index), convention=convention, **how)
+        np.testing.assert_array_equal(graphs.mask(index), keep)
+    assert 0 < graphs.edges_kept.max() < Edges.of(model.config).count
+    return graphs
+
+
+# Between them: parallel blocks, grouped queries, both kinds of q/k norm, output norms, soft-caps.
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3", "gemma2", "olmo2"])
+def test_the_default_search_is_the_plain_one(family):
+    graphs = assert_plain(tiny.model(family, layers=4), TEXTS)
+    assert graphs.keeps_token.all() and (graphs.slack >= search.SAFE_SLACK).all()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"order": "breadth2"},
+        {"order": "breadth3"},
+        {"order": "breadth4"},
+        {"order": "depth"},
+        {"repeat": True},
+        {"top_n": 3},
+        {"criterion": "loss_increase", "loss_bound": 0.05},
+        {"criterion": "loss_ratio", "loss_bound": 1.02},
+        {"convention": {"senders": "layer0", "mlp_norms": 2}},
+    ],
+    ids=str,
+)
+def test_each_variant_is_the_plain_one(how):
+    assert_plain(tiny.model("gpt2", layers=4), TEXTS, **how)
+
+
+def test_mixed_lengths_repeats_and_a_batch_too_large_for_windows(monkeypatch):
+    monkeypatch.setattr(plan, "window", lambda rows: 1)
+    monkeypatch.setattr(rivals, "RIVALS", 4)  # So that the bound on the others decides.
+    texts = [(9,), TEXTS[0], (9,), (1, 2, 3, 4, 5, 6, 7, 8, 9)]
+    graphs = assert_plain(tiny.model("gpt2", layers=3), texts)
+    assert graphs.token_ids[0].tolist() == [9] + [-1] * 8
+
+
+def test_repeating_leaves_no_edge_that_can_go():
+    model = tiny.model("gpt2", layers=4)
+    once, again = (circuitjax.prune(model, TEXTS, repeat=r, progress=False) for r in (False, True))
+    assert again.edges_kept.sum() < once.edges_kept.sum()
+    for text, keep, token in zip(TEXTS, again.mask(), again.predicted, strict=True):
+        for edge in np.argwhere(keep):
+            less = keep.copy()
+            less[tuple(edge)] = False
+            assert circuitjax.masked_logits(model, text, less).argmax() != token
+
+
+def test_a_graph_that_ends_on_a_near_tie_takes_back_its_last_deletions(monkeypatch):
+    model = tiny.model("gpt2", layers=4)
+    first = circuitjax.prune(model, TEXTS, progress=False)
+    monkeypatch.setattr(search, "SAFE_SLACK", float(first.slack.min()) * 1.01)
+    safe, text = circuitjax.prune(model, TEXTS, progress=False), first.slack.argmin()
+    assert (safe.slack >= search.SAFE_SLACK).all()
+    np.testing.assert_array_equal(safe.deleted[1 - text], first.deleted[1 - text])
+    before, after = (np.flatnonzero(np.unpackbits(g.deleted[text])) for g in (first, safe))
+    assert len(after) < len(before) and (before[: len(after)] == after).all()
+
+
+@pytest.mark.parametrize("criterion", [Criterion(), Criterion("loss_increase")], ids=str)
+def test_the_bounds_enclose_the_true_slack(criterion):
+    net = tiny.model("gemma2").transformer
+    rng = np.random.default_rng(0)
+    anchor_BD = rng.standard_normal((3, 16), np.float32)
+    near_BWD = anchor_BD[:, None] + np.float32(
+        np.geomspace(1e-3, 3, 40)[:, None] * rng.standard_normal((3, 40, 16))
+    )
+
+    @jax.jit
+    def slacks(net):
+        vocabulary = rivals.prepare(net)
+        goal = criterion.goal(anchor_BD @ net.unembedding.T)
+        _, centred = rivals.full_product(net, vocabulary, criterion, goal, anchor_BD[:, None])
+        anchor = rivals.anchor_at(net, vocabulary, goal, anchor_BD, centred[:, 0])
+        exact = criterion.exact_slack(goal, 3 * jax.numpy.tanh(near_BWD @ net.unembedding.T / 3))
+        return exact, *rivals.slack_range(net, vocabulary, criterion, goal, anchor, near_BWD)
+
+    exact, low, high = slacks(net)
+    assert (low <= exact + 1e-5).all() and (exact <= high + 1e-5).all()
+    assert (low[:, 0] > exact[:, 0] - 0.01).all()
+
+
+def test_decisions_are_those_of_the_published_graph(gpt2, reference_data):
+    """Each sampled receiver is searched from the published state before it."""
+    with np.load(reference_data / "skills/published_graphs.npz") as published:
+        text = tuple(published["token_ids"][199, 0, :2].tolist())
+        expected = Edges(12, 12).unpack(published["deleted"][199, 0])
+    how = {"senders": "layer0", "mlp_norms": 2}
+    strategy = plan.Strategy(Convention(**how))
+    batch = Batch(gpt2.transformer, rivals.prepare(gpt2.transformer), strategy, [text])
+    whole, agreed, kept = batch.keep[0].copy(), 0, 0
+    before = circuitjax.masked_logits(gpt2, text, whole, **how)
+    for receiver in (27, 37, 45, 62, 87, 112, 130, 162, 190, 212, 240, 262, 280, 287, 299):
+        batch.keep[0] = np.concatenate([expected[:receiver], whole[receiver:]])
+        batch.prune_receiver(receiver)
+        differing = np.flatnonzero(batch.keep[0, receiver] != expected[receiver])
+        same = differing[0] if len(differing) else whole[receiver].sum()
+        agreed, kept = agreed + same, kept + expected[receiver, :same].sum()
+        if len(differing):  # Only a tie may differ, and later decisions follow from it.
+            trial = batch.keep[0].copy()
+            trial[receiver, same:] = whole[receiver, same:]
+            trial[receiver, same] = False
+            after = circuitjax.masked_logits(gpt2, text, trial, **how)
+            assert abs(plain.slack(before, after)) < 1e-4
+    assert agreed > 1500 and kept > 30
+
+
+@pytest.mark.parametrize(
+    ("texts", "how", "cause"),
+    [
+        (["a", ""], {}, "Text 2: The text is empty"),
+        ([], {}, "no texts"),
+        ("a", {"order": "widest"}, "breadth1"),
+        ("a", {"top_n": 260}, "vocabulary"),
+        ("a", {"criterion": "loss_ratio", "top_n": 2}, "top_n needs"),
+        ("a", {"preset": "mine"}, "paper or authors"),
+    ],
+)
+def test_bad_input_is_named(texts, how, cause):
+    with pytest.raises(circuitjax.InputError, match=cause):
+        circuitjax.prune(tiny.model("gpt2"), texts, **how)
+
+
+def test_what_cannot_be_searched_is_refused(monkeypatch):
+    with pytest.raises(circuitjax.InputError, match="float32"):
+        circuitjax.prune(tiny.model("gpt2", dtype="bfloat16"), "a")
+    monkeypatch.setattr(devices, "total_memory", lambda: 1_000_000)
+    with pytest.raises(circuitjax.InputError, match="texts of 256 tokens needs"):
+        circuitjax.prune(tiny.model("gpt2"), ["a", "a" * 250])
