@@ -22,7 +22,7 @@ STRETCH = 256
 
 # Products of fewer rows wait for memory, so up to here more rows are nearly free.
 _FREE_ROWS = 32
-_MAX_WINDOW = 16
+_MAX_WINDOW = 8
 _MAX_ROWS = 512
 _MAX_TEXTS = 128
 _MAX_SENDER_BYTES = 2**29
