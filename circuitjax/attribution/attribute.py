@@ -64,7 +64,9 @@ def attribute(
     graph = graph_of(model.config, shared_kv=shared_kv)
     keep = level == "node" if per_example is None else per_example
     select = (lambda dense: _edges(graph, dense)) if level == "edge" else (lambda scores: scores)
-    pairs = Pairs(task.examples, metrics.resolve(metric, task))
+    pairs = _pairs(model.config, task, metric)
+    if keep:
+        planning.check_kept_scores(len(task.examples), graph.size(level))
     columns = _score(model, pairs, level, select, keep, batch_size, progress)
     return Scores(level, graph.names(level), metric=pairs.metric.name, **columns)
 
@@ -85,7 +87,7 @@ def outgoing_magnitudes(
     def select(dense_BSR: np.ndarray) -> np.ndarray:
         return np.abs(_share_kv(graph, dense_BSR)).sum(-1, where=exists_SR)[:, 1:]
 
-    pairs = Pairs(task.examples, metrics.resolve(metric, task))
+    pairs = _pairs(model.config, task, metric)
     columns = _score(model, pairs, "edge", select, True, batch_size, progress)
     return Scores("node", graph.names("node"), metric=pairs.metric.name, **columns)
 
@@ -99,9 +101,31 @@ def check_fits(
     metric: str | metrics.MetricFunction | None,
     batch_size: int | None,
 ) -> None:
-    """Refuses, with no weights read, what `attribute` would refuse for lack of memory."""
-    pairs = Pairs(task.examples, metrics.resolve(metric, task))
-    planning.plan(config, dtype, pairs, level, batch_size)
+    """Refuses, with no weights read, a faulty metric or a batch too large for the memory."""
+    planning.plan(config, dtype, _pairs(config, task, metric), level, batch_size)
+
+
+def _pairs(config: Config, task: Task, metric: str | metrics.MetricFunction | None) -> Pairs:
+    if not isinstance(task, Task):
+        raise InputError(f"task is a {type(task).__name__}; make one with `load_task(model, ...)`.")
+    resolved = metrics.resolve(metric, task)
+    if resolved.function is not None:
+        _check_function(resolved.name, resolved.function, config.vocab_size)
+    return Pairs(task.examples, resolved)
+
+
+def _check_function(name: str, function: metrics.MetricFunction, vocab_size: int) -> None:
+    """Traces a user's metric alone, so that its faults are not reported from inside a kernel."""
+    token = jax.ShapeDtypeStruct((), np.int32)
+    arguments = jax.ShapeDtypeStruct((vocab_size,), np.float32), token, token
+    try:
+        jax.eval_shape(jax.grad(function), *arguments)
+    except Exception as error:  # The user's function can raise anything.
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"The metric {name} failed with {type(error).__name__}: {cause}\nIt must take (logits, "
+            "correct, incorrect), use only JAX operations, and return one number, a float."
+        ) from error
 
 
 def _score(

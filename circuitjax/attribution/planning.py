@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+import psutil
 from jax.typing import DTypeLike
 
 from circuitjax import devices
+from circuitjax.errors import InputError
 from circuitjax.models import cost
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import graph_of
@@ -32,6 +34,17 @@ def plan(
 
     # A token of padding goes through three passes.
     return pairs.plan(cost.compile_cost_in_tokens(config) / 3, size)
+
+
+def check_kept_scores(examples: int, names: int) -> None:
+    """Refuses scores that would outgrow the host's memory, which they fill only as batches end."""
+    needed, memory = 4 * examples * names, psutil.virtual_memory().total
+    if needed > 0.85 * memory:
+        raise InputError(
+            f"Keeping {names:,} scores for each of {examples:,} examples needs {needed / 1e9:.1f} "
+            f"GB, and the machine has {memory / 1e9:.1f} GB. Use fewer examples, or keep only "
+            "the means: leave out per_example."
+        )
 
 
 def attribution_flops(config: Config, examples: Sequence[Example], level: str) -> float:

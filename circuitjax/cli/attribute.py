@@ -6,7 +6,9 @@ circuitjax attribute --model=openai-community/gpt2 --task=ioi --level=edge --out
 import dataclasses
 import pkgutil
 import runpy
+import sys
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -79,7 +81,7 @@ def run(values: flags.FlagValues) -> None:
         "level": values.level,
         "method": values.method,
         "metric": values.metric if callable(metric) else metrics.resolve(metric, task).name,
-        "metric_code": folder.digest(_source_code(metric)) if callable(metric) else None,
+        "metric_code": folder.digest(_source_code(values.metric)) if callable(metric) else None,
         "per_example": values.per_example or values.level == "node",
         "shared_kv": values.shared_kv and values.level == "edge",
     }
@@ -88,7 +90,13 @@ def run(values: flags.FlagValues) -> None:
             print("This run is already finished.")
             _print_top(Scores.load(current.folder), values.top)
         else:
-            _attribute(values, current, source, task, metric, clock)
+            try:
+                _attribute(values, current, source, task, metric, clock)
+            except InputError:
+                # The remedy changes a setting, which a manifest with no results must not bar.
+                if not (current.folder / "scores.npz").exists():
+                    (current.folder / folder.MANIFEST).unlink()
+                raise
     print(f"\nThe scores and report.html are in {values.out}")
 
 
@@ -153,14 +161,11 @@ def _metric(flag: str | None) -> Any:
     return found
 
 
-def _source_code(function: Any) -> str:
-    """So that a run is not taken as finished after its metric was edited."""
-    import inspect
-
-    try:
-        return inspect.getsource(inspect.unwrap(function))
-    except (OSError, TypeError):
-        return ""
+def _source_code(flag: str) -> str:
+    """The metric's whole file, so that a run is not taken as finished after an edit to a helper."""
+    home = flag.rpartition(":")[0]
+    path = home if home.endswith(".py") else getattr(sys.modules.get(home), "__file__", None)
+    return Path(path).read_text(encoding="utf-8", errors="replace") if path else ""
 
 
 def _print_top(scores: "Scores", count: int) -> None:

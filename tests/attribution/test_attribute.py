@@ -1,6 +1,7 @@
 """Inputs that other tools got wrong, and the arguments of `attribute`."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -128,6 +129,17 @@ def test_a_batch_size_that_does_not_fit_names_one_that_does(llama, monkeypatch):
         circuitjax.attribute(llama, tiny.task(500), batch_size=500)
 
 
+def test_scores_too_many_to_keep_are_refused_before_the_first_batch(llama, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=1000))
+    with pytest.raises(circuitjax.InputError, match="for each of 5 examples needs"):
+        circuitjax.attribute(llama, TASK, level="edge", per_example=True)
+
+
+def test_a_tasks_name_is_not_a_task(llama):
+    with pytest.raises(circuitjax.InputError, match="load_task"):
+        circuitjax.attribute(llama, "ioi")
+
+
 def test_a_users_metric(llama):
     def doubled(logits, correct, incorrect):
         return 2 * (logits[correct] - logits[incorrect])
@@ -157,6 +169,8 @@ def test_values_that_are_not_finite_name_their_row(llama):
         ({"metric": "kl"}, "KL from the clean run is at its minimum"),
         ({"metric": "logits"}, "no metric 'logits'"),
         ({"metric": lambda logits, correct, incorrect: logits}, "one number"),
+        ({"metric": lambda logits, correct, incorrect: logits.argmax()}, "a float"),
+        ({"metric": lambda logits, correct, incorrect: np.asarray(logits)[0]}, "only JAX"),
         ({"level": "head"}, "node, edge, neuron"),
         ({"batch_size": 0}, "at least 1"),
     ],

@@ -78,11 +78,20 @@ def test_rows_of_unequal_length_are_refused_or_left_out_and_recorded(command, tm
     assert (manifest["num_examples"], list(manifest["left_out"])) == (2, ["4"])
 
 
-def test_a_metric_from_a_file(command, tmp_path):
-    (tmp_path / "mine.py").write_text("def top(logits, correct, incorrect):\n  return logits.max()")
-    main([*command, f"--metric={tmp_path}/mine.py:top", "--level=neuron", "--per_example"])
+def test_a_metric_from_a_file_is_refused_then_mended_then_edited(command, tmp_path):
+    path = tmp_path / "mine.py"
+    command += [f"--metric={path}:top", "--level=neuron", "--per_example"]
+    path.write_text("def top(logits):\n  return logits.max()")
+    with pytest.raises(SystemExit, match="takes 1 positional argument"):
+        main(command)
+    mended = "def top(logits, correct, incorrect):\n  return SCALE * logits.max()\nSCALE = "
+    path.write_text(mended + "1")
+    main(command)
     scores = circuitjax.Scores.load(tmp_path / "run")
     assert (scores.metric, scores.per_example.shape) == ("function top", (2, 56))
+    path.write_text(mended + "2")
+    with pytest.raises(SystemExit, match="metric_code was"):
+        main(command)
 
 
 @pytest.mark.parametrize(
