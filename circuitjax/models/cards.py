@@ -42,6 +42,9 @@ def read_card(path: str | Path) -> Card:
     try:
         fields = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
         checkpoints = tuple(Checkpoint(**each) for each in fields.pop("checkpoints", ()))
+        for key in ("model", "revision"):
+            if not isinstance(fields.get(key, ""), str):
+                raise ValueError(f"{key} must be text in quotes.")
         return Card(**fields, checkpoints=checkpoints)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read the model card {path}: {error}") from error

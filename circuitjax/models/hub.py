@@ -49,6 +49,8 @@ class _SlowOnlyBar(huggingface_hub.utils.tqdm):
 
 def fetch(model: str, revision: str | None) -> Files:
     """Downloads what is not cached. An unsupported model is refused before its weights come."""
+    if not model:  # An unset shell variable, which would otherwise mean the current folder.
+        raise InputError("The model's name is empty. Give a hub id, a folder or a .toml card.")
     local = Path(model).expanduser()
     if local.is_dir():
         if revision is not None:
@@ -101,6 +103,8 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
 def _read_config(folder: Path) -> Config:
     try:
         settings = json.loads((folder / "config.json").read_bytes())
+        if not isinstance(settings, dict):
+            raise ValueError("it is not a JSON object.")
     except (OSError, ValueError) as error:
         raise InputError(
             f"Cannot read {folder / 'config.json'}: {error}\n"

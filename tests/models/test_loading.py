@@ -83,6 +83,18 @@ def test_a_card_that_contradicts_its_model_is_refused(saved, tmp_path):
         find_model(tmp_path / "card.toml")
 
 
+def test_a_name_or_a_file_of_the_wrong_kind_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text("[]")
+    (tmp_path / "card.toml").write_text('model = "a/b"\nrevision = 1000')
+    for model, message in (
+        ("", "name is empty"),
+        (tmp_path, "not a JSON object"),
+        (tmp_path / "card.toml", "revision must be text"),
+    ):
+        with pytest.raises(circuitjax.InputError, match=message):
+            find_model(model)
+
+
 def test_changed_weights_change_the_fingerprint(saved, folder):
     assert find_model(folder).commit == find_model(saved).commit
     edit_weights(folder, lambda all_: {name: 2 * value for name, value in all_.items()})
@@ -110,6 +122,8 @@ def test_wrong_weights_are_named(folder, edit, message):
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type='yarn'"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"quantization_config": {"bits": 4}}, "unquantized"),
+        ({"num_attention_heads": None}, "n_heads = None"),
+        ({"head_dim": "4"}, "wrong kind"),
     ],
 )
 def test_unsupported_settings_are_named(folder, changes, message):

@@ -26,6 +26,13 @@ def read_config(settings: family.Settings) -> Config:
     if settings.get("quantization_config"):
         raise InputError("quantization_config is not supported. Use the unquantized checkpoint.")
     try:
-        return FAMILIES[name].config(settings)
+        config = FAMILIES[name].config(settings)
     except KeyError as error:
         raise InputError(f"The {name} config lacks the setting {error}.") from error
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"The {name} config has a setting of the wrong kind: {error}.") from error
+    for size in ("n_layers", "n_heads", "n_kv_heads", "d_model", "d_head", "d_mlp", "vocab_size"):
+        value = getattr(config, size)
+        if not isinstance(value, int) or value < 1:
+            raise InputError(f"The {name} config gives {size} = {value!r}, which is not a size.")
+    return config
