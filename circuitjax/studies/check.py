@@ -115,5 +115,9 @@ def _hugging_face(model: Model, tokens_T: np.ndarray) -> np.ndarray:
     reference = transformers.AutoModelForCausalLM.from_pretrained(
         model.folder, dtype=getattr(torch, model.dtype), attn_implementation="eager"
     )
+    # Its logits stay float32, as ours do: near 1,000, where Pythia's lie, bfloat16 steps by 4 or 8.
+    reference.get_output_embeddings().register_forward_hook(
+        lambda head, inputs, _: inputs[0].float() @ head.weight.float().T
+    )
     with torch.no_grad():
         return reference(torch.tensor(tokens_T[None])).logits[0].float().numpy()

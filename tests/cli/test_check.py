@@ -1,9 +1,12 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
+import circuitjax
 from circuitjax.cli.main import main
 from circuitjax.models import families
+from circuitjax.studies import check
 from tests import tiny
 
 
@@ -21,3 +24,9 @@ def test_a_wrong_port_fails(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="1 check"):
         main(["check", f"--model={tmp_path}"])
     assert "FAILED   The logits agree with Hugging Face" in capsys.readouterr().out
+
+
+def test_the_reference_logits_are_not_rounded_to_bfloat16(tmp_path):
+    model = circuitjax.load_model(tiny.save(tiny.hugging_face("gpt2"), tmp_path), dtype="bfloat16")
+    logits = check._hugging_face(model, np.arange(4))
+    assert (logits != logits.astype("bfloat16").astype("float32")).mean() > 0.9
