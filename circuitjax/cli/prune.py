@@ -28,7 +28,7 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     """Checks every text, searches what the folder lacks, and prints a line for each text."""
-    if (values.text is None) == (values.data is None):
+    if bool(values.text) == bool(values.data):
         raise InputError("Give either --text=TEXT or --data=FILE.")
 
     from circuitjax.memory import forward
@@ -40,7 +40,7 @@ def run(values: flags.FlagValues) -> None:
     source = options.find_model(values, dtype="float32")
     noun = f"{values.data}: row" if values.data else "Text"
     tokens = forward.read_texts(source, rows[: values.num_examples], values.bos, noun)
-    graphs = prune(source, tokens, out=values.out, **search_flags.arguments(values))
+    graphs = prune(source, tokens, bos=values.bos, out=values.out, **search_flags.arguments(values))
     _print(graphs)
     draw.ensure_report(values.out)
     print(f"The graphs and report.html are in {values.out}")
@@ -53,11 +53,14 @@ def _print(graphs: "Graphs") -> None:
 
     count = Edges(graphs.n_layers, graphs.n_heads).count
     columns = graphs.text.tolist(), graphs.predicted_text.tolist(), graphs.edges_kept
+    encoding = sys.stdout.encoding or "utf-8"  # On Windows, a pipe's lacks most characters.
     for text, token, kept in zip(*columns, strict=True):
         shown = text if len(text) <= 60 else f"...{text[-57:]}"
-        print(f"{shown!r} -> {token!r}: {kept:,} of {count:,} edges kept")
-    keeping = graphs.keeps_token
+        line = f"{shown!r} -> {token!r}: {kept:,} of {count:,} edges kept"
+        print(line.encode(encoding, "backslashreplace").decode(encoding))
+    keeping = graphs.keeps_token.sum()
+    percent = 100 * keeping // len(graphs)  # Rounded down, so that 100% means all.
     print(
-        f"\n{keeping.sum():,} of {len(graphs):,} graphs ({keeping.mean():.0%}) keep the model's "
+        f"\n{keeping:,} of {len(graphs):,} graphs ({percent}%) keep the model's "
         "token in the full masked forward pass."
     )

@@ -78,8 +78,9 @@ def masked_logits(
 def read_text(model: Model | Source, text: Text, bos: str = "auto") -> Tokens:
     """The checked token ids of a text. Ids are taken as they are, with no BOS added."""
     config = model.config
-    if not isinstance(text, str | Sequence | np.ndarray | jax.Array):
-        raise InputError(f"The text is {text!r}, and not a string or token ids.")
+    is_array = isinstance(text, np.ndarray | jax.Array) and text.ndim > 0
+    if not (is_array or isinstance(text, Sequence)) or isinstance(text, bytes | bytearray):
+        raise InputError(f"The text is {text!r:.60}, and not a string or token ids.")
     if len(text) == 0:
         raise InputError("The text is empty.")
     if isinstance(text, str):

@@ -81,12 +81,13 @@ class Graphs:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.npz` with an entry for each attribute."""
-        files.write_arrays(Path(path), **vars(self))
+        files.write_arrays(Path(path).expanduser(), **vars(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Graphs":
         """Reads a `graphs.npz`, given itself or its folder."""
-        path = Path(path) / GRAPHS if Path(path).is_dir() else Path(path)
+        path = Path(path).expanduser()
+        path = path / GRAPHS if path.is_dir() else path
         arrays = files.read_arrays(path)
         names = [field.name for field in dataclasses.fields(cls)]
         if lacking := [name for name in names if name not in arrays]:

@@ -37,6 +37,7 @@ class Batch:
         goal, finite_B = _goal(transformer, self._trace(), last_B, strategy.criterion)
         self._texts = loops.Texts(last_B, goal)
         self.predicted, self.finite = np.asarray(goal.tokens[:, 0]), np.asarray(finite_B)
+        self.loss_limit, self.top_logit = np.asarray(goal.loss), np.zeros(len(texts))
 
     def prune_receiver(self, receiver: int) -> tuple[int, int]:
         """The fast path: all edges into a receiver, while those into later layers are intact.
@@ -80,10 +81,11 @@ class Batch:
         )
 
     def verify(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each graph's slack and top token [B], under the full masked pass."""
+        """Each graph's slack and top token [B], under the full masked pass. Sets `top_logit`."""
         self._below = None
-        criterion = self.strategy.criterion
-        return jax.device_get(_outcome(self._transformer, self._trace(), self._texts, criterion))
+        outcome = _outcome(self._transformer, self._trace(), self._texts, self.strategy.criterion)
+        slack_B, top_B, self.top_logit = jax.device_get(outcome)
+        return slack_B, top_B
 
     @functools.cached_property
     def _middle(self) -> trials.Middle:
@@ -104,6 +106,7 @@ def _goal(
 @functools.partial(jax.jit, static_argnames="criterion")
 def _outcome(
     transformer: Transformer, state: forward.Trace, texts: loops.Texts, criterion: Criterion
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     logits_BV = loops.last_logits(transformer, state, texts.last)
-    return criterion.exact_slack(texts.goal, logits_BV[:, None])[:, 0], logits_BV.argmax(-1)
+    slack_B = criterion.exact_slack(texts.goal, logits_BV[:, None])[:, 0]
+    return slack_B, logits_BV.argmax(-1), logits_BV.max(-1)

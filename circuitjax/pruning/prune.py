@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +78,9 @@ def prune(
         repeat,
         seed,
     )
+    # A table or a mapping would give its column names as the texts.
+    if not isinstance(texts, Iterable) or isinstance(texts, Mapping) or hasattr(texts, "columns"):
+        raise InputError(f"texts is a {type(texts).__name__}; give a string or a list of texts.")
     numbered = enumerate([texts] if isinstance(texts, str) else texts, 1)
     tokens = forward.read_texts(model, numbered, bos)
     check_search(model, tokens, strategy, batch_size)
@@ -101,7 +104,12 @@ def prune(
         graphs.save(run.folder / GRAPHS)
         files.write_table(run.folder / "graphs.csv", graphs.to_frame())
         run.record(
-            conventions={"matmul_precision": "highest", "safe_slack": search.SAFE_SLACK},
+            conventions={
+                "bos": bos,
+                "matmul_precision": "highest",
+                "safe_slack": search.SAFE_SLACK,
+                "safe_share": search.SAFE_SHARE,
+            },
             model_commit=model.commit,
             num_examples=len(graphs),
             left_out={},

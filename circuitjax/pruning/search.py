@@ -17,8 +17,10 @@ from circuitjax.runs.checkpoints import Checkpoints
 from circuitjax.runs.progress import progress_bar
 from circuitjax.tokenizer import Tokens
 
-# Two float32 passes can disagree on a slack that is smaller than this.
+# Two float32 passes can disagree on a difference of logits by this much, or by this share of the
+# logits. Pythia-70M's are near 1,000, and its passes disagree by up to 7e-4.
 SAFE_SLACK = 1e-4
+SAFE_SHARE = 2e-6
 
 
 class Found(NamedTuple):
@@ -52,15 +54,21 @@ def search(
     """Searches each distinct text once. The same call with the same `folder` carries on."""
     distinct = list(dict.fromkeys(texts))
     lengths = [len(text) for text in distinct]
-    groups = plan.batches(transformer.config, lengths, batch_size)
+    groups = _same_as_before(plan.batches(transformer.config, lengths, batch_size), folder)
     vocabulary = rivals.prepare(transformer)
     parts = []
     with progress_bar(sum(lengths), "search", None, show=progress) as bar:
         for number, group in enumerate(groups):
             tokens, reached = sum(lengths[index] for index in group), bar.n
 
-            def report(share: float, tokens: int = tokens, reached: float = reached) -> None:
-                bar.update(reached + share * tokens - bar.n)
+            def report(
+                share: float, passes: int = 0, tokens: int = tokens, reached: float = reached
+            ) -> None:
+                # Nothing tells how many passes will follow, so the bar measures first passes.
+                label = f"search (pass {passes + 1} at {share:.0%})" if passes else "search"
+                bar.set_description(label, refresh=False)
+                bar.miniters = 0  # Redraws by the clock, even if the bar has not moved.
+                bar.update(reached + (1 if passes else share) * tokens - bar.n)
 
             result = folder and folder / f"{number}.npz"
             checkpoints = Checkpoints(folder and folder / str(number))
@@ -78,7 +86,20 @@ def search(
     return Found(*(np.concatenate(column)[rows] for column in zip(*parts, strict=True)))
 
 
-def _search_batch(batch: Batch, checkpoints: Checkpoints, report: Callable[[float], None]) -> Found:
+def _same_as_before(groups: list[list[int]], folder: Path | None) -> list[list[int]]:
+    """The batches that the folder's state is numbered by. Another device may plan other ones."""
+    if folder is None:
+        return groups
+    path = folder / "batches.npz"
+    if not path.exists():
+        files.write_arrays(path, texts=np.concatenate(groups), sizes=list(map(len, groups)))
+    saved = files.read_arrays(path)
+    return [group.tolist() for group in np.split(saved["texts"], saved["sizes"].cumsum()[:-1])]
+
+
+def _search_batch(
+    batch: Batch, checkpoints: Checkpoints, report: Callable[[float, int], None]
+) -> Found:
     if not batch.finite.all():
         tokens = batch.texts[batch.finite.argmin()]
         raise InputError(f"The model's logits are not finite on the token ids {list(tokens)}.")
@@ -97,7 +118,7 @@ def _search_batch(batch: Batch, checkpoints: Checkpoints, report: Callable[[floa
                 batch.prune_receiver(stretch_E2[0, 0])
             else:
                 batch.prune_listed(stretch_E2, place.active)
-            report(1.0 if place.passes else shares[place.step])
+            report(shares[place.step], place.passes)
             place.step += 1
             checkpoints.offer(_state(edges, batch.keep, place))
         slack_B, top_B = _make_safe(batch, place.start, candidates_E2)
@@ -114,12 +135,16 @@ def _make_safe(
 
     Returns each graph's slack and top token under the full masked pass.
     """
+    if batch.config.parallel:  # Heads send nothing through the MLP, so those edges cannot help.
+        candidates_E2 = candidates_E2[
+            (candidates_E2 % batch.edges.width <= batch.config.n_heads).all(1)
+        ]
     receivers_E, senders_E = candidates_E2.T
     restored = 0
     while True:
         slack_B, top_B = batch.verify()
         gone_BE = (start_BRS & ~batch.keep)[:, receivers_E, senders_E]
-        unsafe = np.flatnonzero(~(slack_B >= SAFE_SLACK) & gone_BE.any(1))
+        unsafe = np.flatnonzero(~(slack_B >= _safe_slack(batch)) & gone_BE.any(1))
         if not len(unsafe):
             return slack_B, top_B
         count = max(1, restored // 4)  # One at a time, unless a long run of them has no effect.
@@ -127,6 +152,14 @@ def _make_safe(
             last = np.flatnonzero(gone_BE[text])[-count:]
             batch.keep[text, receivers_E[last], senders_E[last]] = True
         restored += count
+
+
+def _safe_slack(batch: Batch) -> np.ndarray:
+    """The least slack [B] that rounding cannot have made, in the pass last verified."""
+    safe_B = np.maximum(SAFE_SLACK, SAFE_SHARE * np.abs(batch.top_logit))
+    if batch.strategy.criterion.kind == "top":
+        return safe_B
+    return safe_B * np.minimum(batch.loss_limit, 1)  # A small loss moves little with the logits.
 
 
 def _state(edges: Edges, keep_BRS: np.ndarray, place: _Place) -> dict[str, np.ndarray]:

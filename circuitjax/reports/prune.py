@@ -66,7 +66,7 @@ def _by_circuit(received_LR: np.ndarray, sent_LS: np.ndarray) -> Figure:
     for axes, kept, name in zip(panels, (received_LR, sent_LS), ("in", "out"), strict=True):
         image = axes.imshow(kept, cmap=style.SEQUENTIAL, vmin=0, extent=extent, aspect="auto")
         axes.locator_params(integer=True)
-        axes.set_xlabel("Circuit")
-        figure.colorbar(image, label=f"Edges {name}")
+        axes.set(xlabel="Circuit", title=f"Edges {name}")
+        figure.colorbar(image)
     panels[0].set_ylabel("Layer")
     return figure

@@ -16,7 +16,7 @@ _NO_DELIMITER = "\0"  # The reader refuses text that holds one.
 
 def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row below the header, with the line on which it starts."""
-    text = _plain_line_ends(text)
+    text = _without_closing_fence(_plain_line_ends(text))
     start, delimiter = _find_header(text, expected)
     titles = itertools.islice(io.StringIO(text, newline=""), start)
     text = _without_separator_spaces(text[sum(map(len, titles)) :], delimiter)
@@ -66,6 +66,12 @@ def _plain_line_ends(text: str) -> str:
     if not feeds:
         return text.replace("\r", "\n")
     return text.replace("\r\n", "\n") if returns == feeds == text.count("\r\n") else text
+
+
+def _without_closing_fence(text: str) -> str:
+    """A table copied from Markdown. The opening fence is skipped as a title."""
+    body, _, last = text.rstrip().rpartition("\n")
+    return f"{body}\n" if last.strip() == "```" and text.lstrip().startswith("```") else text
 
 
 def _find_header(text: str, expected: Collection[str]) -> tuple[int, str]:

@@ -74,8 +74,8 @@ def make_rows(records: Iterable[tuple[int, Any]], expected: Collection[str]) -> 
         keys = tuple(record)
         if keys not in columns:
             columns[keys] = delimited.column_names(keys, expected, number)
-        lone_text = len(keys) == 1 and isinstance(record[keys[0]], str)
-        if lone_text or not all(map(is_blank, record.values())):
+        # In a table of one column, a blank is a missing value and not an empty row.
+        if len(keys) == 1 or not all(map(is_blank, record.values())):
             rows.append(Row(number, dict(zip(columns[keys], record.values(), strict=True))))
     if not rows:
         raise InputError("there are no rows.")

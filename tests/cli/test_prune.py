@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import signal
 import subprocess
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 import circuitjax
+from circuitjax.cli import prune
 from circuitjax.cli.main import main
 from circuitjax.models.model import Source
 from circuitjax.pruning.batch import Batch
@@ -56,7 +59,8 @@ def test_a_run_and_its_files(model, command, tmp_path, capsys, monkeypatch):
         assert saved["deleted"].dtype == np.uint8 and saved["deleted"].shape == (3, 31)
         np.testing.assert_array_equal(saved["deleted"], graphs.deleted)
         assert saved["token_ids"][0, 3:].tolist() == [-1] * 3
-    assert json.loads((tmp_path / "run/run.json").read_text())["share_keeping_token"] == 1
+    manifest = json.loads((tmp_path / "run/run.json").read_text())
+    assert manifest["share_keeping_token"] == 1 and manifest["conventions"]["bos"] == "auto"
     assert "'=1,<b>" in (tmp_path / "run/graphs.csv").read_text()
     assert "=1,&lt;b&gt;" in (tmp_path / "run/report.html").read_text()
     assert not (tmp_path / "run/state").exists()
@@ -71,6 +75,8 @@ def test_a_run_and_its_files(model, command, tmp_path, capsys, monkeypatch):
 def test_a_killed_search_carries_on_to_the_same_graphs(model, command, tmp_path, monkeypatch):
     killed = subprocess.run([sys.executable, "-c", KILLED, *command], capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
+    lines = filter(None, killed.stderr.splitlines())
+    assert all(line.startswith((b"Trying", b"search")) for line in lines), killed.stderr
     whole, receivers, step = expected(model), [], Batch.prune_receiver
     monkeypatch.setattr(
         Batch, "prune_receiver", lambda batch, r: (receivers.append(r), step(batch, r))
@@ -109,6 +115,7 @@ def test_an_interrupt_in_a_later_pass_and_a_damaged_state(model, command, tmp_pa
         ("id,text\n1,Red\n2,\n", "row 3: The text is empty"),
         ('text\nRed\n""\nfox\n', "row 3: The text is empty"),
         ('{"text": "Red"}\n{"text": ""}\n', "row 2: The text is empty"),
+        ('{"text": "Red"}\n{"text": null}\n', "row 2: The text is empty"),
         (f"text\nRed\n{'x' * 300}\n", "row 3: The text has 300 tokens"),
         ("prompt\nRed\n", "text"),
     ],
@@ -118,3 +125,25 @@ def test_a_bad_row_is_refused_before_any_work(command, tmp_path, content, cause)
     with pytest.raises(SystemExit, match=cause):
         main(command)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_empty_data_flag_is_a_mistake(model, tmp_path):
+    with pytest.raises(SystemExit, match="Give either"):
+        main(["prune", f"--model={model}", "--data=", f"--out={tmp_path}/run"])
+
+
+def test_the_summary_fits_any_terminal_and_never_rounds_up_to_all(tmp_path, monkeypatch):
+    zeros, texts = np.zeros((250, 2), np.uint8), np.full(250, "蓝")
+    keeps_token = np.arange(250) > 0
+    graphs = circuitjax.Graphs(
+        zeros, zeros, texts, zeros, texts, keeps_token, zeros, 2, 1, "live", 1
+    )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    graphs.save("~/graphs.npz")
+    assert (tmp_path / "graphs.npz").exists()
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+        prune._print(circuitjax.Graphs.load("~"))
+    terminal.seek(0)
+    printed = terminal.read()
+    assert r"'\u84dd': 9 of 9 edges" in printed and "249 of 250 graphs (99%)" in printed

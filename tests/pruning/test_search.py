@@ -1,8 +1,14 @@
 """The compiled search against the plain one, on tiny models."""
 
+import functools
+import re
+import types
+
 import jax
 import numpy as np
+import pandas as pd
 import pytest
+import tqdm
 
 import circuitjax
 from circuitjax import devices
@@ -81,6 +87,51 @@ def test_a_graph_that_ends_on_a_near_tie_takes_back_its_last_deletions(monkeypat
     assert len(after) < len(before) and (before[: len(after)] == after).all()
 
 
+def test_larger_logits_need_a_larger_slack(monkeypatch):
+    model = tiny.model("gpt2", layers=4)
+    first = circuitjax.prune(model, TEXTS, progress=False)
+
+    def shares(graphs):
+        pairs = zip(TEXTS, graphs.mask(), strict=True)
+        return graphs.slack / np.abs([circuitjax.masked_logits(model, *p).max() for p in pairs])
+
+    monkeypatch.setattr(search, "SAFE_SHARE", float(shares(first).min()) * 1.01)
+    assert (shares(circuitjax.prune(model, TEXTS, progress=False)) >= search.SAFE_SHARE).all()
+
+
+def test_a_tiny_loss_bound_asks_for_a_slack_that_is_possible():
+    batch = types.SimpleNamespace(
+        strategy=plan.Strategy(criterion=Criterion("loss_ratio")),
+        top_logit=np.array([10.0, 10.0, -1000.0]),
+        loss_limit=np.array([1e-5, 3.0, 3.0]),
+    )
+    np.testing.assert_allclose(search._safe_slack(batch), [1e-9, 1e-4, 2e-3])
+
+
+def test_a_parallel_block_never_takes_back_an_edge_that_carries_nothing(monkeypatch):
+    monkeypatch.setattr(search, "SAFE_SLACK", np.inf)
+    keep = circuitjax.prune(tiny.model("gpt_neox", layers=4), TEXTS, progress=False).mask(0)
+    real = np.arange(36) % 9 < 5
+    np.testing.assert_array_equal(keep, Edges(4, 4).valid() & real & real[:, None])
+
+
+def test_a_search_resumed_on_another_device_keeps_its_batches(tmp_path, monkeypatch):
+    net, texts = tiny.model("gpt2", layers=4).transformer, [*TEXTS, (1, 2, 3), (4, 5, 6)]
+    monkeypatch.setattr(plan, "batches", lambda *_: [[0, 1], [2, 3]])
+    whole = search.search(net, texts, plan.Strategy(), folder=tmp_path)
+    (tmp_path / "1.npz").unlink()
+    monkeypatch.setattr(plan, "batches", lambda *_: [[0], [1, 2], [3]])
+    resumed = search.search(net, texts, plan.Strategy(), folder=tmp_path)
+    np.testing.assert_array_equal(resumed.deleted, whole.deleted)
+
+
+def test_later_passes_show_their_progress(monkeypatch, capsys):
+    eager = functools.partial(tqdm.tqdm, mininterval=0)
+    monkeypatch.setattr(search, "progress_bar", lambda total, *_, **__: eager(total=total))
+    circuitjax.prune(tiny.model("gpt2", layers=4), TEXTS, repeat=True, progress=False)
+    assert re.search(r"search \(pass 2 at \d\d%\): 100%", capsys.readouterr().err)
+
+
 @pytest.mark.parametrize("criterion", [Criterion(), Criterion("loss_increase")], ids=str)
 def test_the_bounds_enclose_the_true_slack(criterion):
     net = tiny.model("gemma2").transformer
@@ -134,6 +185,9 @@ def test_decisions_are_those_of_the_published_graph(gpt2, reference_data):
     [
         (["a", ""], {}, "Text 2: The text is empty"),
         ([], {}, "no texts"),
+        ([b"ab"], {}, "not a string or token ids"),
+        ({"text": ["a"]}, {}, "texts is a dict"),
+        (pd.DataFrame({"text": ["a"]}), {}, "texts is a DataFrame"),
         ("a", {"order": "widest"}, "breadth1"),
         ("a", {"top_n": 260}, "vocabulary"),
         ("a", {"criterion": "loss_ratio", "top_n": 2}, "top_n needs"),

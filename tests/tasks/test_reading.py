@@ -37,6 +37,7 @@ FORMS = {
     "cr": CSV.replace("\n", "\r"),
     "header case": CSV.replace("clean,correct", "CLEAN ,Correct"),
     "title": '[draft] "Clean; pairs\nClean\n\n' + CSV,
+    "fenced": f"```csv\n{CSV}```\n",
     "empty rows": CSV.replace("correct\n", "correct\n\n,\n") + " ,\n\n",
     "index and extras": FRAME.assign(note="x").to_csv(),
     "repeated header": FRAME[:1].to_csv() + FRAME[1:].to_csv(),
