@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from circuitjax.reports import charts, reuse_findings
 from circuitjax.reports.page import Section, write_page
-from circuitjax.reports.reuse_labels import FLAG_NOTE, K, labelled
+from circuitjax.reports.reuse_labels import FLAG_NOTE, UNABLE_NOTE, K, labelled
 from circuitjax.runs.folder import read_manifest
 from circuitjax.studies.reuse.results import read_tables
 
@@ -115,14 +115,15 @@ def _specificity(at_p: reuse_findings.Tables, top_k: float, threshold: float) ->
         )
         figure = charts.bars(frame, "marked", "value", "set", "K", row="circuits", label="drop")
         yield _section("specificity", where, at_p, figure)
+        frame = labelled(at_p["cross_task"])
         figure = charts.matrices(
-            labelled(at_p["cross_task"]),
+            charts.blank(frame, "drop", frame["empty"]),
             *("marked", "ablated_task", "drop", "K"),
             row="circuits",
             label="drop (points)",
             signed=True,
         )
-        yield _section("cross_task", where, at_p, figure)
+        yield _section("cross_task", f"At P = {threshold:g}%. {UNABLE_NOTE}", at_p, figure)
     if "selective" in at_p:
         frame = labelled(at_p["selective"])
         frame = frame[frame["circuits"] == "plain"].assign(group=frame["group"].map(_GROUPS))
@@ -167,7 +168,8 @@ _TEXTS = {
         "Necessity (Figure 2, bottom)",
         "The accuracy without a random set of as many heads and MLPs, less the accuracy without "
         "the shared set, over the intact accuracy. Nothing is drawn where that accuracy is zero "
-        "or the set is empty. control_reused counts the set's members that a control had to take.",
+        "or the set is empty. control_reused counts the set's members that a control had to take. "
+        + UNABLE_NOTE,
     ),
     "sufficiency": (
         "Sufficiency (Figure 1)",
@@ -190,16 +192,19 @@ _TEXTS = {
     ),
     "cross_task": (
         "Every set on every task",
-        "The drop in the accuracy of a row's task without the shared set of a column's.",
+        "The drop in the accuracy of a row's task without the shared set of a column's, blank "
+        "where that set is empty.",
     ),
     "selective": (
         "Selective ablation (Figures 5b, 8 and 9)",
-        "The drop from removing each part of two tasks' shared sets, as the mean over partners.",
+        "The drop from removing each part of two tasks' shared sets, as the mean over partners. "
+        "others_cannot_do counts the other tasks that the model cannot do: they dilute that mean.",
     ),
     "variants": (
         "Are neuron or contrastive circuits more specific?",
-        "gap is the own-minus-other drop, as the mean over the tasks that the model can do, and "
-        "gain is how far it exceeds the plain circuits'. The verdict rests on gain, not overlap.",
+        "gap is the own-minus-other drop, as the mean over the tasks that the model can do and "
+        "that have sets to compare, and gain is how far it exceeds the plain circuits'. The "
+        "verdict rests on gain, not overlap.",
     ),
     "composition": (
         "MLPs and heads (Tables 1 and 8 to 13)",

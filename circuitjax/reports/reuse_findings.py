@@ -42,18 +42,15 @@ def findings(tables: Tables) -> list[str]:
             "Removing the shared set hurts more than removing a matched random set",
             "It hurts less than a random set",
         )
-        said.append(_verdicts("Necessity", plain["necessity"], "necessity", "{:.2f}", outcomes))
+        verdicts = _verdicts("Necessity", plain["necessity"], "necessity", "{:.2f}", outcomes)
+        said.append(verdicts + _reused(_informative(plain["necessity"])))
     if "sufficiency" in plain and len(kept := _informative(plain["sufficiency"])):
         shares = _each(kept, "sufficiency", "{:.0%}")
         said.append(f"Sufficiency: the shared set alone keeps this much of the accuracy: {shares}.")
     if "overlap" in plain:
         said.append(_overlap(plain["overlap"]))
     if "specificity" in plain:
-        outcomes = (
-            "A task's own shared set costs it more accuracy than the other tasks' sets",
-            "Its own set costs it less",
-        )
-        said.append(_verdicts("Specificity", plain["specificity"], "gap", "{:+.2f}", outcomes))
+        said.append(_specificity(plain["specificity"]))
     if "variants" in here:
         said += [_variant(row) for row in here["variants"].to_dict("records")]
     return said
@@ -108,6 +105,29 @@ def _verdicts(
     return " ".join([f"{topic}.", *sentences])
 
 
+def _reused(rows: pd.DataFrame) -> str:
+    counts = ", ".join(
+        f"{row['task']} {row['control_reused']} of {row['shared_size']}"
+        for row in rows[rows["control_reused"] > 0].to_dict("records")
+    )
+    lead = " For want of others, the random sets hold members of the shared set"
+    return f"{lead}, which pulls necessity towards 0: {counts}." if counts else ""
+
+
+def _specificity(table: pd.DataFrame) -> str:
+    """An empty set costs nothing, so any set looks specific beside it."""
+    if (~table["empty"]).any() and not (~table["empty"] & (table["other_size"] > 0)).any():
+        return "Specificity: undecided, as no two tasks both have a shared set."
+    outcomes = (
+        "A task's own shared set costs it more accuracy than the other tasks' sets",
+        "Its own set costs it less",
+    )
+    verdicts = _verdicts("Specificity", table, "gap", "{:+.2f}", outcomes)
+    if empty := _informative(table)["others_empty"].to_numpy().max(initial=0):
+        return f"{verdicts} Other tasks' sets that are empty, and so count as no drop: {empty}."
+    return verdicts
+
+
 def _overlap(table: pd.DataFrame) -> str:
     pairs = table[~table["empty"] & (table["task"] < table["other"])]
     if pairs.empty:
@@ -132,9 +152,16 @@ def _variant(row: Mapping[str, Any]) -> str:
             f"Whether {kind} circuits are more specific than plain ones is not known without "
             f"cross-task ablation on a task that the model can do. {overlap}"
         )
+    if verdict == "empty sets":
+        return (
+            f"Whether {kind} circuits are more specific than plain ones is not known, as too "
+            f"many shared sets are empty. {overlap}"
+        )
     lead = f"{kind.capitalize()} circuits are {verdict} than plain ones"
     if verdict == "undecided":
         lead = f"Whether {kind} circuits are more specific than plain ones is undecided"
+        if row["gap_low"] <= 0 and row["plain_gap_low"] <= 0:
+            lead += ", as neither kind is shown to be specific"
     return (
         f"{lead}: the own-minus-other drop is {row['gap']:+.2f} against {row['plain_gap']:+.2f}, "
         f"a change of {_number(row, 'gain', '{:+.2f}')}. {overlap}"

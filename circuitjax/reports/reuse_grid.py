@@ -37,12 +37,11 @@ def write_grid_page(
         own = {name: table for name, table in own.items() if len(table)}
         findings += [f"{label}. {finding}" for finding in reuse_findings.findings(own)]
         warnings += [f"{label}. {caution}" for caution in reuse_findings.cautions(own)]
-    if tidy:
-        plain = {
-            name: labelled(table[table["circuits"] == "plain"] if "circuits" in table else table)
-            for name, table in tidy.items()
-        }
-        sections += figures(plain, *reuse_findings.focus(tidy))
+    plain = {
+        name: labelled(table[table["circuits"] == "plain"] if "circuits" in table else table)
+        for name, table in tidy.items()
+    }
+    sections += figures(plain, *reuse_findings.focus(tidy))
     sections += [Section(TITLES[name], table=tables[name]) for name in TITLES if name in tables]
     text = f"`circuitjax report FOLDER` draws the full report of one {column}."
     runs = pd.DataFrame(list(manifest["cells"].items()), columns=[column, "folder"])

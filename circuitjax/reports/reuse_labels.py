@@ -3,10 +3,8 @@
 import pandas as pd
 
 K = "K (%)"
-FLAG_NOTE = (
-    "\N{DAGGER} marks a task that the model cannot do, and \N{EMPTY SET} an empty set. "
-    "Vertical lines are 95% intervals."
-)
+UNABLE_NOTE = "\N{DAGGER} marks a task that the model cannot do."
+FLAG_NOTE = f"{UNABLE_NOTE} \N{EMPTY SET} marks an empty set. Vertical lines are 95% intervals."
 
 
 def labelled(table: pd.DataFrame) -> pd.DataFrame:

@@ -34,6 +34,7 @@ def test_a_run_then_the_same_again_then_another_analysis(home, tmp_path, monkeyp
 
     manifest = json.loads((tmp_path / "run.json").read_text())
     assert manifest["finished"] and manifest["num_examples"] == {"007": 8, "=$x$ _b_": 8}
+    assert manifest["metric"]["007"] == "logit_diff"
     assert set(manifest["timing"]) == {"load_s", "compile_s", "compute_s"}
     table = pd.read_csv(tmp_path / "reuse.csv", dtype={"task": str})
     assert table["task"].tolist() == ["007", "007", "'=$x$ _b_", "'=$x$ _b_"]

@@ -45,6 +45,11 @@ def test_models_are_merged_and_a_missing_one_does_not_stop_the_rest(tmp_path, mo
             assert cell == pytest.approx(100 * row.other_drop)
     assert table_3["reuse first"].nunique() > 1
 
+    before = Path("out/table_3.csv").read_bytes()
+    with pytest.raises(SystemExit, match="No model could be run"):
+        run("./absent")
+    assert Path("out/table_3.csv").read_bytes() == before and Path("out/report.html").exists()
+
     monkeypatch.setattr(Source, "load", None)
     monkeypatch.setattr("circuitjax.reports.draw.write_report", lambda folder: None)
     run("./two")

@@ -12,16 +12,26 @@ from tests.studies import planted
 SETTINGS = ReuseSettings(top_k=[20], thresholds=[100], num_controls=2)
 
 
-def run(monkeypatch, out=None, **changes):
-    planted.install(monkeypatch)
+def run(monkeypatch, out=None, scattered=(), **changes):
+    planted.install(monkeypatch, scattered)
     settings = dataclasses.replace(SETTINGS, **changes)
     return study_reuse(tiny.model("llama"), planted.tasks(), settings, out=out, progress=False)
+
+
+def sections(monkeypatch, folder):
+    drawn = {}
+    monkeypatch.setattr(
+        reuse, "write_page", lambda _, __, parts, **___: drawn.update({s.name: s for s in parts})
+    )
+    reuse.write(folder)
+    return drawn
 
 
 def test_findings_follow_the_evidence(monkeypatch):
     tables = run(monkeypatch, level="neuron")
     _, necessity, sufficiency, overlap, specificity, variant = reuse_findings.findings(tables)
     assert necessity.startswith("Necessity. Undecided for sums 0.00 (-0.10 to 0.10), names")
+    assert necessity.endswith("pulls necessity towards 0: sums 2 of 2, names 2 of 2.")
     assert specificity.startswith("Specificity. Undecided for sums")
     assert "hard" not in necessity + sufficiency + specificity
     assert "Jaccard index is 1.00" in overlap and "or 1.00 with their head and MLP" in overlap
@@ -45,15 +55,24 @@ def test_a_claim_needs_both_the_interval_and_the_test(monkeypatch, low, high, p_
     assert words in reuse_findings.findings(tables)[1]
 
 
+def test_no_set_is_called_specific_beside_empty_ones(monkeypatch, tmp_path):
+    tables = run(monkeypatch, tmp_path, ["names", "hard"], level="neuron", parts=["cross_task"])
+    assert tables["specificity"]["gap"][0] == pytest.approx(0.9)
+    _, specificity, variant = reuse_findings.findings(tables)
+    assert specificity == "Specificity: undecided, as no two tasks both have a shared set."
+    assert "too many shared sets are empty" in variant
+    drops = sections(monkeypatch, tmp_path)["cross_task"].figure.axes[0].images[0].get_array()
+    assert drops.mask.tolist() == [[False, True, True]] * 3
+
+
+def test_a_finding_counts_the_empty_sets_among_the_others(monkeypatch):
+    tables = run(monkeypatch, scattered=["hard"], parts=["cross_task"])
+    assert reuse_findings.findings(tables)[1].endswith("empty, and so count as no drop: 1.")
+
+
 def test_the_figures_show_the_tables(monkeypatch, tmp_path):
     tables = run(monkeypatch, tmp_path, top_k=[30])
-    drawn = {}
-    monkeypatch.setattr(
-        reuse,
-        "write_page",
-        lambda _, __, sections, **___: drawn.update({s.name: s for s in sections}),
-    )
-    reuse.write(tmp_path)
+    drawn = sections(monkeypatch, tmp_path)
     panel = drawn["specificity"].figure.axes[0]
     heights = [[bar.get_height() for bar in bars] for bars in panel.containers]
     np.testing.assert_allclose(heights, tables["specificity"][["own_drop", "other_drop"]].T)

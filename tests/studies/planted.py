@@ -23,15 +23,20 @@ def tasks(names=tuple(OWN)):
     return [dataclasses.replace(task, name=name) for name in names]
 
 
-def install(monkeypatch):
-    """Replaces the kernels, and returns the list to which each evaluated (task, mask) is added."""
+def install(monkeypatch, scattered=()):
+    """Replaces the kernels, and returns the list to which each evaluated (task, mask) is added.
+
+    The `scattered` tasks' scores are noise, so their shared sets are empty.
+    """
     evaluated = []
 
     def attribute(model, task, *, level, **_):
         names = graph_of(model.config).names(level)
         own = OWN[task.name]
         scores = np.random.default_rng(own).uniform(0, 0.1, (len(task.examples), len(names)))
-        if level == "node":
+        if task.name in scattered:
+            pass
+        elif level == "node":
             scores[:, [4, 9, own]] = -5, 4, -1
         else:
             scores[:, _own_neurons(own)] = -1

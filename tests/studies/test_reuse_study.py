@@ -9,7 +9,7 @@ from circuitjax.attribution.attribute import attribute
 from circuitjax.circuit import Scores
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.patching.sweep import ablate
-from circuitjax.studies.reuse import data, plan, sets, worker
+from circuitjax.studies.reuse import data, plan, sets, variants, worker
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.study import study_reuse
 from tests import tiny
@@ -99,6 +99,7 @@ def test_planted_structure_is_found(model, evaluated):
     )
     assert drops.loc["task_only", "others_drop"] == 0
     assert drops.loc["other_only", "others_drop"] == pytest.approx(0.9 / 4)
+    assert (drops["others_cannot_do"] == 1).all()
 
 
 def test_variants_are_judged_against_the_plain_circuits(model, evaluated):
@@ -109,6 +110,21 @@ def test_variants_are_judged_against_the_plain_circuits(model, evaluated):
     assert neuron["gain"] == pytest.approx(0.9) and neuron["jaccard"] == 0
     contrastive = one(tables["variants"], "circuits == 'contrastive' and top_k == 10")
     assert (contrastive["verdict"], contrastive["jaccard"]) == ("not ablated", 0)
+
+
+@pytest.mark.parametrize(
+    ("gap", "plain_gap", "verdict"),
+    [
+        (0.5, 0, "more specific"),
+        (0, 0.5, "less specific"),
+        (0, -0.5, "undecided"),
+        (-0.5, 0, "undecided"),
+    ],
+)
+def test_the_more_specific_kind_must_be_specific(gap, plain_gap, verdict):
+    gain = gap - plain_gap
+    row = {"gap_low": gap - 0.1, "plain_gap_low": plain_gap - 0.1, "p_value": 0.001}
+    assert variants.verdict(row | {"gain_low": gain - 0.1, "gain_high": gain + 0.1}) == verdict
 
 
 def test_empty_sets_are_flagged_and_cost_nothing(model, evaluated, monkeypatch):

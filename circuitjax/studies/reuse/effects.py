@@ -215,6 +215,7 @@ def _selective(evidence: Evidence) -> Iterator[Row]:
         rest = [task for task in drops if task != where.task]
         for name, tasks in {"target": [where.task], "others": rest}.items():
             row |= _mean_drop(evidence, name, {task: drops[task] for task in tasks}, exact=not size)
+        row["others_cannot_do"] = sum(not evidence.can_do[task] for task in rest)
         yield row | {"empty": not size, "can_do": evidence.can_do[where.task]}
 
 

@@ -101,6 +101,9 @@ def run_grid(
     """Runs the cells that are not finished, one model in memory at a time, and merges them.
 
     A cell that fails does not stop the rest. Returns why each such cell is missing.
+
+    Raises:
+      InputError: Every cell failed. Earlier tables are left as they were.
     """
     _check(cells, experiment)
     with open_run(Path(out), experiment.command, {}) as run:
@@ -115,13 +118,15 @@ def run_grid(
                 missing[cell.label] = str(error) or repr(error)
                 print(f"{cell.label} failed: {missing[cell.label]}", file=sys.stderr)
             gc.collect()  # The weights must go before the next ones come, cycles or not.
+        if not done:  # Most likely a mistake in the flags, which must not cost the earlier tables.
+            raise InputError(f"No {experiment.column} could be run, so no tables were written.")
         manifests = {cell.label: read_manifest(run.folder / cell.folder) for cell in done}
         state = digest([list(manifests.items()), missing])
         if run.manifest.get("state") != state or results.finished_tables(run) is None:
             tables = _merge(experiment.column, done, run.folder)
             results.write_tables(
                 run,
-                tables | (experiment.paper_tables(tables) if tables else {}),
+                tables | experiment.paper_tables(tables),
                 state=state,
                 cells={cell.label: cell.folder for cell in done},
                 missing=missing,
@@ -151,7 +156,7 @@ def _merge(column: str, cells: Sequence[Cell], folder: Path) -> Tables:
 def _summary(manifests: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """The cells' common analysis, and what differs between them."""
     analyses = [manifest["analysis"] for manifest in manifests.values()]
-    return {"analysis": analyses[0] if analyses else {}} | {
+    return {"analysis": analyses[0]} | {
         key: {label: manifest[key] for label, manifest in manifests.items()}
         for key in ("model_commit", "num_examples", "num_eval", "timing")
     }

@@ -95,6 +95,7 @@ def study_reuse(
             return tables
         tables = compute(run.folder)
         facts = _facts(run, source, loaded, clock) | {"batch_size": settings.batch_size}
+        facts["metric"] = {name: settings.metric or task.metric for name, task in loaded.items()}
         results.write_tables(run, tables, analysis=analysis, **facts)
         return tables
 

@@ -17,7 +17,8 @@ def variant_table(kinds: Sequence[Circuits], evidence: Evidence) -> pd.DataFrame
     """Each variant beside the plain circuits, which come first in `kinds`.
 
     Less overlap is not enough: contrastive circuits have it by construction. The verdict rests on
-    the own-minus-other drop, as the mean over the tasks that the model can do.
+    the own-minus-other drop, as the mean over the tasks that the model can do. An empty set costs
+    nothing, so a task counts only if, in both kinds, it and some other task have a shared set.
     """
     plain, *variants = kinds
     settings, rows = evidence.settings, []
@@ -48,7 +49,19 @@ def _mean_jaccard(shared: dict[str, np.ndarray]) -> float:
     return pd.Series(overlaps).mean()  # Skips pairs of empty sets.
 
 
+def _has_sets(evidence: Evidence, own: Group) -> bool:
+    others = (evidence.plan[own._replace(task=task)].size for task in evidence.others(own.task))
+    return evidence.plan[own].size > 0 and any(others)
+
+
 def _compare(evidence: Evidence, groups: Sequence[Group]) -> Row:
+    groups = [
+        group
+        for group in groups
+        if _has_sets(evidence, group) and _has_sets(evidence, group._replace(circuits="plain"))
+    ]
+    if not groups:
+        return {"verdict": "empty sets"}
     gaps = {group.task: evidence.gap(group) for group in groups}
     plain = {group.task: evidence.gap(group._replace(circuits="plain")) for group in groups}
     gains = {task: gaps[task] - plain[task] for task in gaps}
@@ -59,6 +72,13 @@ def _compare(evidence: Evidence, groups: Sequence[Group]) -> Row:
         row |= estimate(name, mean, samples_B, inference.unseen_share(sum(map(len, gaps.values()))))
     weighted = np.concatenate([gain_E / len(gain_E) for gain_E in gains.values()])
     row["p_value"] = inference.paired_p_value(weighted, evidence.settings.seed)
-    decided = row["p_value"] < 0.05 and (row["gain_low"] > 0 or row["gain_high"] < 0)
-    verdict = "more specific" if row["gain"] > 0 else "less specific"
-    return row | {"verdict": verdict if decided else "undecided"}
+    return row | {"verdict": verdict(row)}
+
+
+def verdict(row: Row) -> str:
+    """The kind that wins must be specific itself: a gap of zero beats a negative one in vain."""
+    if row["p_value"] < 0.05 and row["gain_low"] > 0 and row["gap_low"] > 0:
+        return "more specific"
+    if row["p_value"] < 0.05 and row["gain_high"] < 0 and row["plain_gap_low"] > 0:
+        return "less specific"
+    return "undecided"
