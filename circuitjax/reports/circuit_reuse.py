@@ -35,7 +35,10 @@ def _figures(tables: Tables, top_k: float, threshold: float) -> Iterator[Section
         frame = charts.stack(frame, "set", own_drop="own", other_drop="others'")
         frame = charts.blank(frame, "value", frame["empty"] | ~frame["can_do"])
         figure = charts.bars(frame, "task", "value", "set", "model", label="drop")
-        text = f"At K = {top_k:g}% and P = {threshold:g}%. {_ONLY_INFORMATIVE}"
+        text = (
+            f"At K = {top_k:g}% and P = {threshold:g}%. A task is left out if the model cannot do "
+            "it or its own set is empty. Another task's empty set counts as no drop."
+        )
         title = "A task's own set against the others' (Figure 4)"
         yield Section(title, text, None, figure, "specificity")
     if "overlap" in at_p:

@@ -29,7 +29,7 @@ def write_grid_page(
     """
     manifest, tables = read_manifest(folder), read_tables(folder)
     warnings = [f"{label} is missing: {why}" for label, why in manifest["missing"].items()]
-    findings, sections = [], []
+    findings = []
     tidy = {name: table for name, table in tables.items() if name not in TITLES}
     labels = list(manifest["cells"])
     for label in labels[-1:] if last_only else labels:
@@ -41,7 +41,7 @@ def write_grid_page(
         name: labelled(table[table["circuits"] == "plain"] if "circuits" in table else table)
         for name, table in tidy.items()
     }
-    sections += figures(plain, *reuse_findings.focus(tidy))
+    sections = list(figures(plain, *reuse_findings.focus(tidy)))
     sections += [Section(TITLES[name], table=tables[name]) for name in TITLES if name in tables]
     text = f"`circuitjax report FOLDER` draws the full report of one {column}."
     runs = pd.DataFrame(list(manifest["cells"].items()), columns=[column, "folder"])

@@ -9,7 +9,7 @@ FLAG_NOTE = f"{UNABLE_NOTE} \N{EMPTY SET} marks an empty set. Vertical lines are
 
 def labelled(table: pd.DataFrame) -> pd.DataFrame:
     """Adds the columns `K (%)`, `K`, `P`, and `marked`: the task, flagged if it cannot be done."""
-    labels = {}
+    labels: dict[str, pd.Series] = {}
     if "top_k" in table:
         labels |= {K: table["top_k"], "K": table["top_k"].map("K = {:g}%".format)}
     if "threshold" in table:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from circuitjax.reports import charts, reuse, reuse_findings
+from circuitjax.studies.reuse import paper
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.study import study_reuse
 from tests import tiny
@@ -68,6 +69,9 @@ def test_no_set_is_called_specific_beside_empty_ones(monkeypatch, tmp_path):
 def test_a_finding_counts_the_empty_sets_among_the_others(monkeypatch):
     tables = run(monkeypatch, scattered=["hard"], parts=["cross_task"])
     assert reuse_findings.findings(tables)[1].endswith("empty, and so count as no drop: 1.")
+    merged = {name: table.assign(model="tiny") for name, table in tables.items()}
+    [row] = paper.model_tables(merged)["table_5"].to_dict("records")
+    assert (row["empty"], row["others_empty"]) == ("hard", "sums, names")
 
 
 def test_the_figures_show_the_tables(monkeypatch, tmp_path):

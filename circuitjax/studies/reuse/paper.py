@@ -19,6 +19,13 @@ TITLES = {
     "tables_19_to_23": "Tables 19 to 23: necessity at each checkpoint",
 }
 
+# A wide table's column, which lists the tasks for which a tidy table's column has this truth value.
+_FLAGS = (
+    ("empty", "empty", True),
+    ("others_empty", "others_empty", True),
+    ("cannot_do", "can_do", False),
+)
+
 
 def model_tables(merged: Mapping[str, pd.DataFrame]) -> Tables:
     """Tables 1 and 3 to 13, as far as the chosen parts allow."""
@@ -70,7 +77,7 @@ def _plain(merged: Mapping[str, pd.DataFrame]) -> Tables:
 def _wide(
     table: pd.DataFrame, rows: Sequence[str], values: Sequence[str], scale: float = 1
 ) -> pd.DataFrame:
-    """Means by row and task, in the order in which they come, with a last column of flags."""
+    """Means by row and task, in the order in which they come, with last columns of flags."""
     rows, values = list(rows), list(values)
     means = scale * table.groupby([*rows, "task"], sort=False)[values].mean()
     index = table[rows].drop_duplicates()
@@ -79,8 +86,10 @@ def _wide(
         # A prefix keeps a user's task name from being read as a formula, or as another column.
         names = {value: f"{value} {task}" for value in values}
         wide = wide.join(of_task.droplevel("task").rename(columns=names), on=rows)
-    for name, column, value in (("empty", "empty", True), ("cannot_do", "can_do", False)):
+    for name, column, value in _FLAGS:
         if column in table:
-            flagged = table[table[column] == value].groupby(rows)["task"].agg(", ".join)
+            flagged = (
+                table[table[column].astype(bool) == value].groupby(rows)["task"].agg(", ".join)
+            )
             wide = wide.join(flagged.rename(name), on=rows).fillna({name: ""})
     return wide.reset_index(drop=True)
