@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,11 @@ from circuitjax.runs import files
 if TYPE_CHECKING:
     import pandas as pd
 
-RANKINGS = {"absolute": lambda x: -np.abs(x), "signed": np.negative, "helpful": np.positive}
+RANKINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "absolute": lambda x: -np.abs(x),
+    "signed": np.negative,
+    "helpful": np.positive,
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -43,7 +43,7 @@ def fit_batch(wanted: int, *, each: float, fixed: float, asked: int | None, what
     if asked is not None and asked < 1:
         raise InputError(f"batch_size is {asked}; it must be at least 1.")
     if (asked or 1) > fitting:
-        remedy = "Use bfloat16, shorter prompts or a larger device."
+        remedy = "Use shorter prompts, smaller weights or a larger device."
         if fitting >= 1:
             remedy = f"A batch_size of {fitting} would fit."
         raise InputError(

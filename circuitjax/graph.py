@@ -74,7 +74,7 @@ class Graph:
         width = heads + 2 * kv + 1
         head_of = np.concatenate([np.arange(heads), np.arange(kv), np.arange(kv)])
         by_head = np.argsort(head_of, kind="stable")
-        groups = []
+        groups: list[tuple[int, np.ndarray | list[int]]] = []
         for layer in range(self.n_layers):
             earlier = 1 + layer * (heads + 1)
             groups.append((earlier, layer * width + by_head))

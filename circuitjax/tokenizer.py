@@ -5,6 +5,7 @@ import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -82,7 +83,7 @@ def _read(folder: Path) -> tuple[tokenizers.Tokenizer, str | None]:
 
         converted = transformers.AutoTokenizer.from_pretrained(folder)
         return converted.backend_tokenizer, converted.bos_token or converted.eos_token
-    settings = {}
+    settings: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
         if (folder / name).exists():
             settings |= json.loads((folder / name).read_bytes())

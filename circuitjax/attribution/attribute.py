@@ -155,7 +155,7 @@ def _score(
 
     with progress_bar(count, f"{level} scores", " examples", show=progress) as bar:
         for indices, outputs in devices.overlapped(run, pairs.batches(buckets)):
-            raw, clean, corrupted = (x[: len(indices)] for x in outputs)
+            raw, clean, corrupted = (np.asarray(x)[: len(indices)] for x in outputs)
             scores = select(raw)
             finite = np.isfinite(clean + corrupted)
             if finite.all():

@@ -77,7 +77,7 @@ def _reader_grads(block: Block, clean: Sites, grads: Sites) -> jax.Array:
     norm, resid_ND = block.attn_in_norm, clean["resid"]
     readers = []
     for site, linear in (("q", block.q), ("k", block.k), ("v", block.v)):
-        grad_NHK, weight_DX, along_HND = grads[site], linear.weight[...], 0.0
+        grad_NHK, weight_DX, along_HND = grads[site], linear.weight[...], jnp.zeros(())
         if norm.gain is not None:
             scale_N1 = norm.scale(resid_ND)
             grad_NHK = grad_NHK * scale_N1[..., None]

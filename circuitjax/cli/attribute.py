@@ -73,7 +73,7 @@ def run(values: flags.FlagValues) -> None:
     with clock.loading():
         source = options.find_model(values)
         task = load.load_task(
-            source, values.task or values.data, **{name: values[name].value for name in _TASK_FLAGS}
+            source, values.task or values.data, **options.named(values, _TASK_FLAGS)
         )
     metric = _metric(values.metric)
     settings = options.model_settings(source) | {
@@ -90,13 +90,7 @@ def run(values: flags.FlagValues) -> None:
             print("This run is already finished.")
             _print_top(Scores.load(current.folder), values.top)
         else:
-            try:
-                _attribute(values, current, source, task, metric, clock)
-            except InputError:
-                # The remedy changes a setting, which a manifest with no results must not bar.
-                if not (current.folder / "scores.npz").exists():
-                    (current.folder / folder.MANIFEST).unlink()
-                raise
+            _attribute(values, current, source, task, metric, clock)
     print(f"\nThe scores and report.html are in {values.out}")
 
 

@@ -1,6 +1,8 @@
 """What every binary does around its work: flags, help, the compilation cache and errors."""
 
+import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -35,10 +37,13 @@ def run(
             )
         _prepare_process()
         work(values, *positional)
-    except (InputError, flags.Error, OSError) as error:
+    except flags.Error as error:
+        lacking = re.findall(r"(--\w+) must have a value other than None", str(error))
+        sys.exit(f"Error: Give {' and '.join(lacking)}." if lacking else f"Error: {error}")
+    except (InputError, OSError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
-        print("Interrupted. Run the same command to carry on.", file=sys.stderr)
+        print("Interrupted. The same command carries on from what was saved.", file=sys.stderr)
         sys.exit(130)
 
 
@@ -54,13 +59,15 @@ def _flag_help(values: flags.FlagValues) -> str:
 
 def _prepare_process() -> None:
     """Settings that a program may make and a library may not."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     warnings.simplefilter("always", InputWarning)
 
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "circuitjax" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

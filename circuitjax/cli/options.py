@@ -1,5 +1,6 @@
 """Flags that several commands share. Importing this is quick, so that `--help` is too."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
@@ -33,6 +34,11 @@ def define_count(
 ) -> None:
     """A whole number with a lower bound."""
     flags.DEFINE_integer(name, default, about, lower_bound=least, flag_values=values)
+
+
+def named(values: flags.FlagValues, names: Iterable[str]) -> dict[str, Any]:
+    """Some flags, as keyword arguments."""
+    return {name: values[name].value for name in names}
 
 
 def find_model(values: flags.FlagValues, dtype: str | None = None) -> "Source":

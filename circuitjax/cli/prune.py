@@ -53,11 +53,9 @@ def _print(graphs: "Graphs") -> None:
 
     count = Edges(graphs.n_layers, graphs.n_heads).count
     columns = graphs.text.tolist(), graphs.predicted_text.tolist(), graphs.edges_kept
-    encoding = sys.stdout.encoding or "utf-8"  # On Windows, a pipe's lacks most characters.
     for text, token, kept in zip(*columns, strict=True):
         shown = text if len(text) <= 60 else f"...{text[-57:]}"
-        line = f"{shown!r} -> {token!r}: {kept:,} of {count:,} edges kept"
-        print(line.encode(encoding, "backslashreplace").decode(encoding))
+        print(f"{shown!r} -> {token!r}: {kept:,} of {count:,} edges kept")
     keeping = graphs.keeps_token.sum()
     percent = 100 * keeping // len(graphs)  # Rounded down, so that 100% means all.
     print(

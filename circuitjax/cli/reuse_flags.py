@@ -57,4 +57,4 @@ def define(values: flags.FlagValues) -> None:
 def settings(values: flags.FlagValues) -> ReuseSettings:
     """The settings that the flags give."""
     names = [field.name for field in dataclasses.fields(ReuseSettings)]
-    return ReuseSettings(**{name: values[name].value for name in names})
+    return ReuseSettings(**options.named(values, names))

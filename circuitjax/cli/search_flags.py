@@ -37,4 +37,4 @@ def define(values: flags.FlagValues) -> None:
 
 def arguments(values: flags.FlagValues) -> dict[str, Any]:
     """The flags as `prune`'s arguments."""
-    return {name: values[name].value for name in _NAMES}
+    return options.named(values, _NAMES)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -92,4 +92,5 @@ class Graphs:
         names = [field.name for field in dataclasses.fields(cls)]
         if lacking := [name for name in names if name not in arrays]:
             raise InputError(f"{path} was not made by prune: it lacks {', '.join(lacking)}.")
-        return cls(*(arrays[name] if arrays[name].ndim else arrays[name].item() for name in names))
+        values: list[Any] = [arrays[n] if arrays[n].ndim else arrays[n].item() for n in names]
+        return cls(*values)

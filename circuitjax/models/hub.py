@@ -93,7 +93,7 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
             "for a private model, sign in with `hf auth login`."
         ) from error
     except OSError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        cause = str(error.__cause__ or error).strip().splitlines()[0].replace(": None", "")
         raise InputError(
             f"Cannot download {model}: {cause}\nCheck its name, the network and your access "
             "(`hf auth login`), or download it elsewhere and give its folder."

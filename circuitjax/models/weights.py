@@ -60,7 +60,22 @@ def read_transformer(folder: Path, config: Config, dtype: DTypeLike) -> Transfor
                     "which does not fit config.json."
                 ) from error
         weights[name] = jax.block_until_ready(jax.device_put(array))
+    if config.tied:
+        _check_tie(folder, [stored.get(_keys(config, name)[0]) for name in ("embedding", "head")])
     return Transformer(config, weights)
+
+
+def _check_tie(folder: Path, places: list[tuple[Path, str] | None]) -> None:
+    """A file may repeat a tied head, but one that differs would be ignored in silence."""
+    rows = []
+    for path, key in filter(None, places):
+        with safetensors.safe_open(path, framework="numpy") as file:
+            rows.append(file.get_slice(key)[:64])
+    if not np.array_equal(rows[0], rows[-1]):
+        raise InputError(
+            f"{folder} stores a head that differs from its embedding, but its config.json ties "
+            "them. Set tie_word_embeddings to false there."
+        )
 
 
 def _shaped(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -71,7 +86,7 @@ def _shaped(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def _locate(paths: Iterable[Path], prefix: str) -> dict[str, tuple[Path, str]]:
     """Each tensor's file and stored name, by its name without the family's prefix."""
-    stored = {}
+    stored: dict[str, tuple[Path, str]] = {}
     for path in paths:
         try:
             with safetensors.safe_open(path, framework="numpy") as file:

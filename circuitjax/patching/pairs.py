@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from circuitjax.tasks import batching, packing
 from circuitjax.tasks.metrics import Metric, Targets
 from circuitjax.tasks.task import Example
@@ -16,9 +14,9 @@ class PairBatch(NamedTuple):
     """The arrays of one compiled call. Padding follows the suffix, where nothing reads it."""
 
     prefix: packing.Packed
-    clean: np.ndarray  # [B, T]
-    corrupted: np.ndarray  # [B, T]
-    read_at: np.ndarray  # [B, A]: where in the suffix the metric is read.
+    clean: packing.Array  # [B, T]
+    corrupted: packing.Array  # [B, T]
+    read_at: packing.Array  # [B, A]: where in the suffix the metric is read.
     targets: Targets
 
 

@@ -19,12 +19,12 @@ class QuestionBatch(NamedTuple):
     """Each prompt, continued by each of its labels. C counts labels, the correct one first."""
 
     packed: packing.Packed  # Each token is a pair: the clean run's and the replacing run's.
-    read_rows: np.ndarray  # [reads]: the rows whose logits are needed.
-    label_reads: np.ndarray  # [B, C, A]: the read that predicts each token of each label.
-    label_tokens: np.ndarray  # [B, C, A], padded with -1.
-    metric_reads: np.ndarray  # [B, A]
+    read_rows: packing.Array  # [reads]: the rows whose logits are needed.
+    label_reads: packing.Array  # [B, C, A]: the read that predicts each token of each label.
+    label_tokens: packing.Array  # [B, C, A], padded with -1.
+    metric_reads: packing.Array  # [B, A]
     targets: Targets
-    has_sets: np.ndarray  # [B]
+    has_sets: packing.Array  # [B]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -95,7 +95,7 @@ def ablate(
                     stand_ins = kernels.record(model.transformer, batch.packed, neurons=neurons)
                 for masks, outcomes in _sweep(model, asked, batch, stand_ins, masks_MLC, fold):
                     for result, outcome in zip(results, outcomes, strict=True):
-                        result[np.ix_(masks, indices)] = outcome[: len(masks), : len(indices)]
+                        result[masks[:, None], indices] = outcome[: len(masks), : len(indices)]
                     bar.update(len(masks) * len(indices))
     return Outcomes(*(result[original] for result in results))
 

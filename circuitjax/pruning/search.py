@@ -101,7 +101,7 @@ def _search_batch(
     batch: Batch, checkpoints: Checkpoints, report: Callable[[float, int], None]
 ) -> Found:
     if not batch.finite.all():
-        tokens = batch.texts[batch.finite.argmin()]
+        tokens = batch.texts[int(batch.finite.argmin())]
         raise InputError(f"The model's logits are not finite on the token ids {list(tokens)}.")
     edges, strategy = batch.edges, batch.strategy
     place = _Place(batch.keep.copy(), np.ones(len(batch.texts), bool))

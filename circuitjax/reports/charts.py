@@ -87,7 +87,11 @@ def bars(
             if f"{y}_low" in bar:
                 panel.vlines(at, bar[f"{y}_low"], bar[f"{y}_high"], color="black", linewidth=0.7)
         for place in set(part[x][part["empty"]]) if "empty" in part else ():
-            above = {"transform": panel.get_xaxis_transform(), "ha": "center", "va": "top"}
+            above: dict[str, Any] = {
+                "transform": panel.get_xaxis_transform(),
+                "ha": "center",
+                "va": "top",
+            }
             panel.text(places.index(place), 1.02, "\N{EMPTY SET}", fontsize=8, **above)
         _name_ticks(panel, places)
         panel.set_xlim(-0.6, len(places) - 0.4)
@@ -119,7 +123,11 @@ def matrices(
         image = panel.imshow(cells, cmap=colours, vmin=lowest, vmax=1, aspect="auto")
         for i, j in np.argwhere(np.isfinite(cells) & (len(acrosses) <= _MOST_ANNOTATED)):
             dark = abs(cells[i, j]) > 0.6 if signed else cells[i, j] < 0.55
-            look = {"color": "white" if dark else "black", "ha": "center", "va": "center"}
+            look: dict[str, Any] = {
+                "color": "white" if dark else "black",
+                "ha": "center",
+                "va": "center",
+            }
             panel.text(j, i, round(100 * cells[i, j]), fontsize=7, in_layout=False, **look)
         _name_ticks(panel, acrosses)
         panel.set_yticks(range(len(downs)), [style.plain(name) for name in downs])
@@ -181,7 +189,7 @@ def _name_ticks(panel: Axes, names: Sequence[Any]) -> None:
 
 def _with_legend(figure: Figure, title: str, names: Sequence[Any]) -> Figure:
     first = figure.axes[0]
-    handles = first.containers or first.lines[: len(names)]
+    handles: Any = first.containers or first.lines[: len(names)]
     labels = [style.plain(name) for name in names]
     look: dict[str, Any] = {"frameon": False, "fontsize": 8, "title_fontsize": 8}
     figure.legend(handles, labels, title=title, loc="outside right upper", **look)

@@ -17,12 +17,12 @@ def panels(
     columns: int = 1,
     size: tuple[float, float] = (6.0, 3.5),
     *,
-    sharex: bool | str = False,
-    sharey: bool | str = False,
+    sharex: bool = False,
+    sharey: bool = False,
 ) -> tuple[Figure, np.ndarray]:
     """A figure and its axes [rows, columns]. `size` is one panel's width and height in inches."""
     figure = Figure((size[0] * columns + 0.6, size[1] * rows + 0.6), layout="constrained")
-    axes = figure.subplots(rows, columns, sharex=sharex, sharey=sharey, squeeze=False)  # type: ignore[call-overload]
+    axes = figure.subplots(rows, columns, sharex=sharex, sharey=sharey, squeeze=False)
     for panel in axes.flat:
         panel.spines[["top", "right"]].set_visible(False)
         panel.tick_params(labelsize=8)

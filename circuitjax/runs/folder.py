@@ -105,6 +105,9 @@ def _existing_manifest(
     manifest = read_manifest(folder)
     before = {"command": manifest.get("command"), **manifest.get("settings", {})}
     changes = _changes(before, {"command": command, **settings})
+    is_bare = all(path.name in (_LOCK, MANIFEST) for path in folder.iterdir())
+    if changes and is_bare and manifest.get("finished") is False:
+        return None  # A run that stopped before it stored anything must not bar the remedy.
     if changes:
         raise InputError(
             f"{folder} holds a run with other settings: {'; '.join(changes[:6])}. "
@@ -120,4 +123,6 @@ def _changes(before: Any, now: Any, name: str = "") -> list[str]:
             for key in before | now
             for change in _changes(before.get(key), now.get(key), f"{name}.{key}".lstrip("."))
         ]
+    if isinstance(before, dict) or isinstance(now, dict):
+        return [f"{name} is {'new' if before is None else 'gone'}"]
     return [] if before == now else [f"{name} was {before!r} and is now {now!r}"]

@@ -53,7 +53,7 @@ def self_check(model: Model) -> Iterator[Check]:
 
     final_TD, parts = jax.jit(Transformer.parts)(net, clean_T)
     added_TD = (parts.heads.sum(2) + parts.attention_bias + parts.mlp).sum(0)
-    error = _error(net.embed(clean_T) + added_TD, final_TD)
+    error = _error(net.embed(jax.device_put(clean_T)) + added_TD, final_TD)
     yield Check("The parts sum to the residual stream", error, limits.values)
 
     clean_TV = logits(net, clean_T)

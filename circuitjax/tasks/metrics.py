@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from circuitjax.errors import InputError
-from circuitjax.tasks.packing import common_length, padded
+from circuitjax.tasks.packing import Array, common_length, padded
 from circuitjax.tasks.task import Example, Task
 from circuitjax.tokenizer import Tokens
 
@@ -25,11 +24,11 @@ Logits = Callable[[jax.Array | None], jax.Array]
 class Targets(NamedTuple):
     """The tokens that a metric reads, padded."""
 
-    valid: np.ndarray  # [B, A]
-    correct: np.ndarray  # [B, A]
-    incorrect: np.ndarray  # [B, A]
-    members: np.ndarray  # [B, C]: the tokens of both sets.
-    signs: np.ndarray  # [B, C]: 1 in the correct set, -1 in the other, 0 as padding.
+    valid: Array  # [B, A]
+    correct: Array  # [B, A]
+    incorrect: Array  # [B, A]
+    members: Array  # [B, C]: the tokens of both sets.
+    signs: Array  # [B, C]: 1 in the correct set, -1 in the other, 0 as padding.
 
 
 @dataclasses.dataclass(frozen=True)

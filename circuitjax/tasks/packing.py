@@ -6,19 +6,22 @@ sees the rectangle [sequence, position].
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+# A field of a batch: NumPy's array where it is made, and JAX's inside a kernel.
+Array = Any
 
 
 class Packed(NamedTuple):
     """A prefix tree. Padding points at row 0, or at cell 0."""
 
-    tokens: np.ndarray  # [N, ...]
-    cells: np.ndarray  # [N]: one place in the flattened `rows` that points at this row.
-    positions: np.ndarray  # [N]
-    rows: np.ndarray  # [B, T]: the row of each position of each sequence.
-    lengths: np.ndarray  # [B]
+    tokens: Array  # [N, ...]
+    cells: Array  # [N]: one place in the flattened `rows` that points at this row.
+    positions: Array  # [N]
+    rows: Array  # [B, T]: the row of each position of each sequence.
+    lengths: Array  # [B]
 
 
 def pack(sequences: Sequence[Sequence[Hashable]], shape: tuple[int, int, int]) -> Packed:

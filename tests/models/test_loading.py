@@ -160,3 +160,11 @@ def test_the_hubs_refusals_say_what_to_do(monkeypatch, error, message):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(circuitjax.InputError, match=message):
         circuitjax.load_model("a/b", revision="v2")
+
+
+def test_a_head_of_its_own_under_a_tied_config_is_refused(tmp_path):
+    folder = tiny.save(tiny.hugging_face("llama"), tmp_path)
+    settings = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(circuitjax.InputError, match="tie_word_embeddings"):
+        circuitjax.load_model(folder)

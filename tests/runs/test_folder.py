@@ -19,7 +19,9 @@ def test_a_run_reopens_with_what_it_recorded(tmp_path):
 
 
 def test_other_settings_are_refused_with_the_difference(tmp_path):
+    start(tmp_path, task={"seed": 2, "name": "ioi"})  # Stores nothing, so it binds nothing.
     start(tmp_path, task={"seed": 0, "name": "ioi"})
+    (tmp_path / "scores.npz").touch()
     with pytest.raises(InputError, match=r"settings: task.seed was 0 and is now 1\."):
         start(tmp_path, task={"seed": 1, "name": "ioi"})
 
