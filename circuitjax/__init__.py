@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from circuitjax.pruning.prune import prune as prune
     from circuitjax.studies.reuse.settings import ReuseSettings as ReuseSettings
     from circuitjax.studies.reuse.study import study_reuse as study_reuse
+    from circuitjax.studies.skills.settings import SkillSettings as SkillSettings
+    from circuitjax.studies.skills.study import study_skills as study_skills
     from circuitjax.tasks.load import load_task as load_task
     from circuitjax.tasks.task import Task as Task
 
@@ -34,6 +36,7 @@ _HOMES = {
     "Outcomes": "patching.sweep",
     "ReuseSettings": "studies.reuse.settings",
     "Scores": "circuit",
+    "SkillSettings": "studies.skills.settings",
     "Task": "tasks.task",
     "ablate": "patching.sweep",
     "attribute": "attribution.attribute",
@@ -43,6 +46,7 @@ _HOMES = {
     "masked_logits": "memory.forward",
     "prune": "pruning.prune",
     "study_reuse": "studies.reuse.study",
+    "study_skills": "studies.skills.study",
 }
 
 __all__ = list(_HOMES)

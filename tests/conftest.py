@@ -9,6 +9,10 @@ from circuitjax.models.model import find_model, load_model
 # PyTorch's idle threads spin, which starves XLA's on a small machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Compiling is most of the suite's time, and this halves it. Commands that tests start as
+# processes, the main job and the benchmark among them, are compiled as users' are.
+jax.config.update("jax_disable_most_optimizations", True)
+
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

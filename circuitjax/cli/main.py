@@ -9,6 +9,7 @@ COMMANDS = {
     "attribute": "Score nodes, edges or neurons on a task.",
     "reuse": "Ask whether a task's circuits recur, matter, and are its own.",
     "prune": "Find the memory-circuit graph that keeps a text's next token.",
+    "skills": "Find the paths of memory circuits that belong to language skills.",
     "check": "Test a model's port.",
     "report": "Redraw a run's report.html from its files.",
 }

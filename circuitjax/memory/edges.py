@@ -5,6 +5,7 @@ Circuits 1..2H+1 of each layer send and receive. Circuit i of layer l is row and
 """
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -82,6 +83,11 @@ class Edges:
         """The complete graph: bool [receiver, sender]. Its row-major order is that of files."""
         layer = np.arange(self.size) // self.width
         return layer[:, None] > layer[None, :]
+
+    @functools.cached_property
+    def ends(self) -> tuple[np.ndarray, ...]:
+        """The receiver and the sender of every edge, in the order of files."""
+        return np.nonzero(self.valid())
 
     def pack(self, keep: np.ndarray) -> np.ndarray:
         """Dense masks [..., R, S] as a file's `deleted`: uint8 [..., bytes], with 1 deleted."""

@@ -10,7 +10,7 @@ from circuitjax.reports import charts, reuse_findings
 from circuitjax.reports.page import Section, write_page
 from circuitjax.reports.reuse_labels import FLAG_NOTE, UNABLE_NOTE, K, labelled
 from circuitjax.runs.folder import read_manifest
-from circuitjax.studies.reuse.results import read_tables
+from circuitjax.runs.tables import read_tables
 
 _GROUPS = {
     "core": "shared core",

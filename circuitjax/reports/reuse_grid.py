@@ -9,8 +9,8 @@ from circuitjax.reports import reuse_findings
 from circuitjax.reports.page import Section, write_page
 from circuitjax.reports.reuse_labels import labelled
 from circuitjax.runs.folder import read_manifest
+from circuitjax.runs.tables import read_tables
 from circuitjax.studies.reuse.paper import TITLES
-from circuitjax.studies.reuse.results import read_tables
 
 Tables = dict[str, pd.DataFrame]
 

@@ -1,5 +1,7 @@
 """What all figures share. Nothing here touches pyplot or matplotlib's global settings."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -29,7 +31,7 @@ def panels(
     return figure, axes
 
 
-def series(index: int) -> dict[str, str]:
+def series(index: int) -> dict[str, Any]:
     """The colour and marker of a figure's `index`th line."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 

@@ -56,7 +56,9 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 def write_table(path: Path, table: "pd.DataFrame") -> None:
     """Writes a CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     texts = table.select_dtypes(exclude=["number", "bool"]).columns
-    inert = table.assign(**{name: table[name].map(_inert) for name in texts})
+    inert = table.copy()
+    for name in texts:
+        inert[name] = table[name].map(_inert)
     with atomic(path) as file:
         inert.to_csv(file, index=False, lineterminator="\n")
 
@@ -70,8 +72,9 @@ def read_table(path: Path, text_columns: tuple[str, ...] = ()) -> "pd.DataFrame"
         table = pd.read_csv(path, dtype=kinds, keep_default_na=False, na_values=[""])
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
-    texts = table.columns.intersection(text_columns)
-    return table.assign(**{name: table[name].fillna("").str.removeprefix("'") for name in texts})
+    for name in table.columns.intersection(text_columns):
+        table[name] = table[name].fillna("").str.removeprefix("'")
+    return table
 
 
 def _inert(cell: Any) -> Any:

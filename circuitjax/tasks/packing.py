@@ -58,7 +58,9 @@ def common_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def padded(rows: Sequence[Sequence[int]], shape: tuple[int, int], fill: int = 0) -> np.ndarray:
+def padded(
+    rows: Sequence[Sequence[int] | np.ndarray], shape: tuple[int, int], fill: int = 0
+) -> np.ndarray:
     """Ragged rows at the top left of an int32 matrix."""
     matrix = np.full(shape, fill, np.int32)
     for target, row in zip(matrix, rows, strict=False):

@@ -60,6 +60,14 @@ def read_rows(path: str | os.PathLike[str], expected: Collection[str]) -> list[R
         raise InputError(f"{os.fspath(path)}: {error}") from error
 
 
+def read_lines(path: str | os.PathLike[str]) -> list[str]:
+    """The lines of a plain text file, in any of the encodings of a table, gzipped or not."""
+    try:
+        return _decode(_read_bytes(Path(path))).lstrip("\ufeff").splitlines()
+    except InputError as error:
+        raise InputError(f"{os.fspath(path)}: {error}") from error
+
+
 def make_rows(records: Iterable[tuple[int, Any]], expected: Collection[str]) -> list[Row]:
     """Rows from numbered mappings, without the empty ones."""
     records = list(itertools.islice(records, MAX_ROWS + 1))

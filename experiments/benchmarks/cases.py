@@ -7,6 +7,7 @@ from typing import Any
 from circuitjax.errors import InputError
 
 SUITES = ("attribution", "sweep", "search")
+ON_REQUEST = ("paths",)  # Needs the published graphs.
 PEAK = "peak_xla"
 
 
@@ -63,7 +64,7 @@ def all_cases(sizes: Sizes) -> list[Case]:
         Case("machine", PEAK, "peak.xla"),
         Case("machine", "peak_torch", "peak.pytorch", environment="torch"),
     ]
-    return [*machine, *_attribution(sizes), *_sweep(sizes), *_search(sizes)]
+    return [*machine, *_attribution(sizes), *_sweep(sizes), *_search(sizes), *_paths()]
 
 
 def choose(
@@ -71,7 +72,7 @@ def choose(
 ) -> list[Case]:
     """The named cases, or else the suites', with their references and the machine's peak."""
     cases = all_cases(sizes)
-    _check_known("suite", suites, SUITES)
+    _check_known("suite", suites, SUITES + ON_REQUEST)
     _check_known("case", names, [case.name for case in cases])
     if names:
         asked = [case for case in cases if case.name in names]
@@ -163,4 +164,12 @@ def _search(sizes: Sizes) -> list[Case]:
         Case("search", "plain_search", "search.plain_search", extrapolated=True),
         Case("search", "long_texts", "search.long_texts", {"count": 8, "tokens": 30}),
         Case("search", "token_scaling", "search.token_scaling"),
+    ]
+
+
+def _paths() -> list[Case]:
+    return [
+        Case("paths", "paths", "paths.resampled", {"count": 40_000, "flags": ["--nocluster"]}),
+        Case("paths", "clustered_paths", "paths.resampled", {"count": 40_000, "flags": []}),
+        Case("paths", "refusal", "paths.refusal", {"count": 40_000}),
     ]

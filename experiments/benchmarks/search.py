@@ -1,8 +1,5 @@
 """The greedy search, and a plain one that runs the whole masked pass for each candidate."""
 
-import resource
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,7 +16,7 @@ from circuitjax.pruning.batch import Batch
 from circuitjax.runs.folder import read_manifest
 from circuitjax.tokenizer import Tokens
 
-from . import workload
+from . import timing, workload
 
 # Its tokens, two at a time, are the texts.
 PASSAGE = (
@@ -41,24 +38,20 @@ def many_texts(count: int) -> dict[str, Any]:
     tokens = source.tokenizer.encode(PASSAGE)
     pairs = dict.fromkeys(source.tokenizer.decode(tokens[i : i + 2]) for i in range(0, 100, 2))
     texts = [text for text in pairs if len(source.tokenizer.encode(text)) == 2][:count]
-    program = [sys.executable, "-c", "from circuitjax.cli.main import main; main()", "prune"]
     with tempfile.TemporaryDirectory() as out:
         flags = [f"--model={workload.MODEL}", f"--out={out}", *(f"--text={t}" for t in texts)]
-        start = time.perf_counter()
-        subprocess.run([*program, *flags], check=True)
-        seconds = time.perf_counter() - start
-        graphs, timing = Graphs.load(out), read_manifest(Path(out))["timing"]
+        seconds, peak_gb = timing.command(["prune", *flags])
+        graphs, phases = Graphs.load(out), read_manifest(Path(out))["timing"]
     flops = plan.pass_flops(source.config, plan.Strategy(), [2] * len(texts))
     least, median, most = np.quantile(graphs.edges_kept, [0, 0.5, 1]).tolist()
-    resident = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     return {
         "texts": len(texts),
         "seconds_per_graph": seconds / len(texts),
-        **timing,
+        **phases,
         "useful_gflops": flops / seconds / 1e9,
         "share_keeping_token": float(graphs.keeps_token.mean()),
         "edges_kept": {"least": least, "median": median, "most": most},
-        "peak_gb": resident * (1024 if sys.platform == "linux" else 1) / 1e9,
+        "peak_gb": peak_gb,
     }
 
 

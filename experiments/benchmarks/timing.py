@@ -1,6 +1,9 @@
 """Rates after warm-up, by the wall clock. Importing this needs neither JAX nor PyTorch."""
 
+import resource
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -27,6 +30,14 @@ def measure_compiled(
     with clock.computing():
         result, rates = measure(work, warm_up, units, repeats)
     return result, rates | {"compile_s": clock.timing["compile_s"]}
+
+
+def command(arguments: Sequence[str]) -> tuple[float, float]:
+    """The seconds and the peak GB of a whole `circuitjax` command, in a process of its own."""
+    program = [sys.executable, "-c", "from circuitjax.cli.main import main; main()"]
+    _, seconds = _timed(lambda: subprocess.run([*program, *arguments], check=True))
+    resident = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return seconds, resident * (1024 if sys.platform == "linux" else 1) / 1e9
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:

@@ -14,8 +14,9 @@ import pandas as pd
 from circuitjax.errors import InputError
 from circuitjax.models import cards
 from circuitjax.models.model import find_model
+from circuitjax.runs import tables as stored
 from circuitjax.runs.folder import digest, open_run, read_manifest
-from circuitjax.studies.reuse import paper, results
+from circuitjax.studies.reuse import paper
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.study import study_reuse
 
@@ -122,9 +123,9 @@ def run_grid(
             raise InputError(f"No {experiment.column} could be run, so no tables were written.")
         manifests = {cell.label: read_manifest(run.folder / cell.folder) for cell in done}
         state = digest([list(manifests.items()), missing])
-        if run.manifest.get("state") != state or results.finished_tables(run) is None:
+        if run.manifest.get("state") != state or stored.finished_tables(run) is None:
             tables = _merge(experiment.column, done, run.folder)
-            results.write_tables(
+            stored.write_tables(
                 run,
                 tables | experiment.paper_tables(tables),
                 state=state,
@@ -146,7 +147,7 @@ def _check(cells: Sequence[Cell], experiment: Experiment) -> None:
 def _merge(column: str, cells: Sequence[Cell], folder: Path) -> Tables:
     parts: dict[str, list[pd.DataFrame]] = {}
     for cell in cells:
-        for name, table in results.read_tables(folder / cell.folder).items():
+        for name, table in stored.read_tables(folder / cell.folder).items():
             if name not in _UNMERGED:
                 labels = pd.DataFrame({column: cell.label, **cell.columns}, index=table.index)
                 parts.setdefault(name, []).append(labels.join(table))

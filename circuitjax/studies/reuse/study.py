@@ -14,9 +14,10 @@ import pandas as pd
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, Source, find_model
+from circuitjax.runs import tables as stored
 from circuitjax.runs.folder import Run, open_run
 from circuitjax.runs.progress import Clock
-from circuitjax.studies.reuse import ability, circuits, data, effects, plan, results
+from circuitjax.studies.reuse import ability, circuits, data, effects, plan
 from circuitjax.studies.reuse.settings import ABLATION_PARTS, ReuseSettings
 from circuitjax.studies.reuse.store import TaskStore
 from circuitjax.studies.reuse.structure import structure_tables
@@ -91,12 +92,12 @@ def study_reuse(
     analysis = {name: chosen[name] for name in chosen if name not in _BINDING + _INDIRECT}
     analysis["tasks"] = list(loaded)
     with open_run(Path(out), "reuse", binding) as run:
-        if run.manifest.get("analysis") == analysis and (tables := results.finished_tables(run)):
+        if run.manifest.get("analysis") == analysis and (tables := stored.finished_tables(run)):
             return tables
         tables = compute(run.folder)
         facts = _facts(run, source, loaded, clock) | {"batch_size": settings.batch_size}
         facts["metric"] = {name: settings.metric or task.metric for name, task in loaded.items()}
-        results.write_tables(run, tables, analysis=analysis, **facts)
+        stored.write_tables(run, tables, analysis=analysis, **facts)
         return tables
 
 

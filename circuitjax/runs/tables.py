@@ -10,7 +10,20 @@ from circuitjax.errors import InputError
 from circuitjax.runs import files
 from circuitjax.runs.folder import Run, read_manifest
 
-_TEXT_COLUMNS = ("task", "other", "on", "ablated_task", "model", "checkpoint")
+_TEXT_COLUMNS = (
+    "task",
+    "other",
+    "on",
+    "ablated_task",
+    "model",
+    "checkpoint",
+    "skill",
+    "of_skill",
+    "original",
+    "background",
+    "self",
+    "top",
+)
 
 
 def write_tables(run: Run, tables: Mapping[str, pd.DataFrame], **entries: Any) -> None:

@@ -1,0 +1,1 @@
+"""Skill paths: from samples to graphs to the second paper's findings."""

@@ -1,0 +1,87 @@
+"""Bisection clustering: keeps splitting off the samples that do not show a skill's top edges."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from circuitjax.studies.skills.effects import Samples
+
+TOP_SHARE = 0.1
+HELD_OUT_SHARE = 0.25
+
+# The stopping rule. A split stands if the high cluster is this large and leads by this much.
+LEAST_SAMPLES = 12
+LEAST_GAP = 0.15
+MOST_SPLITS = 4
+
+_MOST_FITTED = 4000
+
+
+@dataclasses.dataclass(frozen=True)
+class Bisection:
+    """One split: the clusters' sizes, and their effects [edges] on the edges that it used."""
+
+    sizes: tuple[int, int]  # High, then low.
+    effects: tuple[np.ndarray, np.ndarray]
+    accepted: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Clusters:
+    """The samples that effects are measured on, and those held out to check them.
+
+    Attributes:
+      held_out: All that the clustering never saw.
+      held_out_alike: Those of them that its centres assign to the kept cluster.
+    """
+
+    kept: Samples
+    held_out: Samples
+    held_out_alike: Samples
+    bisections: tuple[Bisection, ...] = ()
+
+
+def find_clusters(samples: Samples, cluster: bool, seed: int) -> Clusters:
+    """Without `cluster`, or with too few samples to split, keeps all and holds out none."""
+    spared = math.floor(HELD_OUT_SHARE * len(samples))
+    if not cluster or len(samples) - spared <= LEAST_SAMPLES:
+        none = samples.subset(np.zeros(0, int))
+        return Clusters(samples, none, none)
+    from sklearn.cluster import KMeans
+
+    rng = np.random.default_rng(seed)
+    order = rng.permutation(len(samples))
+    kept, held_out = (samples.subset(np.sort(part)) for part in (order[spared:], order[:spared]))
+    alike = held_out
+    bisections: list[Bisection] = []
+    while len(bisections) < MOST_SPLITS:
+        top = _top_edges(kept)
+        fitted = kept.subset(rng.permutation(len(kept))[:_MOST_FITTED])
+        terms_NE = np.concatenate(list(fitted.terms(top)))
+        if (terms_NE == terms_NE[0]).all():
+            break
+        centres_2E = KMeans(2, n_init=4, random_state=seed).fit(terms_NE).cluster_centers_
+        centres_2E = centres_2E[np.argsort(-centres_2E.mean(1))]
+        is_high = _nearer_first(kept, top, centres_2E)
+        high, low = kept.subset(is_high), kept.subset(~is_high)
+        effects = high.effects[top], low.effects[top]
+        accepted = len(high) >= LEAST_SAMPLES and (effects[0] - effects[1]).mean() >= LEAST_GAP
+        bisections.append(Bisection((len(high), len(low)), effects, bool(accepted)))
+        if not accepted:
+            break
+        kept, alike = high, alike.subset(_nearer_first(alike, top, centres_2E))
+    return Clusters(kept, held_out, alike, tuple(bisections))
+
+
+def _top_edges(samples: Samples) -> np.ndarray:
+    """The top tenth of the edges with any effect, from shallow to deep."""
+    positive = np.flatnonzero(samples.counts > 0)
+    ranked = positive[np.argsort(-samples.counts[positive], kind="stable")]
+    return np.sort(ranked[: math.ceil(TOP_SHARE * len(ranked))])
+
+
+def _nearer_first(samples: Samples, top: np.ndarray, centres_2E: np.ndarray) -> np.ndarray:
+    axis_E = centres_2E[0] - centres_2E[1]
+    places = [terms_NE @ axis_E for terms_NE in samples.terms(top)]
+    return np.concatenate([[], *places]) > centres_2E.mean(0) @ axis_E

@@ -1,0 +1,233 @@
+"""The tables that need graphs alone."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from circuitjax.studies.reuse import inference, sets
+from circuitjax.studies.skills.records import ROLES, Records
+from circuitjax.studies.skills.skill import RESAMPLES, Skill
+
+Row = dict[str, Any]
+
+KEY_EDGES = 10  # A key receiver gets more skill edges than this.
+DELTAS = tuple(step / 10 for step in range(10))
+
+_HIGH_EFFECT = 0.5
+_BINS = np.linspace(0, 1, 11)
+
+
+def finding_tables(records: Records, skills: Sequence[Skill]) -> dict[str, pd.DataFrame]:
+    """By name. Those with no rows are left out."""
+    each = {
+        "skills": _summary,
+        "edges": _edges,
+        "receivers": _receivers,
+        "layers": _layers,
+        "samples": _samples,
+        "bisections": _bisections,
+        "thresholds": _thresholds,
+        "densities": _densities,
+        "absence": _absence,
+    }
+    rows = {
+        name: [{"skill": skill.name, **row} for skill in skills for row in make(skill)]
+        for name, make in each.items()
+    }
+    rows |= {"overlap": list(_overlap(skills)), "confounding": list(_confounding(skills))}
+    return {name: pd.DataFrame(table) for name, table in rows.items() if table}
+
+
+def with_interval(name: str, value: float, resampled_B: np.ndarray) -> Row:
+    """The columns of a value, with a 95% interval as wide as its resamples stray from it.
+
+    Resamples repeat samples, which lifts edges over the threshold, so their own percentiles could
+    lie wholly to one side of the value.
+    """
+    distances = np.abs(resampled_B - value)
+    defined = distances[np.isfinite(distances)]
+    margin = np.quantile(defined, 0.95) if len(defined) else math.nan
+    return {name: value, f"{name}_low": max(value - margin, 0.0), f"{name}_high": value + margin}
+
+
+def _summary(skill: Skill) -> Iterator[Row]:
+    samples, clusters, graph_E = skill.samples, skill.clusters, skill.graph
+    edges = samples.edges
+    layer_E = edges.ends[0] // edges.width
+    # The last layer can hold most of a skill's edges, so the depth is given both ways.
+    counted = {"depth": layer_E < edges.n_layers - 1, "depth_with_last": layer_E >= 0}
+
+    def depth(graphs_E: np.ndarray, name: str) -> Any:
+        return _ratio(graphs_E @ (layer_E * counted[name]), graphs_E @ counted[name].astype(int))
+
+    def depths(name: str) -> Row:
+        return with_interval(name, float(depth(single_E, name)), depth(skill.resampled, name))
+
+    order = np.random.default_rng(skill.seed).permutation(len(samples))
+    halves = [samples.subset(half) for half in np.array_split(order, 2) if len(half)]
+    single_E = samples.graph(skill.delta)
+    yield {
+        "num_samples": len(skill.everyone),
+        "num_kept": len(samples),
+        "num_held_out": len(clusters.held_out),
+        "num_held_out_alike": len(clusters.held_out_alike),
+        "delta": skill.delta,
+        "graph_edges": int(graph_E.sum()),
+        **with_interval("single_edges", int(single_E.sum()), skill.resampled.sum(1)),
+        "paths": math.nan if skill.paths is None else sum(len(p.edges) for p in skill.paths),
+        "longest_path": skill.paths[-1].edges.shape[1] if skill.paths else math.nan,
+        "key_receivers": int((skill.received() > KEY_EDGES).sum()),
+        **depths("depth"),
+        **depths("depth_with_last"),
+        **{name: _ratio(x[graph_E].sum(), graph_E.sum()) for name, x in _effects(skill).items()},
+        "split_half_jaccard": (
+            sets.jaccard(*(half.graph(skill.delta) for half in halves))
+            if len(halves) == 2
+            else math.nan
+        ),
+    }
+
+
+def _effects(skill: Skill) -> dict[str, np.ndarray]:
+    return {
+        "effect": skill.samples.effects,
+        "held_out_effect": skill.clusters.held_out_alike.effects,
+        "all_held_out_effect": skill.clusters.held_out.effects,
+    }
+
+
+def _edges(skill: Skill) -> Iterator[Row]:
+    edges, effects = skill.samples.edges, _effects(skill)
+    for edge in np.flatnonzero(skill.graph):
+        row: Row = {}
+        for end, index in (("sender", edges.ends[1][edge]), ("receiver", edges.ends[0][edge])):
+            row |= {f"{end}_layer": index // edges.width, f"{end}_circuit": index % edges.width + 1}
+        yield row | {name: values_E[edge] for name, values_E in effects.items()}
+
+
+def _receivers(skill: Skill) -> Iterator[Row]:
+    for (layer, slot), count in np.ndenumerate(skill.received()):
+        if count:
+            yield {"layer": layer, "circuit": slot + 1, "edges": count, "key": count > KEY_EDGES}
+
+
+def _layers(skill: Skill) -> Iterator[Row]:
+    for layer, counts in list(enumerate(skill.received()))[1:]:
+        yield {"layer": layer, "edges": counts.sum(), "key_receivers": (counts > KEY_EDGES).sum()}
+
+
+def _samples(skill: Skill) -> Iterator[Row]:
+    everyone, text = skill.everyone, skill.everyone.records.text
+    chosen = np.flatnonzero(skill.graph)
+    effects_N = np.concatenate([_ratio(x.sum(1), len(chosen)) for x in everyone.terms(chosen)])
+    group = dict.fromkeys(skill.clusters.held_out.rows.tolist(), "held out")
+    group |= dict.fromkeys(skill.samples.rows.tolist(), "high")
+    for row, effect in zip(everyone.rows.tolist(), effects_N, strict=True):
+        texts = {} if text is None else dict(zip(ROLES, text[row].tolist(), strict=True))
+        yield {"sample": row, "cluster": group.get(row, "low"), "effect": effect, **texts}
+
+
+def _bisections(skill: Skill) -> Iterator[Row]:
+    for number, split in enumerate(skill.clusters.bisections, 1):
+        for name, size, effects in zip(("high", "low"), split.sizes, split.effects, strict=True):
+            where = {"bisection": number, "accepted": split.accepted, "cluster": name, "size": size}
+            yield from (where | {"rank": rank, "effect": x} for rank, x in enumerate(effects))
+
+
+def _thresholds(skill: Skill) -> Iterator[Row]:
+    for delta in DELTAS:
+        yield {"delta": delta, "edges": int(skill.samples.graph(delta).sum())}
+
+
+def _densities(skill: Skill) -> Iterator[Row]:
+    """The joint histogram of Eff in the original and in another role, of edges above 0.2."""
+    original_E, *others = skill.samples.held / len(skill.samples)
+    centres, seen_E = (_BINS[1:] - 0.05).round(2), original_E > 0.2
+    for role, other_E in zip(ROLES[1:], others, strict=True):
+        counts = np.histogram2d(original_E[seen_E], other_E[seen_E], [_BINS, _BINS])[0]
+        for (i, j), count in np.ndenumerate(counts.astype(int)):
+            yield {"role": role, "in_original": centres[i], "in_role": centres[j], "edges": count}
+
+
+def _absence(skill: Skill) -> Iterator[Row]:
+    """(N+ - N-) / N+, where N is the skill edges that a circuit receives in the mean sample."""
+    records, samples = skill.everyone.records, skill.samples
+    if records.error_deleted is None or records.error_kind is None:
+        return
+    edges, chosen = samples.edges, np.flatnonzero(skill.graph)
+    receivers, places = np.unique(edges.ends[0][chosen], return_inverse=True)
+    into_ER = places[:, None] == np.arange(len(receivers))
+
+    def received(deleted_N: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean [R], and its resamples [B, R]."""
+        counts_NR = np.unpackbits(~deleted_N, axis=-1)[:, chosen] @ into_ER.astype(np.float32)
+        weights_BN = inference.resample_counts(len(counts_NR), skill.seed)[:RESAMPLES]
+        return counts_NR.mean(0), weights_BN @ counts_NR / len(counts_NR)
+
+    # Wrong samples were not clustered, so they are compared with all the right ones.
+    right_R, right_BR = received(records.deleted[skill.everyone.rows[:2000], 0])
+    own = records.error_skill == skill.name
+    for kind in dict.fromkeys(records.error_kind[own].tolist()):
+        deleted_N = records.error_deleted[own & (records.error_kind == kind)]
+        wrong_R, wrong_BR = received(deleted_N)
+        for index, receiver in enumerate(receivers):
+            low, high = inference.interval(1 - _ratio(wrong_BR[:, index], right_BR[:, index]))
+            yield {
+                "kind": kind,
+                "num_wrong": len(deleted_N),
+                "layer": receiver // edges.width,
+                "circuit": receiver % edges.width + 1,
+                "right": right_R[index],
+                "wrong": wrong_R[index],
+                "absence": 1 - _ratio(wrong_R[index], right_R[index]),
+                "absence_low": low,
+                "absence_high": high,
+            }
+
+
+def _overlap(skills: Sequence[Skill]) -> Iterator[Row]:
+    """How much of `other` each skill contains.
+
+    `chance` keeps each one's edges in their layers, and `chance_by_receiver` at their receivers.
+    """
+    for skill, other in itertools.permutations(skills, 2):
+        mine, theirs = skill.received()[1:], other.received()[1:]
+        every = skill.received(np.ones_like(skill.graph))[1:]
+        shared = int((skill.graph & other.graph).sum())
+        resampled_B = _ratio((skill.resampled & other.resampled).sum(1), other.resampled.sum(1))
+        contained = with_interval("contained", _ratio(shared, other.graph.sum()), resampled_B)
+        keys, other_keys = skill.received() > KEY_EDGES, other.received() > KEY_EDGES
+        longer = [p.edges for p in skill.paths or [] if p.edges.shape[1] > 1]
+        yield {
+            "skill": skill.name,
+            "other": other.name,
+            "shared_edges": shared,
+            "jaccard": sets.jaccard(skill.graph, other.graph),
+            **{name: np.minimum(value, 1.0) for name, value in contained.items()},
+            "chance": _ratio((theirs.sum(1) * mine.sum(1) / every.sum(1)).sum(), theirs.sum()),
+            "chance_by_receiver": _ratio((theirs * mine / every).sum(), theirs.sum()),
+            "keys_contained": _ratio((keys & other_keys).sum(), other_keys.sum()),
+            "longer_paths": sum(map(len, longer)),
+            "longer_paths_with_other": sum(other.graph[x].any(1).sum() for x in longer),
+        }
+
+
+def _confounding(skills: Sequence[Skill]) -> Iterator[Row]:
+    """Which skill graphs hold the edges that most background or self graphs have."""
+    graphs = {skill.name: skill.graph for skill in skills}
+    graphs["(none)"] = ~np.any(list(graphs.values()), axis=0)
+    for skill, role in itertools.product(skills, (1, 2)):
+        high_E = skill.samples.held[role] >= skill.samples.needed(_HIGH_EFFECT)
+        for name, graph_E in graphs.items():
+            share = _ratio((high_E & graph_E).sum(), high_E.sum())
+            where = {"skill": skill.name, "role": ROLES[role], "high_edges": int(high_E.sum())}
+            yield where | {"other": name, "share": share}
+
+
+def _ratio(above: Any, below: Any) -> Any:
+    """NaN where `below` is zero."""
+    return above / np.where(below == 0, np.nan, below)

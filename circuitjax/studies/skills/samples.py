@@ -1,0 +1,113 @@
+"""Samples as token ids, and the choice of those that the model gets right."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from circuitjax.models.model import Model
+from circuitjax.models.transformer import Transformer
+from circuitjax.tasks import batching, packing
+from circuitjax.tokenizer import Tokens
+
+_BATCH = 16
+
+
+class Sample(NamedTuple):
+    """A sample's three texts."""
+
+    original: Tokens
+    background: Tokens
+    self_: Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A sample before the model has seen it.
+
+    Attributes:
+      answer: The right next token; None if any will do.
+      labels: The tokens that fit the task's pattern, right or wrong; None if it has none.
+      group: Groups get equal shares of the samples, as far as they can fill them.
+    """
+
+    sample: Sample
+    answer: int | None = None
+    labels: frozenset[int] | None = None
+    group: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """The right samples, the wrong originals after their kind of error, and the number tried."""
+
+    right: list[Sample]
+    wrong: list[tuple[str, Tokens]]
+    tried: int
+
+
+def select(
+    model: Model, candidates: Sequence[Candidate], num_right: int, num_wrong: int
+) -> Selection:
+    """Tries candidates in order, until each group could fill its share or none is left."""
+    groups: dict[str, list[Candidate]] = {}
+    for candidate in candidates:
+        groups.setdefault(candidate.group, []).append(candidate)
+    streams = [iter(_judged(model, group)) for group in groups.values()]
+    right: list[Sample] = []
+    wrong: dict[str, list[Tokens]] = collections.defaultdict(list)
+    tried, turns = 0, collections.deque(streams)
+    while turns and len(right) < num_right:
+        stream = turns.popleft()
+        for sample, kind in stream:
+            tried += 1
+            if kind is None:
+                right.append(sample)
+                turns.append(stream)
+                break
+            wrong[kind].append(sample.original)
+    errors = [(kind, text) for kind, texts in sorted(wrong.items()) for text in texts[:num_wrong]]
+    return Selection(right, errors, tried)
+
+
+def best_two(model: Model, texts: Sequence[Tokens]) -> np.ndarray:
+    """The model's two likeliest next tokens [texts, 2]."""
+    found = []
+    for start in range(0, len(texts), _BATCH):
+        lot = texts[start : start + _BATCH]
+        length = batching.round_up(max(map(len, lot)), 16)
+        last_B = packing.padded([[len(text) - 1 for text in lot]], (1, _BATCH))[0]
+        top_B2 = _best_two(model.transformer, packing.padded(lot, (_BATCH, length)), last_B)
+        found.append(np.asarray(top_B2)[: len(lot)])
+    return np.concatenate(found)
+
+
+def _judged(model: Model, candidates: Sequence[Candidate]) -> Iterable[tuple[Sample, str | None]]:
+    """Each sample with the kind of the model's error on it, if any."""
+    remaining = iter(candidates)
+    while lot := list(itertools.islice(remaining, _BATCH)):
+        if all(candidate.answer is None for candidate in lot):
+            yield from ((candidate.sample, None) for candidate in lot)
+            continue
+        tokens = best_two(model, [candidate.sample.original for candidate in lot])[:, 0].tolist()
+        for candidate, token in zip(lot, tokens, strict=True):
+            if candidate.answer in (None, token):
+                yield candidate.sample, None
+            elif candidate.labels is None:
+                yield candidate.sample, "wrong token"
+            else:
+                yield (
+                    candidate.sample,
+                    "wrong label" if token in candidate.labels else "not a label",
+                )
+
+
+@jax.jit
+def _best_two(net: Transformer, tokens_BT: jax.Array, last_B: jax.Array) -> jax.Array:
+    resid_BTD, _ = jax.lax.scan(lambda x, block: (block(x), None), net.embed(tokens_BT), net.blocks)
+    return jax.lax.top_k(net.logits(resid_BTD[jnp.arange(len(last_B)), last_B]), 2)[1]

@@ -1,0 +1,75 @@
+"""From samples to graphs. Each search has a folder of its own, so that none is done twice."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from circuitjax.memory.edges import Convention, Edges
+from circuitjax.memory.graphs import Graphs
+from circuitjax.models.model import Model, Source
+from circuitjax.pruning import plan, prune
+from circuitjax.runs.folder import digest
+from circuitjax.runs.progress import Clock
+from circuitjax.studies.skills.records import ROLES, Records
+from circuitjax.studies.skills.samples import Selection
+from circuitjax.studies.skills.settings import SkillSettings
+from circuitjax.tokenizer import Tokens
+
+
+@dataclasses.dataclass
+class Searcher:
+    """Searches texts under one convention. Weights are read at the first need, if any."""
+
+    source: Model | Source
+    convention: Convention
+    settings: SkillSettings
+    folder: Path | None
+    clock: Clock
+    progress: bool
+
+    @functools.cached_property
+    def model(self) -> Model:
+        with self.clock.loading():
+            return self.source.load() if isinstance(self.source, Source) else self.source
+
+    @property
+    def edges(self) -> Edges:
+        return Edges.of(self.source.config)
+
+    def search(self, texts: Sequence[Tokens], **changes: Any) -> Graphs:
+        """The graphs under the default strategy, or with some of its fields changed."""
+        strategy = plan.Strategy(self.convention, seed=self.settings.seed, **changes)
+        size = self.settings.batch_size
+        prune.check_search(self.source, texts, strategy, size)
+        name = digest([texts, strategy.settings(), size])
+        state = self.folder and self.folder / "searches" / name
+        return prune.find_graphs(
+            self.model, texts, strategy, size, state, self.clock, self.progress
+        )
+
+    def records(self, selections: Mapping[str, Selection]) -> Records:
+        """Three graphs for each right sample, and one for each wrong one."""
+        right = [(name, sample) for name, each in selections.items() for sample in each.right]
+        wrong = [(name, *error) for name, each in selections.items() for error in each.wrong]
+        texts = [text for _, sample in right for text in sample]
+        graphs = self.search(texts + [original for _, _, original in wrong])
+
+        def by_role(values: np.ndarray) -> np.ndarray:
+            return values[: len(texts)].reshape(len(right), len(ROLES), *values.shape[1:])
+
+        return Records(
+            self.edges,
+            self.convention,
+            deleted=by_role(graphs.deleted),
+            skill=np.array([name for name, _ in right]),
+            token_ids=by_role(graphs.token_ids),
+            text=by_role(graphs.text),
+            answer=by_role(graphs.predicted)[:, 0],
+            error_deleted=graphs.deleted[len(texts) :],
+            error_skill=np.array([name for name, _, _ in wrong], str),
+            error_kind=np.array([kind for _, kind, _ in wrong], str),
+        )

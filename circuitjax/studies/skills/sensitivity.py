@@ -1,0 +1,69 @@
+"""How much the graphs depend on the search strategy and on induction's background text."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from circuitjax.pruning.criteria import Criterion
+from circuitjax.studies.skills import induction
+from circuitjax.studies.skills.searching import Searcher
+from circuitjax.studies.skills.settings import CHOICES
+from circuitjax.studies.skills.skill import Skill
+from circuitjax.tokenizer import Tokens
+
+# The columns of the paper's Table 7.
+STRATEGIES: dict[str, dict] = {
+    **{order: {"order": order} for order in ("breadth1", "breadth2", "breadth3", "breadth4")},
+    "depth": {"order": "depth"},
+    **{f"top{n}": {"criterion": Criterion(top_n=n)} for n in (2, 5, 10)},
+    **{kind: {"criterion": Criterion(kind)} for kind in ("loss_increase", "loss_ratio")},
+}
+
+
+def strategy_table(searcher: Searcher, texts: Sequence[Tokens]) -> pd.DataFrame:
+    """For each strategy and text, the share deleted and the Hamming distance from the default."""
+    found = {name: searcher.search(texts, **changes) for name, changes in STRATEGIES.items()}
+    return pd.concat(
+        pd.DataFrame(
+            {
+                "strategy": name,
+                "original": graphs.text,
+                "deleted": 1 - graphs.edges_kept / searcher.edges.count,
+                "hamming": _ones(graphs.deleted ^ found["breadth1"].deleted),
+                "keeps_token": graphs.keeps_token,
+            }
+        )
+        for name, graphs in found.items()
+    )
+
+
+def background_table(searcher: Searcher, skill: Skill) -> pd.DataFrame:
+    """HP = Hamming distance / (edges of one + edges of the other), between the four forms."""
+    samples, records = skill.samples, skill.samples.records
+    originals = [records.tokens(row) for row in samples.rows]
+    backgrounds, skill_graphs = {}, {}
+    for form in CHOICES["background"]:
+        texts = induction.backgrounds(searcher.model, originals, form)
+        deleted_N3 = records.deleted[samples.rows]
+        if texts != [records.tokens(row, 1) for row in samples.rows]:
+            deleted_N3[:, 1] = searcher.search(texts).deleted
+        changed = dataclasses.replace(
+            records, deleted=deleted_N3, skill=records.skill[samples.rows]
+        )
+        again = dataclasses.replace(samples, records=changed, rows=np.arange(len(samples)))
+        backgrounds[form] = np.unpackbits(~deleted_N3[:, 1], axis=-1, count=records.edges.count)
+        skill_graphs[form] = again.graph(skill.delta)[None]
+    rows = []
+    for name, graphs in (("background graphs", backgrounds), ("skill graph", skill_graphs)):
+        for form, other in itertools.product(graphs, repeat=2):
+            total_N = np.maximum(graphs[form].sum(1) + graphs[other].sum(1), 1)
+            hp = ((graphs[form] != graphs[other]).sum(1) / total_N).mean()
+            rows.append({"graph": name, "form": form, "other": other, "hp": hp})
+    return pd.DataFrame(rows).assign(num_samples=len(samples))
+
+
+def _ones(packed: np.ndarray) -> np.ndarray:
+    return np.bitwise_count(packed).sum(-1, dtype=np.int64)

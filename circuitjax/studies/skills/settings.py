@@ -1,0 +1,78 @@
+"""The settings of the skill study."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from circuitjax.errors import InputError
+
+# These search more graphs, and so are done only when asked for.
+SEARCHING_PARTS = ("backgrounds", "strategies")
+MODEL_PARTS = ("removal", "faithfulness", "circuits", *SEARCHING_PARTS)
+PARTS = ("paths", *MODEL_PARTS)
+
+BUILT_EXAMPLES = 20  # A corpus gives far more samples than can be searched.
+
+CHOICES = {
+    "preset": ("paper", "authors"),
+    "skill_graph": ("edges", "paths"),
+    "background": ("replace_last", "drop_last", "drop_first", "replace_answer"),
+    "bos": ("auto", "always", "never"),
+}
+_LEAST = {"num_examples": 1, "num_errors": 0, "num_eval": 1, "num_strategy_texts": 1, "seed": 0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SkillSettings:
+    """How `study_skills` works.
+
+    Attributes:
+      preset: `paper` follows the text of arXiv 2410.01334, and `authors` its code.
+      num_examples: The most samples of each skill that the model gets right. By default all of
+        a file of triples, and 20 of a skill that is built from text.
+      num_errors: The most samples of each kind of wrong output.
+      background: Which form induction's background text takes.
+      bos: `auto` (as the tokenizer does), `always` or `never`.
+      delta: A skill path's effect is above this. By default 0.6 for induction, and else 0.7.
+      cluster: Whether to keep only the high-effect cluster of the samples.
+      skill_graph: The `edges` that are skill paths alone, or every edge of all skill `paths`.
+      parts: The analyses to do, besides those that need only the skill graphs.
+      num_eval: The most samples of each skill in the analyses that run the model.
+      num_strategy_texts: Two-token texts on which the search strategies are compared.
+      seed: Of the choice of samples, the clustering, random edges and the bootstrap.
+      batch_size: The most texts that are searched together.
+
+    >>> SkillSettings().delta_of("induction"), SkillSettings(delta=0.5).delta_of("icl_qa")
+    (0.6, 0.5)
+    """
+
+    preset: str = "paper"
+    num_examples: int | None = None
+    num_errors: int = 5
+    background: str = "replace_last"
+    bos: str = "auto"
+    delta: float | None = None
+    cluster: bool = True
+    skill_graph: str = "edges"
+    parts: Sequence[str] = tuple(part for part in PARTS if part not in SEARCHING_PARTS)
+    num_eval: int = 20
+    num_strategy_texts: int = 8
+    seed: int = 0
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        given = [(name, getattr(self, name), allowed) for name, allowed in CHOICES.items()]
+        for name, value, allowed in given + [("parts", part, PARTS) for part in self.parts]:
+            if value not in allowed:
+                raise InputError(f"{name} has {value!r}; use one of {', '.join(allowed)}.")
+        for name, least in _LEAST.items():
+            if getattr(self, name) is not None and getattr(self, name) < least:
+                raise InputError(f"{name} is {getattr(self, name)}; it must be at least {least}.")
+        if self.delta is not None and not 0 <= self.delta < 1:
+            raise InputError(f"delta is {self.delta}; it is a share, from 0 to below 1.")
+        if self.skill_graph == "paths" and "paths" not in self.parts:
+            raise InputError("The skill_graph paths needs paths among the parts.")
+        object.__setattr__(self, "parts", tuple(part for part in PARTS if part in self.parts))
+
+    def delta_of(self, skill: str) -> float:
+        """The threshold for one skill."""
+        return self.delta if self.delta is not None else 0.6 if skill == "induction" else 0.7

@@ -1,0 +1,106 @@
+"""One skill as its graphs show it: its samples, its graph and its paths."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from circuitjax.runs import files
+from circuitjax.studies.skills import clustering, paths
+from circuitjax.studies.skills.effects import Samples
+from circuitjax.studies.skills.records import Records
+from circuitjax.studies.skills.settings import SkillSettings
+
+RESAMPLES = 400
+
+_PATHS_AT_ONCE = 50_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skill:
+    """A skill's samples and what was found in them.
+
+    Attributes:
+      graph: bool [E], the skill graph.
+      paths: By length; None if they were not listed.
+    """
+
+    name: str
+    delta: float
+    seed: int
+    everyone: Samples
+    clusters: clustering.Clusters
+    graph: np.ndarray
+    paths: list[paths.Paths] | None
+
+    @classmethod
+    def find(cls, records: Records, name: str, settings: SkillSettings) -> "Skill":
+        """Clusters the skill's samples, and finds its graph and paths."""
+        everyone = Samples(records, np.flatnonzero(records.skill == name), settings.preset)
+        clusters = clustering.find_clusters(everyone, settings.cluster, settings.seed)
+        delta = settings.delta_of(name)
+        graph_E = clusters.kept.graph(delta)
+        found = paths.find_paths(clusters.kept, delta) if "paths" in settings.parts else None
+        if found and settings.skill_graph == "paths":
+            for each in found:
+                graph_E[each.edges] = True
+        return cls(name, delta, settings.seed, everyone, clusters, graph_E, found)
+
+    @property
+    def samples(self) -> Samples:
+        """Those that the effects are measured on."""
+        return self.clusters.kept
+
+    @functools.cached_property
+    def resampled(self) -> np.ndarray:
+        """The single-edge skill graph of each bootstrap resample of the samples: bool [B, E]."""
+        samples, rng = self.samples, np.random.default_rng(self.seed)
+        count, needed = len(samples), samples.needed(self.delta)
+        # A count's standard deviation is at most sqrt(n) / 2: the rest are six of those short.
+        least = max(1, needed - 3 * np.sqrt(count))
+        near = np.flatnonzero(samples.allowed & (samples.counts >= least))
+        weights_BN = rng.multinomial(count, np.full(count, 1 / count), RESAMPLES).astype(np.float32)
+        counts_BE, start = np.zeros((RESAMPLES, len(near))), 0
+        for terms_NE in samples.terms(near):
+            counts_BE += weights_BN[:, start : start + len(terms_NE)] @ terms_NE
+            start += len(terms_NE)
+        graphs_BE = np.zeros((RESAMPLES, samples.edges.count), bool)
+        graphs_BE[:, near] = counts_BE >= needed
+        return graphs_BE
+
+    def received(self, graph_E: np.ndarray | None = None) -> np.ndarray:
+        """The edges that each circuit receives [L, 2H + 1], by default of the skill graph."""
+        edges = self.samples.edges
+        receivers = edges.ends[0][self.graph if graph_E is None else graph_E]
+        return np.bincount(receivers, minlength=edges.size).reshape(edges.n_layers, edges.width)
+
+
+def write_paths(path: Path, skills: Sequence[Skill]) -> None:
+    """Writes every skill path as JSON, one to a line, without holding the text in memory."""
+    with files.atomic(path) as file:
+        for index, skill in enumerate(skills):
+            file.write(f"{',' if index else '{'}\n{json.dumps(skill.name)}: [".encode())
+            separator = "\n"
+            for same_length in skill.paths or []:
+                for start in range(0, len(same_length.edges), _PATHS_AT_ONCE):
+                    part = slice(start, start + _PATHS_AT_ONCE)
+                    lot = paths.Paths(same_length.edges[part], same_length.effects[part])
+                    file.write((separator + ",\n".join(_entries(skill, lot))).encode())
+                    separator = ",\n"
+            file.write(b"]")
+        file.write(b"}\n")
+
+
+def _entries(skill: Skill, lot: paths.Paths) -> list[str]:
+    edges, alike = skill.samples.edges, skill.clusters.held_out_alike
+    receivers_E, senders_E = edges.ends
+    layer, slot = np.divmod(np.c_[senders_E[lot.edges[:, 0]], receivers_E[lot.edges]], edges.width)
+    nodes = (layer * (edges.width + 4) + slot + 1).tolist()
+    ends = ["}"] * len(nodes)
+    if len(alike):
+        ends = [f', "held_out_effect": {x}}}' for x in paths.effects_on(alike, lot).tolist()]
+    rows = zip(nodes, lot.effects.tolist(), ends, strict=True)
+    return [f'{{"nodes": {each}, "effect": {effect}{end}' for each, effect, end in rows]

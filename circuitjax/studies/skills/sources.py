@@ -1,0 +1,136 @@
+"""What each entry of `--skills` stands for, and its candidates."""
+
+import dataclasses
+import os
+import random
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from circuitjax.errors import InputError, InputWarning
+from circuitjax.models.model import Model, Source
+from circuitjax.studies.skills import defaults, icl, induction, previous_token, samples
+from circuitjax.studies.skills.records import ROLES
+from circuitjax.studies.skills.samples import Candidate, Sample, Selection
+from circuitjax.studies.skills.settings import BUILT_EXAMPLES, SkillSettings
+from circuitjax.tasks import reading, texts
+
+# Each column's other names.
+_ALIASES = {"text": ("prompt", "sentence"), "question": (), "answer": ("label",)}
+
+
+def read_candidates(
+    source: Model | Source, entries: Sequence[str | os.PathLike[str]], settings: SkillSettings
+) -> dict[str, list[Candidate]]:
+    """Each skill's distinct candidates, in the order in which to try them. Needs no weights."""
+    found = {}
+    for entry in entries:
+        name, path = _name_and_file(os.fspath(entry))
+        if name in found:
+            raise InputError(f"The skill {name} is given twice. Name one as NAME=FILE.")
+        distinct = {c.sample: c for c in _candidates(source, name, path, settings)}
+        found[name] = [_with_bos(source, each, settings.bos) for each in distinct.values()]
+        if not distinct:
+            raise InputError(f"{path or 'The built-in text'} has no sample of {name}.")
+        longest = max(len(text) for each in found[name] for text in each.sample)
+        if longest > source.config.max_positions:
+            raise InputError(
+                f"{path or name} has a sample of {longest:,} tokens, and the model takes at most "
+                f"{source.config.max_positions:,}."
+            )
+        if is_built(name):
+            random.Random(settings.seed).shuffle(found[name])
+    if not found:
+        raise InputError("There are no skills.")
+    return found
+
+
+def choose(
+    model: Model, name: str, found: Sequence[Candidate], settings: SkillSettings
+) -> Selection:
+    """A skill's samples, complete with the backgrounds that need the model."""
+    wanted = settings.num_examples or (BUILT_EXAMPLES if is_built(name) else len(found))
+    chosen = samples.select(model, found, wanted, settings.num_errors)
+    if not chosen.right:
+        raise InputError(
+            f"The model gets none of the {chosen.tried:,} samples of {name} right. Leave that "
+            f"skill out, or give easier samples as {name}=FILE."
+        )
+    if len(chosen.right) < wanted:
+        message = f"{name} has only {len(chosen.right):,} samples that the model gets right."
+        warnings.warn(message, InputWarning, stacklevel=1)
+    if name != "induction":
+        return chosen
+    others = induction.backgrounds(model, [s.original for s in chosen.right], settings.background)
+    right = [s._replace(background=text) for s, text in zip(chosen.right, others, strict=True)]
+    return dataclasses.replace(chosen, right=right)
+
+
+def _name_and_file(entry: str) -> tuple[str, str | None]:
+    if entry in defaults.ROWS:
+        return entry, None
+    name, equals, path = entry.partition("=")
+    if equals and name and not Path(entry).exists():
+        return name, path
+    if not Path(entry).expanduser().exists():
+        raise InputError(
+            f"{entry!r} is not a file, or one of the skills {', '.join(defaults.ROWS)}."
+        )
+    return Path(entry).stem, entry
+
+
+def is_built(name: str) -> bool:
+    """Whether a builder makes the skill's samples. Any other name stands for a file of triples."""
+    return name in ("previous_token", "induction") or name.startswith("icl")
+
+
+def _candidates(
+    source: Model | Source, name: str, path: str | None, settings: SkillSettings
+) -> Iterable[Candidate]:
+    tokenizer = source.tokenizer
+    if path and not is_built(name):
+        return [
+            Candidate(
+                Sample(*(tokenizer.encode(row[role]) for role in ROLES)),
+                tokenizer.encode(row["answer"])[0] if row.get("answer") else None,
+            )
+            for row in _read(path, dict.fromkeys((*ROLES, "answer"), ()), [[r] for r in ROLES])
+        ]
+    if name.startswith("icl"):
+        needed = [["text", "question"], ["answer"]]
+        rows = _read(path, _ALIASES, needed) if path else defaults.ROWS[name]()
+        cue = " Sentiment:" if "sentiment" in name or "sst" in name else " A:"
+        try:
+            return list(
+                icl.candidates(rows, tokenizer, cue, settings.preset == "paper", settings.seed)
+            )
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+    if path is None:
+        rows = defaults.ROWS[name]()
+    elif ".txt" in Path(path.lower()).suffixes:
+        rows = [{"text": line} for line in reading.read_lines(path)]
+    else:  # A corpus's `label` is not its next token.
+        rows = _read(path, _ALIASES | {"answer": ()}, [["text"]])
+    return (induction if name == "induction" else previous_token).candidates(rows, tokenizer)
+
+
+def _read(
+    path: str, columns: Mapping[str, Sequence[str]], needed: Sequence[Sequence[str]]
+) -> list[dict[str, str]]:
+    """The rows' non-empty cells. Each must have one column of every list in `needed`."""
+    names = {alias: name for name, aliases in columns.items() for alias in (*aliases, name)}
+    rows = []
+    for row in reading.read_rows(path, names):
+        cells = {alias: texts.text_cell(path, row, alias) for alias in names}
+        rows.append({names[alias]: cell for alias, cell in cells.items() if cell})
+        for options in needed:
+            if not rows[-1].keys() & options:
+                raise InputError(f"{path}: row {row.number} has no {' or '.join(options)}.")
+    return rows
+
+
+def _with_bos(source: Model | Source, candidate: Candidate, bos: str) -> Candidate:
+    start = source.tokenizer.encode_prompt("", bos)
+    each = (text if text[: len(start)] == start else start + text for text in candidate.sample)
+    return dataclasses.replace(candidate, sample=Sample(*each))

@@ -1,0 +1,221 @@
+"""The whole skill study: samples, graphs, paths and tables, saved and resumed if asked."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from circuitjax.errors import InputError, InputWarning
+from circuitjax.memory.edges import PRESETS, Edges
+from circuitjax.memory.graphs import GRAPHS
+from circuitjax.models.model import Model, Source, find_model
+from circuitjax.pruning import plan, prune
+from circuitjax.runs import tables as stored
+from circuitjax.runs.folder import Run, digest, open_run
+from circuitjax.runs.progress import Clock
+from circuitjax.studies.skills import findings, key_circuits, sensitivity, sources, validation
+from circuitjax.studies.skills.records import Records
+from circuitjax.studies.skills.samples import Candidate
+from circuitjax.studies.skills.searching import Searcher
+from circuitjax.studies.skills.settings import BUILT_EXAMPLES, MODEL_PARTS, SkillSettings
+from circuitjax.studies.skills.skill import Skill, write_paths
+
+PATHS = "skill_paths.json"
+
+# The settings that searched graphs depend on. The others may change within a folder.
+_BINDING = ("preset", "num_examples", "num_errors", "background", "bos", "seed")
+
+
+def study_skills(
+    model: Model | Source | str | os.PathLike[str] | None = None,
+    skills: Sequence[str | os.PathLike[str]] = (),
+    settings: SkillSettings | None = None,
+    *,
+    graphs: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> dict[str, pd.DataFrame]:
+    """Finds the paths of memory circuits that belong to language skills (arXiv 2410.01334).
+
+    Each sample has an original, a background and a self text, and `prune` gives each a graph.
+
+        Eff_skill(path) = the share of samples whose original graph alone holds the whole path
+
+    A skill's paths are those above `delta`, and its graph is the edges that are such paths alone.
+
+    Args:
+      model: From `load_model`, or what it takes. With `graphs` it is optional: without it, the
+        analyses that need one are left out.
+      skills: Built-in names, `NAME=FILE` to build one from your own text, or files of triples.
+      settings: By default a small study.
+      graphs: A `graphs.npz` to start from, instead of `skills`.
+      out: A folder to save in and resume from; it also gets every path, in `skill_paths.json`.
+        With other settings of the analysis, the same folder gives new tables from its graphs.
+      progress: Whether to say how long each search will take, and show bars.
+
+    Returns:
+      Tidy frames by name: `skills` has a row for each, and `edges` their graphs.
+    """
+    settings, clock = settings or SkillSettings(), Clock()
+    if bool(skills) == (graphs is not None) or (skills and model is None):
+        raise InputError("Give either skills and a model, or graphs.")
+    with clock.loading():
+        source = (
+            find_model(model, dtype="float32") if isinstance(model, str | os.PathLike) else model
+        )
+        records = None if graphs is None else Records.load(graphs)
+        candidates = sources.read_candidates(source, skills, settings) if source and skills else {}
+    if source:
+        _check_model(source, records, settings)
+    if settings.num_examples is None and all(map(sources.is_built, candidates)):
+        settings = dataclasses.replace(settings, num_examples=BUILT_EXAMPLES)
+    chosen = json.loads(json.dumps(dataclasses.asdict(settings)))
+    with contextlib.ExitStack() as stack:
+        binding = _binding(source, records, candidates, chosen)
+        run = stack.enter_context(open_run(Path(out), "skills", binding)) if out else None
+        analysis = chosen | {"batch_size": None}
+        if run and run.manifest.get("analysis") == analysis and (done := _finished(run, settings)):
+            return done
+        if run:
+            run.record(batch_size=run.manifest.get("batch_size", settings.batch_size))
+            settings = dataclasses.replace(settings, batch_size=run.manifest["batch_size"])
+        folder = run.folder if run else None
+        convention = records.convention if records else PRESETS[settings.preset]
+        searcher = None
+        if source:
+            searcher = Searcher(source, convention, settings, folder, clock, progress)
+        records = _records(records, searcher, candidates, folder)
+        with clock.computing():
+            found = [Skill.find(records, name, settings) for name in records.skills]
+            tables = findings.finding_tables(records, found)
+        if searcher:
+            tables |= _model_tables(searcher, records, found)
+        if run:
+            _write(run, records, found, tables, analysis, clock)
+        return tables
+
+
+def _check_model(source: Model | Source, records: Records | None, settings: SkillSettings) -> None:
+    prune.check_search(source, [(0,)], plan.Strategy(), None)
+    if records is None:
+        return
+    if records.edges != Edges.of(source.config):
+        raise InputError(
+            f"The graphs are of a model with {records.edges.n_layers} layers of "
+            f"{records.edges.n_heads} heads, and {source.name} has {source.config.n_layers} of "
+            f"{source.config.n_heads}."
+        )
+    if not set(settings.parts) & set(MODEL_PARTS):
+        return
+    if records.token_ids is None:
+        raise InputError("The graphs have no token_ids to run the model on. Leave the model out.")
+    if records.token_ids.max() >= source.config.vocab_size or (records.token_ids[..., 0] < 0).any():
+        raise InputError(f"The graphs' token_ids are not texts in the vocabulary of {source.name}.")
+
+
+def _binding(
+    source: Model | Source | None,
+    records: Records | None,
+    candidates: Mapping[str, list[Candidate]],
+    chosen: Mapping[str, Any],
+) -> dict[str, Any]:
+    """What a folder's graphs depend on."""
+    binding: dict[str, Any] = {"model": source and source.name}
+    binding["model_commit"] = source and source.commit
+    if records:
+        content = hashlib.sha256(records.deleted.ravel().data).hexdigest()
+        sizes = dataclasses.asdict(records.edges) | dataclasses.asdict(records.convention)
+        return binding | sizes | {"graphs": digest([content, records.skill.tolist()])}
+    texts = {
+        name: digest([(c.sample, c.answer) for c in each]) for name, each in candidates.items()
+    }
+    return binding | {name: chosen[name] for name in _BINDING} | {"skills": texts}
+
+
+def _finished(run: Run, settings: SkillSettings) -> dict[str, pd.DataFrame] | None:
+    needed = [GRAPHS, PATHS] if "paths" in settings.parts else [GRAPHS]
+    whole = all((run.folder / name).exists() for name in needed)
+    return stored.finished_tables(run) if whole else None
+
+
+def _records(
+    given: Records | None,
+    searcher: Searcher | None,
+    candidates: Mapping[str, list[Candidate]],
+    folder: Path | None,
+) -> Records:
+    """The graphs as given, as saved, or searched now. They are saved before any analysis."""
+    if folder and (folder / GRAPHS).exists():
+        return given or Records.load(folder)
+    if given is None:
+        assert searcher is not None
+        selections = {}
+        for name, each in candidates.items():
+            chosen = selections[name] = sources.choose(
+                searcher.model, name, each, searcher.settings
+            )
+            if searcher.progress:
+                counts = f"{len(chosen.right):,} right of {chosen.tried:,} tried"
+                print(f"{name}: {counts}; {len(chosen.wrong)} wrong ones kept.", file=sys.stderr)
+        given = searcher.records(selections)
+    if folder:
+        given.save(folder / GRAPHS)
+    return given
+
+
+def _model_tables(
+    searcher: Searcher, records: Records, skills: Sequence[Skill]
+) -> dict[str, pd.DataFrame]:
+    settings = searcher.settings
+    tables: dict[str, pd.DataFrame] = {}
+    named = {skill.name: skill for skill in skills}
+    if {"removal", "faithfulness"} & set(settings.parts):
+        model = searcher.model
+        with searcher.clock.computing():
+            tables |= validation.validation_tables(model, skills, settings, searcher.progress)
+    if "circuits" in settings.parts:
+        model = searcher.model
+        with searcher.clock.computing():
+            tables |= key_circuits.circuit_tables(model, skills, settings)
+    for part, needs in (("backgrounds", "induction"), ("strategies", "previous_token")):
+        if part in settings.parts and needs not in named:
+            warnings.warn(f"The part {part} needs the skill {needs}.", InputWarning, stacklevel=1)
+    if "backgrounds" in settings.parts and "induction" in named:
+        tables["backgrounds"] = sensitivity.background_table(searcher, named["induction"])
+    if "strategies" in settings.parts and "previous_token" in named:
+        rows = named["previous_token"].everyone.rows[: settings.num_strategy_texts]
+        tables["strategies"] = sensitivity.strategy_table(searcher, [*map(records.tokens, rows)])
+    return tables
+
+
+def _write(
+    run: Run,
+    records: Records,
+    skills: Sequence[Skill],
+    tables: Mapping[str, pd.DataFrame],
+    analysis: Mapping[str, Any],
+    clock: Clock,
+) -> None:
+    run.record(finished=False)
+    (run.folder / PATHS).unlink(missing_ok=True)
+    if "paths" in analysis["parts"]:
+        with clock.computing():
+            write_paths(run.folder / PATHS, skills)
+    stored.write_tables(
+        run,
+        tables,
+        analysis=analysis,
+        conventions=dataclasses.asdict(records.edges) | dataclasses.asdict(records.convention),
+        model_commit=run.manifest["settings"]["model_commit"],
+        num_examples={skill.name: len(skill.everyone) for skill in skills},
+        left_out={},
+        timing=clock.timing,
+    )

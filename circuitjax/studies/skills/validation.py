@@ -1,0 +1,179 @@
+"""The tables that run the model on a skill's samples under other masks."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from circuitjax.memory import forward
+from circuitjax.memory.edges import Convention
+from circuitjax.models.model import Model
+from circuitjax.models.transformer import Transformer
+from circuitjax.pruning import plan
+from circuitjax.runs.progress import progress_bar
+from circuitjax.studies.reuse import inference
+from circuitjax.studies.skills.findings import DELTAS, Row
+from circuitjax.studies.skills.records import Records
+from circuitjax.studies.skills.settings import SkillSettings
+from circuitjax.studies.skills.skill import Skill
+from circuitjax.tokenizer import Tokens
+
+RANDOM_COUNTS = (50, 100, 200, 500, 1000)
+
+_TOKENS_AT_ONCE = 32
+_TOP = 5
+
+# What was taken from a sample's graph: its kind, the skill whose edges it is, and a count.
+Removal = tuple[str, str, int]
+
+
+def validation_tables(
+    model: Model, skills: Sequence[Skill], settings: SkillSettings, progress: bool
+) -> dict[str, pd.DataFrame]:
+    """`removal` and `outputs` for the part removal, and `faithfulness` for that part."""
+    chosen = [(skill, row) for skill in skills for row in evaluated(skill, settings)]
+    rows: dict[str, list[Row]] = {"removal": [], "outputs": [], "faithfulness": []}
+    with progress_bar(len(chosen), "validation", " samples", show=progress) as bar:
+        for skill, row in chosen:
+            records, where = skill.samples.records, {"skill": skill.name, "sample": row}
+            own_E = np.unpackbits(~records.deleted[row, 0], count=records.edges.count) > 0
+            whole_V, own_V = _logits(model, records, row, 0, [np.ones_like(own_E), own_E])
+            if "removal" in settings.parts:
+                rng = np.random.default_rng([settings.seed, row])
+                graphs = _removals(own_E, skill, skills, rng)
+                logits = _logits(model, records, row, 0, list(graphs.values()))
+                found = {("nothing", "", 0): own_V} | dict(zip(graphs, logits, strict=True))
+                rows["removal"] += [where | r for r in _outcomes(own_E, graphs, found, whole_V)]
+                without_V = found["skill graph", skill.name, 0]
+                rows["outputs"] += [
+                    where | r for r in _outputs(model, records, row, own_V, without_V)
+                ]
+            if "faithfulness" in settings.parts:
+                parts = [own_E & skill.samples.graph(delta) for delta in DELTAS]
+                logits = _logits(model, records, row, 0, parts)
+                rows["faithfulness"] += [where | r for r in _faithfulness(logits, own_V, whole_V)]
+            bar.update()
+    tables = {}
+    if rows["removal"]:
+        tables["removal"] = _shares(rows["removal"], ["skill", "removed", "of_skill", "count"])
+        tables["outputs"] = _embedded(pd.DataFrame(rows["outputs"]), settings.seed)
+    if rows["faithfulness"]:
+        tables["faithfulness"] = _shares(rows["faithfulness"], ["skill", "delta"])
+    return tables
+
+
+def evaluated(skill: Skill, settings: SkillSettings) -> list[int]:
+    """The samples on which the model is run: a random few of the kept cluster."""
+    order = np.random.default_rng(settings.seed).permutation(skill.samples.rows)
+    return sorted(order[: settings.num_eval].tolist())
+
+
+def padded_text(model: Model, tokens: Tokens) -> Tokens:
+    """Pads at the end, which no real position sees, so that few lengths are compiled."""
+    length = min(plan.bucket(len(tokens)), model.config.max_positions)
+    return tokens + (0,) * (length - len(tokens))
+
+
+def _removals(
+    own_E: np.ndarray, skill: Skill, skills: Sequence[Skill], rng: np.random.Generator
+) -> dict[Removal, np.ndarray]:
+    def without_random(count: int) -> np.ndarray:
+        graph_E = own_E.copy()
+        graph_E[rng.permutation(np.flatnonzero(own_E))[:count]] = False
+        return graph_E
+
+    graphs = {("random", "", count): without_random(count) for count in RANDOM_COUNTS}
+    for other in skills:
+        graphs["skill graph", other.name, 0] = own_E & ~other.graph
+        graphs["as many at random", other.name, 0] = without_random((own_E & other.graph).sum())
+        if other is not skill:
+            graphs["its part outside the own", other.name, 0] = own_E & (skill.graph | ~other.graph)
+    return graphs
+
+
+def _outcomes(
+    own_E: np.ndarray,
+    graphs: Mapping[Removal, np.ndarray],
+    logits: Mapping[Removal, np.ndarray],
+    whole_V: np.ndarray,
+) -> Iterator[Row]:
+    for removal, logits_V in logits.items():
+        yield dict(zip(("removed", "of_skill", "count"), removal, strict=True)) | {
+            "edges_removed": own_E.sum() - graphs.get(removal, own_E).sum(),
+            "kept": logits_V.argmax() == whole_V.argmax(),
+        }
+
+
+def _faithfulness(logits_MV: np.ndarray, own_V: np.ndarray, whole_V: np.ndarray) -> Iterator[Row]:
+    def divergence(first_V: np.ndarray, second_V: np.ndarray) -> float:
+        first_V, second_V = (special.log_softmax(x.astype(float)) for x in (first_V, second_V))
+        return np.exp(first_V) @ (first_V - second_V)
+
+    for delta, logits_V in zip(DELTAS, logits_MV, strict=True):
+        yield {
+            "delta": delta,
+            "kl_from_graph": divergence(own_V, logits_V),
+            "kl_from_model": divergence(whole_V, logits_V),
+            "kept": logits_V.argmax() == whole_V.argmax(),
+        }
+
+
+def _outputs(
+    model: Model, records: Records, row: int, own_V: np.ndarray, without_V: np.ndarray
+) -> Iterator[Row]:
+    """Each output's top tokens, and the mean of their unembeddings, weighted by probability."""
+    outputs = {"original": own_V, "without the skill": without_V}
+    for role, name in ((1, "background"), (2, "self")):
+        graph_E = np.unpackbits(~records.deleted[row, role], count=records.edges.count) > 0
+        outputs[name] = _logits(model, records, row, role, [graph_E])[0]
+    for name, logits_V in outputs.items():
+        top = np.argsort(-logits_V)[:_TOP]
+        vector_D = special.softmax(logits_V[top]) @ np.asarray(model.transformer.unembedding[top])
+        yield {"output": name, "top": repr(model.tokenizer.pieces(top.tolist())), "at": vector_D}
+
+
+def _embedded(outputs: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Replaces the vectors by their t-SNE coordinates, skill by skill."""
+    from sklearn.manifold import TSNE
+
+    for _, part in outputs.groupby("skill"):
+        how = {"perplexity": min(30, (len(part) - 1) / 3), "init": "random", "random_state": seed}
+        outputs.loc[part.index, ["x", "y"]] = TSNE(**how).fit_transform(np.stack(part["at"]))
+    return outputs.drop(columns="at")
+
+
+def _shares(rows: Sequence[Row], keys: list[str]) -> pd.DataFrame:
+    """Means over the samples, with an exact interval on the share of outputs kept."""
+    groups = pd.DataFrame(rows).drop(columns="sample").groupby(keys, sort=False)
+    table = groups.mean().assign(num_eval=groups.size())
+    counts = zip(groups["kept"].sum(), table["num_eval"], strict=True)
+    table[["kept_low", "kept_high"]] = [inference.binomial_interval(*each) for each in counts]
+    return table.reset_index()
+
+
+def _logits(
+    model: Model, records: Records, row: int, role: int, graphs: Sequence[np.ndarray]
+) -> np.ndarray:
+    """The last position's logits [M, V] of one text under each graph [E]."""
+    tokens, edges = records.tokens(row, role), records.edges
+    tokens_T = np.array(padded_text(model, tokens))
+    size = min(max(1, _TOKENS_AT_ONCE // len(tokens_T)), 8)
+    keep_MRS = np.zeros((-(-len(graphs) // size) * size, edges.size, edges.size), bool)
+    keep_MRS[: len(graphs), edges.valid()] = graphs
+    lots = [
+        _masked(model.transformer, tokens_T, len(tokens) - 1, lot, records.convention)
+        for lot in keep_MRS.reshape(-1, size, edges.size, edges.size)
+    ]
+    return np.concatenate(lots)[: len(graphs)]
+
+
+@functools.partial(jax.jit, static_argnames="convention")
+def _masked(
+    net: Transformer, tokens_T: jax.Array, last: int, keep_MRS: jax.Array, convention: Convention
+) -> jax.Array:
+    state = forward.trace(net, jnp.tile(tokens_T, (len(keep_MRS), 1)), keep_MRS, convention)
+    return net.logits(state.resid[:, -1, last])

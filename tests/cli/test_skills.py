@@ -1,0 +1,102 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import circuitjax
+from circuitjax.cli.main import main
+from circuitjax.memory.edges import Edges
+from circuitjax.models.model import Source
+from circuitjax.studies.skills import sensitivity
+from circuitjax.studies.skills.records import Records
+from tests import tiny
+
+WORDS = ["abca", "bdeb", "cfgc", "=hi=", "<b><"]
+EDGES = Edges(3, 4)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A user's own skill, and another, on a tiny model."""
+    folder = tmp_path_factory.mktemp("skills")
+    model = tiny.save(tiny.hugging_face("gpt2", layers=3), folder / "model")
+    for name, words in (("mine", WORDS), ("<yours>", [word.upper() for word in WORDS[:3]])):
+        rows = {"original": words, "background": [w[:3] for w in words], "self": "z"}
+        pd.DataFrame(rows).to_csv(folder / f"{name.strip('<>')}.csv")
+    skills = f"--skills={folder}/mine.csv,<yours>={folder}/yours.csv"
+    command = ["skills", f"--model={model}", skills, f"--out={folder}/run", "--num_examples=5"]
+    with pytest.warns(circuitjax.InputWarning, match="<yours> has only 3 samples"):
+        main([*command, "--delta=0.1"])
+    return folder, command, circuitjax.load_model(model)
+
+
+def test_the_files_agree_with_the_kernels_called_by_hand(run):
+    folder, _, model = run
+    saved = np.load(folder / "run/graphs.npz")
+    assert saved["roles"].tolist() == ["original", "background", "self"]
+    assert saved["skill"].tolist() == ["mine"] * 5 + ["<yours>"] * 3
+    assert saved["text"][3].tolist() == ["=hi=", "=hi", "z"] and saved["senders"] == "live"
+    kept = EDGES.unpack(saved["deleted"][:5])
+    effects = (kept[:, 0] & ~kept[:, 1] & ~kept[:, 2]).mean(0)
+    paths = json.loads((folder / "run/skill_paths.json").read_text())["mine"]
+    assert {tuple(p["nodes"]): p["effect"] for p in paths if len(p["nodes"]) == 2} == {
+        tuple(13 * (i // 9) + i % 9 + 1 for i in (s, r)): effects[r, s]
+        for r, s in np.argwhere(effects > 0.1)
+    }
+    survived = [
+        circuitjax.masked_logits(model, word, graph & (effects <= 0.1)).argmax() == answer
+        for word, graph, answer in zip(WORDS, kept[:, 0], saved["answer"], strict=False)
+    ]
+    removal = pd.read_csv(folder / "run/removal.csv").query("skill == 'mine'").set_index("removed")
+    own = removal[removal["of_skill"] == "mine"]
+    assert own["kept"]["skill graph"] == np.mean(survived) < removal["kept"]["nothing"] == 1
+    assert own["edges_removed"].nunique() == 1
+    page = (folder / "run/report.html").read_text()
+    assert "&lt;yours&gt;" in page and "<yours>" not in page and "<b><" not in page
+
+
+def test_another_analysis_needs_no_weights_and_other_samples_another_folder(run, monkeypatch):
+    folder, command, _ = run
+    monkeypatch.setattr(Source, "load", None)
+    main([*command, "--delta=0.1"])
+    with pytest.raises(SystemExit, match="seed was 0"):
+        main([*command, "--seed=1"])
+    main(["skills", f"--graphs={folder}/run", f"--out={folder}/again", "--delta=0.1"])
+    for name in ("skill_paths.json", "edges.csv"):
+        assert (folder / "again" / name).read_text() == (folder / "run" / name).read_text()
+    assert not (folder / "again/removal.csv").exists()
+
+
+def test_sensitivity_to_backgrounds_and_strategies(run, monkeypatch):
+    folder, _, model = run
+    records = Records.load(folder / "run")
+    arrays = dict(np.load(folder / "run/graphs.npz"))
+    np.savez(folder / "named.npz", **arrays | {"skill": ["induction"] * 5 + ["previous_token"] * 3})
+    monkeypatch.setattr(sensitivity, "STRATEGIES", dict(list(sensitivity.STRATEGIES.items())[:2]))
+    flags = ["--parts=backgrounds,strategies", "--delta=0.1", f"--model={folder}/model"]
+    main(["skills", f"--graphs={folder}/named.npz", f"--out={folder}/more", *flags])
+
+    hp = pd.read_csv(folder / "more/backgrounds.csv").set_index(["graph", "form", "other"])["hp"]
+    first = EDGES.unpack(records.deleted[:5, 1])
+    second = circuitjax.prune(model, [word[1:] for word in WORDS], progress=False).mask()
+    expected = (first != second).sum((1, 2)) / np.maximum((1 * first + second).sum((1, 2)), 1)
+    assert hp["background graphs", "drop_last", "drop_first"] == pytest.approx(expected.mean())
+    strategies = pd.read_csv(folder / "more/strategies.csv").groupby("strategy")["hamming"].sum()
+    assert strategies["breadth1"] == 0 < strategies["breadth2"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ([], "either skills and a model, or graphs"),
+        (["--skills=induction"], "either skills and a model, or graphs"),
+        (["--graphs=missing.npz"], "Cannot read missing.npz"),
+        (["--graphs=a.npz", "--delta=70"], "share"),
+        (["--graphs=a.npz", "--parts=all"], "removal"),
+    ],
+)
+def test_mistakes_are_named_and_write_nothing(tmp_path, flags, cause):
+    with pytest.raises(SystemExit, match=cause):
+        main(["skills", f"--out={tmp_path}/run", *flags])
+    assert not (tmp_path / "run").exists()
