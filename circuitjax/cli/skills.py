@@ -11,6 +11,7 @@ import textwrap
 from absl import flags
 
 from circuitjax.cli import options
+from circuitjax.errors import InputError
 from circuitjax.studies.skills.settings import CHOICES, PARTS, SkillSettings
 
 
@@ -34,6 +35,7 @@ def define(values: flags.FlagValues) -> None:
     options.define_out(values)
     choice("preset", "The paper's text or its authors' code.")
     count("num_examples", "The most samples of each skill. By default all your triples, else 20.")
+    flags.DEFINE_list("sizes", [], "The same for single skills, as NAME=COUNT.", values)
     count("num_errors", "The most samples of each kind of wrong output.", least=0)
     choice("background", "Induction's: replace_last, drop_last, drop_first or replace_answer.")
     options.define_bos(values)
@@ -53,7 +55,11 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     """Does what the folder lacks, and prints the findings."""
     names = [field.name for field in dataclasses.fields(SkillSettings)]
-    settings = SkillSettings(**options.named(values, names))
+    sizes = [entry.rpartition("=") for entry in values.sizes]
+    if not all(name and count.isdecimal() for name, _, count in sizes):
+        raise InputError("Write --sizes as NAME=COUNT, such as induction=50,icl_qa=20.")
+    given = options.named(values, names) | {"sizes": {name: int(n) for name, _, n in sizes}}
+    settings = SkillSettings(**given)
 
     from circuitjax.reports import draw, skill_findings
     from circuitjax.studies.skills.study import study_skills

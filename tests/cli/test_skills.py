@@ -3,12 +3,13 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import special
 
 import circuitjax
 from circuitjax.cli.main import main
 from circuitjax.memory.edges import Edges
 from circuitjax.models.model import Source
-from circuitjax.studies.skills import sensitivity
+from circuitjax.studies.skills import key_circuits, sensitivity
 from circuitjax.studies.skills.records import Records
 from tests import tiny
 
@@ -68,6 +69,29 @@ def test_another_analysis_needs_no_weights_and_other_samples_another_folder(run,
     assert not (folder / "again/removal.csv").exists()
 
 
+def test_faithfulness_and_key_circuits_of_one_sample(run, monkeypatch):
+    folder, _, model = run
+    monkeypatch.setattr(key_circuits, "KEY_EDGES", 0)
+    settings = circuitjax.SkillSettings(num_examples=1, parts=["faithfulness", "circuits"])
+    tables = circuitjax.study_skills(model, settings=settings, graphs=folder / "run")
+    assert tables["skills"]["num_samples"].tolist() == [1, 1]
+    original, background, own = EDGES.unpack(Records.load(folder / "run").deleted[0])
+    masks = np.stack([EDGES.valid(), original, original & ~background & ~own])
+    whole, graph, skill = special.softmax(circuitjax.masked_logits(model, WORDS[0], masks), -1)
+    row = tables["faithfulness"].iloc[5]
+    assert row["kl_from_model"] == pytest.approx(special.rel_entr(whole, skill).sum(), abs=1e-4)
+    assert row["kl_from_graph"] == pytest.approx(special.rel_entr(graph, skill).sum(), abs=1e-4)
+
+    circuits = circuitjax.decompose(model, WORDS[0])
+    row = tables["attention"].iloc[0]
+    pattern = circuits.patterns[tuple(json.loads(row["circuit"]))]
+    assert row["previous"] == pytest.approx(np.mean([pattern[i + 1, i] for i in range(3)]))
+    row = tables["similarity"].iloc[1]
+    first, second = (circuits.outputs[(*json.loads(row[n]), -1)] for n in ("circuit", "other"))
+    cosine = first @ second / np.linalg.norm(first) / np.linalg.norm(second)
+    assert row["cosine"] == pytest.approx(cosine, abs=1e-5)
+
+
 def test_sensitivity_to_backgrounds_and_strategies(run, monkeypatch):
     folder, _, model = run
     records = Records.load(folder / "run")
@@ -94,6 +118,7 @@ def test_sensitivity_to_backgrounds_and_strategies(run, monkeypatch):
         (["--graphs=missing.npz"], "Cannot read missing.npz"),
         (["--graphs=a.npz", "--delta=70"], "share"),
         (["--graphs=a.npz", "--parts=all"], "removal"),
+        (["--graphs=a.npz", "--sizes=5"], "NAME=COUNT"),
     ],
 )
 def test_mistakes_are_named_and_write_nothing(tmp_path, flags, cause):

@@ -111,6 +111,12 @@ def test_right_samples_are_kept_and_wrong_ones_sorted_by_kind(gpt2):
     assert [kind for kind, _ in chosen.wrong] == ["not a label", "wrong label", "wrong token"]
 
 
+def test_a_triples_answer_with_no_space_is_pointed_out(source, tmp_path):
+    (tmp_path / "a.csv").write_text("original,background,self,answer\nGo to,Go, to,Paris\n")
+    with pytest.warns(circuitjax.InputWarning, match="' Paris'"):
+        assert texts(source, f"{tmp_path}/a.csv") == {("Go to", "Go", " to", "Paris")}
+
+
 def test_every_default_skill_has_samples_with_one_bos(smollm_source):
     found = sources.read_candidates(smollm_source, list(defaults.ROWS), SkillSettings(bos="always"))
     bos = smollm_source.tokenizer.bos_id

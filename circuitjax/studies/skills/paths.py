@@ -112,8 +112,8 @@ def _check_size(frequent: _Frequent, delta: float) -> None:
     first = bisect.bisect(steps, False, key=lambda d: _load(frequent, samples.needed(d)) < 0.7)
     remedy = f"--delta={steps[first]} would fit" if steps[first] < 1 else "More samples may fit"
     raise InputError(
-        f"At delta = {delta}, the {len(samples):,} samples of "
-        f"{samples.records.skill[samples.rows[0]]} have about {load:,.1f} times the paths that "
+        f"At delta = {delta} and a sample size of {len(samples):,}, "
+        f"{samples.records.skill[samples.rows[0]]} has about {load:,.1f} times the paths that "
         f"fit ({MAX_PATHS:,} skill paths, from {MAX_FREQUENT:,} frequent ones). {remedy}, and "
         "--parts without paths needs no list of them."
     )

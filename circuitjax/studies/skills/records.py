@@ -57,6 +57,15 @@ class Records:
         assert self.token_ids is not None
         return tuple(token for token in self.token_ids[sample, role].tolist() if token >= 0)
 
+    def first(self, counts: Mapping[str, int | None]) -> "Records":
+        """Each skill's first samples: all of them where its count is None."""
+        each = [np.flatnonzero(self.skill == name)[:count] for name, count in counts.items()]
+        rows = np.sort(np.concatenate(each))
+        if len(rows) == len(self.skill):
+            return self
+        arrays = {name: getattr(self, name) for name in (*_BY_ROLE, "skill", "answer")}
+        return dataclasses.replace(self, **{n: x[rows] for n, x in arrays.items() if x is not None})
+
     def save(self, path: Path) -> None:
         """Writes an `.npz`."""
         arrays = {name: value for name, value in vars(self).items() if type(value) is np.ndarray}

@@ -1,7 +1,7 @@
 """The settings of the skill study."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from circuitjax.errors import InputError
 
@@ -9,8 +9,6 @@ from circuitjax.errors import InputError
 SEARCHING_PARTS = ("backgrounds", "strategies")
 MODEL_PARTS = ("removal", "faithfulness", "circuits", *SEARCHING_PARTS)
 PARTS = ("paths", *MODEL_PARTS)
-
-BUILT_EXAMPLES = 20  # A corpus gives far more samples than can be searched.
 
 CHOICES = {
     "preset": ("paper", "authors"),
@@ -29,6 +27,7 @@ class SkillSettings:
       preset: `paper` follows the text of arXiv 2410.01334, and `authors` its code.
       num_examples: The most samples of each skill that the model gets right. By default all of
         a file of triples, and 20 of a skill that is built from text.
+      sizes: The same for single skills, by name.
       num_errors: The most samples of each kind of wrong output.
       background: Which form induction's background text takes.
       bos: `auto` (as the tokenizer does), `always` or `never`.
@@ -47,6 +46,7 @@ class SkillSettings:
 
     preset: str = "paper"
     num_examples: int | None = None
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     num_errors: int = 5
     background: str = "replace_last"
     bos: str = "auto"
@@ -67,11 +67,18 @@ class SkillSettings:
         for name, least in _LEAST.items():
             if getattr(self, name) is not None and getattr(self, name) < least:
                 raise InputError(f"{name} is {getattr(self, name)}; it must be at least {least}.")
+        for name, size in self.sizes.items():
+            if size < 1:
+                raise InputError(f"sizes has {size} for {name}; it must be at least 1.")
         if self.delta is not None and not 0 <= self.delta < 1:
             raise InputError(f"delta is {self.delta}; it is a share, from 0 to below 1.")
         if self.skill_graph == "paths" and "paths" not in self.parts:
             raise InputError("The skill_graph paths needs paths among the parts.")
         object.__setattr__(self, "parts", tuple(part for part in PARTS if part in self.parts))
+
+    def size_of(self, skill: str) -> int | None:
+        """The most samples asked for of one skill."""
+        return self.sizes.get(skill, self.num_examples)
 
     def delta_of(self, skill: str) -> float:
         """The threshold for one skill."""

@@ -12,8 +12,10 @@ from circuitjax.models.model import Model, Source
 from circuitjax.studies.skills import defaults, icl, induction, previous_token, samples
 from circuitjax.studies.skills.records import ROLES
 from circuitjax.studies.skills.samples import Candidate, Sample, Selection
-from circuitjax.studies.skills.settings import BUILT_EXAMPLES, SkillSettings
+from circuitjax.studies.skills.settings import SkillSettings
 from circuitjax.tasks import reading, texts
+
+_BUILT_EXAMPLES = 20  # A corpus gives far more samples than can be searched.
 
 # Each column's other names.
 _ALIASES = {"text": ("prompt", "sentence"), "question": (), "answer": ("label",)}
@@ -28,7 +30,13 @@ def read_candidates(
         name, path = _name_and_file(os.fspath(entry))
         if name in found:
             raise InputError(f"The skill {name} is given twice. Name one as NAME=FILE.")
-        distinct = {c.sample: c for c in _candidates(source, name, path, settings)}
+        try:
+            distinct = {c.sample: c for c in _candidates(source, name, path, settings)}
+        except InputError as error:
+            if not (_is_built(name) and path == os.fspath(entry)):
+                raise
+            hint = f"Its name makes it text for {name}. If it holds triples, give it as NAME=FILE."
+            raise InputError(f"{error}\n{hint}") from error
         found[name] = [_with_bos(source, each, settings.bos) for each in distinct.values()]
         if not distinct:
             raise InputError(f"{path or 'The built-in text'} has no sample of {name}.")
@@ -38,7 +46,7 @@ def read_candidates(
                 f"{path or name} has a sample of {longest:,} tokens, and the model takes at most "
                 f"{source.config.max_positions:,}."
             )
-        if is_built(name):
+        if _is_built(name):
             random.Random(settings.seed).shuffle(found[name])
     if not found:
         raise InputError("There are no skills.")
@@ -49,7 +57,7 @@ def choose(
     model: Model, name: str, found: Sequence[Candidate], settings: SkillSettings
 ) -> Selection:
     """A skill's samples, complete with the backgrounds that need the model."""
-    wanted = settings.num_examples or (BUILT_EXAMPLES if is_built(name) else len(found))
+    wanted = settings.size_of(name) or (_BUILT_EXAMPLES if _is_built(name) else len(found))
     chosen = samples.select(model, found, wanted, settings.num_errors)
     if not chosen.right:
         raise InputError(
@@ -79,7 +87,7 @@ def _name_and_file(entry: str) -> tuple[str, str | None]:
     return Path(entry).stem, entry
 
 
-def is_built(name: str) -> bool:
+def _is_built(name: str) -> bool:
     """Whether a builder makes the skill's samples. Any other name stands for a file of triples."""
     return name in ("previous_token", "induction") or name.startswith("icl")
 
@@ -88,14 +96,8 @@ def _candidates(
     source: Model | Source, name: str, path: str | None, settings: SkillSettings
 ) -> Iterable[Candidate]:
     tokenizer = source.tokenizer
-    if path and not is_built(name):
-        return [
-            Candidate(
-                Sample(*(tokenizer.encode(row[role]) for role in ROLES)),
-                tokenizer.encode(row["answer"])[0] if row.get("answer") else None,
-            )
-            for row in _read(path, dict.fromkeys((*ROLES, "answer"), ()), [[r] for r in ROLES])
-        ]
+    if path and not _is_built(name):
+        return _triples(source, path)
     if name.startswith("icl"):
         needed = [["text", "question"], ["answer"]]
         rows = _read(path, _ALIASES, needed) if path else defaults.ROWS[name]()
@@ -113,6 +115,23 @@ def _candidates(
     else:  # A corpus's `label` is not its next token.
         rows = _read(path, _ALIASES | {"answer": ()}, [["text"]])
     return (induction if name == "induction" else previous_token).candidates(rows, tokenizer)
+
+
+def _triples(source: Model | Source, path: str) -> list[Candidate]:
+    encode = source.tokenizer.encode
+    rows = _read(path, dict.fromkeys((*ROLES, "answer"), ()), [[role] for role in ROLES])
+    joined = [row for row in rows if (row["original"][-1] + row.get("answer", " ")[0]).isalpha()]
+    if joined:
+        answer = joined[0]["answer"]
+        message = f"{path}: the answer {answer!r} has no space before it. Is {' ' + answer!r} meant?"
+        warnings.warn(message, InputWarning, stacklevel=1)
+    return [
+        Candidate(
+            Sample(*(encode(row[role]) for role in ROLES)),
+            encode(row["answer"])[0] if "answer" in row else None,
+        )
+        for row in rows
+    ]
 
 
 def _read(

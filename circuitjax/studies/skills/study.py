@@ -25,13 +25,13 @@ from circuitjax.studies.skills import findings, key_circuits, sensitivity, sourc
 from circuitjax.studies.skills.records import Records
 from circuitjax.studies.skills.samples import Candidate
 from circuitjax.studies.skills.searching import Searcher
-from circuitjax.studies.skills.settings import BUILT_EXAMPLES, MODEL_PARTS, SkillSettings
+from circuitjax.studies.skills.settings import MODEL_PARTS, SEARCHING_PARTS, SkillSettings
 from circuitjax.studies.skills.skill import Skill, write_paths
 
 PATHS = "skill_paths.json"
 
 # The settings that searched graphs depend on. The others may change within a folder.
-_BINDING = ("preset", "num_examples", "num_errors", "background", "bos", "seed")
+_BINDING = ("preset", "num_examples", "sizes", "num_errors", "background", "bos", "seed")
 
 
 def study_skills(
@@ -75,8 +75,13 @@ def study_skills(
         candidates = sources.read_candidates(source, skills, settings) if source and skills else {}
     if source:
         _check_model(source, records, settings)
-    if settings.num_examples is None and all(map(sources.is_built, candidates)):
-        settings = dataclasses.replace(settings, num_examples=BUILT_EXAMPLES)
+    names = records.skills if records else list(candidates)
+    if strays := [name for name in settings.sizes if name not in names]:
+        raise InputError(f"sizes names {strays[0]}, and the skills are {', '.join(names)}.")
+    if records:
+        records = records.first({name: settings.size_of(name) for name in names})
+    if source is None and set(settings.parts) & set(SEARCHING_PARTS):
+        raise InputError(f"The parts {' and '.join(SEARCHING_PARTS)} need a model.")
     chosen = json.loads(json.dumps(dataclasses.asdict(settings)))
     with contextlib.ExitStack() as stack:
         binding = _binding(source, records, candidates, chosen)
@@ -92,7 +97,7 @@ def study_skills(
         searcher = None
         if source:
             searcher = Searcher(source, convention, settings, folder, clock, progress)
-        records = _records(records, searcher, candidates, folder)
+        records = _records(records, searcher, candidates, run)
         with clock.computing():
             found = [Skill.find(records, name, settings) for name in records.skills]
             tables = findings.finding_tables(records, found)
@@ -150,11 +155,11 @@ def _records(
     given: Records | None,
     searcher: Searcher | None,
     candidates: Mapping[str, list[Candidate]],
-    folder: Path | None,
+    run: Run | None,
 ) -> Records:
     """The graphs as given, as saved, or searched now. They are saved before any analysis."""
-    if folder and (folder / GRAPHS).exists():
-        return given or Records.load(folder)
+    if run and (run.folder / GRAPHS).exists():
+        return given or Records.load(run.folder)
     if given is None:
         assert searcher is not None
         selections = {}
@@ -165,9 +170,11 @@ def _records(
             if searcher.progress:
                 counts = f"{len(chosen.right):,} right of {chosen.tried:,} tried"
                 print(f"{name}: {counts}; {len(chosen.wrong)} wrong ones kept.", file=sys.stderr)
+        if run:
+            run.record(samples_tried={name: each.tried for name, each in selections.items()})
         given = searcher.records(selections)
-    if folder:
-        given.save(folder / GRAPHS)
+    if run:
+        given.save(run.folder / GRAPHS)
     return given
 
 
