@@ -65,6 +65,8 @@ class Block(nnx.Module):
         """Every head's attention-weighted values z [..., T, H, K], for whole sequences."""
         positions_T = jnp.arange(resid_TD.shape[-2])
         q, k, v = self.project(resid_TD)
+        if len(positions_T) == 1:  # A lone token attends to itself, so q and k are never computed.
+            return self.ungroup(v)
         q, k = self.queries(q, positions_T), self.keys(k, positions_T)
         return self.attend((q, k, v), positions_T, positions_T)
 

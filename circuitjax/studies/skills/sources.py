@@ -123,7 +123,9 @@ def _triples(source: Model | Source, path: str) -> list[Candidate]:
     joined = [row for row in rows if (row["original"][-1] + row.get("answer", " ")[0]).isalpha()]
     if joined:
         answer = joined[0]["answer"]
-        message = f"{path}: the answer {answer!r} has no space before it. Is {' ' + answer!r} meant?"
+        message = (
+            f"{path}: the answer {answer!r} has no space before it. Is {' ' + answer!r} meant?"
+        )
         warnings.warn(message, InputWarning, stacklevel=1)
     return [
         Candidate(
