@@ -1,88 +1,120 @@
-"""Attribution scores."""
+"""A circuit: the nodes or edges that are kept, with the scores that they were chosen by."""
 
 import dataclasses
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from circuitjax import exchange, selection
 from circuitjax.errors import InputError
-from circuitjax.runs import files
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-RANKINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "absolute": lambda x: -np.abs(x),
-    "signed": np.negative,
-    "helpful": np.positive,
-}
+from circuitjax.graph import Shape
+from circuitjax.scores import Scores, ranking_keys
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Scores:
-    """A score for each node, edge or neuron. A part that helps the task is negative.
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Circuit:
+    """A set of nodes or edges. Made by `Circuit.of(scores)` or `Circuit.load(file)`.
 
     Attributes:
-      level: `"node"`, `"edge"` or `"neuron"`.
-      names: [N], such as `a9.h9`, `m0->a3.h0<v>` or `m0.n17`.
-      mean: [N], over the examples.
-      per_example: [examples, N] in input order, or None if they were not kept.
-      metric: The name of the metric.
-      clean: [examples], the metric on the clean prompts.
-      corrupted: [examples], the metric of the same answers on the corrupted prompts.
+      level: `"node"` or `"edge"`.
+      shape: The sizes of its model.
+      kept: bool [N], a mask for `patch`.
+      scores: [N]. A helpful part is negative, and one that was not scored is 0.
 
-    >>> scores = Scores("node", np.array(["a0.h0", "a0.h1", "m0"]), np.array([2.0, -3.0, 1.0]))
-    >>> scores.top(1), scores.top(1, ranking="signed")
-    ({'a0.h1': -3.0}, {'a0.h0': 2.0})
+    >>> shape = Shape(n_layers=1, n_heads=1, n_kv_readers=1, d_model=8, parallel=False)
+    >>> names = np.array(["input->m0", "a0.h0->logits", "m0->logits"])
+    >>> circuit = Circuit.of(Scores("edge", names, np.array([-1.0, -3.0, -2.0]), shape=shape))
+    >>> chosen = circuit.select(top_n=3).connected()
+    >>> chosen.names[chosen.kept].tolist()
+    ['input->m0', 'm0->logits']
     """
 
     level: str
-    names: np.ndarray = dataclasses.field(repr=False)
-    mean: np.ndarray = dataclasses.field(repr=False)
-    per_example: np.ndarray | None = dataclasses.field(default=None, repr=False)
-    metric: str = ""
-    clean: np.ndarray | None = dataclasses.field(default=None, repr=False)
-    corrupted: np.ndarray | None = dataclasses.field(default=None, repr=False)
-
-    def top(self, n: int = 10, *, ranking: str = "absolute") -> dict[str, float]:
-        """The first `n` names with their mean scores. Ties go to the earlier name.
-
-        `ranking` puts first the largest magnitude (`"absolute"`), the most positive (`"signed"`)
-        or the most negative (`"helpful"`).
-        """
-        return {str(self.names[i]): float(self.mean[i]) for i in self._order(ranking)[:n]}
-
-    def to_frame(self, *, per_example: bool = False) -> "pd.DataFrame":
-        """`name` and `score`, largest magnitude first; or a row for each example."""
-        import pandas as pd
-
-        if not per_example:
-            order = self._order("absolute")
-            return pd.DataFrame({"name": self.names[order], "score": self.mean[order]})
-        if self.per_example is None:
-            raise InputError("These scores are means only. Pass per_example=True to `attribute`.")
-        return pd.DataFrame(self.per_example, columns=self.names).rename_axis("example")
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes an `.npz` with an entry for each attribute that is not None."""
-        arrays = {name: value for name, value in vars(self).items() if value is not None}
-        files.write_arrays(Path(path), **arrays)
+    shape: Shape
+    kept: np.ndarray
+    scores: np.ndarray
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Scores":
-        """Reads a `scores.npz`, given itself or its folder."""
-        path = Path(path) / "scores.npz" if Path(path).is_dir() else Path(path)
-        arrays = files.read_arrays(path)
-        try:
-            level, metric = str(arrays.pop("level")), str(arrays.pop("metric"))
-            return cls(level=level, metric=metric, **arrays)
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{path} is not a file of scores: {error}") from error
+    def of(cls, scores: Scores) -> "Circuit":
+        """The circuit that the method chose. If it chose none, nothing is kept until `select`."""
+        if scores.level == "neuron":
+            raise InputError("A circuit has nodes or edges, and these scores are of neurons.")
+        if scores.shape is None:
+            raise InputError("These scores lack their model's shape. Make them with `attribute`.")
+        names = scores.shape.graph.names(scores.level)
+        by_name = np.argsort(names)
+        places = by_name[np.searchsorted(names, scores.names, sorter=by_name) % len(names)]
+        if len(strays := scores.names[names[places] != scores.names]):
+            raise InputError(f"A model with {scores.shape} has no {scores.level} {strays[0]}.")
+        if not np.isfinite(scores.mean).all():
+            raise InputError("Some of these scores are not finite.")
+        kept, values = np.zeros(len(names), bool), np.zeros(len(names))
+        kept[places], values[places] = False if scores.kept is None else scores.kept, scores.mean
+        return cls(scores.level, scores.shape, kept, values)
 
-    def _order(self, ranking: str) -> np.ndarray:
-        if ranking not in RANKINGS:
-            raise InputError(f"ranking is {ranking!r}; use one of {', '.join(RANKINGS)}.")
-        return np.argsort(RANKINGS[ranking](self.mean), kind="stable")
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Circuit":
+        """Reads EAP-IG's graph JSON, taking its helpful parts to be positive, as MIB does."""
+        level, shape, kept, importance = exchange.read_json(Path(path).expanduser())
+        return cls(level, shape, kept, 0 - importance)
+
+    def __repr__(self) -> str:
+        return f"Circuit({self.size:,} of {len(self.kept):,} {self.level}s; {self.shape})"
+
+    @property
+    def names(self) -> np.ndarray:
+        """[N], kept or not."""
+        return self.shape.graph.names(self.level)
+
+    @property
+    def size(self) -> int:
+        """How many parts are kept."""
+        return int(self.kept.sum())
+
+    def select(
+        self,
+        *,
+        top_n: int | None = None,
+        threshold: float | None = None,
+        greedy: bool = False,
+        ranking: str = "absolute",
+    ) -> "Circuit":
+        """Keeps the best `top_n` parts, or those whose score reaches `threshold`.
+
+        Args:
+          top_n: How many to keep. Ties go to those kept now, then to the earlier name.
+          threshold: The least size of a score, in the direction of the ranking.
+          greedy: With `top_n`, take each time the best edge into the logits or a node reached.
+          ranking: As in `Scores.top`.
+        """
+        keys = ranking_keys(self.scores, ranking)
+        if (top_n is None) == (threshold is None) or (greedy and top_n is None):
+            raise InputError("Give either top_n, with greedy or without, or threshold.")
+        if top_n is None:
+            return dataclasses.replace(self, kept=-keys >= threshold)
+        if not 0 <= top_n <= len(keys):
+            raise InputError(f"top_n is {top_n:,}, and there are {len(keys):,} {self.level}s.")
+        if greedy and self.level == "node":
+            raise InputError("Greedy selection follows edges, and these scores are of nodes.")
+        order, kept = np.lexsort((~self.kept, keys)), np.zeros(len(keys), bool)
+        kept[order[:top_n]] = True
+        return dataclasses.replace(
+            self, kept=selection.grow(self.shape.graph, order, top_n) if greedy else kept
+        )
+
+    def connected(self) -> "Circuit":
+        """The same without dangling nodes: those that have no edge in, or none out."""
+        if self.level == "node":
+            return self
+        return dataclasses.replace(self, kept=selection.connected(self.shape.graph, self.kept))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes Graphviz to a `.dot` or `.gv` file, and otherwise EAP-IG's graph JSON.
+
+        There a helpful part is positive, as MIB's evaluator expects.
+        """
+        path = Path(path).expanduser()
+        is_drawing = path.suffix.lower() in (".dot", ".gv")
+        write = exchange.write_dot if is_drawing else exchange.write_json
+        write(path, exchange.Contents(self.level, self.shape, self.kept, 0 - self.scores))

@@ -33,7 +33,15 @@ def target_rows() -> int:
     return 640 if jax.default_backend() == "cpu" else 8192
 
 
-def fit_batch(wanted: int, *, each: float, fixed: float, asked: int | None, what: str) -> int:
+def fit_batch(
+    wanted: int,
+    *,
+    each: float,
+    fixed: float,
+    asked: int | None,
+    what: str,
+    setting: str = "batch_size",
+) -> int:
     """The examples in a batch: `asked`, or else as many of `wanted` as fit in memory.
 
     A batch takes `fixed` bytes and `each` for every example; `what` describes one example.
@@ -45,7 +53,7 @@ def fit_batch(wanted: int, *, each: float, fixed: float, asked: int | None, what
     if (asked or 1) > fitting:
         remedy = "Use shorter prompts, smaller weights or a larger device."
         if fitting >= 1:
-            remedy = f"A batch_size of {fitting} would fit."
+            remedy = f"A {setting} of {fitting} would fit."
         raise InputError(
             f"A batch of {asked or 1} with {what} needs about "
             f"{(fixed + (asked or 1) * each) / 1e9:.1f} GB, and the device has "

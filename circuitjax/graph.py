@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -85,8 +86,49 @@ class Graph:
             np.concatenate([np.tile(readers, n) for n, readers in groups]),
         )
 
+    @functools.cached_property
+    def nodes_of_readers(self) -> list[np.ndarray]:
+        """For each reader but `logits`, the sources that it is an input of."""
+        heads = np.arange(self.n_heads)
+        layer = [*heads[:, None], *2 * np.split(heads, self.n_kv_readers), np.array([self.n_heads])]
+        return [1 + i * (self.n_heads + 1) + nodes for i in range(self.n_layers) for nodes in layer]
+
+    def places(self) -> np.ndarray:
+        """Each edge's index at [source, reader], with a k and a v reader for every query head.
+
+        Where there is no edge, it is `n_edges`.
+        """
+        places_SR = np.full((self.n_sources, self.n_readers), self.n_edges)
+        places_SR[self.edges] = np.arange(self.n_edges)
+        return places_SR.repeat([*map(len, self.nodes_of_readers), 1], axis=1)
+
     def _layer_readers(self, layer: int) -> list[str]:
         kv = "h" if self.n_kv_readers == self.n_heads else "kv"
         queries = [f"a{layer}.h{head}<q>" for head in range(self.n_heads)]
         rest = [f"a{layer}.{kv}{i}<{kind}>" for kind in "kv" for i in range(self.n_kv_readers)]
         return [*queries, *rest, f"m{layer}"]
+
+
+class Shape(NamedTuple):
+    """The sizes of the model that scores or a circuit belong to."""
+
+    n_layers: int
+    n_heads: int
+    n_kv_readers: int
+    d_model: int
+    parallel: bool
+
+    @property
+    def graph(self) -> Graph:
+        """Its nodes and edges. It knows nothing of neurons."""
+        return _graph(self)
+
+    def __str__(self) -> str:
+        shared = f" ({self.n_kv_readers} for k and v)" * (self.n_kv_readers != self.n_heads)
+        sizes = f"{self.n_layers} layers of {self.n_heads} heads{shared}, width {self.d_model}"
+        return sizes + " and parallel blocks" * self.parallel
+
+
+@functools.lru_cache(maxsize=4)
+def _graph(shape: Shape) -> Graph:
+    return Graph(shape.n_layers, shape.n_heads, shape.n_kv_readers, 0, bool(shape.parallel))

@@ -1,6 +1,6 @@
 """Times circuitjax beside PyTorch tools on GPT-2 in float32, and checks that they agree.
 
-Usage: python experiments/benchmark.py --out=DIR [--suites=attribution,sweep,search] [--peers=DIR]
+Usage: python experiments/benchmark.py --out=DIR [--suites=attribution,sweep] [--peers=DIR]
 
 Each case runs in a process of its own, on the CPU, one after another: keep the machine quiet.
 DIR gets benchmark.csv, benchmark.json and each case's log. The exit status is non-zero if a case

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from circuitjax.method import CHOICES, Method
+
 if TYPE_CHECKING:
     from circuitjax.models.model import Source
 
@@ -27,6 +29,13 @@ def define_bos(values: flags.FlagValues, default: str | None = "auto") -> None:
     """--bos."""
     about = "Whether prompts start with a BOS token; auto follows the tokenizer."
     flags.DEFINE_enum("bos", default, ["auto", "always", "never"], about, values)
+
+
+def define_integration(values: flags.FlagValues) -> None:
+    """--ig_steps and --ig_over."""
+    define_count(values, "ig_steps", Method.ig_steps, "eap_ig: the points on the path.")
+    about = "eap_ig: what moves. Activations move one sublayer at a time, which costs far more."
+    flags.DEFINE_enum("ig_over", Method.ig_over, CHOICES["ig_over"], about, values)
 
 
 def define_count(

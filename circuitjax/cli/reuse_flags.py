@@ -28,6 +28,8 @@ def define(values: flags.FlagValues) -> None:
     several("top_k", "Circuit sizes K, in percent of the components.")
     several("thresholds", "P: the shared set is in at least P% of the circuits.")
     flags.DEFINE_list("parts", list(PARTS), "The analyses to do.", values)
+    choice("method", "How components are scored.")
+    options.define_integration(values)
     choice("level", "With neuron, circuits of neurons are studied beside the plain ones.")
     about = "Study circuits ranked against the other tasks, beside the plain ones."
     flags.DEFINE_bool("contrastive", False, about, values)

@@ -58,7 +58,8 @@ def run(values: flags.FlagValues) -> None:
     sizes = [entry.rpartition("=") for entry in values.sizes]
     if not all(name and count.isdecimal() for name, _, count in sizes):
         raise InputError("Write --sizes as NAME=COUNT, such as induction=50,icl_qa=20.")
-    given = options.named(values, names) | {"sizes": {name: int(n) for name, _, n in sizes}}
+    given = options.named(values, names)
+    given["sizes"] = {name: int(count) for name, _, count in sizes}
     settings = SkillSettings(**given)
 
     from circuitjax.reports import draw, skill_findings

@@ -131,14 +131,18 @@ def trace(
     replacement_STD: jax.Array | None = None,
 ) -> Trace:
     """The whole masked pass. Tokens [..., T] and masks [..., R, S] have the same leading axes."""
+    return rerun(transformer, blank(transformer, tokens_T), keep_RS, 0, convention, replacement_STD)
+
+
+def blank(transformer: Transformer, tokens_T: jax.Array) -> Trace:
+    """The state before the first layer."""
     edges = Edges.of(transformer.config)
     resid_TD = transformer.embed(tokens_T)
     *batch, length, width = resid_TD.shape
-    start = Trace(
+    return Trace(
         jnp.repeat(resid_TD[..., None, :, :], edges.n_layers + 1, axis=-3),
         jnp.zeros((*batch, edges.size, length, width), resid_TD.dtype),
     )
-    return rerun(transformer, start, keep_RS, 0, convention, replacement_STD)
 
 
 def rerun(
@@ -150,30 +154,38 @@ def rerun(
     replacement_STD: jax.Array | None = None,
 ) -> Trace:
     """The pass under a mask that differs from `before`'s only from layer `first` up."""
+    one_layer = functools.partial(step, transformer, keep_RS, convention, replacement_STD)
+    return jax.lax.fori_loop(first, transformer.config.n_layers, one_layer, before)
+
+
+def step(
+    transformer: Transformer,
+    keep_RS: jax.Array,
+    convention: Convention,
+    replacement_STD: jax.Array | None,
+    index: jax.Array,
+    state: Trace,
+) -> Trace:
+    """The state after the layer `index`."""
     edges = Edges.of(transformer.config)
-    live = convention.senders == "live"
+    block, row = transformer.layer(index), index * edges.width
+    resid_TD, inputs_RTD = layer_inputs(edges, state, keep_RS, index)
+    reading = layer.read(block, inputs_RTD)
 
-    def step(index: jax.Array, state: Trace) -> Trace:
-        block, row = transformer.layer(index), index * edges.width
-        resid_TD, inputs_RTD = layer_inputs(edges, state, keep_RS, index)
-        reading = layer.read(block, inputs_RTD)
+    def send() -> jax.Array:
+        sent_RTD = layer.senders(block, reading, convention.mlp_norms)
+        if replacement_STD is not None:
+            sent_RTD -= jax.lax.dynamic_slice_in_dim(replacement_STD, row, edges.width, -3)
+        return sent_RTD
 
-        def send() -> jax.Array:
-            sent_RTD = layer.senders(block, reading, convention.mlp_norms)
-            if replacement_STD is not None:
-                sent_RTD -= jax.lax.dynamic_slice_in_dim(replacement_STD, row, edges.width, -3)
-            return sent_RTD
-
-        # Senders cost H + 1 more MLPs, so they are made only where something can subtract them.
-        needed = index < (edges.n_layers - 1 if live else 1)
-        sent_RTD = jax.lax.cond(needed, send, lambda: state.sent[..., : edges.width, :, :])
-        out_TD = layer.output(block, resid_TD, reading)
-        return Trace(
-            jax.lax.dynamic_update_index_in_dim(state.resid, out_TD, index + 1, -3),
-            jax.lax.dynamic_update_slice_in_dim(state.sent, sent_RTD, row, -3),
-        )
-
-    return jax.lax.fori_loop(first, edges.n_layers, step, before)
+    # Senders cost H + 1 more MLPs, so they are made only where something can subtract them.
+    needed = index < (edges.n_layers - 1 if convention.senders == "live" else 1)
+    sent_RTD = jax.lax.cond(needed, send, lambda: state.sent[..., : edges.width, :, :])
+    out_TD = layer.output(block, resid_TD, reading)
+    return Trace(
+        jax.lax.dynamic_update_index_in_dim(state.resid, out_TD, index + 1, -3),
+        jax.lax.dynamic_update_slice_in_dim(state.sent, sent_RTD, row, -3),
+    )
 
 
 def layer_inputs(

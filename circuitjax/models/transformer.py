@@ -95,6 +95,16 @@ class Block(nnx.Module):
 
         return each(self.q, q_in_HD), each(self.k, k_in_HD), each(self.v, v_in_HD)
 
+    def project_apart(self, q_in_HD: jax.Array, k_in_HD: jax.Array, v_in_HD: jax.Array) -> Qkv:
+        """`project_each` with the heads leading, [H, ..., D], so that no stream is transposed."""
+
+        def each(linear: Linear, resid_HD: jax.Array) -> jax.Array:
+            weight_HDK = self.ungroup(self.split(linear.weight[...])).swapaxes(0, 1)
+            raw_HK = layers.weigh("h...d,hdk->h...k", self.attn_in_norm(resid_HD), weight_HDK)
+            return jnp.moveaxis(raw_HK, 0, -2) + self.ungroup(self.split(linear.offset()))
+
+        return each(self.q, q_in_HD), each(self.k, k_in_HD), each(self.v, v_in_HD)
+
     def queries(self, raw_HK: jax.Array, positions: jax.Array) -> jax.Array:
         """Raw queries after their norm and rotation."""
         if self.config.qk_norm == "all_heads":
@@ -188,10 +198,13 @@ class Transformer(nnx.Module):
 
     def __call__(self, tokens_T: jax.Array) -> jax.Array:
         """Logits [..., T, V] at every position."""
-        resid_TD, _ = jax.lax.scan(
+        return self.logits(self.stream(tokens_T))
+
+    def stream(self, tokens_T: jax.Array) -> jax.Array:
+        """The stream after the last layer: [..., T, D]."""
+        return jax.lax.scan(
             lambda resid, block: (block(resid), None), self.embed(tokens_T), self.blocks
-        )
-        return self.logits(resid_TD)
+        )[0]
 
     def parts(self, tokens_T: jax.Array) -> tuple[jax.Array, Parts]:
         """The final stream [..., T, D], and the parts [L, ...] that add up to it with `embed`."""
@@ -209,12 +222,16 @@ class Transformer(nnx.Module):
 
     def embed(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """The stream before the first layer. By default, positions count along the last axis."""
-        resid_D = widen_rows(self.embedding[...], tokens) * self.config.embedding_scale
+        resid_D = self.embed_tokens(tokens)
         if self.positions is None:
             return resid_D
         if positions is None:
             positions = jnp.arange(tokens.shape[-1])
         return resid_D + widen_rows(self.positions[...], positions)
+
+    def embed_tokens(self, tokens: jax.Array) -> jax.Array:
+        """The same without any position embedding."""
+        return widen_rows(self.embedding[...], tokens) * self.config.embedding_scale
 
     @property
     def unembedding(self) -> jax.Array:

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from circuitjax.tasks import batching, packing
+from circuitjax.errors import InputError
+from circuitjax.models.config import Config
+from circuitjax.tasks import batching, metrics, packing
 from circuitjax.tasks.metrics import Metric, Targets
-from circuitjax.tasks.task import Example
+from circuitjax.tasks.task import Example, Task
 from circuitjax.tokenizer import Tokens
 
 
@@ -31,10 +33,26 @@ class Bucket:
 
 @dataclasses.dataclass(frozen=True)
 class Pairs:
-    """Examples under a metric, which decides how much of the answer is fed."""
+    """Examples under a metric, which decides how much of the answer is fed.
+
+    With `whole`, no prefix is set apart: a replacement other than the corrupted run changes it too.
+    """
 
     examples: Sequence[Example]
     metric: Metric
+    whole: bool = False
+
+    @classmethod
+    def of(cls, config: Config, task: Task, metric: str | metrics.MetricFunction | None) -> "Pairs":
+        """A user's task and metric, checked."""
+        if not isinstance(task, Task):
+            kind = type(task).__name__
+            raise InputError(f"task is a {kind}; make one with `load_task(model, ...)`.")
+        if not task.examples:
+            raise InputError("The task has no examples.")
+        resolved = metrics.resolve(metric, task)
+        resolved.check(config.vocab_size)
+        return cls(task.examples, resolved)
 
     def sequences(self, index: int) -> tuple[Tokens, Tokens]:
         """The clean and the corrupted run's tokens."""
@@ -46,7 +64,7 @@ class Pairs:
         """The tokens from the first difference on. Before it, every score is exactly zero."""
         example = self.examples[index]
         start = min(packing.common_length(example.clean, example.corrupted), len(example.clean) - 1)
-        return len(self.sequences(index)[0]) - start
+        return len(self.sequences(index)[0]) - (0 if self.whole else start)
 
     def prefix(self, index: int, suffix: int) -> Tokens:
         """All but the last `suffix` tokens: a short suffix takes tokens before it takes pads."""
@@ -60,9 +78,7 @@ class Pairs:
             suffix = max(suffixes[index] for index in members)
             prefixes = {index: self.prefix(index, suffix) for index in members}
             longest = max(map(len, prefixes.values()))
-            members.sort(
-                key=prefixes.__getitem__
-            )  # Alike prefixes meet in a batch, and share rows.
+            members.sort(key=prefixes.__getitem__)  # Alike prefixes meet, and share rows.
             batches = batching.even_batches(members, batch_size(longest, suffix))
             rows = max(packing.count_rows([prefixes[i] for i in batch]) for batch in batches)
             shape = batching.round_up(rows), len(batches[0]), longest

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from circuitjax.models import layers
-from circuitjax.models.transformer import HIDDEN, Block, Transformer
+from circuitjax.models.transformer import HIDDEN, Block, Qkv, Transformer
 from circuitjax.patching import packed
 from circuitjax.patching.pairs import PairBatch
 
@@ -75,6 +75,13 @@ class SuffixPass:
         resid_BAD, top = self._layer(last, resid_BTD, record, top_nudges, answers_only=True)
         return resid_BAD, {site: jnp.concatenate([lower[site], top[site][None]]) for site in record}
 
+    def attend(self, block: Block, raw: Qkv, query_at: jax.Array | None = None) -> jax.Array:
+        """z [B, T, H, K] from raw q, k and v. By default there is a query at every position."""
+        (q, k, v), key_at = raw, self.positions
+        query_at = key_at if query_at is None else query_at
+        k, v, key_at = self._with_past(block, block.keys(k, key_at), v, key_at)
+        return block.attend((block.queries(q, query_at), k, v), query_at, key_at)
+
     def at_answers(self, x_BT: jax.Array) -> jax.Array:
         """[B, T, ...] to [B, A, ...]."""
         return jax.vmap(packed.take)(x_BT, self.batch.read_at)
@@ -104,20 +111,14 @@ class SuffixPass:
                 return value
             return value + (self.at_answers(nudges[name]) if narrowed else nudges[name])
 
-        block, key_at = self.net.layer(index), self.positions
+        block = self.net.layer(index)
         resid = site("resid", resid)
         asking = self.at_answers(resid) if answers_only else None
-        query_at = self.at_answers(key_at) if answers_only else key_at
+        query_at = self.at_answers(self.positions) if answers_only else None
         q, k, v = block.project(resid, asking)
         if "k" in nudges:
             k, v = block.ungroup(k), block.ungroup(v)
-        q, k, v = (
-            block.queries(site("q", q), query_at),
-            block.keys(site("k", k), key_at),
-            site("v", v),
-        )
-        k, v, key_at = self._with_past(block, k, v, key_at)
-        z = site("z", block.attend((q, k, v), query_at, key_at))
+        z = site("z", self.attend(block, (site("q", q), site("k", k), site("v", v)), query_at))
         attn = block.attn_out_norm(site("attn", block.out(block.merge(z))))
         resid = resid if asking is None else asking
         neurons = site("neurons", block.neurons(site("mlp_in", block.mlp_input(resid, attn))))

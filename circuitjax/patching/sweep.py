@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from circuitjax import devices
 from circuitjax.errors import InputError
+from circuitjax.method import ABLATIONS
 from circuitjax.models import cost
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import graph_of
@@ -20,8 +21,6 @@ from circuitjax.patching.questions import QuestionBatch, Questions
 from circuitjax.runs.progress import progress_bar
 from circuitjax.tasks import batching, metrics, packing
 from circuitjax.tasks.task import Example, Task
-
-ABLATIONS = ("zero", "mean", "counterfactual")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,11 +77,13 @@ def ablate(
         raise InputError(f"ablation is {ablation!r}; use one of {', '.join(ABLATIONS)}.")
     if not task.examples:
         raise InputError("The task has no examples.")
+    if metric == "kl":
+        raise InputError("`ablate` does not measure kl. `patch` does, for masks of nodes or edges.")
     masks_MLC, original = _distinct(model.config, keep)
     neurons = masks_MLC.shape[2] > model.config.n_heads + 1
     asked = Questions(task.examples, metrics.resolve(metric, task), ablation == "counterfactual")
     plans = [_plan(model, asked, members, batch_size) for members in asked.buckets()]
-    stand_ins = _zeros(model.config, neurons)
+    stand_ins = zeros(model.config, neurons)
     if ablation == "mean":
         stand_ins = _means(model, asked, [groups for groups, _ in plans], neurons)
 
@@ -178,18 +179,26 @@ def _sweep(
         yield masks, jax.device_get(outcomes)
 
 
-def _zeros(config: Config, neurons: bool) -> kernels.StandIns:
+def zeros(config: Config, neurons: bool = False) -> kernels.StandIns:
+    """The stand-ins of zero ablation."""
     leading, d_mlp = (config.n_layers, 1), config.d_mlp if neurons else config.d_model
     return kernels.StandIns(
         jnp.zeros((*leading, config.n_heads, config.d_head)), jnp.zeros((*leading, d_mlp))
     )
 
 
+def means(model: Model, examples: Sequence[Example]) -> kernels.StandIns:
+    """The stand-ins of mean ablation, for heads and MLPs."""
+    asked = Questions(examples, metrics.Metric("logit_diff"))
+    buckets = [_plan(model, asked, members, None)[0] for members in asked.buckets()]
+    return _means(model, asked, buckets, neurons=False)
+
+
 def _means(
     model: Model, asked: Questions, buckets: Sequence[list[list[int]]], neurons: bool
 ) -> kernels.StandIns:
     """Mean activations over the prompts' own positions: no padding, and no token of an answer."""
-    totals = [np.zeros(zero.shape) for zero in _zeros(model.config, neurons)]
+    totals = [np.zeros(zero.shape) for zero in zeros(model.config, neurons)]
     for groups in buckets:
         for indices, batch in asked.batches(groups):
             rows_of = dict(zip(asked.sequences(indices), batch.packed.rows, strict=False))

@@ -5,14 +5,35 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from circuitjax.circuit import Scores
+from circuitjax.circuit import Circuit
 from circuitjax.errors import InputError
-from circuitjax.graph import Graph
 from circuitjax.reports import style
 from circuitjax.reports.page import Section, write_page
 from circuitjax.runs.folder import read_manifest
+from circuitjax.scores import Scores
 
 _SHOWN = 20
+
+# What a method's scores mean, in a sentence and as an axis.
+_MEANINGS = {
+    "eap": (
+        "A score estimates how the metric changes when that part alone is corrupted.",
+        "Change in {} if corrupted",
+    ),
+    "exact": (
+        "A score is how the metric changes when that part alone is replaced.",
+        "Change in {}",
+    ),
+    "acdc": (
+        "A score's size is how far removing that part moved the circuit from the model.",
+        "Minus the rise in distance",
+    ),
+    "learned": ("A score is minus the reciprocal of that part's learned rank.", "-1 / rank"),
+    "greedy": (
+        "A score's size is how much of its lead a top token lost without that part.",
+        "Minus the lead lost",
+    ),
+}
 
 
 def write(folder: Path) -> None:
@@ -20,51 +41,83 @@ def write(folder: Path) -> None:
     manifest, scores = read_manifest(folder), Scores.load(folder)
     if "audit" not in manifest:
         raise InputError("Its manifest has no results.")
-    sizes, audit, settings = manifest["architecture"], manifest["audit"], manifest["settings"]
-    kv_readers = sizes["n_kv_heads" if settings["shared_kv"] else "n_heads"]
-    graph = Graph(
-        sizes["n_layers"], sizes["n_heads"], kv_readers, sizes["d_mlp"], sizes["parallel"]
-    )
+    audit, settings = manifest["audit"], manifest["settings"]
     helpful = ", ".join(n for n, x in scores.top(3, ranking="helpful").items() if x < 0) or "none"
     harmful = ", ".join(n for n, x in scores.top(3, ranking="signed").items() if x > 0) or "none"
-    summed = {"node": "", "edge": " A node's score is the sum of its outgoing edges'."}
+    meaning, label = _MEANINGS.get(scores.method, _MEANINGS["eap"])
+    label = label.format("-kl" if scores.metric == "kl" else style.plain(scores.metric))
+    summed = {"node": "", "edge": " A node shows the sum of its outgoing edges' scores."}
     sections = [
         Section(
             "The largest scores",
-            "A score estimates how the metric changes when that part alone is corrupted."
+            meaning
             + " Lines span the middle 80% of the examples." * (scores.per_example is not None),
             table=scores.to_frame().head(_SHOWN),
-            figure=_largest(scores),
+            figure=_largest(scores, label),
             name="largest",
         ),
         Section(
             "Heads and MLPs",
             "Blue helps the task, and red works against it."
             + summed.get(scores.level, " An MLP shows the sum of its neurons' scores."),
-            figure=_heat_map(_by_node(graph, scores), scores.metric),
+            figure=_heat_map(_by_node(scores), label),
             name="heads",
         ),
     ]
+    if scores.estimate is not None:
+        text = "Each point is one part. On the line, the approximation is exact."
+        sections.append(
+            Section("The approximation", text, figure=_scatter(scores), name="agreement")
+        )
+    count, metric, ends = audit["sampled"], audit["metric"], (audit["clean"], audit["corrupted"])
+    if scores.clean is not None and scores.corrupted is not None and scores.metric == metric:
+        count, ends = len(scores.clean), (scores.clean.mean(), scores.corrupted.mean())
     findings = [
-        f"Over {manifest['num_examples']:,} examples, {scores.metric} is "
-        f"{np.mean(scores.clean):.3g} on the clean prompts and "  # type: ignore[arg-type]
-        f"{np.mean(scores.corrupted):.3g} on the corrupted ones.",  # type: ignore[arg-type]
+        f"Over {count:,} examples, {metric} is {ends[0]:.3g} on the clean prompts and "
+        f"{ends[1]:.3g} on the corrupted ones.",
         f"On {audit['sampled']} of them, accuracy is {audit['top_token_accuracy']:.0%} by top "
         f"token and {audit['best_label_accuracy']:.0%} by best label.",
         f"The {scores.level}s that help most: {helpful}. Those most against the task: {harmful}.",
+        *method_findings(scores),
     ]
-    title = f"Attribution of {settings['model']} on {manifest['task']}"
+    title = f"Attribution of {settings['model']} on {manifest['task']}: {scores.method}"
     write_page(folder, title, sections, findings=findings, warnings=manifest["warnings"])
 
 
-def _by_node(graph: Graph, scores: Scores) -> np.ndarray:
+def method_findings(scores: Scores) -> list[str]:
+    """What a method found besides its scores."""
+    if scores.kept is not None:
+        return [f"The circuit keeps {scores.kept.sum():,} of {len(scores.kept):,} {scores.level}s."]
+    if scores.estimate is None:
+        return []
+    found = scores.agreement()
+    return [
+        f"On these {len(scores.names):,} {scores.level}s, {scores.estimate_method} has a "
+        f"correlation of {found['pearson']:.2f} with the truth ({found['spearman']:.2f} by rank).",
+        f"It has the right sign for {found['same_sign']:.0%}, and {found['top_10']:.0%} of the "
+        "ten largest among its own ten.",
+    ]
+
+
+def _by_node(scores: Scores) -> np.ndarray:
     """Mean scores [layers, heads + 1], from any level."""
-    mean = np.bincount(graph.edges[0], scores.mean)[1:] if scores.level == "edge" else scores.mean
-    heads, mlp = np.split(mean.reshape(graph.n_layers, -1), [graph.n_heads], axis=1)
+    assert scores.shape is not None
+    mean = scores.mean if scores.level == "neuron" else Circuit.of(scores).scores
+    if scores.level == "edge":
+        mean = np.bincount(scores.shape.graph.edges[0], mean)[1:]
+    heads, mlp = np.split(mean.reshape(scores.shape.n_layers, -1), [scores.shape.n_heads], axis=1)
     return np.column_stack([heads, mlp.sum(1)])
 
 
-def _largest(scores: Scores) -> Figure:
+def _scatter(scores: Scores) -> Figure:
+    figure, ((axes,),) = style.panels(size=(4.0, 3.8))
+    axes.axline((0, 0), slope=1, color=style.GREY, linewidth=0.8)
+    axes.scatter(scores.mean, scores.estimate, s=14, color=style.BLUE, alpha=0.7)
+    axes.set(xlabel="Exact patching", ylabel=scores.estimate_method)
+    return figure
+
+
+def _largest(scores: Scores, label: str) -> Figure:
     order = np.argsort(-np.abs(scores.mean), kind="stable")[:_SHOWN]
     figure, ((axes,),) = style.panels(size=(6.0, 4.0))
     places, means = np.arange(len(order)), scores.mean[order]
@@ -74,11 +127,11 @@ def _largest(scores: Scores) -> Figure:
         axes.hlines(places, low, high, color=style.BLACK, linewidth=1)
     axes.set_yticks(places, scores.names[order])
     axes.invert_yaxis()
-    axes.set_xlabel(f"Change in {style.plain(scores.metric)} if corrupted")
+    axes.set_xlabel(label)
     return figure
 
 
-def _heat_map(nodes_LC: np.ndarray, metric: str) -> Figure:
+def _heat_map(nodes_LC: np.ndarray, label: str) -> Figure:
     layers, columns = nodes_LC.shape
     figure, ((axes,),) = style.panels(size=(1.5 + 0.3 * columns, 0.6 + 0.25 * layers))
     reach = np.abs(nodes_LC).max() or 1.0
@@ -87,5 +140,5 @@ def _heat_map(nodes_LC: np.ndarray, metric: str) -> Figure:
     axes.set_xticks(range(columns), [*map(str, range(columns - 1)), "MLP"])
     axes.set_yticks(range(layers))
     axes.set(xlabel="Head", ylabel="Layer")
-    figure.colorbar(image, label=f"Change in {style.plain(metric)}")
+    figure.colorbar(image, label=label)
     return figure

@@ -7,7 +7,16 @@ from circuitjax.errors import InputError
 from circuitjax.reports.page import PAGE
 from circuitjax.runs.folder import read_manifest
 
-_COMMANDS = ("attribute", "circuit_reuse", "pretraining_dynamics", "prune", "reuse", "skills")
+_COMMANDS = (
+    "attribute",
+    "circuit_reuse",
+    "compare_methods",
+    "evaluate",
+    "pretraining_dynamics",
+    "prune",
+    "reuse",
+    "skills",
+)
 
 
 def write_report(folder: str | Path) -> Path:

@@ -10,7 +10,9 @@ import jax
 import tqdm
 
 
-def progress_bar(total: float, label: str, unit: str | None, *, show: bool = True) -> tqdm.tqdm:
+def progress_bar(
+    total: float, label: str, unit: str | None, *, show: bool = True, done: float = 0
+) -> tqdm.tqdm:
     """A bar on standard error that appears only if the work is long. A log gets few updates.
 
     With no `unit` it shows only the share done and the times.
@@ -18,7 +20,13 @@ def progress_bar(total: float, label: str, unit: str | None, *, show: bool = Tru
     look = {"unit": unit} if unit else {"bar_format": "{l_bar}{bar}| {elapsed}<{remaining}"}
     interval = 0.2 if sys.stderr.isatty() else 10
     return tqdm.tqdm(
-        total=total, desc=label, disable=not show, delay=2, mininterval=interval, **look
+        total=total,
+        initial=done,
+        desc=label,
+        disable=not show,
+        delay=2,
+        mininterval=interval,
+        **look,
     )
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from circuitjax.attribution.attribute import attribute
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
 from circuitjax.patching.plain import patch_edges
+from circuitjax.studies.attribute import attribute
 from circuitjax.tasks.task import Example, Task
 
 _PROMPT = "When Mary and John went out, {} gave a drink to"

@@ -32,7 +32,7 @@ _THINGS = "book drink ring key letter ticket ball snack pen bag map gift"
 
 def problems(tokenizer: Tokenizer, rng: random.Random) -> Problems:
     """ABBA and BABA in turn. In the corrupted prompt the other person is the giver."""
-    couples = list(itertools.combinations(_names(tokenizer), 2))
+    couples = list(itertools.combinations(names(tokenizer), 2))
     axes = (_TEMPLATES, couples, (1, -1), _PLACES.split(), _THINGS.split())
 
     def pair(index: int, template: str, couple: tuple[str, str], order: int, *scene: str) -> Pair:
@@ -46,7 +46,7 @@ def problems(tokenizer: Tokenizer, rng: random.Random) -> Problems:
     return Problems(math.prod(map(len, axes)), enumerate(pairs, 1))
 
 
-def _names(tokenizer: Tokenizer) -> list[str]:
+def names(tokenizer: Tokenizer) -> list[str]:
     """The names of one token or, if those are few, the names of the commonest length."""
     by_length = collections.defaultdict(list)
     for name in _NAMES.split():

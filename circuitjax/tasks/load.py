@@ -35,9 +35,9 @@ def load_task(
 
     Args:
       model: From `load_model`. Only its tokenizer, context length and vocabulary size are used.
-      source: `ioi`, `greater_than`, `addition`, `boolean`, `copycolors`, `arc_easy` or
-        `arc_challenge`; a MIB data set such as `mib-bench/ioi`; a file, or `NAME=FILE` to name its
-        task; or a list of dicts or a DataFrame with a file's columns.
+      source: `ioi`, `greater_than`, `induction`, `addition`, `boolean`, `copycolors`, `arc_easy`
+        or `arc_challenge`; a MIB data set such as `mib-bench/ioi`; a file, or `NAME=FILE` to name
+        its task; or a list of dicts or a DataFrame with a file's columns.
       num_examples: How many pairs to score. By default 256, or all the rows of a file.
       num_eval: How many pairs to hold out. They come first, so `num_examples` never changes them.
       seed: Decides generated pairs, and the counterfactuals of multiple-choice files.

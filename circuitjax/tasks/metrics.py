@@ -12,7 +12,7 @@ from circuitjax.tasks.packing import Array, common_length, padded
 from circuitjax.tasks.task import Example, Task
 from circuitjax.tokenizer import Tokens
 
-NAMES = ("logit_diff", "logprob", "prob_diff")
+NAMES = ("logit_diff", "logprob", "prob_diff", "kl")
 
 # (logits [V], correct token, incorrect token) -> a scalar, at the token where the answers part.
 MetricFunction = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
@@ -29,6 +29,7 @@ class Targets(NamedTuple):
     incorrect: Array  # [B, A]
     members: Array  # [B, C]: the tokens of both sets.
     signs: Array  # [B, C]: 1 in the correct set, -1 in the other, 0 as padding.
+    reference: Array = None  # [B, V]: for KL, the clean run's log-probabilities.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,33 @@ class Metric:
 
     name: str
     function: MetricFunction | None = None
+
+    @property
+    def sign(self) -> int:
+        """1 where more is better, and else -1."""
+        return -1 if self.name == "kl" else 1
+
+    def check(self, vocab_size: int) -> None:
+        """Traces a user's function alone, so that its faults are not reported from a kernel."""
+        if self.function is None:
+            return
+        token = jax.ShapeDtypeStruct((), jnp.int32)
+        arguments = jax.ShapeDtypeStruct((vocab_size,), jnp.float32), token, token
+        try:
+            jax.eval_shape(jax.grad(self.function), *arguments)
+        except Exception as error:  # The user's function can raise anything.
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f"The metric {self.name} failed with {type(error).__name__}: {cause}\nIt must take "
+                "(logits, correct, incorrect), use only JAX operations, and return one number, a "
+                "float."
+            ) from error
+
+    def aimed(self, targets: Targets, clean: Logits) -> Targets:
+        """The targets, with all that this metric needs of the clean run."""
+        if self.name != "kl":
+            return targets
+        return targets._replace(reference=jax.nn.log_softmax(clean(None)[:, 0]))
 
     def span(self, example: Example) -> range:
         """The tokens of the correct answer that are read. Those before the last are fed."""
@@ -88,6 +116,9 @@ class Metric:
         elif self.name == "logprob":
             logprobs_BAV = jax.nn.log_softmax(logits(None))
             values_BA = jnp.take_along_axis(logprobs_BAV, targets.correct[..., None], -1)[..., 0]
+        elif self.name == "kl":
+            ratios_BV = targets.reference - jax.nn.log_softmax(logits(None)[:, 0])
+            values_BA = (jnp.exp(targets.reference) * ratios_BV).sum(-1, keepdims=True)
         else:
             probs_BC = jnp.take_along_axis(jax.nn.softmax(logits(None)[:, 0]), targets.members, -1)
             values_BA = (probs_BC * targets.signs).sum(-1, keepdims=True)
@@ -99,11 +130,6 @@ def resolve(metric: str | MetricFunction | None, task: Task) -> Metric:
     if callable(metric):
         return Metric(f"function {getattr(metric, '__name__', type(metric).__name__)}", metric)
     name = metric or task.metric
-    if name == "kl":
-        raise InputError(
-            "EAP cannot use the metric kl: it takes the gradient on the clean run, where KL from "
-            f"the clean run is at its minimum, so every score would be 0. Use {', '.join(NAMES)}."
-        )
     if name not in NAMES:
         raise InputError(f"There is no metric {name!r}. Use {', '.join(NAMES)} or a function.")
     return Metric(name)

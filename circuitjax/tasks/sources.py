@@ -10,12 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from circuitjax.errors import InputError
-from circuitjax.tasks import addition, boolean, copycolors, greater_than, ioi, mib, schemas
+from circuitjax.tasks import (
+    addition,
+    boolean,
+    copycolors,
+    greater_than,
+    induction,
+    ioi,
+    mib,
+    schemas,
+)
 from circuitjax.tasks.problems import Problems
 from circuitjax.tasks.reading import Row, make_rows, read_rows
 from circuitjax.tokenizer import Tokenizer
 
-GENERATED = ("ioi", "greater_than", "addition", "boolean", "copycolors")
+GENERATED = ("ioi", "greater_than", "induction", "addition", "boolean", "copycolors")
 ON_HUB = ("arc_easy", "arc_challenge")
 DEFAULT_EXAMPLES = 256
 
@@ -94,6 +103,7 @@ def _generated(
     generators: dict[str, Callable[[], Problems]] = {
         "ioi": lambda: ioi.problems(tokenizer, rng),
         "greater_than": lambda: greater_than.problems(tokenizer, rng),
+        "induction": lambda: induction.problems(tokenizer, rng),
         "addition": lambda: addition.problems(rng, digits),
         "boolean": lambda: boolean.problems(tokenizer, rng),
         "copycolors": lambda: copycolors.problems(rng, counterfactual),

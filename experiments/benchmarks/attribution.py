@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.attribution.attribute import attribute
 from circuitjax.attribution.planning import attribution_flops
-from circuitjax.circuit import Scores
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, load_model
+from circuitjax.scores import Scores
+from circuitjax.studies.attribute import attribute
 
 from . import timing, workload
 
@@ -26,6 +26,14 @@ def edges(count: int, repeats: int) -> dict[str, Any]:
     scores, values = _measure(model, "edge", count, repeats)
     sources, _ = graph_of(model.config).edges
     return values | {"mean": np.bincount(sources, weights=scores.mean)[1:]}  # 0 is `input`.
+
+
+def integrated_edges(count: int, repeats: int) -> dict[str, Any]:
+    """Mean edge scores by five-step EAP-IG."""
+    model = load_model(workload.MODEL)
+    task = workload.load_pairs(model, count)
+    score = functools.partial(attribute, model, task, level="edge", method="eap_ig", progress=False)
+    return {"examples": count, **timing.measure_compiled(score, score, count, repeats)[1]}
 
 
 def edge_reference(count: int) -> dict[str, Any]:

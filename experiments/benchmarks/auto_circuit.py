@@ -1,4 +1,4 @@
-"""auto-circuit's mask gradients, which are EAP. It runs in the peer's own environment.
+"""auto-circuit's mask gradients, which are EAP, and its circuits. It runs in its own environment.
 
 Its cache of a common prefix holds one batch's, so it cannot serve pairs whose prefixes differ.
 """
@@ -10,12 +10,14 @@ import numpy as np
 import torch
 import transformers
 from auto_circuit.data import PromptDataLoader, PromptDataset
+from auto_circuit.prune import run_circuits
 from auto_circuit.prune_algos.mask_gradient import mask_gradient_prune_scores
+from auto_circuit.types import PatchType
 from auto_circuit.utils.graph_utils import patchable_model
 from transformer_lens import HookedTransformer
 
 from . import timing
-from .workload import Workload
+from .workload import Workload, random_circuits
 
 BATCH_SIZE = 8
 
@@ -27,20 +29,47 @@ def edges(count: int, repeats: int) -> dict[str, Any]:
     batch_size = math.gcd(count, BATCH_SIZE)  # Its loader drops an incomplete batch.
 
     def score(examples: int) -> dict[str, torch.Tensor]:
-        arrays = (pairs.clean_BT, pairs.corrupted_BT, *np.hsplit(pairs.answers_B2, 2))
-        dataset = PromptDataset(*(torch.tensor(array[:examples]) for array in arrays))
-        loader = PromptDataLoader(dataset, seq_len=None, diverge_idx=0, batch_size=batch_size)
+        loader = _loader(pairs, examples, batch_size)
         model.zero_grad()
         return mask_gradient_prune_scores(model, loader, None, "logit", "avg_diff", mask_val=0.0)
 
     scores, rates = timing.measure(lambda: score(count), lambda: score(batch_size), count, repeats)
-    by_name = {
-        f"{_name(edge.src.name)}->{_name(edge.dest.name)}": edge.prune_score(scores).item()
-        for edge in model.edges
-    }
+    by_name = {_edge_name(edge): edge.prune_score(scores).item() for edge in model.edges}
     # It adds up the batches' means of the negated metric.
     mean = -np.array([by_name[name] for name in pairs.edges]) * batch_size / count
     return {"examples": count, **rates, "mean": mean}
+
+
+def circuits(count: int, repeats: int) -> dict[str, Any]:
+    """The logit difference of each pair under each circuit."""
+    pairs = Workload.read(count)
+    model = _load(pairs.folder)
+    loader = _loader(pairs, count, math.gcd(count, BATCH_SIZE))
+    scores_E, sizes = random_circuits(len(pairs.edges))
+    by_name, scores = dict(zip(pairs.edges, scores_E, strict=True)), model.new_prune_scores()
+    for edge in model.edges:
+        scores[edge.dest.module_name][edge.patch_idx] = by_name[_edge_name(edge)]
+
+    def run(counts: list[int]) -> Any:
+        return run_circuits(model, loader, counts, scores, PatchType.TREE_PATCH)
+
+    outputs, rates = timing.measure(
+        lambda: run(sizes), lambda: run(sizes[:1]), len(sizes) * count, repeats
+    )
+    logits_MBV = torch.stack([torch.cat(list(batches.values())) for batches in outputs.values()])
+    both_MB2 = np.take_along_axis(logits_MBV.numpy(), pairs.answers_B2[None], axis=2)
+    rows = (both_MB2[..., 0] - both_MB2[..., 1]).T
+    return {"examples": count, "masks": len(sizes), **rates, "rows": rows}
+
+
+def _loader(pairs: Workload, count: int, batch_size: int) -> Any:
+    arrays = (pairs.clean_BT, pairs.corrupted_BT, *np.hsplit(pairs.answers_B2, 2))
+    dataset = PromptDataset(*(torch.tensor(array[:count]) for array in arrays))
+    return PromptDataLoader(dataset, seq_len=None, diverge_idx=0, batch_size=batch_size)
+
+
+def _edge_name(edge: Any) -> str:
+    return f"{_name(edge.src.name)}->{_name(edge.dest.name)}"
 
 
 def _load(folder: str) -> Any:

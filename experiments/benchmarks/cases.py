@@ -6,7 +6,7 @@ from typing import Any
 
 from circuitjax.errors import InputError
 
-SUITES = ("attribution", "sweep", "search")
+SUITES = ("attribution", "sweep", "circuits", "search")
 ON_REQUEST = ("paths",)  # Needs the published graphs.
 PEAK = "peak_xla"
 
@@ -64,7 +64,14 @@ def all_cases(sizes: Sizes) -> list[Case]:
         Case("machine", PEAK, "peak.xla"),
         Case("machine", "peak_torch", "peak.pytorch", environment="torch"),
     ]
-    return [*machine, *_attribution(sizes), *_sweep(sizes), *_search(sizes), *_paths()]
+    return [
+        *machine,
+        *_attribution(sizes),
+        *_sweep(sizes),
+        *_circuits(sizes),
+        *_search(sizes),
+        *_paths(),
+    ]
 
 
 def choose(
@@ -154,6 +161,33 @@ def _sweep(sizes: Sizes) -> list[Case]:
             environment="torch",
             reference="sweep_upper",
         ),
+    ]
+
+
+def _circuits(sizes: Sizes) -> list[Case]:
+    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
+        return Case("circuits", name, function, arguments, **rest)
+
+    swept = {"count": sizes.sweep_examples, "repeats": sizes.sweep_repeats}
+    few = swept | {"count": min(sizes.peer_examples, sizes.sweep_examples)}
+    quarter = {"count": max(1, sizes.num_examples // 4), "repeats": sizes.repeats}
+    return [
+        case(
+            "circuits",
+            "circuits.circuits",
+            swept,
+            baselines=("plain_forward", "auto_circuit_circuits"),
+        ),
+        case("plain_forward", "circuits.plain_forward", quarter),
+        case(
+            "auto_circuit_circuits",
+            "auto_circuit.circuits",
+            few,
+            environment="auto_circuit",
+            reference="circuits",
+        ),
+        case("eap", "attribution.edges", quarter, baselines=("eap_ig",)),
+        case("eap_ig", "attribution.integrated_edges", quarter | {"repeats": 1}),
     ]
 
 

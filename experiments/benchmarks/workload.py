@@ -79,3 +79,9 @@ def random_masks(count: int, first_layer: int = 0) -> np.ndarray:
             keep = ~np.isin(np.arange(size), ablated)
             masks[keep.tobytes()] = keep
     return np.stack(list(masks.values()))
+
+
+def random_circuits(n_edges: int) -> tuple[np.ndarray, list[int]]:
+    """A random ranking of the edges, as scores from 1 up, and the sizes of its circuits."""
+    scores_E = np.random.default_rng(0).permutation(n_edges) + 1.0
+    return scores_E, [n_edges * share // 17 for share in range(1, 17)]

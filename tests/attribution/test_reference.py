@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.attribution.attribute import outgoing_magnitudes
+from circuitjax.attribution.gradients import outgoing_magnitudes
 from circuitjax.models.graphs import graph_of
 
 

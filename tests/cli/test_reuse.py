@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from circuitjax.attribution.attribute import outgoing_magnitudes
+from circuitjax.attribution.gradients import outgoing_magnitudes
 from circuitjax.cli.main import main
 from circuitjax.models.model import Source, load_model
 from circuitjax.tasks.load import load_task

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from circuitjax.circuit import Scores
 from circuitjax.models.graphs import graph_of
 from circuitjax.patching.sweep import Outcomes
+from circuitjax.scores import Scores
 from circuitjax.studies.reuse import worker
 from tests import tiny
 

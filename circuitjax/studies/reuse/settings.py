@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from circuitjax.errors import InputError
+from circuitjax.method import Method
 
 ABLATION_PARTS = ("necessity", "sufficiency", "cross_task", "selective")
 PARTS = ("reuse", "overlap", "composition", "accuracy", *ABLATION_PARTS)
@@ -34,6 +35,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "preset": tuple(PRESETS),
     "score": ("node", "outgoing"),
     "metric": ("logit_diff", "logprob", "prob_diff"),
+    "method": ("eap", "eap_ig"),
+    "ig_over": ("inputs", "activations"),
     "reuse_formula": ("overlap", "size_ratio"),
     "accuracy": ("top_token", "best_label", "by_task"),
     "split": ("extra", "within"),
@@ -65,6 +68,9 @@ class ReuseSettings:
       split: Held-out examples are `extra` to `num_examples`, or a fifth of it (`within`).
       digits: Of addition's operands.
       bos: `auto` (as the tokenizer does), `always` or `never`.
+      method: `eap` or `eap_ig`.
+      ig_steps: As in `Method`.
+      ig_over: As in `Method`.
       num_examples: For each task. By default 1,000 of a generated task, or all of a file.
       num_eval: Held-out examples. By default as many again, up to 200, or a fifth of a file.
       counterfactual: Which of a MIB data set's counterfactuals to use.
@@ -94,6 +100,9 @@ class ReuseSettings:
     split: str | None = None
     digits: int | None = None
     bos: str | None = None
+    method: str = "eap"
+    ig_steps: int = Method.ig_steps
+    ig_over: str = Method.ig_over
     num_examples: int | None = None
     num_eval: int | None = None
     counterfactual: str | None = None
@@ -115,6 +124,7 @@ class ReuseSettings:
         for name, allowed in CHOICES.items():
             if getattr(self, name) is not None:
                 _check_choice(name, getattr(self, name), allowed)
+        _ = self.scoring  # Checks its options.
         for part in self.parts:
             _check_choice("parts", part, PARTS)
         for name, least in _LEAST.items():
@@ -131,6 +141,11 @@ class ReuseSettings:
             object.__setattr__(self, f"ablation_{name}", ablated)
         parts = tuple(part for part in PARTS if part in self.parts)
         object.__setattr__(self, "parts", parts)
+
+    @property
+    def scoring(self) -> Method:
+        """The method with its options."""
+        return Method(self.method, ig_steps=self.ig_steps, ig_over=self.ig_over)
 
     def resolved(self) -> "ReuseSettings":
         """The same settings, with the preset's values and the ablations' K and P written out."""

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from circuitjax.circuit import Scores
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.patching.sweep import Outcomes
 from circuitjax.runs import files
 from circuitjax.runs.folder import digest
+from circuitjax.scores import Scores
 from circuitjax.studies.reuse.effects import MEASURES
 from circuitjax.studies.reuse.plan import Mask
 

@@ -27,7 +27,7 @@ from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.task import Task
 
 # The settings that saved scores and outcomes depend on. The others may change within a folder.
-_BINDING = ("score", "metric", "split", "digits", "bos", "seed")
+_BINDING = ("method", "ig_steps", "ig_over", "score", "metric", "split", "digits", "bos", "seed")
 # These act only through the tasks' tokens, which bind too, or not on the results at all.
 _INDIRECT = ("num_examples", "num_eval", "counterfactual", "skip_invalid", "batch_size")
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.attribution.attribute import attribute, check_fits, outgoing_magnitudes
+from circuitjax.attribution.gradients import outgoing_magnitudes
+from circuitjax.method import Method
 from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, Source
 from circuitjax.patching.sweep import ablate, sweep_flops
 from circuitjax.runs.progress import Clock, duration, progress_bar
+from circuitjax.studies.attribute import Job, attribute
 from circuitjax.studies.reuse.plan import Mask
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.store import TaskStore
@@ -23,8 +25,6 @@ from circuitjax.tasks.task import Task
 # Outcomes are saved in lots of about this much arithmetic: a minute of a laptop's.
 _FLOPS_PER_SAVE = 2e13
 _MASKS_PER_SAVE = 16, 256
-# Attribution is a clean, a corrupted and a backward pass.
-_PASSES_PER_SCORE = 3
 # Of the device's matrix product, the share that a whole model is assumed to reach.
 _EFFICIENCY = 0.5
 
@@ -54,12 +54,22 @@ class Worker:
         ]
         if not missing:
             return
+        method = self.settings.scoring
         for task, level in missing:
             needs = "edge" if self._uses_edges(level) else level
-            check_fits(self.source.config, self.source.dtype, task, level=needs, **self._options)
+            Job.of(
+                self.source,
+                task,
+                needs,
+                method,
+                per_example=False,
+                shared_kv=False,
+                **self._options,
+            )
         flops = sum(sweep_flops(self.source.config, task.examples) for task, _ in missing)
         count = sum(len(task.examples) for task, _ in missing)
-        self._announce(f"Scoring {count:,} examples", _PASSES_PER_SCORE * flops)
+        passes = _passes(method, self.source.config.n_layers)
+        self._announce(f"Scoring {count:,} examples", passes * flops)
         if most_masks:
             self._announce_sweep("Then at most", dict.fromkeys(self.tasks, most_masks))
         for task, level in missing:
@@ -68,7 +78,7 @@ class Worker:
                 score = functools.partial(outgoing_magnitudes)
             model = self._model
             with self.clock.computing():
-                scores = score(model, task, **self._options, progress=self.progress)
+                scores = score(model, task, method=method, **self._options, progress=self.progress)
             self.stores[task.name].add_scores(scores)
 
     def sweep(self, masks: Mapping[str, Sequence[Mask]], *, announce: bool = True) -> None:
@@ -129,3 +139,10 @@ class Worker:
         if self.progress:
             seconds = flops / (_EFFICIENCY * cost.matmul_rate(self.source.dtype))
             print(f"{what}: about {duration(seconds)}, plus compiling.", file=sys.stderr)
+
+
+def _passes(method: Method, n_layers: int) -> int:
+    """The forward and backward passes that score one example."""
+    if method.name == "eap":
+        return 3
+    return 2 + 2 * method.ig_steps * (2 * n_layers if method.ig_over == "activations" else 1)

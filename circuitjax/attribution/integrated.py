@@ -1,0 +1,63 @@
+"""Attribution patching with integrated gradients (Hanna, Pezzelle and Belinkov, 2024)."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from circuitjax.attribution import eap
+from circuitjax.method import Method
+from circuitjax.models.config import Config
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.transformer import Transformer
+from circuitjax.patching.pairs import PairBatch
+from circuitjax.patching.suffix import SuffixPass
+from circuitjax.tasks.metrics import Metric
+
+
+@functools.partial(jax.jit, static_argnames=("metric", "level", "summed", "method"))
+def score_batch(
+    net: Transformer, batch: PairBatch, *, metric: Metric, level: str, summed: bool, method: Method
+) -> eap.BatchScores:
+    """(corrupted - clean) . the mean gradient on runs between the two, short of the clean one.
+
+    Over inputs, the embedding moves and serves every part. Over activations, each sublayer's
+    output moves alone and serves that sublayer's parts.
+    """
+    run, written = SuffixPass.after_prefix(net, batch), eap.writers(level)
+    clean_BTD, corrupted_BTD = run.embed(batch.clean), run.embed(batch.corrupted)
+    clean_BAD, clean = run(clean_BTD, written, {})
+    corrupted_BAD, corrupted = run(corrupted_BTD, written, {})
+    targets = metric.aimed(batch.targets, functools.partial(net.logits, clean_BAD))
+    scorer = eap.Scorer(run, metric, targets, level, summed)
+    changes = {site: corrupted[site] - clean[site] for site in written}
+    input_change_BTD = corrupted_BTD - clean_BTD
+    sublayers = _sublayers(net.config, level)
+    own_runs = method.ig_over == "activations"
+
+    def add(total: jax.Array, point: tuple) -> tuple[jax.Array, None]:
+        moved, share = point
+        offsets = {}
+        for kind, site in enumerate(written if own_runs else (), 1):
+            shares_L = share * (2 * jnp.arange(net.config.n_layers) + kind == moved)
+            offsets[site] = jax.vmap(jnp.multiply)(shares_L, changes[site])
+        slope = scorer.slope(clean_BTD + (moved == 0) * share * input_change_BTD, offsets)
+        scores = scorer.scores(slope, changes, input_change_BTD)
+        return total + (jnp.where(sublayers == moved, scores, 0) if own_runs else scores), None
+
+    shares = 1 - np.arange(method.ig_steps, dtype=clean_BTD.dtype) / method.ig_steps
+    movers = np.unique(sublayers) if own_runs else np.zeros(1, int)
+    points = movers.repeat(len(shares)), np.tile(shares, len(movers))
+    graph = graph_of(net.config)
+    sizes = (graph.n_sources, graph.n_readers) if level == "edge" else (graph.size(level),)
+    zeros = jnp.zeros((1 if summed else len(clean_BTD), *sizes), clean_BTD.dtype)
+    total, _ = jax.lax.scan(add, zeros, points)
+    return eap.BatchScores(total / len(shares), *map(scorer.measure, (clean_BAD, corrupted_BAD)))
+
+
+def _sublayers(config: Config, level: str) -> np.ndarray:
+    """Each score's sublayer: 0 is the input, 2l + 1 layer l's attention and 2l + 2 its MLP."""
+    is_mlp_C = np.arange(graph_of(config).layer_size(level)) >= config.n_heads
+    parts = (2 * np.arange(config.n_layers)[:, None] + 1 + is_mlp_C).ravel()
+    return np.append(0, parts)[:, None] if level == "edge" else parts

@@ -1,0 +1,87 @@
+"""The flags that name a task and a metric."""
+
+import pkgutil
+import runpy
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from circuitjax.cli import options
+from circuitjax.errors import InputError
+
+if TYPE_CHECKING:
+    from circuitjax.models.model import Source
+    from circuitjax.tasks.metrics import Metric
+    from circuitjax.tasks.task import Task
+
+_OPTIONS = "num_examples", "num_eval", "seed", "bos", "counterfactual", "digits", "skip_invalid"
+
+
+def define(values: flags.FlagValues) -> None:
+    """--task or --data with their options, --metric and --batch_size."""
+    flags.DEFINE_string("task", None, "A built-in task, such as ioi or greater_than.", values)
+    flags.DEFINE_string("data", None, "A file of prompt pairs, instead of --task.", values)
+    about = (
+        "logit_diff, logprob, prob_diff, kl, or yours as FILE.py:FUNCTION. By default the task's."
+    )
+    flags.DEFINE_string("metric", None, about, values)
+    about = "By default 256 generated pairs, or all rows of a file."
+    options.define_count(values, "num_examples", None, about)
+    options.define_count(values, "num_eval", 0, "Pairs held out before those.", least=0)
+    flags.DEFINE_string("counterfactual", None, "Which one of a MIB data set's to use.", values)
+    about = "Leave out, and record, the rows that cannot be used."
+    flags.DEFINE_bool("skip_invalid", False, about, values)
+    options.define_count(values, "digits", 2, "Of the numbers in the addition task.")
+    options.define_bos(values)
+    options.define_count(values, "seed", 0, "Of generated pairs, and all else random.", least=0)
+    options.define_count(values, "batch_size", None, "By default chosen from the device's memory.")
+
+
+def check(values: flags.FlagValues) -> None:
+    """Refuses at once, before any library is imported."""
+    if (values.task is None) == (values.data is None):
+        raise InputError("Give either --task=NAME or --data=FILE.")
+
+
+def load_task(values: flags.FlagValues, source: "Source", **changes: Any) -> "Task":
+    """The task that the flags name."""
+    from circuitjax.tasks import load
+
+    chosen = options.named(values, _OPTIONS) | changes
+    return load.load_task(source, values.task or values.data, **chosen)
+
+
+def load_metric(values: flags.FlagValues) -> Any:
+    """A metric's name as it is, or the function that FILE.py:NAME or MODULE:NAME stands for."""
+    flag = values.metric
+    if flag is None or ":" not in flag:
+        return flag
+    home, _, name = flag.rpartition(":")
+    try:
+        found = runpy.run_path(home)[name] if home.endswith(".py") else pkgutil.resolve_name(flag)
+    except Exception as error:  # The user's file can raise anything.
+        raise InputError(f"Cannot load the metric {flag}: {error!r}") from error
+    if not callable(found):
+        raise InputError(f"The metric {flag} is not a function.")
+    return found
+
+
+def settings(values: flags.FlagValues, task: "Task", metric: "Metric") -> dict[str, Any]:
+    """What identifies the task and the metric among a run's settings."""
+    from circuitjax.runs import folder
+    from circuitjax.tasks import load
+
+    return {
+        "task": load.task_settings(task),
+        "metric": values.metric if metric.function else metric.name,
+        "metric_code": folder.digest(_source_code(values.metric)) if metric.function else None,
+    }
+
+
+def _source_code(flag: str) -> str:
+    """The metric's whole file, so that a run is not taken as finished after an edit to a helper."""
+    home = flag.rpartition(":")[0]
+    path = home if home.endswith(".py") else getattr(sys.modules.get(home), "__file__", None)
+    return Path(path).read_text(encoding="utf-8", errors="replace") if path else ""

@@ -1,0 +1,75 @@
+"""The memory-circuit graph as "mask in, logits out", with a mask for each text."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from circuitjax.masked import Masked, Receiver, Yardstick
+from circuitjax.memory import forward
+from circuitjax.memory.edges import Convention, Edges
+from circuitjax.memory.forward import Trace
+from circuitjax.models.transformer import Transformer
+from circuitjax.tasks.metrics import Metric, Targets
+from circuitjax.tasks.packing import padded
+from circuitjax.tasks.task import Example
+
+
+class TextPass(Masked):
+    """A mask's entries are in the order of files. Senders are live."""
+
+    tokens: jax.Array  # [B, T]
+    read_at: jax.Array  # [B, A]
+    replacement: jax.Array | None  # [B, S, T, D]: what a deleted edge carries, if not zero.
+
+    def dense(self, keep_PE: jax.Array) -> jax.Array:
+        edges = Edges.of(self.net.config)
+        ones_BRS = jnp.ones((len(keep_PE), edges.size, edges.size), self.net.embedding.dtype)
+        return ones_BRS.at[:, *edges.ends].set(keep_PE.astype(ones_BRS.dtype))
+
+    def start(self) -> Trace:
+        return forward.blank(self.net, self.tokens)
+
+    def step(self, index: jax.Array, state: Trace, dense: jax.Array) -> Trace:
+        return forward.step(self.net, dense, Convention(), self.replacement, index, state)
+
+    def final(self, state: Trace, dense: jax.Array) -> jax.Array:
+        return _at(state.resid[:, -1], self.read_at)
+
+
+def prepare(
+    net: Transformer, examples: Sequence[Example], metric: Metric, *, paired: bool
+) -> tuple[TextPass, Yardstick]:
+    """One batch. If `paired`, a deleted edge carries its sender on the corrupted prompt."""
+    clean = [each.clean + metric.continuation(each) for each in examples]
+    shape, widths = (len(clean), max(map(len, clean))), metric.widths(examples)
+    read_at_BA = padded([metric.positions(each) for each in examples], (len(clean), widths[0]))
+    tokens_BT, replacement = padded(clean, shape), None
+    if paired:
+        corrupted = [each.corrupted + metric.continuation(each) for each in examples]
+        full_BRS = np.tile(Edges.of(net.config).valid(), (len(clean), 1, 1))
+        replacement = forward.trace(net, padded(corrupted, shape), full_BRS, Convention()).sent
+    targets = metric.targets(examples, len(clean), widths)
+    masked = TextPass(net, jnp.asarray(tokens_BT), jnp.asarray(read_at_BA), replacement)
+    return masked, _yardstick(net, tokens_BT, read_at_BA, targets, metric)
+
+
+def receivers(edges: Edges) -> list[Receiver]:
+    """From the first layer up. Every circuit reaches the logits, whatever is deleted."""
+    rows, starts = np.unique(edges.ends[0], return_index=True)
+    entries = np.split(np.arange(edges.count), starts[1:])
+    return [Receiver(row // edges.width, each) for row, each in zip(rows, entries, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnames="metric")
+def _yardstick(
+    net: Transformer, tokens_BT: jax.Array, read_at_BA: jax.Array, targets: Targets, metric: Metric
+) -> Yardstick:
+    intact = functools.partial(net.logits, _at(net.stream(tokens_BT), read_at_BA))
+    return Yardstick.of(metric, targets, intact, shared=False)
+
+
+def _at(resid_BTD: jax.Array, read_at_BA: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(resid_BTD, read_at_BA[..., None], axis=1)

@@ -1,0 +1,128 @@
+"""The metric of circuits: stacks of node or edge masks, on every example."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from circuitjax import devices
+from circuitjax.errors import InputError
+from circuitjax.masked import Masked, Yardstick
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import Model
+from circuitjax.patching.pairs import PairBatch, Pairs
+from circuitjax.patching.patcher import Patcher
+from circuitjax.runs.progress import progress_bar
+from circuitjax.tasks.metrics import MetricFunction
+from circuitjax.tasks.task import Task
+
+
+def patch(
+    model: Model,
+    task: Task,
+    keep: ArrayLike,
+    *,
+    ablation: str = "counterfactual",
+    metric: str | MetricFunction | None = None,
+    shared_kv: bool = False,
+    batch_size: int | None = None,
+) -> jax.Array:
+    """The metric on each clean prompt when only some edges are kept. Differentiable in `keep`.
+
+    Reader r sees sum_s keep[s, r] output_s + (1 - keep[s, r]) replacement_s, where the outputs are
+    those of this same run. At the full circuit, the gradient in `keep` is minus the EAP score.
+
+    Args:
+      model: From `load_model`.
+      task: From `load_task`. Its `examples` are evaluated.
+      keep: One mask or a stack, with 1 for kept: [..., source, reader], or [..., edges] or
+        [..., nodes] in the order of the scores' `names`.
+      ablation: The replacement: `"counterfactual"`, the source on the corrupted prompt; `"zero"`;
+        or `"mean"`, over all positions of the clean prompts.
+      metric: As in `attribute`, or `"kl"`.
+      shared_kv: As in `attribute`.
+      batch_size: The most examples in a batch. By default chosen from the device's memory.
+
+    Returns:
+      [..., examples].
+
+    >>> import circuitjax
+    >>> model = circuitjax.load_model("openai-community/gpt2")
+    >>> task = circuitjax.load_task(model, "ioi", num_examples=2)
+    >>> empty, full = patch(model, task, np.arange(2)[:, None, None] * np.ones((157, 445)))
+    >>> bool(empty.mean() < 0 < full.mean())
+    True
+    """
+    keep, graph = jnp.asarray(keep), graph_of(model.config, shared_kv=shared_kv)
+    if keep.shape[-2:] == (graph.n_sources, graph.n_readers):
+        keep = keep[..., *graph.edges]
+    level = next(
+        (each for each in ("node", "edge") if keep.shape[-1:] == (graph.size(each),)), None
+    )
+    if level is None:
+        raise InputError(
+            f"keep has the shape {keep.shape}. This model needs [..., {graph.n_sources}, "
+            f"{graph.n_readers}], [..., {graph.n_edges}] or [..., {graph.size('node')}]."
+        )
+    pairs = Pairs.of(model.config, task, metric)
+    patcher = Patcher.of(model, pairs, level, ablation, shared_kv=shared_kv, batch_size=batch_size)
+    keep_M1E, parts, order = keep.reshape(-1, 1, patcher.size), [], []
+    for indices, batch in patcher.batches():
+        parts.append(_map_masks(*patcher.prepare(batch), keep_M1E)[:, : len(indices)])
+        order += indices
+    return jnp.concatenate(parts, 1)[:, np.argsort(order)].reshape(*keep.shape[:-1], len(order))
+
+
+def sweep(
+    patcher: Patcher, mask: Callable[[int], np.ndarray], count: int, *, progress: bool
+) -> np.ndarray:
+    """The metric [masks, examples] under `mask(0)` to `mask(count - 1)`.
+
+    Each pass starts from the first layer at which its mask differs from the one before.
+    """
+    n_layers, examples = patcher.graph.n_layers, patcher.pairs.examples
+    layers_E = np.empty(patcher.size, np.int32)
+    for receiver in patcher.receivers:
+        layers_E[receiver.entries] = receiver.layer
+    changed = (layers_E[mask(i) != mask(i - 1)].min(initial=n_layers) for i in range(1, count))
+    firsts = [np.int32(0), *changed]
+    values_MB = np.empty((count, len(examples)), np.float32)
+
+    def run(numbered: tuple[list[int], PairBatch]) -> None:
+        indices, batch = numbered
+        masked, yardstick = patcher.prepare(batch)
+        state = start(masked)
+        for number, first in enumerate(firsts):
+            state, values_B = _rerun(masked, yardstick, state, mask(number)[None], first)
+            values_MB[number, indices] = np.asarray(values_B)[: len(indices)]
+            bar.update(len(indices))
+
+    with progress_bar(values_MB.size, "circuits", " evaluations", show=progress) as bar:
+        list(devices.overlapped(run, patcher.batches()))
+    if not (finite_B := np.isfinite(values_MB).all(0)).all():
+        rows = [examples[index].row for index in np.flatnonzero(~finite_B).tolist()]
+        raise InputError(f"The metric is not finite in rows {rows[:20]}.")
+    return values_MB
+
+
+@jax.jit
+def start(masked: Masked) -> Any:
+    """`masked.start()`, compiled."""
+    return masked.start()
+
+
+@jax.jit
+def _map_masks(masked: Masked, yardstick: Yardstick, keep_M1E: jax.Array) -> jax.Array:
+    return jax.lax.map(lambda keep_1E: yardstick.values(masked(keep_1E)), keep_M1E)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def _rerun(
+    masked: Masked, yardstick: Yardstick, state: Any, keep_1E: jax.Array, first: jax.Array
+) -> tuple[Any, jax.Array]:
+    state, logits = masked.rerun(state, keep_1E, first)
+    return state, yardstick.values(logits)

@@ -1,0 +1,107 @@
+"""The report of `circuitjax evaluate`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from circuitjax.errors import InputError
+from circuitjax.reports import style
+from circuitjax.reports.page import Section, write_page
+from circuitjax.runs import files
+from circuitjax.runs.folder import read_manifest
+
+_LINES = {
+    "absolute": "Largest first (CMD)",
+    "helpful": "Most helpful first (CPR)",
+    "random": "Random",
+}
+_ORIGINS = {
+    "selected": "The selected circuit",
+    "given": "The given circuit",
+    "smallest faithful": "The smallest circuit on the curve that reaches 0.9",
+}
+
+
+def write(folder: Path) -> None:
+    """Draws the page from `run.json`, `summary.json` and `faithfulness.csv`."""
+    manifest, summary = read_manifest(folder), read_summary(folder)
+    if "method" not in manifest:
+        raise InputError("Its manifest has no results.")
+    curve = files.read_table(folder / "faithfulness.csv")
+    section = Section(
+        "Faithfulness",
+        "1 is the model and 0 the empty circuit. Bands are 95% intervals over the examples. A "
+        "circuit keeps fewer parts than requested where some had no path from input to logits.",
+        table=curve,
+        figure=_curves(curve, summary),
+        name="faithfulness",
+    )
+    title = (
+        f"Circuits of {manifest['settings']['model']} on {manifest['task']}: {manifest['method']}"
+    )
+    write_page(folder, title, [section], findings=findings(summary), warnings=manifest["warnings"])
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """A run's `summary.json`."""
+    try:
+        return json.loads((folder / "summary.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {folder / 'summary.json'}: {error}") from error
+
+
+def findings(summary: Mapping[str, Any]) -> list[str]:
+    """The result in a few sentences. CPR rewards overshooting, so it never stands without CMD."""
+    circuit, parts = summary["circuit"], f"{summary['level']}s"
+    asked = f" ({circuit['requested']:,} requested)" * (circuit["requested"] != circuit["kept"])
+    found = [
+        f"Over {summary['num_examples']:,} examples, {summary['metric']} is {summary['clean']:.3f} "
+        f"for the model and {summary['corrupted']:.3f} for the empty circuit.",
+        f"CPR is {_interval(summary, 'cpr')}, where higher is better, and CMD is "
+        f"{_interval(summary, 'cmd')}, where lower is.",
+    ]
+    if "random_cpr" in summary:
+        found[-1] += (
+            f" Random {parts} give {summary['random_cpr']:.3f} and {summary['random_cmd']:.3f}."
+        )
+    found.append(
+        f"{_ORIGINS[circuit['origin']]} keeps {circuit['kept']:,} of {summary['parts']:,} "
+        f"{parts}{asked}. Its faithfulness is {_interval(circuit, 'faithfulness')}."
+    )
+    if summary["scored_parts"] < summary["parts"] / 2:
+        found.append(
+            f"Only {summary['scored_parts']:,} {parts} have a score. The curve takes the others in "
+            "the order of their names, so its later points, CPR and CMD say little."
+        )
+    if summary["sign_flipped"]:
+        found.append("Helpful parts are negative in the file, so its scores were turned over.")
+    return found
+
+
+def _interval(values: Mapping[str, Any], name: str) -> str:
+    return f"{values[name]:.3f} ({values[f'{name}_low']:.3f} to {values[f'{name}_high']:.3f})"
+
+
+def _curves(curve: pd.DataFrame, summary: Mapping[str, Any]) -> Figure:
+    figure, ((axes,),) = style.panels(size=(6.0, 3.4))
+    for index, (ranking, label) in enumerate(_LINES.items()):
+        line, look = (
+            curve[(curve["ranking"] == ranking) & (curve["requested"] > 0)],
+            style.series(index),
+        )
+        if len(line):
+            axes.plot(line["requested"], line["faithfulness"], label=label, markersize=4, **look)
+            ends = line["faithfulness_low"], line["faithfulness_high"]
+            axes.fill_between(line["requested"], *ends, color=look["color"], alpha=0.2, linewidth=0)
+    circuit = summary["circuit"]
+    if circuit["requested"]:
+        point = circuit["requested"], circuit["faithfulness"]
+        axes.plot(*point, "*", color=style.BLACK, markersize=11, label="The exported circuit")
+    axes.axhline(1, color=style.GREY, linewidth=0.8, linestyle="--")
+    axes.set(xscale="log", xlabel=f"{summary['level'].title()}s requested", ylabel="Faithfulness")
+    axes.legend(frameon=False, fontsize=8)
+    return figure

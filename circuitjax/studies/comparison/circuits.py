@@ -1,0 +1,108 @@
+"""Each baseline's circuit for each text. A finished batch is saved, and never found again."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from circuitjax import devices
+from circuitjax.attribution.masks import mask_scores
+from circuitjax.memory import texts
+from circuitjax.memory.edges import Edges
+from circuitjax.method import Method
+from circuitjax.models import cost
+from circuitjax.models.model import Model
+from circuitjax.pruning import learning, thinning
+from circuitjax.runs import files
+from circuitjax.runs.checkpoints import Checkpoints
+from circuitjax.tasks import batching
+from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.task import Example
+
+BASELINES = ("acdc", "eap", "learned")
+
+
+class Found(NamedTuple):
+    """A row for each text."""
+
+    keep: np.ndarray  # bool [texts, E]
+    keeps_token: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Baselines:
+    """ACDC and learned masks minimise KL from the model. EAP, which cannot, explains `metric`."""
+
+    model: Model
+    examples: Sequence[Example]
+    metric: Metric
+    paired: bool
+    learned: Method
+    folder: Path
+    progress: bool
+
+    def find(self, threshold: float) -> dict[str, Found]:
+        """ACDC's circuits at a threshold, and the other methods' of the same sizes."""
+        groups = self._groups()
+        parts = [self._batch(n, group, threshold) for n, group in enumerate(groups)]
+        order = np.argsort(np.concatenate(groups))
+        columns = {name: zip(*(part[name] for part in parts), strict=True) for name in BASELINES}
+        return {n: Found(*(np.concatenate(x)[order] for x in each)) for n, each in columns.items()}
+
+    def _groups(self) -> list[list[int]]:
+        """Batches of alike lengths. A folder keeps its first plan, which its files follow."""
+        config, lengths = self.model.config, [len(each.clean) for each in self.examples]
+        longest, plan = max(lengths), self.folder / "plan.npz"
+        if not plan.exists():
+            floats = 6 * Edges.of(config).size * config.d_model + 8 * config.n_heads * config.d_mlp
+            most = devices.fit_batch(
+                devices.target_rows() // 4 // longest,
+                each=4.0 * longest * floats,
+                fixed=cost.weight_bytes(config, self.model.dtype),
+                asked=None,
+                what=f"texts of {longest} tokens",
+            )
+            files.write_arrays(plan, most=most)
+        by_length = np.argsort(lengths, kind="stable").tolist()
+        return batching.even_batches(by_length, int(files.read_arrays(plan)["most"]))
+
+    def _batch(self, number: int, group: list[int], threshold: float) -> dict[str, Found]:
+        net, edges = self.model.transformer, Edges.of(self.model.config)
+        examples = [self.examples[index] for index in group]
+        masked, by_kl = texts.prepare(net, examples, Metric("kl"), paired=self.paired)
+
+        def saved(name: str, find: Callable[[Checkpoints], np.ndarray]) -> Found:
+            stem = self.folder / f"{name}-{threshold:g}-{number}"
+            path, checkpoints = Path(f"{stem}.npz"), Checkpoints(stem)
+            if not path.exists():
+                keep_BE = find(checkpoints)
+                own_B = np.asarray(by_kl.targets.reference).argmax(-1)
+                keeps_B = np.asarray(thinning.top_tokens(masked, keep_BE)) == own_B
+                files.write_arrays(path, deleted=np.packbits(~keep_BE, axis=1), keeps_token=keeps_B)
+            checkpoints.clear()
+            arrays = files.read_arrays(path)
+            keep_BE = np.unpackbits(arrays["deleted"], axis=1, count=edges.count) == 0
+            return Found(keep_BE, arrays["keeps_token"])
+
+        def acdc(checkpoints: Checkpoints) -> np.ndarray:
+            receivers = texts.receivers(edges)
+            return thinning.acdc(
+                masked, by_kl, receivers, threshold, checkpoints, self.progress
+            ).keep
+
+        def eap(_: Checkpoints) -> np.ndarray:
+            problem = texts.prepare(net, examples, self.metric, paired=self.paired)
+            scores_BE = np.asarray(mask_scores(*problem, edges.count, None))
+            return learning.ranks(-np.abs(scores_BE)) <= sizes_B[:, None]
+
+        def learned(checkpoints: Checkpoints) -> np.ndarray:
+            scores_BE = np.asarray(mask_scores(masked, by_kl, edges.count, Method.ig_steps))
+            how = sizes_B, self.learned, checkpoints, self.progress
+            ranks_BE = learning.learn_ranks(lambda _: (masked, by_kl), 1, scores_BE, *how)
+            return ranks_BE <= sizes_B[:, None]
+
+        first = saved("acdc", acdc)
+        sizes_B = first.keep.sum(1)
+        return {"acdc": first, "eap": saved("eap", eap), "learned": saved("learned", learned)}

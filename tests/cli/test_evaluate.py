@@ -1,0 +1,122 @@
+import dataclasses
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import circuitjax
+from circuitjax import Circuit, Scores
+from circuitjax.cli.main import main
+from circuitjax.models.model import Source
+from tests import tiny
+
+FRACTIONS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]
+
+
+@pytest.fixture(scope="module")
+def setup(tmp_path_factory):
+    """A tiny model, pairs that it answers as it likes, and their edge scores."""
+    folder = tmp_path_factory.mktemp("evaluate")
+    model = circuitjax.load_model(tiny.save(tiny.hugging_face("llama", layers=3), folder / "model"))
+    rows = []
+    for clean, corrupted in zip("abcdefgh", "stuvwxyz", strict=True):
+        prompts = f"on {clean}.", f"on {corrupted}."
+        logits = model.transformer(np.array([model.tokenizer.encode(p) for p in prompts]))[:, -1]
+        order = np.argsort(logits[1, :256] - logits[0, :256]).tolist()
+        rows.append((*prompts, order[0], order[-1]))
+    columns = ["clean", "corrupted", "correct_idx", "incorrect_idx"]
+    pd.DataFrame(rows, columns=columns).to_csv(folder / "pairs.csv")
+    flags = [f"--model={folder}/model", f"--data={folder}/pairs.csv", "--num_eval=4"]
+    main(["attribute", *flags, "--level=edge", "--method=eap_ig", f"--out={folder}/scores"])
+    return folder, flags, model, circuitjax.load_task(model, folder / "pairs.csv", num_eval=4)
+
+
+def test_the_files_follow_mibs_definitions(setup, tmp_path, monkeypatch, capsys):
+    folder, flags, model, task = setup
+    command = ["evaluate", *flags, f"--scores={folder}/scores", f"--out={tmp_path}", "--top_n=60"]
+    main([*command, "--sizes=77"])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    curve = pd.read_csv(tmp_path / "faithfulness.csv")
+    circuit = Circuit.of(Scores.load(folder / "scores"))
+    held_out, count = dataclasses.replace(task, examples=task.held_out), len(circuit.kept)
+    for area, ranking, keys in (
+        ("cpr", "helpful", circuit.scores),
+        ("cmd", "absolute", -abs(circuit.scores)),
+    ):
+        ranks = keys.argsort(kind="stable").argsort()
+        masks = [ranks < int(share * count) for share in [0, *FRACTIONS]]
+        masks = [dataclasses.replace(circuit, kept=mask).connected().kept for mask in masks]
+        means = np.asarray(circuitjax.patch(model, held_out, np.stack(masks))).mean(1)
+        expected = (means[1:] - means[0]) / (means[-1] - means[0])
+        line = curve[(curve.ranking == ranking) & (curve.requested != 77)]
+        np.testing.assert_allclose(line.faithfulness, expected, atol=1e-4)
+        assert line.kept.tolist() == [mask.sum() for mask in masks[1:]]
+        heights = expected if area == "cpr" else abs(1 - expected)
+        by_hand = (np.diff(FRACTIONS) * (heights[1:] + heights[:-1]) / 2).sum()
+        assert summary[area] == pytest.approx(by_hand, abs=1e-4)
+        assert summary[f"{area}_low"] < summary[area] < summary[f"{area}_high"]
+    assert (summary["corrupted"], summary["clean"]) == pytest.approx(means[[0, -1]], abs=1e-4)
+    assert summary["random_cpr"] < summary["cpr"] and (curve.requested == 77).sum() == 3
+    exported = Circuit.load(tmp_path / "circuit.json")
+    np.testing.assert_array_equal(exported.kept, circuit.select(top_n=60).connected().kept)
+    assert f"keeps {exported.size} of {count} edges (60 requested)" in " ".join(
+        capsys.readouterr().out.split()
+    )
+    assert "CMD is" in (tmp_path / "report.html").read_text()
+
+    monkeypatch.setattr(Source, "load", lambda _: pytest.fail("A finished run read the weights."))
+    main([*command, "--sizes=77"])
+    with pytest.raises(SystemExit, match="sizes was"):
+        main(command)
+
+
+def test_a_circuits_sign_is_found_by_trying_both(setup):
+    folder, _, model, task = setup
+    scores = Scores.load(folder / "scores")
+    expected = circuitjax.evaluate(model, task, scores, num_random=0)
+    reaching = expected.curve.query("ranking == 'absolute' and faithfulness >= 0.9").iloc[0]
+    assert expected.circuit.size == reaching.kept
+    for sign in (1, -1):
+        circuit = dataclasses.replace(Circuit.of(scores), scores=sign * scores.mean)
+        found = circuitjax.evaluate(model, task, circuit, num_random=0)
+        assert (found.cpr, found.summary["sign_flipped"]) == (expected.cpr, sign < 0)
+
+
+@pytest.mark.parametrize(
+    ("method", "said"),
+    [
+        (["--method=exact", "--level=edge", "--top_n=20"], "eap has a correlation of"),
+        (["--method=acdc", "--threshold=0.05"], "The circuit keeps"),
+        (["--method=greedy", "--ablation=mean"], "The circuit keeps"),
+        (["--method=learned", "--sparsity=0.6", "--train_steps=3"], "keeps 6 of 15 nodes"),
+    ],
+)
+def test_every_methods_scores_can_be_evaluated(setup, method, said, tmp_path, capsys):
+    flags = setup[1]
+    main(["attribute", *flags, *method, f"--out={tmp_path}/scores"])
+    assert said in capsys.readouterr().out and said in (tmp_path / "scores/report.html").read_text()
+    with pytest.warns(circuitjax.InputWarning, match="flatters"):
+        main(["evaluate", *flags[:2], f"--scores={tmp_path}/scores", f"--out={tmp_path}/run"])
+    circuit, kept = (
+        json.loads((tmp_path / "run/summary.json").read_text())["circuit"],
+        Scores.load(tmp_path / "scores").kept,
+    )
+    assert circuit["faithfulness"] >= 0.9 if kept is None else circuit["kept"] == kept.sum()
+
+
+def test_a_circuit_for_another_architecture_is_refused(setup, tmp_path):
+    circuit = Circuit.of(Scores.load(setup[0] / "scores"))
+    dataclasses.replace(circuit, shape=circuit.shape._replace(d_model=8)).save(
+        tmp_path / "other.json"
+    )
+    with pytest.raises(SystemExit, match=r"4 heads, width 8; this one has 3 layers .* width 16"):
+        main(["evaluate", *setup[1], f"--circuit={tmp_path}/other.json", f"--out={tmp_path}/run"])
+    assert not (tmp_path / "run").exists()
+
+
+def test_eap_igs_own_graph_evaluates(gpt2, reference_data):
+    circuit = Circuit.load(reference_data / "tasks" / "ioi-eap-ig.json.gz")
+    task = circuitjax.load_task(gpt2, "ioi", num_examples=4)
+    found = circuitjax.evaluate(gpt2, task, circuit, num_random=0)
+    assert found.summary["sign_flipped"] and found.cpr > 1 and found.circuit.size == 756
