@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from circuitjax import exchange, selection
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, whole
 from circuitjax.graph import Shape
 from circuitjax.scores import Scores, ranking_keys
 
@@ -21,6 +21,7 @@ class Circuit:
       shape: The sizes of its model.
       kept: bool [N], a mask for `patch`.
       scores: [N]. A helpful part is negative, and one that was not scored is 0.
+      oriented: False if that sign is only assumed, as for another tool's file.
 
     >>> shape = Shape(n_layers=1, n_heads=1, n_kv_readers=1, d_model=8, parallel=False)
     >>> names = np.array(["input->m0", "a0.h0->logits", "m0->logits"])
@@ -34,6 +35,7 @@ class Circuit:
     shape: Shape
     kept: np.ndarray
     scores: np.ndarray
+    oriented: bool = True
 
     @classmethod
     def of(cls, scores: Scores) -> "Circuit":
@@ -54,10 +56,16 @@ class Circuit:
         return cls(scores.level, scores.shape, kept, values)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Circuit":
-        """Reads EAP-IG's graph JSON, taking its helpful parts to be positive, as MIB does."""
-        level, shape, kept, importance = exchange.read_json(Path(path).expanduser())
-        return cls(level, shape, kept, 0 - importance)
+    def load(cls, path: str | os.PathLike[str], *, helpful: str = "auto") -> "Circuit":
+        """Reads EAP-IG's graph JSON, in which helpful parts are `"positive"` or `"negative"`.
+
+        With `"auto"` they are taken to be positive, as MIB has them, until `evaluate` tries both.
+        """
+        if helpful not in ("auto", "positive", "negative"):
+            raise InputError(f"helpful is {helpful!r}; use auto, positive or negative.")
+        level, shape, kept, importance, oriented = exchange.read_json(Path(path).expanduser())
+        scores = importance if helpful == "negative" else 0 - importance
+        return cls(level, shape, kept, scores, oriented or helpful != "auto")
 
     def __repr__(self) -> str:
         return f"Circuit({self.size:,} of {len(self.kept):,} {self.level}s; {self.shape})"
@@ -84,16 +92,20 @@ class Circuit:
 
         Args:
           top_n: How many to keep. Ties go to those kept now, then to the earlier name.
-          threshold: The least size of a score, in the direction of the ranking.
+          threshold: The least size of a score, not negative.
           greedy: With `top_n`, take each time the best edge into the logits or a node reached.
-          ranking: As in `Scores.top`.
+          ranking: `"absolute"` puts the largest scores first, and `"helpful"` the most negative.
         """
+        if ranking not in ("absolute", "helpful"):
+            raise InputError(f"ranking is {ranking!r}; use absolute or helpful.")
         keys = ranking_keys(self.scores, ranking)
         if (top_n is None) == (threshold is None) or (greedy and top_n is None):
             raise InputError("Give either top_n, with greedy or without, or threshold.")
         if top_n is None:
+            if not threshold >= 0:  # type: ignore[operator]
+                raise InputError(f"threshold is {threshold}; it is the size of a score, from 0 up.")
             return dataclasses.replace(self, kept=-keys >= threshold)
-        if not 0 <= top_n <= len(keys):
+        if whole("top_n", top_n, least=0) > len(keys):
             raise InputError(f"top_n is {top_n:,}, and there are {len(keys):,} {self.level}s.")
         if greedy and self.level == "node":
             raise InputError("Greedy selection follows edges, and these scores are of nodes.")
@@ -110,11 +122,16 @@ class Circuit:
         return dataclasses.replace(self, kept=selection.connected(self.shape.graph, self.kept))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes Graphviz to a `.dot` or `.gv` file, and otherwise EAP-IG's graph JSON.
+        """Writes Graphviz to a `.dot` or `.gv` file, or EAP-IG's graph to `.json` or `.json.gz`.
 
         There a helpful part is positive, as MIB's evaluator expects.
         """
         path = Path(path).expanduser()
         is_drawing = path.suffix.lower() in (".dot", ".gv")
+        if not (is_drawing or path.name.lower().endswith((".json", ".json.gz"))):
+            raise InputError(f"Cannot tell a format from {path.name}: use .json, .json.gz or .dot.")
         write = exchange.write_dot if is_drawing else exchange.write_json
-        write(path, exchange.Contents(self.level, self.shape, self.kept, 0 - self.scores))
+        write(
+            path,
+            exchange.Contents(self.level, self.shape, self.kept, 0 - self.scores, self.oriented),
+        )

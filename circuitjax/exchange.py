@@ -29,6 +29,7 @@ class Contents(NamedTuple):
     shape: Shape
     kept: np.ndarray
     importance: np.ndarray
+    oriented: bool  # Whether that sign is known. Our files say so, in a key that EAP-IG ignores.
 
 
 def read_json(path: Path) -> Contents:
@@ -47,7 +48,7 @@ def read_json(path: Path) -> Contents:
 
 def write_json(path: Path, contents: Contents) -> None:
     """Writes every node and edge. The format has a k and a v reader for each query head."""
-    level, shape, kept_E, importance_E = contents
+    level, shape, kept_E, importance_E, oriented = contents
     graph = shape._replace(n_kv_readers=shape.n_heads).graph
     if level == "node":
         nodes_S = np.append(True, contents.kept)
@@ -64,6 +65,7 @@ def write_json(path: Path, contents: Contents) -> None:
             nodes[name]["score"] = score
     rows = zip(graph.names("edge").tolist(), importance_E.tolist(), kept_E.tolist(), strict=True)
     document = {
+        **({"helpful": "positive"} if oriented else {}),
         "cfg": {
             "n_layers": shape.n_layers,
             "n_heads": shape.n_heads,
@@ -80,7 +82,7 @@ def write_json(path: Path, contents: Contents) -> None:
 
 def write_dot(path: Path, contents: Contents) -> None:
     """Draws the kept parts, with the logits on top. Blue helps, red does not; width is size."""
-    level, shape, kept, importance = contents
+    level, shape, kept, importance, _ = contents
     lines = ["digraph circuit {", "  rankdir=BT;", "  node [shape=box, style=rounded];"]
     largest = np.abs(importance[kept]).max(initial=0) or 1
     for name, score in zip(shape.graph.names(level)[kept], importance[kept], strict=True):
@@ -111,7 +113,9 @@ def _read_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
         start = file.peek(4)
         if start.startswith(b"PK\x03\x04"):
-            raise InputError("it is a zip archive, as a .pt file is. Save it with `to_json`.")
+            raise InputError(
+                "it is a zip archive. Save a .pt file with `to_json`, or give an .npz as --scores."
+            )
         data = gzip.open(file).read(MAX_BYTES + 1) if start[:2] == b"\x1f\x8b" else file.read()  # noqa: SIM115
     if len(data) > MAX_BYTES:
         raise too_large
@@ -133,9 +137,10 @@ def _contents(document: Any) -> Contents:
     kept_E, importance_E = _columns(shape, "edge", document["edges"])
     inner = {name: entry for name, entry in nodes.items() if name not in ("input", "logits")}
     kept_N, importance_N = _columns(shape, "node", inner)
-    if importance_N.any() and not importance_E.any():
-        return Contents("node", shape, kept_N, importance_N)
-    return Contents("edge", shape, kept_E, importance_E)
+    oriented = document.get("helpful") == "positive"
+    if not importance_E.any() and (importance_N.any() or (kept_N.any() and not kept_E.any())):
+        return Contents("node", shape, kept_N, importance_N, oriented)
+    return Contents("edge", shape, kept_E, importance_E, oriented)
 
 
 def _shape(cfg: dict[str, Any]) -> Shape:

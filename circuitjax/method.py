@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, whole
 
 ABLATIONS = ("counterfactual", "zero", "mean")
 
@@ -72,8 +72,8 @@ class Method:
                 owners = ", ".join(name for name in OPTIONS if field.name in OPTIONS[name])
                 raise InputError(f"{field.name} is an option of {owners}, and not of {self.name}.")
         for name, least in _LEAST.items():
-            if getattr(self, name) is not None and getattr(self, name) < least:
-                raise InputError(f"{name} is {getattr(self, name)}; it must be at least {least}.")
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole(name, getattr(self, name), least))
         if not 0 < self.threshold < math.inf:
             raise InputError(f"threshold is {self.threshold}; it must be above 0.")
         if self.sparsity is not None and not 0 < self.sparsity < 1:

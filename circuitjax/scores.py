@@ -86,21 +86,25 @@ class Scores:
         """How well `estimate` agrees with exact scores, over the parts that were patched.
 
         Returns:
-          `pearson` and `spearman` correlations, the share with the `same_sign`, the share of the
-          ten largest that are also the estimate's ten (`top_10`), and the `mean_error`'s size.
+          The share with the `same_sign`, and the `mean_error`'s size. Where there are parts enough,
+          the `pearson` and `spearman` correlations, and the share of the ten largest that are also
+          the estimate's ten (`top_10`).
         """
         import pandas as pd
 
         if self.estimate is None:
             raise InputError(f"Only exact scores have an estimate, and these are {self.method}'s.")
         both = pd.DataFrame({"exact": self.mean, "estimate": self.estimate}, dtype=float)
-        tops = [set(both[name].abs().nlargest(10).index) for name in both]
-        return {
-            **{kind: float(both.corr(kind).iloc[0, 1]) for kind in ("pearson", "spearman")},
+        found = {
             "same_sign": float(np.mean(np.sign(self.mean) == np.sign(self.estimate))),
-            "top_10": len(tops[0] & tops[1]) / len(tops[0]),
             "mean_error": float(np.abs(self.mean - self.estimate).mean()),
         }
+        if both.nunique().min() > 2:
+            found |= {kind: float(both.corr(kind).iloc[0, 1]) for kind in ("pearson", "spearman")}
+        if len(both) >= 20:
+            exact, estimated = (set(both[name].abs().nlargest(10).index) for name in both)
+            found["top_10"] = len(exact & estimated) / 10
+        return found
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.npz` with an entry for each attribute that is not None."""

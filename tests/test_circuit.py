@@ -41,6 +41,16 @@ def test_threshold_and_rankings():
     assert kept(circuit.select(threshold=2)) == {"input->m0", "m0->logits"}
     assert kept(circuit.select(threshold=1, ranking="helpful")) == {"input->m0", "m1->logits"}
     assert circuit.select(top_n=1).connected().size == 0
+    with pytest.raises(InputError, match="size of a score"):
+        circuit.select(threshold=-1, ranking="helpful")
+
+
+def test_a_list_of_nodes_is_a_circuit_of_nodes(tmp_path):
+    cfg = {"n_layers": 2, "n_heads": 4, "d_model": 16}
+    nodes = {"a1.h1": {"in_graph": True}, "m0": True}
+    (tmp_path / "graph.json").write_text(json.dumps({"cfg": cfg, "nodes": nodes, "edges": {}}))
+    circuit = Circuit.load(tmp_path / "graph.json")
+    assert (circuit.level, kept(circuit), circuit.oriented) == ("node", {"a1.h1", "m0"}, False)
 
 
 @pytest.mark.parametrize("shape", [SMALL, GROUPED])
@@ -64,6 +74,7 @@ def test_json_round_trip(level, name, tmp_path):
     circuit.save(tmp_path / name)
     again = Circuit.load(tmp_path / name)
     assert (again.level, again.shape, kept(again)) == (level, SMALL, kept(circuit))
+    assert again.oriented
     np.testing.assert_array_equal(again.scores, circuit.scores)
 
 
@@ -104,7 +115,7 @@ def test_eap_igs_own_file_is_written_back_as_it_was(reference_data, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_by_an_editor(encoding, tmp_path):
-    circuit, path = scored().select(top_n=9), tmp_path / "graph.txt"
+    circuit, path = scored().select(top_n=9), tmp_path / "graph.json"
     circuit.save(path)
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
     assert kept(Circuit.load(path)) == kept(circuit)
@@ -120,7 +131,7 @@ def test_a_file_saved_by_an_editor(encoding, tmp_path):
         ('"score": ', '"score": Infinity, "old": ', "finite score"),
         ('"in_graph": true', '"in_graph": true, "neurons": [true, false]', "some of its neurons"),
         ("}}}", "", "is not JSON"),
-        ('{"cfg"', "PK\x03\x04", r"\.pt file"),
+        ('{"helpful"', "PK\x03\x04", r"\.pt file"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(old, new, message, tmp_path):

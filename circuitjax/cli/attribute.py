@@ -45,7 +45,7 @@ def define(values: flags.FlagValues) -> None:
     values["num_examples"].help += f" acdc and greedy generate {_SEARCHED_EXAMPLES}."
     options.define_out(values)
     flags.DEFINE_enum("level", "node", ["node", "edge", "neuron"], "What to score.", values)
-    about = "Keep each example's scores. Always on at node level."
+    about = "Keep each example's scores. At node level they are kept if the method has them."
     flags.DEFINE_bool("per_example", False, about, values)
     about = "At edge level, one k and v reader for each kv head, not for each query head."
     flags.DEFINE_bool("shared_kv", False, about, values)

@@ -39,9 +39,11 @@ def define(values: flags.FlagValues) -> None:
     task_flags.define(values)
     flags.DEFINE_string("scores", None, "The folder of a run of `attribute`.", values)
     flags.DEFINE_string("circuit", None, "A graph JSON of EAP-IG, instead of --scores.", values)
+    about = "The sign of helpful parts in that file. With auto, both are tried."
+    flags.DEFINE_enum("helpful", "auto", ["auto", "positive", "negative"], about, values)
     options.define_out(values)
     options.define_count(values, "top_n", None, "Select the circuit of this many parts.", least=0)
-    about = "Select the parts whose score is at least this large."
+    about = "Select the parts whose score is at least this large in size."
     flags.DEFINE_float("threshold", None, about, flag_values=values)
     flags.DEFINE_bool("greedy", False, "With --top_n, grow the circuit from the logits.", values)
     about = "What the selection puts first: the largest scores, or the most helpful."
@@ -54,8 +56,10 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     """Evaluates unless the folder holds the result, and prints the findings."""
     task_flags.check(values)
-    if (values.scores is None) == (values.circuit is None):
+    if bool(values.scores) == bool(values.circuit):
         raise InputError("Give either --scores=DIR or --circuit=FILE.")
+    if (values.scores or "").lower().endswith((".json", ".gz")):
+        raise InputError(f"Give a graph such as {values.scores} as --circuit.")
     if not all(size.strip().isdecimal() for size in values.sizes):
         raise InputError("Write --sizes as whole numbers, such as 100,250.")
 
@@ -70,17 +74,19 @@ def run(values: flags.FlagValues) -> None:
     how = selection | options.named(values, ("ablation", "num_random", "seed"))
     how["sizes"] = sorted({int(size) for size in values.sizes})
     with clock.loading():
-        given = Scores.load(values.scores) if values.scores else Circuit.load(values.circuit)
+        given = (
+            Scores.load(values.scores)
+            if values.scores
+            else Circuit.load(values.circuit, helpful=values.helpful)
+        )
         circuit = Circuit.of(given) if isinstance(given, Scores) else given
         source = options.find_model(values)
         faithfulness.check(source.config, circuit, how["sizes"], values.num_random, **selection)
-        # With pairs held out, only those are needed.
-        fewest = {"num_examples": 1} if values.num_eval else {}
-        task = task_flags.load_task(values, source, **fewest)
+        task = task_flags.load_task(values, source)
     metric = task_flags.load_metric(values)
     resolved = Pairs.of(source.config, task, metric).metric
     settings = options.model_settings(source) | task_flags.settings(values, task, resolved)
-    settings |= how | {"scores": _digest(circuit)}
+    settings |= how | {"scores": _digest(circuit), "oriented": circuit.oriented}
     with folder.open_run(values.out, "evaluate", settings) as current:
         if not (current.finished and all((current.folder / name).exists() for name in _RESULTS)):
             doubts = _doubts(values.scores, settings)
@@ -127,15 +133,23 @@ def _digest(circuit: "Circuit") -> str:
 def _doubts(scores: str | None, settings: dict[str, Any]) -> list[str]:
     """What the scores' own run says against this evaluation of them."""
     from circuitjax.runs.folder import MANIFEST, read_manifest
+    from circuitjax.tasks.sources import GENERATED
 
-    if scores is None or not (Path(scores).expanduser() / MANIFEST).exists():
+    if not scores or not (Path(scores).expanduser() / MANIFEST).exists():
         return []
     before = read_manifest(scores).get("settings", {})
     doubts = []
     if before.get("model_commit") != settings["model_commit"]:
         doubts.append(f"The scores were made with other weights, of {before.get('model')}.")
     old, new = before.get("task", {}), settings["task"]
-    alike = all(old.get(name) == new[name] for name in ("source", "seed"))
+    for name, then, now in (
+        ("ablation", before.get("ablation", ABLATIONS[0]), settings["ablation"]),
+        ("bos", old.get("bos"), new["bos"]),
+    ):
+        if then != now:
+            doubts.append(f"The scores were made with --{name}={then}, and this run has {now}.")
+    redrawn = new["source"] in GENERATED and old.get("seed") != new["seed"]
+    alike = old.get("source") == new["source"] and not redrawn
     if alike and not 0 < new["num_eval"] <= old.get("num_eval", 0):
         doubts.append(
             "Some of these pairs were used to make the scores, which flatters them. To evaluate "

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from circuitjax import devices
+from circuitjax.circuit import Circuit
 from circuitjax.errors import InputError
 from circuitjax.masked import Masked, Yardstick
 from circuitjax.models.graphs import graph_of
@@ -35,6 +36,7 @@ def patch(
 
     Reader r sees sum_s keep[s, r] output_s + (1 - keep[s, r]) replacement_s, where the outputs are
     those of this same run. At the full circuit, the gradient in `keep` is minus the EAP score.
+    Only reverse mode is defined. Unlike `ablate`, it replaces with the counterfactual by default.
 
     Args:
       model: From `load_model`.
@@ -57,6 +59,8 @@ def patch(
     >>> bool(empty.mean() < 0 < full.mean())
     True
     """
+    if isinstance(keep, Circuit):
+        raise InputError("keep is a Circuit; give its mask, `circuit.kept`.")
     keep, graph = jnp.asarray(keep), graph_of(model.config, shared_kv=shared_kv)
     if keep.shape[-2:] == (graph.n_sources, graph.n_readers):
         keep = keep[..., *graph.edges]

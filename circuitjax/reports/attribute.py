@@ -39,7 +39,7 @@ _MEANINGS = {
 def write(folder: Path) -> None:
     """Draws the page from `run.json` and `scores.npz`."""
     manifest, scores = read_manifest(folder), Scores.load(folder)
-    if "audit" not in manifest:
+    if "audit" not in manifest or scores.shape is None:
         raise InputError("Its manifest has no results.")
     audit, settings = manifest["audit"], manifest["settings"]
     helpful = ", ".join(n for n, x in scores.top(3, ranking="helpful").items() if x < 0) or "none"
@@ -91,12 +91,18 @@ def method_findings(scores: Scores) -> list[str]:
     if scores.estimate is None:
         return []
     found = scores.agreement()
-    return [
-        f"On these {len(scores.names):,} {scores.level}s, {scores.estimate_method} has a "
-        f"correlation of {found['pearson']:.2f} with the truth ({found['spearman']:.2f} by rank).",
-        f"It has the right sign for {found['same_sign']:.0%}, and {found['top_10']:.0%} of the "
-        "ten largest among its own ten.",
+    sentences = [
+        f"On these {len(scores.names):,} {scores.level}s, {scores.estimate_method} has the right "
+        f"sign for {found['same_sign']:.0%}, and is off by {found['mean_error']:.3g} on average."
     ]
+    if "pearson" in found:
+        sentences.append(
+            f"Its correlation with the truth is {found['pearson']:.2f} "
+            f"({found['spearman']:.2f} by rank)."
+        )
+    if "top_10" in found:
+        sentences.append(f"{10 * found['top_10']:.0f} of the ten largest are among its own ten.")
+    return sentences
 
 
 def _by_node(scores: Scores) -> np.ndarray:

@@ -17,7 +17,8 @@ def write(folder: Path) -> None:
         text = (
             "The share of texts whose circuit keeps the model's top token, with exact 95% "
             "intervals. EAP and learned masks have as many edges as ACDC kept at that threshold. "
-            "The greedy search keeps the token by construction, at a size of its own."
+            "The greedy search keeps the token by construction, at a size of its own, and its "
+            "deleted edges carry zero where the others' carry the corrupted run."
         )
         figure = charts.bars(table, "task", "kept", "method", "threshold", label="Outputs kept")
         sections.append(Section("Outputs kept (Table 1)", text, table, figure, "recovery"))

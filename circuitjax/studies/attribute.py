@@ -111,6 +111,8 @@ class Job:
             )
         if method.name == "greedy" and metric is not None:
             raise InputError("greedy keeps the model's top token, and takes no metric.")
+        if method.is_search and batch_size:
+            raise InputError(f"{method.name} runs all the examples at once: leave out batch_size.")
         default = {"acdc": "kl", "greedy": "logit_diff"}.get(method.name)
         pairs = Pairs.of(model.config, task, metric or default)
         if method.name == "eap":
@@ -128,10 +130,12 @@ class Job:
             patching.plan(
                 model.config, model.dtype, whole, level, batch_size, together=method.is_search
             )
-        else:
+        if not method.is_search:
             planning.plan(model.config, model.dtype, pairs, level, batch_size)
             size = graph_of(model.config, shared_kv=shared_kv).size(level)
-            planning.check_kept_scores(per_example * len(pairs.examples), size)
+            planning.check_kept_scores(
+                (per_example and not method.uses_masks) * len(pairs.examples), size
+            )
         return cls(pairs, level, method, per_example, shared_kv and level == "edge", batch_size)
 
     def run(self, model: Model, state: str | os.PathLike[str] | None, progress: bool) -> Scores:
@@ -154,9 +158,15 @@ class Job:
         return find(patcher, checkpoints, progress)
 
     def _gradients(self, model: Model, method: Method, per_example: bool, progress: bool) -> Scores:
-        size = None if self.method.uses_masks else self.batch_size
         return gradients.gradient_scores(
-            model, self.pairs, self.level, method, per_example, self.shared_kv, size, progress
+            model,
+            self.pairs,
+            self.level,
+            method,
+            per_example,
+            self.shared_kv,
+            self.batch_size,
+            progress,
         )
 
     def _scores(self, patcher: Patcher, mean_N: np.ndarray, **fields: object) -> Scores:

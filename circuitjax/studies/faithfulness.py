@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from circuitjax.circuit import Circuit
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, InputWarning, whole
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import shape_of
 from circuitjax.models.model import Model
@@ -72,7 +72,7 @@ def evaluate(
     Args:
       model: From `load_model`.
       task: From `load_task`. Its held-out pairs are evaluated, or if it has none, its examples.
-      scores: From `attribute`, by any method; or a `Circuit`, whose sign is found by trying both.
+      scores: From `attribute`, by any method; or a `Circuit`. An unknown sign is tried both ways.
       top_n: As in `Circuit.select`: one more circuit to measure. By default the one given, if any.
       threshold: Likewise.
       greedy: Likewise.
@@ -101,10 +101,12 @@ def evaluate(
     patcher = Patcher.of(
         model, pairs, given.level, ablation, shared_kv=shared_kv, batch_size=batch_size
     )
-    flipped = isinstance(scores, Circuit) and _is_upside_down(patcher, given, progress)
-    given = dataclasses.replace(given, scores=0 - given.scores) if flipped else given
+    flipped = not given.oriented and _is_upside_down(patcher, given, progress)
+    given = dataclasses.replace(
+        given, scores=0 - given.scores if flipped else given.scores, oriented=True
+    )
     asked = given.select(ranking=ranking, **how) if selects else given
-    chosen = asked.connected() if selects else asked
+    chosen = asked.connected()
 
     points = _points(given, sizes, num_random, seed)
     everything = np.ones(patcher.size, bool)
@@ -121,7 +123,7 @@ def evaluate(
     place, requested = len(points), asked.size
     is_given = scores.kept is not None if isinstance(scores, Scores) else given.size > 0
     if not (selects or is_given):
-        reaching = (points["ranking"] == "absolute") & (found_RM[0, : len(points)] >= FAITHFUL)
+        reaching = (points["ranking"] == ranking) & (found_RM[0, : len(points)] >= FAITHFUL)
         place = int(reaching.to_numpy().argmax())
         chosen = dataclasses.replace(given, kept=masks[place])
         requested = int(points["requested"][place])
@@ -156,17 +158,15 @@ def check(
     if circuit.shape != own:
         raise InputError(f"The circuit is for a model with {circuit.shape}; this one has {own}.")
     count = len(circuit.kept)
-    if strays := [size for size in sizes if not 0 <= size <= count]:
+    if strays := [size for size in sizes if whole("A size", size, least=0) > count]:
         raise InputError(f"sizes has {strays[0]:,}, and there are {count:,} {circuit.level}s.")
-    if num_random < 0:
-        raise InputError(f"num_random is {num_random}; it must be at least 0.")
+    whole("num_random", num_random, least=0)
     selects = (selection["top_n"], selection["threshold"], selection["greedy"]) != (
         None,
         None,
         False,
     )
-    if selects:
-        circuit.select(**selection)
+    circuit.select(**selection if selects else selection | {"top_n": 0})
     return selects
 
 

@@ -2,12 +2,11 @@
 
 import collections
 import hashlib
-import numbers
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, InputWarning, whole
 from circuitjax.tasks.pairs import Encoder, InvalidPairError
 from circuitjax.tasks.reading import MAX_ROWS
 from circuitjax.tasks.sources import Opened, TaskSource, open_source
@@ -59,9 +58,9 @@ def load_task(
     4
     """
     if num_examples is not None:
-        num_examples = _whole("num_examples", num_examples, least=1)
-    num_eval, digits = _whole("num_eval", num_eval, least=0), _whole("digits", digits, least=1)
-    seed = _whole("seed", seed)
+        num_examples = whole("num_examples", num_examples, least=1)
+    num_eval, digits = whole("num_eval", num_eval, least=0), whole("digits", digits, least=1)
+    seed = whole("seed", seed)
     model.tokenizer.encode_prompt("", bos)  # A bad `bos` is no row's fault: refuse it first.
     encoder = Encoder(model.tokenizer, bos, model.config.max_positions, model.config.vocab_size)
     opened = open_source(source, model.tokenizer, seed, counterfactual, digits)
@@ -180,11 +179,3 @@ def _list_faults(faults: dict[int, str]) -> str:
 def _list_rows(rows: Sequence[int]) -> str:
     more = f" and {len(rows) - _ROWS_LISTED:,} more" if len(rows) > _ROWS_LISTED else ""
     return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_LISTED]))}{more}"
-
-
-def _whole(name: str, value: Any, least: int | None = None) -> int:
-    if not isinstance(value, numbers.Integral):
-        raise InputError(f"{name} is {value!r}; use a whole number.")
-    if least is not None and int(value) < least:
-        raise InputError(f"{name} is {value}; use {least} or more.")
-    return int(value)

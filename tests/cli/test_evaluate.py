@@ -78,7 +78,7 @@ def test_a_circuits_sign_is_found_by_trying_both(setup):
     reaching = expected.curve.query("ranking == 'absolute' and faithfulness >= 0.9").iloc[0]
     assert expected.circuit.size == reaching.kept
     for sign in (1, -1):
-        circuit = dataclasses.replace(Circuit.of(scores), scores=sign * scores.mean)
+        circuit = dataclasses.replace(Circuit.of(scores), scores=sign * scores.mean, oriented=False)
         found = circuitjax.evaluate(model, task, circuit, num_random=0)
         assert (found.cpr, found.summary["sign_flipped"]) == (expected.cpr, sign < 0)
 
@@ -86,7 +86,7 @@ def test_a_circuits_sign_is_found_by_trying_both(setup):
 @pytest.mark.parametrize(
     ("method", "said"),
     [
-        (["--method=exact", "--level=edge", "--top_n=20"], "eap has a correlation of"),
+        (["--method=exact", "--level=edge", "--top_n=20"], "Its correlation with the truth"),
         (["--method=acdc", "--threshold=0.05"], "The circuit keeps"),
         (["--method=greedy", "--ablation=mean"], "The circuit keeps"),
         (["--method=learned", "--sparsity=0.6", "--train_steps=3"], "keeps 6 of 15 nodes"),
@@ -96,13 +96,35 @@ def test_every_methods_scores_can_be_evaluated(setup, method, said, tmp_path, ca
     flags = setup[1]
     main(["attribute", *flags, *method, f"--out={tmp_path}/scores"])
     assert said in capsys.readouterr().out and said in (tmp_path / "scores/report.html").read_text()
-    with pytest.warns(circuitjax.InputWarning, match="flatters"):
+    with pytest.warns(circuitjax.InputWarning) as caught:
         main(["evaluate", *flags[:2], f"--scores={tmp_path}/scores", f"--out={tmp_path}/run"])
+    doubts = " ".join(str(each.message) for each in caught)
+    assert "flatters" in doubts and ("--ablation=mean" in doubts) == ("--ablation=mean" in method)
     circuit, kept = (
         json.loads((tmp_path / "run/summary.json").read_text())["circuit"],
         Scores.load(tmp_path / "scores").kept,
     )
     assert circuit["faithfulness"] >= 0.9 if kept is None else circuit["kept"] == kept.sum()
+
+
+@pytest.mark.parametrize(
+    ("flags", "selection"),
+    [
+        ([], None),
+        (["--greedy", "--top_n=30"], {"greedy": True, "top_n": 30}),
+        (["--threshold=0.1"], {"threshold": 0.1}),
+    ],
+)
+def test_a_file_is_evaluated_without_its_dangling_nodes(setup, flags, selection, tmp_path):
+    circuit = Circuit.of(Scores.load(setup[0] / "scores")).select(top_n=12)
+    circuit.save(tmp_path / "given.json")
+    main(
+        ["evaluate", *setup[1], f"--circuit={tmp_path}/given.json", f"--out={tmp_path}/run", *flags]
+    )
+    asked = circuit.select(**selection) if selection else circuit
+    found = json.loads((tmp_path / "run/summary.json").read_text())["circuit"]
+    assert (found["requested"], found["kept"]) == (asked.size, asked.connected().size)
+    assert selection or found["kept"] < 12
 
 
 def test_a_circuit_for_another_architecture_is_refused(setup, tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import circuitjax
 from circuitjax.attribution.gradients import outgoing_magnitudes
 from circuitjax.cli.main import main
 from circuitjax.models.model import Source, load_model
@@ -63,6 +64,17 @@ def test_a_run_then_the_same_again_then_another_analysis(home, tmp_path, monkeyp
     (tmp_path / "report.html").unlink()
     main(["report", str(tmp_path)])
     assert (tmp_path / "report.html").read_text(encoding="utf-8") == html
+
+
+def test_integrated_gradients(home, tmp_path):
+    reuse(home, tmp_path, "--method=eap_ig", "--ig_steps=2", "--parts=reuse", "--top_k=30")
+    model, method = load_model(home / "model"), circuitjax.Method("eap_ig", ig_steps=2)
+    expected = circuitjax.attribute(
+        model, load_task(model, home / "007.csv", num_eval=4), method=method
+    )
+    np.testing.assert_array_equal(
+        np.load(tmp_path / "007/scores.npz")["per_example"], expected.per_example
+    )
 
 
 def test_the_authors_preset_with_one_row_changed_and_neurons(home, tmp_path):

@@ -142,7 +142,7 @@ def test_learning_improves_on_its_start(options):
 )
 def test_an_interrupted_run_carries_on_to_the_same_scores(method, tmp_path, monkeypatch):
     model = tiny.model("llama")
-    job = Job.of(model, TASK, "edge", method, None, None, False, 2)
+    job = Job.of(model, TASK, "edge", method, None, None, False, None if method.is_search else 2)
     expected, offer, offers = job.run(model, None, False), checkpoints.Checkpoints.offer, []
 
     def stop_at_the_fifth(self, state):

@@ -72,6 +72,19 @@ def test_ioi(request, full, source):
     assert source == "bytes_source" or all(len(e.correct) == 1 for e in examples)
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_induction(request, full, source):
+    places = collections.Counter()
+    for t in texts(request.getfixturevalue(source), full(source, "induction").examples):
+        clean, corrupted = (re.findall(r" \w+", text) for text in (t.clean, t.corrupted))
+        first = clean.index(clean[-1])
+        assert clean[first + 1] == t.correct and t.incorrect in clean
+        assert [i for i, word in enumerate(corrupted) if word != clean[i]] == [first]
+        assert corrupted[first] not in clean
+        places[first] += 1
+    assert places == {0: 500, 3: 500}
+
+
 @pytest.mark.parametrize(
     ("source", "width"),
     [
