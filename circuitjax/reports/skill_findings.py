@@ -81,4 +81,9 @@ def cautions(tables: Mapping[str, pd.DataFrame]) -> list[str]:
                 f"Some graphs of {', '.join(intact['skill'])} lose the model's token with nothing "
                 "removed. Were they searched on this model?"
             )
+        for row in tables["removal"].query("removed == 'everything' and kept > 0.25").itertuples():
+            found.append(
+                f"{row.kept:.0%} of {row.skill} outputs survive with every edge removed, so those "
+                "samples say little about any edge. Use texts with less common next tokens."
+            )
     return found

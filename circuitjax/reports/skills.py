@@ -76,7 +76,7 @@ def _removal(table: pd.DataFrame) -> Iterator[Section]:
     figure = charts.bars(by_skill, "of_skill", "kept", "removed", "skill", label="Outputs kept")
     text = "Each panel's samples lose edges of the skill named below it, from their own graphs."
     yield Section("Removing skill graphs", text, table, figure, "removal")
-    random = table[table["of_skill"] == ""].assign(panel="")
+    random = table[table["removed"].isin(["nothing", "random"])].assign(panel="")
     figure = charts.lines(random, "count", "kept", "skill", "panel", label="Outputs kept")
     figure.axes[0].set_xscale("symlog", linthresh=50, linscale=0.3)
     figure.axes[0].set_xticks(counts := random["count"].unique(), map(str, counts))

@@ -53,6 +53,7 @@ def test_the_files_agree_with_the_kernels_called_by_hand(run):
     own = removal[removal["of_skill"] == "mine"]
     assert own["kept"]["skill graph"] == np.mean(survived) < removal["kept"]["nothing"] == 1
     assert own["edges_removed"].nunique() == 1
+    assert removal["edges_removed"]["everything"] == removal["edges_removed"].max() > 0
     page = (folder / "run/report.html").read_text()
     assert "&lt;yours&gt;" in page and "<yours>" not in page and "<b><" not in page
 

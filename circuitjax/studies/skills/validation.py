@@ -87,6 +87,7 @@ def _removals(
         return graph_E
 
     graphs = {("random", "", count): without_random(count) for count in RANDOM_COUNTS}
+    graphs["everything", "", 0] = np.zeros_like(own_E)
     for other in skills:
         graphs["skill graph", other.name, 0] = own_E & ~other.graph
         graphs["as many at random", other.name, 0] = without_random((own_E & other.graph).sum())
