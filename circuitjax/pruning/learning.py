@@ -1,7 +1,7 @@
 """Learned masks, on any graph: gradient descent on a ranking, whose top k is the circuit.
 
 Each step runs the hard top-k mask, which is what will be evaluated, and sends the gradient through
-a sigmoid around the cut. With k fixed this learns one circuit, and with a new k at each step, one
+a sigmoid around the cut. With k closing on one size this learns one circuit, and with a new k at each step, one
 ranking for all sizes.
 """
 
@@ -24,6 +24,7 @@ _LEARNING_RATE = 0.1
 _SOFTNESS = 1.0
 
 _LEAST_SHARE = 0.001  # The smallest circuit that is trained, and the smallest that MIB evaluates.
+_FIRST_SPREAD = 2.0  # A fixed size is approached from within this factor either way.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over [0, 1) in any stretch of steps.
 
 
@@ -54,8 +55,12 @@ def learn_ranks(
         for step in range(done, method.train_steps):
             epoch, place = divmod(step, n_batches)
             number = np.random.default_rng([method.seed, epoch]).permutation(n_batches)[place]
-            drawn = np.ceil(size * _LEAST_SHARE ** ((offset + step * _GOLDEN) % 1))
-            chosen_P = np.full(count, drawn) if sizes_P is None else sizes_P
+            draw = (offset + step * _GOLDEN) % 1
+            if sizes_P is None:
+                chosen_P = np.full(count, np.ceil(size * _LEAST_SHARE**draw))
+            else:  # At one size throughout, the entries at the cut only trade places.
+                spread = (2 * draw - 1) * (1 - step / method.train_steps)
+                chosen_P = np.minimum(np.round(sizes_P * _FIRST_SPREAD**spread), size)
             state, finite = _step(*batch(number), state, chosen_P.astype(np.int32), method)
             if not finite:
                 raise InputError(

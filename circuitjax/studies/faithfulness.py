@@ -176,8 +176,8 @@ def _is_upside_down(patcher: Patcher, circuit: Circuit, progress: bool) -> bool:
         return bool(circuit.scores.max() > 0)  # Scores of one sign are sizes.
     counts = [max(1, int(share * patcher.size)) for share in _ORIENTING_SHARES]
     masks = [
-        circuit.select(top_n=count, ranking=ranking).connected().kept
-        for ranking in ("helpful", "signed")
+        each.select(top_n=count, ranking="helpful").connected().kept
+        for each in (circuit, dataclasses.replace(circuit, scores=-circuit.scores))
         for count in counts
     ]
     as_given, turned = _measure(patcher, masks, progress).reshape(2, -1).mean(1)

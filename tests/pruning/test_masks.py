@@ -120,7 +120,7 @@ def test_top_k_is_hard_and_its_gradient_keeps_the_size():
 
 @pytest.mark.parametrize("options", [{}, {"sparsity": 0.8}, {"objective": "maximize"}])
 def test_learning_improves_on_its_start(options):
-    model = tiny.model("llama")
+    model = tiny.model("llama", seed=1)
     method = Method("learned", train_steps=300, **options)
     start, learned = (
         circuitjax.attribute(model, TASK, level="edge", method=m) for m in ("eap_ig", method)
