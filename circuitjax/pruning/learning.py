@@ -1,8 +1,8 @@
 """Learned masks, on any graph: gradient descent on a ranking, whose top k is the circuit.
 
 Each step runs the hard top-k mask, which is what will be evaluated, and sends the gradient through
-a sigmoid around the cut. With k closing on one size this learns one circuit, and with a new k at each step, one
-ranking for all sizes.
+a sigmoid around the cut. With k closing on one size this learns one circuit, and with k spread
+widely, one ranking for all sizes.
 """
 
 import functools
