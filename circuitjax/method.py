@@ -6,7 +6,7 @@ from typing import Any
 
 from circuitjax.errors import InputError, whole
 
-ABLATIONS = ("counterfactual", "zero", "mean")
+ABLATIONS = ("zero", "mean", "counterfactual")
 
 # The options that each method reads.
 OPTIONS = {

@@ -15,7 +15,7 @@ from absl import flags
 
 from circuitjax.cli import options, task_flags
 from circuitjax.errors import InputError, InputWarning
-from circuitjax.method import ABLATIONS
+from circuitjax.method import ABLATIONS, Method
 
 if TYPE_CHECKING:
     from circuitjax.circuit import Circuit
@@ -48,7 +48,9 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("greedy", False, "With --top_n, grow the circuit from the logits.", values)
     about = "What the selection puts first: the largest scores, or the most helpful."
     flags.DEFINE_enum("ranking", "absolute", ["absolute", "helpful"], about, values)
-    flags.DEFINE_enum("ablation", ABLATIONS[0], ABLATIONS, "What a removed part carries.", values)
+    flags.DEFINE_enum(
+        "ablation", Method.ablation, ABLATIONS, "What a removed part carries.", values
+    )
     flags.DEFINE_list("sizes", [], "More sizes for the curve, beside MIB's ten.", values)
     options.define_count(values, "num_random", 3, "Random rankings in the baseline.", least=0)
 
@@ -143,7 +145,7 @@ def _doubts(scores: str | None, settings: dict[str, Any]) -> list[str]:
         doubts.append(f"The scores were made with other weights, of {before.get('model')}.")
     old, new = before.get("task", {}), settings["task"]
     for name, then, now in (
-        ("ablation", before.get("ablation", ABLATIONS[0]), settings["ablation"]),
+        ("ablation", before.get("ablation", Method.ablation), settings["ablation"]),
         ("bos", old.get("bos"), new["bos"]),
     ):
         if then != now:

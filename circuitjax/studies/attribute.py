@@ -130,12 +130,11 @@ class Job:
             patching.plan(
                 model.config, model.dtype, whole, level, batch_size, together=method.is_search
             )
+        elif per_example:
+            size = graph_of(model.config, shared_kv=shared_kv).size(level)
+            planning.check_kept_scores(len(pairs.examples), size)
         if not method.is_search:
             planning.plan(model.config, model.dtype, pairs, level, batch_size)
-            size = graph_of(model.config, shared_kv=shared_kv).size(level)
-            planning.check_kept_scores(
-                (per_example and not method.uses_masks) * len(pairs.examples), size
-            )
         return cls(pairs, level, method, per_example, shared_kv and level == "edge", batch_size)
 
     def run(self, model: Model, state: str | os.PathLike[str] | None, progress: bool) -> Scores:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.cli import prune
+from circuitjax.cli import binary, prune
 from circuitjax.cli.main import main
 from circuitjax.models.model import Source
 from circuitjax.pruning.batch import Batch
@@ -91,7 +91,9 @@ def test_an_interrupt_in_a_later_pass_and_a_damaged_state(model, command, tmp_pa
 
     def interrupt_after_one(*arguments):
         listed(*arguments)
-        monkeypatch.setattr(Batch, "verify", lambda _: signal.raise_signal(signal.SIGINT))
+        monkeypatch.setattr(
+            Batch, "verify", lambda _: signal.default_int_handler(signal.SIGINT, None)
+        )
         monkeypatch.setattr(checkpoints, "SAVE_EVERY_S", 0)
 
     monkeypatch.setattr(Batch, "prune_listed", interrupt_after_one)
@@ -143,7 +145,7 @@ def test_the_summary_fits_any_terminal_and_never_rounds_up_to_all(tmp_path, monk
     graphs.save("~/graphs.npz")
     assert (tmp_path / "graphs.npz").exists()
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
-        prune._print(circuitjax.Graphs.load("~"))
+        binary.run("", lambda _: None, lambda _: prune._print(circuitjax.Graphs.load("~")), [])
     terminal.seek(0)
     printed = terminal.read()
     assert r"'\u84dd': 9 of 9 edges" in printed and "249 of 250 graphs (99%)" in printed
