@@ -93,8 +93,12 @@ class Edges:
         """Dense masks [..., R, S] as a file's `deleted`: uint8 [..., bytes], with 1 deleted."""
         return np.packbits(~np.asarray(keep, bool)[..., self.valid()], axis=-1)
 
+    def kept(self, deleted: np.ndarray) -> np.ndarray:
+        """A file's `deleted` as flat masks: bool [..., edges], in the order of files."""
+        return np.unpackbits(deleted, axis=-1, count=self.count) == 0
+
     def unpack(self, deleted: np.ndarray) -> np.ndarray:
         """The inverse of `pack`. Entries that are not edges are False."""
         keep = np.zeros((*deleted.shape[:-1], self.size, self.size), bool)
-        keep[..., self.valid()] = np.unpackbits(deleted, axis=-1, count=self.count) == 0
+        keep[..., self.valid()] = self.kept(deleted)
         return keep

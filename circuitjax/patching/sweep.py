@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -111,6 +111,12 @@ def sweep_flops(config: Config, examples: Sequence[Example]) -> float:
     )
 
 
+def distinct_rows(rows: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Where each distinct row of booleans first is, in lexical order, and each row's place."""
+    keys = np.array([np.packbits(row).tobytes() for row in rows], object)
+    return np.unique(keys, return_index=True, return_inverse=True)[1:]
+
+
 def _distinct(config: Config, keep: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The distinct masks [M, L, C], and the place of each given mask among them.
 
@@ -125,8 +131,7 @@ def _distinct(config: Config, keep: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         )
     if keep.dtype != bool and not np.isin(keep, (0, 1)).all():
         raise InputError("Masks must hold only True (kept) and False (ablated), or 1 and 0.")
-    keys = [bits.tobytes() for bits in np.packbits(keep == 0, axis=1)]
-    _, first, original = np.unique(np.array(keys, object), return_index=True, return_inverse=True)
+    first, original = distinct_rows(keep == 0)
     layer_size = keep.shape[1] // config.n_layers
     return keep[first].astype(bool).reshape(-1, config.n_layers, layer_size), original
 

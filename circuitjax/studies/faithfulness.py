@@ -16,6 +16,7 @@ from circuitjax.models.model import Model
 from circuitjax.patching import circuits
 from circuitjax.patching.pairs import Pairs
 from circuitjax.patching.patcher import Patcher
+from circuitjax.patching.sweep import distinct_rows
 from circuitjax.scores import Scores
 from circuitjax.studies import areas
 from circuitjax.tasks.metrics import MetricFunction
@@ -206,8 +207,7 @@ def _points(circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int) 
 
 def _measure(patcher: Patcher, masks: Sequence[np.ndarray], progress: bool) -> np.ndarray:
     """The metric [masks, examples], with equal masks run once."""
-    keys = np.array([np.packbits(mask).tobytes() for mask in masks], object)
-    _, first, original = np.unique(keys, return_index=True, return_inverse=True)
+    first, original = distinct_rows(masks)
     values_MB = circuits.sweep(patcher, lambda i: masks[first[i]], len(first), progress=progress)
     return values_MB[original].astype(np.float64)
 

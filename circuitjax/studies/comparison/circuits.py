@@ -83,8 +83,7 @@ class Baselines:
                 files.write_arrays(path, deleted=np.packbits(~keep_BE, axis=1), keeps_token=keeps_B)
             checkpoints.clear()
             arrays = files.read_arrays(path)
-            keep_BE = np.unpackbits(arrays["deleted"], axis=1, count=edges.count) == 0
-            return Found(keep_BE, arrays["keeps_token"])
+            return Found(edges.kept(arrays["deleted"]), arrays["keeps_token"])
 
         def acdc(checkpoints: Checkpoints) -> np.ndarray:
             receivers = texts.receivers(edges)

@@ -106,7 +106,7 @@ class _Study:
         metric = Metric(task.metric)
         fed = [each.clean + Metric("kl").continuation(each) for each in task.examples]
         graphs = self.searcher.search(fed)
-        greedy = Found(self._bits(graphs.deleted), graphs.keeps_token)
+        greedy = Found(self.searcher.edges.kept(graphs.deleted), graphs.keeps_token)
         return self._circuits("task", task.name, task.examples, metric, greedy)
 
     def on_skill(
@@ -121,7 +121,7 @@ class _Study:
         examples = [Example(text, text, (top,), (second,)) for text, (top, second) in best]
         # The search has verified each of these graphs, and is only asked again for the verdict.
         everything = self.searcher.search([text for sample in chosen.right for text in sample])
-        greedy = Found(self._bits(records.deleted[:, 0]), everything.keeps_token[::3])
+        greedy = Found(self.searcher.edges.kept(records.deleted[:, 0]), everything.keeps_token[::3])
         circuits = self._circuits("skill", name, examples, Metric("logit_diff"), greedy)
         graphs = {
             key: each.keep.mean(0) > settings.delta_of(name) for key, each in circuits.items()
@@ -154,9 +154,6 @@ class _Study:
             }
             self.texts.append(pd.DataFrame(labels | results))
         return circuits
-
-    def _bits(self, deleted: np.ndarray) -> np.ndarray:
-        return np.unpackbits(deleted, axis=1, count=self.searcher.edges.count) == 0
 
 
 def _recovery(by_task: Mapping[str, Circuits]) -> pd.DataFrame:

@@ -54,7 +54,7 @@ def background_table(searcher: Searcher, skill: Skill) -> pd.DataFrame:
             records, deleted=deleted_N3, skill=records.skill[samples.rows]
         )
         again = dataclasses.replace(samples, records=changed, rows=np.arange(len(samples)))
-        backgrounds[form] = np.unpackbits(~deleted_N3[:, 1], axis=-1, count=records.edges.count)
+        backgrounds[form] = records.edges.kept(deleted_N3[:, 1])
         skill_graphs[form] = again.graph(skill.delta)[None]
     rows = []
     for name, graphs in (("background graphs", backgrounds), ("skill graph", skill_graphs)):

@@ -40,7 +40,7 @@ def validation_tables(
     with progress_bar(len(chosen), "validation", " samples", show=progress) as bar:
         for skill, row in chosen:
             records, where = skill.samples.records, {"skill": skill.name, "sample": row}
-            own_E = np.unpackbits(~records.deleted[row, 0], count=records.edges.count) > 0
+            own_E = records.edges.kept(records.deleted[row, 0])
             whole_V, own_V = _logits(model, records, row, 0, [np.ones_like(own_E), own_E])
             if "removal" in settings.parts:
                 rng = np.random.default_rng([settings.seed, row])
@@ -129,7 +129,7 @@ def _outputs(
     """Each output's top tokens, and the mean of their unembeddings, weighted by probability."""
     outputs = {"original": own_V, "without the skill": without_V}
     for role, name in ((1, "background"), (2, "self")):
-        graph_E = np.unpackbits(~records.deleted[row, role], count=records.edges.count) > 0
+        graph_E = records.edges.kept(records.deleted[row, role])
         outputs[name] = _logits(model, records, row, role, [graph_E])[0]
     for name, logits_V in outputs.items():
         top = np.argsort(-logits_V)[:_TOP]
