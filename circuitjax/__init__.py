@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from circuitjax.pruning.prune import prune as prune
     from circuitjax.scores import Scores as Scores
     from circuitjax.studies.attribute import attribute as attribute
+    from circuitjax.studies.evaluate import evaluate as evaluate
     from circuitjax.studies.faithfulness import Evaluation as Evaluation
-    from circuitjax.studies.faithfulness import evaluate as evaluate
     from circuitjax.studies.reuse.settings import ReuseSettings as ReuseSettings
     from circuitjax.studies.reuse.study import study_reuse as study_reuse
     from circuitjax.studies.skills.settings import SkillSettings as SkillSettings
@@ -49,7 +49,7 @@ _HOMES = {
     "ablate": "patching.sweep",
     "attribute": "studies.attribute",
     "decompose": "memory.decomposition",
-    "evaluate": "studies.faithfulness",
+    "evaluate": "studies.evaluate",
     "load_model": "models.model",
     "load_task": "tasks.load",
     "masked_logits": "memory.forward",

@@ -1,74 +1,142 @@
-"""What the device can hold, and how much work it wants at once."""
+"""What the devices can hold, and how much work they want at once."""
 
-import collections
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import dataclasses
+import math
+import sys
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 import jax
 import psutil
+from jax.sharding import Mesh
 
-from circuitjax.errors import InputError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-IN_PROGRESS = 2
+from circuitjax import sharding
+from circuitjax.errors import InputError, whole
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_USABLE = 0.85
+# On a CPU, Python, the libraries and the compiler take their memory from the device's.
+_PROCESS_BYTES = 0.7e9
+
+
+class Fit(NamedTuple):
+    """The batch that a replica takes, and the bytes on each of its devices."""
+
+    what: str
+    batch: int
+    weights: float
+    fixed: float
+    each: float
+
+    @property
+    def peak(self) -> float:
+        return self.weights + self.fixed + self.batch * self.each
+
+    def __str__(self) -> str:
+        return f"{self.what}: batches of {self.batch:,}, {self.peak / 1e9:.1f} GB at the peak"
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """The devices that a run is planned for: those present, or stated ones.
+
+    Attributes:
+      memory: The bytes of each. Total, not free, so that a plan is the same on every run.
+      replicas: The copies of the weights.
+      shards: The devices that share one copy.
+    """
+
+    memory: float
+    is_cpu: bool
+    replicas: int = 1
+    shards: int = 1
+
+    @classmethod
+    def of(cls, mesh: Mesh) -> "Hardware":
+        """The devices of a mesh."""
+        return cls(total_memory(), jax.default_backend() == "cpu", *mesh.devices.shape)
+
+    @property
+    def rows(self) -> int:
+        """Rows of a matrix product beyond which a device gets no faster."""
+        return 640 if self.is_cpu else 8192
+
+    @property
+    def in_progress(self) -> int:
+        """Batches that run at once. Several devices must all start their work in one order."""
+        return 2 if self.replicas * self.shards == 1 else 1
+
+    @property
+    def compile_flops(self) -> float:
+        """Roughly how much arithmetic a device does while one kernel compiles."""
+        return 5e11 if self.is_cpu else 5e14
+
+    def fit(self, wanted: Fit, asked: int | None, setting: str = "batch_size") -> Fit:
+        """The batch for one replica: its share of `asked`, or as much of `wanted` as fits."""
+        wanted = wanted._replace(fixed=wanted.fixed + _PROCESS_BYTES * self.is_cpu)
+        fitting = int((_USABLE * self.memory - wanted.weights - wanted.fixed) // wanted.each)
+        share = 1 if asked is None else -(-whole(setting, asked, least=1) // self.replicas)
+        if share > fitting:
+            needed = wanted._replace(batch=share)
+            raise InputError(
+                f"A batch of {asked or 1} with {wanted.what} needs about {needed.peak / 1e9:.1f} "
+                f"GB, of which the weights take {wanted.weights / 1e9:.1f}. The device has "
+                f"{self.memory / 1e9:.1f} GB, and plans use up to {_USABLE:.0%} of it. "
+                + self._remedy(needed, fitting, setting)
+            )
+        return wanted._replace(batch=share if asked else max(1, min(wanted.batch, fitting // 2)))
+
+    def _remedy(self, needed: Fit, fitting: int, setting: str) -> str:
+        if fitting >= 1:
+            return f"A {setting} of {fitting * self.replicas} would fit."
+        ways = [f"a device of {math.ceil(needed.peak / _USABLE / 1e9)} GB"]
+        room = _USABLE * self.memory - needed.fixed - needed.each
+        if room > 0:
+            shards = 2 ** math.ceil(math.log2(self.shards * needed.weights / room))
+            ways.append(f"model_shards={shards} on that many devices")
+        if needed.weights + needed.fixed < _USABLE * self.memory:
+            ways.append("shorter prompts")
+        return f"It would fit with {', or '.join(ways)}. In bfloat16, weights take half of float32."
+
+    def __str__(self) -> str:
+        count, kind = self.replicas * self.shards, "CPU" if self.is_cpu else "accelerator"
+        shared = f", each copy of the weights on {self.shards}" * (self.shards > 1)
+        return f"{count} {kind}{'s' * (count > 1)} of {self.memory / 1e9:.1f} GB{shared}"
+
+
+def stated_hardware(gigabytes: float, devices: int, shards: int) -> Hardware:
+    """Accelerators that are not here, for a dry run."""
+    return Hardware(gigabytes * 1e9, False, sharding.count_replicas(devices, shards), shards)
 
 
 def total_memory() -> int:
-    """Bytes on the default device. Total, not free, so that a plan is the same on every run."""
+    """The bytes of one device. CPU devices share the host's."""
     stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
+    return host_memory() // jax.local_device_count()
+
+
+def host_memory() -> int:
+    """The bytes of this machine, or of this container."""
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 2**63)
 
 
-def target_rows() -> int:
-    """Rows of a matrix product beyond which the device gets no faster."""
-    return 640 if jax.default_backend() == "cpu" else 8192
+def peak_memory() -> int:
+    """The most that the first device has held. For a CPU, that is the whole process."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "peak_bytes_in_use" in stats:
+        return stats["peak_bytes_in_use"]
+    if sys.platform == "linux":  # There, `ru_maxrss` starts at the parent's size.
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def fit_batch(
-    wanted: int,
-    *,
-    each: float,
-    fixed: float,
-    asked: int | None,
-    what: str,
-    setting: str = "batch_size",
-) -> int:
-    """The examples in a batch: `asked`, or else as many of `wanted` as fit in memory.
-
-    A batch takes `fixed` bytes and `each` for every example; `what` describes one example.
-    """
-    memory = total_memory()
-    fitting = int((0.85 * memory - fixed) // each)
-    if asked is not None and asked < 1:
-        raise InputError(f"batch_size is {asked}; it must be at least 1.")
-    if (asked or 1) > fitting:
-        remedy = "Use shorter prompts, smaller weights or a larger device."
-        if fitting >= 1:
-            remedy = f"A {setting} of {fitting} would fit."
-        raise InputError(
-            f"A batch of {asked or 1} with {what} needs about "
-            f"{(fixed + (asked or 1) * each) / 1e9:.1f} GB, and the device has "
-            f"{memory / 1e9:.1f} GB. {remedy}"
-        )
-    return asked or max(1, min(wanted, fitting // 2))
-
-
-def overlapped(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, with two items in progress: one's serial steps overlap the other's products."""
-    pending: collections.deque[Future[Result]] = collections.deque()
-    with ThreadPoolExecutor(IN_PROGRESS) as pool:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) == IN_PROGRESS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def matmul_precision() -> str:
+    """JAX's setting if it was made, and else the highest: accelerators lower it silently."""
+    return jax.config.values["jax_default_matmul_precision"] or "highest"

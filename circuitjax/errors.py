@@ -1,4 +1,4 @@
-"""The error and the warning that report a user's mistake."""
+"""The errors and the warning that report a user's mistake."""
 
 import numbers
 from typing import Any
@@ -6,6 +6,10 @@ from typing import Any
 
 class InputError(ValueError):
     """A model, file or setting that cannot be used. The message says why, and what to do."""
+
+
+class DamagedError(InputError):
+    """A stored file that cannot be read whole."""
 
 
 class InputWarning(UserWarning):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from circuitjax.runs import files
 
 if TYPE_CHECKING:
     import pandas as pd
+
+SCORES = "scores.npz"
 
 RANKINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "absolute": lambda x: -np.abs(x),
@@ -109,24 +111,28 @@ class Scores:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.npz` with an entry for each attribute that is not None."""
         arrays = {name: value for name, value in vars(self).items() if value is not None}
-        files.write_arrays(Path(path), **arrays)
+        files.write_arrays(Path(path).expanduser(), **arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Scores":
         """Reads a `scores.npz`, given itself or its folder."""
         path = Path(path).expanduser()
-        path = path / "scores.npz" if path.is_dir() else path
-        arrays = files.read_arrays(path)
-        fields: dict[str, Any] = {n: x if x.ndim else x.item() for n, x in arrays.items()}
+        path = path / SCORES if path.is_dir() else path
         try:
-            if "shape" in fields:
-                fields["shape"] = Shape(*fields["shape"].tolist())
-            return cls(**fields)
+            return scores_of(files.read_arrays(path))
         except TypeError as error:
             raise InputError(f"{path} is not a file of scores: {error}") from error
 
     def _order(self, ranking: str) -> np.ndarray:
         return np.argsort(ranking_keys(self.mean, ranking), kind="stable")
+
+
+def scores_of(arrays: Mapping[str, np.ndarray]) -> Scores:
+    """The scores that a file's arrays hold."""
+    fields: dict[str, Any] = files.unwrapped(arrays)
+    if "shape" in fields:
+        fields["shape"] = Shape(*fields["shape"].tolist())
+    return Scores(**fields)
 
 
 def ranking_keys(scores: np.ndarray, ranking: str) -> np.ndarray:

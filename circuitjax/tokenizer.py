@@ -74,6 +74,17 @@ class Tokenizer:
         return [self.decode([token]) for token in tokens]
 
 
+def byte_tokenizer() -> Tokenizer:
+    """One token for each byte, then "<s>": for models that come with no tokenizer."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {character: index for index, character in enumerate(alphabet)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<s>"])
+    return Tokenizer(backend, len(alphabet))
+
+
 def _read(folder: Path) -> tuple[tokenizers.Tokenizer, str | None]:
     """The backend, and the text of the start token or else of the end token."""
     if not (folder / "tokenizer.json").exists():

@@ -19,7 +19,7 @@ from circuitjax.cli import binary, options
 
 def define(values: flags.FlagValues) -> None:
     """The flags."""
-    options.define_out(values)
+    options.define_out(values, required=True)
     flags.DEFINE_list("suites", list(cases.SUITES), "The suites to run.", values)
     names = ", ".join(case.name for case in cases.all_cases(cases.Sizes()))
     about = f"Run only these, with the cases that they are checked against. Of: {names}."

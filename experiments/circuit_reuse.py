@@ -5,16 +5,14 @@ python experiments/circuit_reuse.py --flagfile=experiments/flags/circuit_reuse_l
 
 from absl import flags
 
-from circuitjax.cli import binary, reuse_flags, reuse_grid
+from circuitjax.cli import binary, reuse_grid
 
 
 def define(values: flags.FlagValues) -> None:
     """The experiment's flags."""
     about = "Hub ids, Hugging Face folders or .toml model cards, separated by commas."
     flags.DEFINE_list("models", None, about, values, required=True)
-    about = "Of the weights. By default each card's, or else float32."
-    flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
-    reuse_flags.define(values)
+    reuse_grid.define(values)
 
 
 def run(values: flags.FlagValues) -> None:

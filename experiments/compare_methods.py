@@ -5,7 +5,8 @@ python experiments/compare_methods.py --flagfile=experiments/flags/compare_metho
 
 from absl import flags
 
-from circuitjax.cli import binary, options
+from circuitjax.cli import binary, options, skills
+from circuitjax.studies.skills.settings import SkillSettings
 
 
 def define(values: flags.FlagValues) -> None:
@@ -27,8 +28,12 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.reports import draw
     from circuitjax.studies.comparison.study import compare_methods
 
+    source = options.find_model(values, dtype="float32")
+    if values.dry_run:
+        skills.print_plan(values, source, SkillSettings(num_examples=values.num_examples))
+        return
     tables = compare_methods(
-        options.find_model(values, dtype="float32"),
+        source,
         thresholds=values.threshold,
         **options.named(values, ("tasks", "skills", "num_examples", "train_steps", "seed", "out")),
     )

@@ -6,7 +6,7 @@ python experiments/pretraining_dynamics.py \\
 
 from absl import flags
 
-from circuitjax.cli import binary, reuse_flags, reuse_grid
+from circuitjax.cli import binary, reuse_grid
 
 
 def define(values: flags.FlagValues) -> None:
@@ -17,9 +17,7 @@ def define(values: flags.FlagValues) -> None:
         "without --model, folders."
     )
     flags.DEFINE_list("checkpoints", [], about, values)
-    about = "Of the weights. By default the card's, or else float32."
-    flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
-    reuse_flags.define(values)
+    reuse_grid.define(values)
     values.set_default("parts", "reuse,necessity")
 
 

@@ -6,17 +6,16 @@ import jax
 import pytest
 
 from circuitjax.models.model import find_model, load_model
+from tests import tiny
 
 # PyTorch's idle threads spin, which starves XLA's on a small machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-# Compiling is most of the suite's time, and each of these halves it. Commands that tests start as
-# processes, the main job and the benchmark among them, are compiled as users' are.
+# Compiling is most of the suite's time. The main job and the benchmark run in processes of their
+# own, and are compiled as users' are.
 jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has.
-    _flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
-    with mock.patch.dict(os.environ, XLA_FLAGS=_flags):
-        jax.devices()  # Reads the flags.
+with mock.patch.dict(os.environ, tiny.QUICK_COMPILES):
+    jax.devices()  # Reads the flags.
 
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

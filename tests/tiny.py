@@ -2,15 +2,22 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import tokenizers
 
+from circuitjax import tokenizer
 from circuitjax.models import families, shapes
 from circuitjax.models.model import Model
 from circuitjax.tasks.task import Example, Task
 from circuitjax.tokenizer import Tokenizer
 
 VOCAB = 260  # 256 bytes, "<s>", and three rows that no token has.
+
+# Settings for a process's environment, each of which halves the time of compiling.
+QUICK_COMPILES = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has.
+    QUICK_COMPILES["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 _SIZES = {
     "vocab_size": VOCAB,
@@ -81,13 +88,7 @@ def settings(family, layers=2, **changes):
 
 def byte_tokenizer(adds_bos=False):
     """One token for each byte, and "<s>"."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<s>"])
+    backend = tokenizer.byte_tokenizer().backend
     if adds_bos:
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             single="<s> $A", special_tokens=[("<s>", 256)]

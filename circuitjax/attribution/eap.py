@@ -11,15 +11,17 @@ from circuitjax.attribution import edges
 from circuitjax.models.transformer import Transformer
 from circuitjax.patching.pairs import PairBatch
 from circuitjax.patching.suffix import Sites, SuffixPass
+from circuitjax.sharding import on_each_replica
 from circuitjax.tasks.metrics import Metric, Targets
+from circuitjax.tasks.packing import Array
 
 
 class BatchScores(NamedTuple):
     """Padding examples have zeros throughout."""
 
-    scores: jax.Array  # [B, components]; for edges [B, S, R], or their sum [1, S, R].
-    clean: jax.Array  # [B]
-    corrupted: jax.Array  # [B]
+    scores: Array  # [B, components]; for edges [B, S, R], or their sum [1, S, R].
+    clean: Array  # [B]
+    corrupted: Array  # [B]
 
 
 class Slope(NamedTuple):
@@ -81,7 +83,7 @@ def writers(level: str) -> tuple[str, str]:
     return "z", "neurons" if level == "neuron" else "mlp"
 
 
-@functools.partial(jax.jit, static_argnames=("metric", "level", "summed"))
+@on_each_replica("batch", static=["metric", "level", "summed"])
 def score_batch(
     net: Transformer, batch: PairBatch, *, metric: Metric, level: str, summed: bool = False
 ) -> BatchScores:

@@ -38,8 +38,9 @@ def edge_scores(
             return x_RND.reshape(len(x_RND), -1)
         return x_RND.reshape(len(x_RND), count, -1).swapaxes(0, 1)
 
-    def step(sources_SX: jax.Array, inputs: tuple) -> tuple[jax.Array, jax.Array]:
-        block, clean, changes, grads = inputs
+    def step(
+        block: Block, sources_SX: jax.Array, clean: Sites, changes: Sites, grads: Sites
+    ) -> tuple[jax.Array, jax.Array]:
         written_SX = arrange(_source_changes(block, clean["attn"], changes))
         start = 1 + block.index[...] * width
         sources_SX = jax.lax.dynamic_update_slice_in_dim(sources_SX, written_SX, start, -2)
@@ -49,7 +50,7 @@ def edge_scores(
     input_1X, final_1X = arrange(input_change_BTD[None]), arrange(final_grad_BTD[None])
     sources_SX = jnp.repeat(input_1X, 1 + config.n_layers * width, axis=-2)
     sites = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), (clean, changes, grads))
-    sources_SX, scores_LSR = jax.lax.scan(step, sources_SX, (net.blocks, *sites))
+    sources_SX, scores_LSR = net.scan(step, sources_SX, *sites)
     last_S1 = layers.einsum("...sx,...rx->...sr", sources_SX, final_1X)
     scores_SR = jnp.concatenate([*scores_LSR, last_S1], axis=-1)
     return scores_SR[None] if summed else scores_SR

@@ -1,65 +1,145 @@
 """EAP and EAP-IG of a whole task."""
 
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from circuitjax import devices
+from circuitjax import sharding, threads
 from circuitjax.attribution import eap, integrated, planning
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.graph import Graph
 from circuitjax.method import Method
 from circuitjax.models.graphs import graph_of, shape_of
-from circuitjax.models.model import Model
-from circuitjax.patching.pairs import PairBatch, Pairs
+from circuitjax.models.model import Model, hardware_of
+from circuitjax.patching.pairs import Bucket, Pairs
+from circuitjax.runs.checkpoints import Checkpoints
 from circuitjax.runs.progress import progress_bar
+from circuitjax.runs.rows import Rows
 from circuitjax.scores import Scores
-from circuitjax.tasks import metrics
-from circuitjax.tasks.task import Task
+from circuitjax.tasks import batching, metrics
+from circuitjax.tasks.task import check_finite
+
+# The batches that run at once, one on each replica.
+Round = tuple[Bucket, Sequence[list[int]]]
 
 
-def gradient_scores(
-    model: Model,
-    pairs: Pairs,
-    level: str,
-    method: Method,
-    per_example: bool,
-    shared_kv: bool,
-    batch_size: int | None,
-    progress: bool,
-) -> Scores:
-    """The scores that `attribute` describes."""
-    graph = graph_of(model.config, shared_kv=shared_kv)
-    shape = shape_of(model.config, shared_kv=shared_kv)
-    select = (lambda dense: _edges(graph, dense)) if level == "edge" else (lambda scores: scores)
-    fields = _score(model, pairs, level, method, select, per_example, batch_size, progress)
-    return Scores(level, graph.names(level), shape=shape, **fields)
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    """Scores from gradients. With a folder as `state`, the same call carries on from it."""
 
+    model: Model
+    pairs: Pairs
+    method: Method
+    batch_size: int | None
+    state: Path | None
+    progress: bool
 
-def outgoing_magnitudes(
-    model: Model,
-    task: Task,
-    *,
-    method: Method = Method(),  # noqa: B008
-    metric: str | metrics.MetricFunction | None = None,
-    batch_size: int | None = None,
-    progress: bool = True,
-) -> Scores:
-    """For each example and node, the sum of |score| over its edges, with k and v per kv head."""
-    graph = graph_of(model.config, shared_kv=True)
-    exists_SR = np.zeros((graph.n_sources, graph.n_readers), bool)
-    exists_SR[graph.edges] = True
+    def scores(self, level: str, *, per_example: bool, shared_kv: bool) -> Scores:
+        """The scores that `attribute` describes."""
+        graph = graph_of(self.model.config, shared_kv=shared_kv)
 
-    def select(dense_BSR: np.ndarray) -> np.ndarray:
-        return np.abs(_share_kv(graph, dense_BSR)).sum(-1, where=exists_SR)[:, 1:]
+        def select(raw: np.ndarray) -> np.ndarray:
+            return _share_kv(graph, raw)[:, *graph.edges] if level == "edge" else raw
 
-    pairs = Pairs.of(model.config, task, metric)
-    fields = _score(model, pairs, "edge", method, select, True, batch_size, progress)
-    return Scores("node", graph.names("node"), shape=shape_of(model.config), **fields)
+        fields = self._score(level, select, graph.size(level), per_example)
+        shape = shape_of(self.model.config, shared_kv=shared_kv)
+        return Scores(level, graph.names(level), shape=shape, **fields)
+
+    def outgoing_magnitudes(self) -> Scores:
+        """For each example and node, the sum of |score| over its edges, k and v by kv head."""
+        graph = graph_of(self.model.config, shared_kv=True)
+        exists_SR = np.zeros((graph.n_sources, graph.n_readers), bool)
+        exists_SR[graph.edges] = True
+
+        def select(dense_BSR: np.ndarray) -> np.ndarray:
+            return np.abs(_share_kv(graph, dense_BSR)).sum(-1, where=exists_SR)[:, 1:]
+
+        fields = self._score("edge", select, graph.size("node"), True)
+        return Scores("node", graph.names("node"), shape=shape_of(self.model.config), **fields)
+
+    def _score(
+        self, level: str, select: Callable[[np.ndarray], np.ndarray], size: int, keep: bool
+    ) -> dict[str, Any]:
+        """Runs every batch. `select` takes raw scores to a row of `size` for each example."""
+        count, checkpoints = (
+            len(self.pairs.examples),
+            Checkpoints(self.state and self.state / "sums"),
+        )
+        rows = Rows(self.state and self.state / "rows", (count, size)) if keep else None
+        if rows and not rows.is_resumed:
+            checkpoints.clear()
+            rows.reset()
+        sums = checkpoints.load() or {
+            "total": np.zeros(size),
+            "metric": np.zeros((2, count), np.float32),
+            "done": np.zeros(count, bool),
+        }
+        run = functools.partial(self._run, level, select, level == "edge" and not keep)
+        width, done = hardware_of(self.model).in_progress, int(sums["done"].sum())
+        with progress_bar(
+            count, f"{level} scores", " examples", show=self.progress, done=done
+        ) as bar:
+            for batches in threads.overlapped(run, self._rounds(level, sums["done"]), width):
+                for indices, (scores, *both) in batches:
+                    if rows:
+                        rows.write(indices, scores)
+                    sums["total"] += scores.sum(0, dtype=np.float64)
+                    sums["metric"][:, indices], sums["done"][indices] = both, True
+                    bar.update(len(indices))
+                checkpoints.offer(sums)
+        name = self.pairs.metric.name
+        if not sums["total"].any():
+            message = f"Every score is 0: the metric {name} has no gradient on these pairs."
+            warnings.warn(message, InputWarning, stacklevel=6)
+        return {
+            "mean": (sums["total"] / count).astype(np.float32),
+            "per_example": rows and rows.whole(),
+            "clean": sums["metric"][0],
+            "corrupted": sums["metric"][1],
+            "metric": name,
+            "method": self.method.name,
+        }
+
+    def _rounds(self, level: str, done_B: np.ndarray) -> list[Round]:
+        """What is left of the plan. Work saved under another one leaves a plan to be made anew."""
+        buckets = planning.plan(self.model, self.pairs, level, self.batch_size).buckets
+        if any(done_B[b].any() != done_B[b].all() for each in buckets for b in each.batches):
+            left = np.flatnonzero(~done_B).tolist()
+            buckets = planning.plan(self.model, self.pairs, level, self.batch_size, left).buckets
+        replicas = hardware_of(self.model).replicas
+        return [
+            (bucket, batches)
+            for bucket in buckets
+            for batches in batching.rounds(
+                [b for b in bucket.batches if not done_B[b[0]]], replicas
+            )
+        ]
+
+    def _run(
+        self, level: str, select: Callable[[np.ndarray], np.ndarray], summed: bool, work: Round
+    ) -> list[tuple[list[int], eap.BatchScores]]:
+        (bucket, batches), net = work, self.model.transformer
+        mesh, kernel = sharding.mesh_of(net), eap.score_batch
+        if self.method.name == "eap_ig":
+            kernel = functools.partial(integrated.score_batch, method=self.method)
+        dealt = sharding.deal(mesh, [self.pairs.batch(bucket, indices) for indices in batches])
+        outputs = kernel(net, dealt, metric=self.pairs.metric, level=level, summed=summed)
+        results = []
+        for indices, padded in zip(batches, sharding.collect(mesh, outputs), strict=False):
+            raw, clean_B, corrupted_B = (x[: len(indices)] for x in padded)
+            scores = select(raw)
+            finite_B = np.isfinite(clean_B + corrupted_B) & np.isfinite(scores).all(-1)
+            if summed and not finite_B.all():
+                self._run(level, select, False, work)  # Finds the examples that spoil the sum.
+            examples = [self.pairs.examples[index] for index in indices]
+            check_finite(examples, finite_B, "The metric or the scores are")
+            results.append((indices, eap.BatchScores(scores, clean_B, corrupted_B)))
+        return results
 
 
 def refuse_kl(metric: metrics.Metric) -> None:
@@ -70,62 +150,6 @@ def refuse_kl(metric: metrics.Metric) -> None:
             "the clean run is at its minimum, so every score would be 0. Use the method eap_ig, "
             "or another metric."
         )
-
-
-def _score(
-    model: Model,
-    pairs: Pairs,
-    level: str,
-    method: Method,
-    select: Callable[[np.ndarray], np.ndarray],
-    keep: bool,
-    batch_size: int | None,
-    progress: bool,
-) -> dict[str, Any]:
-    """Runs every batch. `select` takes a batch's raw scores to one row for each example."""
-    count = len(pairs.examples)
-    buckets = planning.plan(model.config, model.dtype, pairs, level, batch_size)
-    summed = level == "edge" and not keep
-    columns = {"clean": np.empty(count, np.float32), "corrupted": np.empty(count, np.float32)}
-    total = np.zeros((), np.float64)
-    kernel: Callable[..., eap.BatchScores] = eap.score_batch
-    if method.name == "eap_ig":
-        kernel = functools.partial(integrated.score_batch, method=method)
-
-    def run(numbered: tuple[list[int], PairBatch]) -> tuple[list[int], eap.BatchScores]:
-        indices, batch = numbered
-        outputs = kernel(model.transformer, batch, metric=pairs.metric, level=level, summed=summed)
-        return indices, jax.device_get(outputs)
-
-    with progress_bar(count, f"{level} scores", " examples", show=progress) as bar:
-        for indices, outputs in devices.overlapped(run, pairs.batches(buckets)):
-            raw, clean, corrupted = (np.asarray(x)[: len(indices)] for x in outputs)
-            scores = select(raw)
-            finite = np.isfinite(clean + corrupted)
-            if finite.all():
-                finite = finite & np.isfinite(scores).all(-1)
-            if not finite.all():
-                rows = sorted(pairs.examples[index].row for index in np.array(indices)[~finite])
-                raise InputError(f"The metric or the scores are not finite in rows {rows}.")
-            if keep and "per_example" not in columns:
-                columns["per_example"] = np.empty((count, scores.shape[1]), np.float32)
-            if keep:
-                columns["per_example"][indices] = scores
-            columns["clean"][indices], columns["corrupted"][indices] = clean, corrupted
-            total = total + scores.sum(0, dtype=np.float64)
-            bar.update(len(indices))
-    if not total.any():
-        message = (
-            f"Every score is 0: the metric {pairs.metric.name} has no gradient on these pairs."
-        )
-        warnings.warn(message, InputWarning, stacklevel=6)
-    mean = (total / count).astype(np.float32)
-    return columns | {"mean": mean, "metric": pairs.metric.name, "method": method.name}
-
-
-def _edges(graph: Graph, dense_BSR: np.ndarray) -> np.ndarray:
-    """The graph's edges, in its order."""
-    return _share_kv(graph, dense_BSR)[:, *graph.edges]
 
 
 def _share_kv(graph: Graph, dense_BSR: np.ndarray) -> np.ndarray:

@@ -13,10 +13,11 @@ from circuitjax.models.graphs import graph_of
 from circuitjax.models.transformer import Transformer
 from circuitjax.patching.pairs import PairBatch
 from circuitjax.patching.suffix import SuffixPass
+from circuitjax.sharding import on_each_replica
 from circuitjax.tasks.metrics import Metric
 
 
-@functools.partial(jax.jit, static_argnames=("metric", "level", "summed", "method"))
+@on_each_replica("batch", static=["metric", "level", "summed", "method"])
 def score_batch(
     net: Transformer, batch: PairBatch, *, metric: Metric, level: str, summed: bool, method: Method
 ) -> eap.BatchScores:

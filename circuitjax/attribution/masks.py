@@ -2,15 +2,17 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from circuitjax.masked import Masked, Yardstick
+from circuitjax.sharding import fetch
 
 
-def mask_scores(masked: Masked, yardstick: Yardstick, size: int, steps: int | None) -> jax.Array:
+def mask_scores(masked: Masked, yardstick: Yardstick, size: int, steps: int | None) -> np.ndarray:
     """Minus the gradient [P, E] at the full circuit, or its mean on `steps` masks from empty up."""
     levels = [1.0] if steps is None else [step / steps for step in range(steps)]
     full_PE = jnp.ones((len(yardstick.weights), size))
-    return -jnp.stack([_gradient(masked, yardstick, level * full_PE) for level in levels]).mean(0)
+    return -np.mean([fetch(_gradient(masked, yardstick, x * full_PE)) for x in levels], axis=0)
 
 
 @jax.jit

@@ -2,49 +2,51 @@
 
 from collections.abc import Sequence
 
-import psutil
-from jax.typing import DTypeLike
-
-from circuitjax import devices
-from circuitjax.errors import InputError
+from circuitjax.devices import Fit
 from circuitjax.models import cost
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import graph_of
-from circuitjax.patching.pairs import Bucket, Pairs
+from circuitjax.models.model import Model, Source, hardware_of
+from circuitjax.patching.pairs import Pairs, Plan
 from circuitjax.tasks import packing
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example
 
 
 def plan(
-    config: Config, dtype: DTypeLike, pairs: Pairs, level: str, batch_size: int | None
-) -> list[Bucket]:
+    model: Model | Source,
+    pairs: Pairs,
+    level: str,
+    batch_size: int | None,
+    only: Sequence[int] | None = None,
+) -> Plan:
     """Every batch of a run. One that would not fit in memory is refused now, not when it comes."""
-    answers = pairs.metric.widths(pairs.examples)[0]
-    rows = devices.target_rows() // devices.IN_PROGRESS
+    config, hardware = model.config, hardware_of(model)
+    weights = cost.weight_bytes(config, model.dtype, hardware.shards)
+    count = len(pairs.examples)
+    logits = 0 if pairs.metric.name == "logit_diff" else pairs.widths[0]
 
-    def size(prefix: int, suffix: int) -> int:
-        return devices.fit_batch(
-            rows // suffix,
-            each=devices.IN_PROGRESS * _example_bytes(config, level, prefix, suffix, answers),
-            fixed=cost.weight_bytes(config, dtype),
-            asked=batch_size and min(batch_size, len(pairs.examples)),
-            what=f"{level} scores and prompts of {prefix + suffix} tokens",
+    def fit(prefix: int, suffix: int, at_once: int = min(hardware.in_progress, count)) -> Fit:
+        wanted = Fit(
+            f"{level} scores and prompts of {prefix + suffix} tokens",
+            hardware.rows // hardware.in_progress // suffix,
+            weights,
+            at_once * 1.4 * cost.layer_bytes(config, hardware.shards),
+            at_once * _example_bytes(config, level, prefix, suffix, logits),
         )
+        return hardware.fit(wanted, batch_size and min(batch_size, count))
 
     # A token of padding goes through three passes.
-    return pairs.plan(cost.compile_cost_in_tokens(config) / 3, size)
-
-
-def check_kept_scores(examples: int, names: int) -> None:
-    """Refuses scores that would outgrow the host's memory, which they fill only as batches end."""
-    needed, memory = 4 * examples * names, psutil.virtual_memory().total
-    if needed > 0.85 * memory:
-        raise InputError(
-            f"Keeping {names:,} scores for each of {examples:,} examples needs {needed / 1e9:.1f} "
-            f"GB, and the machine has {memory / 1e9:.1f} GB. Use fewer examples, or keep only "
-            "the means: leave out per_example."
-        )
+    compile_cost = hardware.compile_flops / cost.token_flops(config) / 3
+    buckets = pairs.plan(
+        compile_cost, lambda *sizes: fit(*sizes).batch, replicas=hardware.replicas, only=only
+    )
+    at_once = min(hardware.in_progress, sum(len(bucket.batches) for bucket in buckets))
+    fits = [
+        fit(each.prefix_shape[2], each.suffix, at_once)._replace(batch=each.prefix_shape[1])
+        for each in buckets
+    ]
+    return Plan(buckets, fits)
 
 
 def attribution_flops(config: Config, examples: Sequence[Example], level: str) -> float:
@@ -64,11 +66,13 @@ def _example_bytes(config: Config, level: str, prefix: int, suffix: int, answers
     """The activations of one example in a batch."""
     d_model, d_mlp, d_heads = config.d_model, config.d_mlp, config.n_heads * config.d_head
     graph = graph_of(config)
-    saved = 3 * d_heads + 3 * d_model + d_mlp * (1 + config.gated)
+    d_kv = config.n_kv_heads * config.d_head
+    saved = d_heads + 2 * d_kv + (2 + config.output_norms) * d_model + d_mlp * (1 + config.gated)
     sites = 4 * (d_heads + (d_mlp if level == "neuron" else d_model))
     floats = suffix * config.n_layers * (saved + sites)
-    floats += prefix * (2 * config.n_layers * config.n_kv_heads * config.d_head + 3 * d_mlp)
-    floats += 4 * config.n_heads * (prefix + suffix) ** 2 + 3 * answers * config.vocab_size
+    floats += prefix * 2 * config.n_layers * d_kv
+    floats += config.n_heads * max(2 * prefix**2, 4 * suffix * (prefix + suffix))
+    floats += 3 * answers * config.vocab_size
     if level == "edge":
         floats += suffix * d_model * (graph.n_sources + 9 * config.n_heads)
         floats += 2 * graph.n_sources * graph.n_readers

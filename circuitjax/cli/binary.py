@@ -1,16 +1,29 @@
-"""What every binary does around its work: flags, help, the compilation cache and errors."""
+"""What every binary does around its work: flags, help, signals, the compilation cache, errors."""
 
+import contextlib
+import errno
 import io
+import logging
 import os
 import re
+import signal
 import sys
+import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from absl import flags
 
+from circuitjax.cli import device_flags, helping
 from circuitjax.errors import InputError, InputWarning
+
+_CARRIES_ON = "The same command carries on from what was saved."
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which a scheduler sends before it kills."""
 
 
 def run(
@@ -24,50 +37,88 @@ def run(
     values = flags.FlagValues()
     values.set_gnu_getopt()
     define(values)
-    if {"-h", "--help"} & set(arguments):
-        print(f"{usage.strip()}\n\n{_flag_help(values)}")
+    if {"-h", "--help", "--helpfull"} & set(arguments):
+        print(helping.text(usage, values, full="--helpfull" in arguments))
         return
     try:
         positional = values(["circuitjax", *arguments])[1:]
-        expected = work.__code__.co_argcount - 1
-        if len(positional) != expected:
+        most = work.__code__.co_argcount - 1
+        if not most - len(work.__defaults__ or ()) <= len(positional) <= most:
             raise InputError(
-                f"Expected {expected} argument(s) besides the flags, and got {positional}. "
-                "Write flags as --name=value; --help lists them."
+                f"Expected {'up to ' * bool(work.__defaults__)}{most} argument(s) besides the "
+                f"flags, and got {positional}. Write flags as --name=value; --help lists them."
             )
-        _prepare_process()
-        work(values, *positional)
+        with _prepared(values):
+            work(values, *positional)
     except flags.Error as error:
         lacking = re.findall(r"(--\w+) must have a value other than None", str(error))
-        sys.exit(f"Error: Give {' and '.join(lacking)}." if lacking else f"Error: {error}")
+        _fail(f"Error: Give {' and '.join(lacking)}." if lacking else f"Error: {error}")
     except (InputError, OSError) as error:
-        sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
-        print("Interrupted. The same command carries on from what was saved.", file=sys.stderr)
-        sys.exit(130)
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        _fail(f"Error: {error}" + f"\nFree some space. {_CARRIES_ON}" * is_full)
+    except KeyboardInterrupt as stop:
+        print(f"Interrupted. {_CARRIES_ON}", file=sys.stderr)
+        _fail(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
+    except Exception as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            cause = str(error).partition("\n")[0]
+            _fail(f"Error: Out of memory: {cause}\nAdd a smaller --batch_size. {_CARRIES_ON}")
+        if _is_shared():
+            _fail(traceback.format_exc())
+        raise
 
 
-def _flag_help(values: flags.FlagValues) -> str:
-    lines = []
-    for name in values:
-        flag = values[name]
-        default = "" if flag.default in (None, False, []) else f" [{flag.default_as_str}]"
-        text = f"--{name}: {flag.help}{default}"
-        lines.append(flags.text_wrap(text, 100, indent="      ", firstline_indent="  "))
-    return "\n".join(lines)
+def _is_shared() -> bool:
+    return "circuitjax.cluster" in sys.modules and sys.modules["circuitjax.cluster"].is_shared()
 
 
-def _prepare_process() -> None:
+def _fail(status: str | int) -> NoReturn:
+    if not _is_shared():
+        sys.exit(status if isinstance(status, str) else int(status))
+    # A clean exit would wait minutes for the other processes, which wait for this one.
+    print(status if isinstance(status, str) else "", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(1 if isinstance(status, str) else status)
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+@contextlib.contextmanager
+def _prepared(values: flags.FlagValues) -> Iterator[None]:
     """Settings that a program may make and a library may not."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe lacks most characters.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    warnings.simplefilter("always", InputWarning)
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    for name, value in ("TRANSFORMERS_VERBOSITY", "error"), ("TF_CPP_MIN_LOG_LEVEL", "3"):
+        os.environ.setdefault(name, value)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    for name in ("jax", "matplotlib"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
     import jax
+
+    from circuitjax import cluster
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "circuitjax" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    with contextlib.ExitStack() as stack:
+        if "matmul_precision" in values:
+            device_flags.start(values)
+            if values.matmul_precision != "highest":
+                stack.enter_context(jax.default_matmul_precision(values.matmul_precision))
+        # After joining, since JAX then takes SIGTERM for a notice and carries on.
+        stack.callback(
+            signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _terminate) or 0
+        )
+        stack.enter_context(warnings.catch_warnings())
+        warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+        if not sys.warnoptions:
+            warnings.simplefilter("ignore")
+        if cluster.leads():
+            warnings.simplefilter("always", InputWarning)
+        else:
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        yield

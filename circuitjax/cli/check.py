@@ -7,7 +7,7 @@ import sys
 
 from absl import flags
 
-from circuitjax.cli import options
+from circuitjax.cli import device_flags, options
 
 
 def define(values: flags.FlagValues) -> None:
@@ -21,7 +21,11 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.models.graphs import graph_of
     from circuitjax.studies.check import self_check
 
-    model = options.find_model(values).load()
+    source = options.find_model(values)
+    if values.dry_run:
+        device_flags.print_plan(source, [source.weights_fit()])
+        return
+    model = source.load()
     print(
         f"{model.name}: {model.config.family} in {model.dtype}, "
         f"{cost.parameter_count(model.config):,} parameters, "
@@ -30,11 +34,7 @@ def run(values: flags.FlagValues) -> None:
     failures = 0
     for check in self_check(model):
         failures += check.failed
-        if check.error is None:
-            print(f"  skipped  {check.name}")
-        else:
-            verdict = "FAILED" if check.failed else "ok"
-            print(f"  {verdict:<8} {check.name}: error {check.error:.1e}, limit {check.limit:.0e}")
+        print(check)
     if failures and model.dtype == "bfloat16":
         print("Some models lose too much in bfloat16. Check again with --dtype=float32.")
     if failures:

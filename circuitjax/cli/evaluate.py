@@ -5,32 +5,17 @@ circuitjax evaluate --model=openai-community/gpt2 --task=ioi --scores=runs/ioi -
 With --num_eval, the held-out pairs are evaluated: give `attribute` the same.
 """
 
-import hashlib
-import textwrap
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import flags
 
-from circuitjax.cli import options, task_flags
+from circuitjax.cli import device_flags, options, task_flags
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.method import ABLATIONS, Method
 
-if TYPE_CHECKING:
-    from circuitjax.circuit import Circuit
-    from circuitjax.runs.folder import Run
-    from circuitjax.studies.faithfulness import Evaluation
-
-_SELECTION = "top_n", "threshold", "greedy", "ranking"
-_RESULTS = "faithfulness.csv", "summary.json", "circuit.json", "circuit.dot"
-_CONVENTIONS = {
-    "faithfulness": "(circuit - empty) / (model - empty), of the mean metric",
-    "cpr": "ranked by helpfulness",
-    "cmd": "ranked by absolute score",
-    "circuit.json": "a helpful part is positive",
-    "matmul_precision": "highest",
-}
+_OPTIONS = "top_n", "threshold", "greedy", "ranking", "ablation", "num_random", "seed"
 
 
 def define(values: flags.FlagValues) -> None:
@@ -57,7 +42,7 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     """Evaluates unless the folder holds the result, and prints the findings."""
-    task_flags.check(values)
+    name = task_flags.source(values)
     if bool(values.scores) == bool(values.circuit):
         raise InputError("Give either --scores=DIR or --circuit=FILE.")
     if (values.scores or "").lower().endswith((".json", ".gz")):
@@ -66,70 +51,36 @@ def run(values: flags.FlagValues) -> None:
         raise InputError("Write --sizes as whole numbers, such as 100,250.")
 
     from circuitjax.circuit import Circuit
-    from circuitjax.patching.pairs import Pairs
     from circuitjax.reports import draw, evaluate
-    from circuitjax.runs import folder, progress
+    from circuitjax.runs.progress import Clock
     from circuitjax.scores import Scores
-    from circuitjax.studies import faithfulness
+    from circuitjax.studies.evaluate import Evaluator
+    from circuitjax.studies.faithfulness import Request
 
-    clock, selection = progress.Clock(), options.named(values, _SELECTION)
-    how = selection | options.named(values, ("ablation", "num_random", "seed"))
-    how["sizes"] = sorted({int(size) for size in values.sizes})
+    clock = Clock()
     with clock.loading():
-        given = (
+        request = Request(
             Scores.load(values.scores)
             if values.scores
-            else Circuit.load(values.circuit, helpful=values.helpful)
+            else Circuit.load(values.circuit, helpful=values.helpful),
+            sizes=[int(size) for size in values.sizes],
+            **options.named(values, _OPTIONS),
         )
-        circuit = Circuit.of(given) if isinstance(given, Scores) else given
         source = options.find_model(values)
-        faithfulness.check(source.config, circuit, how["sizes"], values.num_random, **selection)
-        task = task_flags.load_task(values, source)
+        request.check(source.config)
+        task = task_flags.load_task(values, source, name)
     metric = task_flags.load_metric(values)
-    resolved = Pairs.of(source.config, task, metric).metric
-    settings = options.model_settings(source) | task_flags.settings(values, task, resolved)
-    settings |= how | {"scores": _digest(circuit), "oriented": circuit.oriented}
-    with folder.open_run(values.out, "evaluate", settings) as current:
-        if not (current.finished and all((current.folder / name).exists() for name in _RESULTS)):
-            doubts = _doubts(values.scores, settings)
-            for doubt in doubts:
-                warnings.warn(doubt, InputWarning, stacklevel=1)
-            with clock.loading():
-                model = source.load()
-            with clock.computing():
-                found = faithfulness.evaluate(
-                    model, task, given, metric=metric, batch_size=values.batch_size, **how
-                )
-            _write(current, found)
-            current.record(
-                conventions=_CONVENTIONS,
-                model_commit=source.commit,
-                task=task.name,
-                method=given.method if isinstance(given, Scores) else Path(values.circuit).name,
-                num_examples=found.summary["num_examples"],
-                left_out=dict(task.left_out),
-                warnings=[*task.warnings, *doubts],
-                timing=clock.timing,
-                finished=True,
-            )
-        for finding in evaluate.findings(evaluate.read_summary(current.folder)):
-            print(textwrap.fill(finding, 100, initial_indent="- ", subsequent_indent="  "))
-        draw.ensure_report(current.folder)
+    evaluator = Evaluator(source, task, request, metric, values.batch_size, clock, progress=True)
+    if values.dry_run:
+        device_flags.print_plan(source, evaluator.fits())
+        return
+    doubts = _doubts(values.scores, evaluator.settings())
+    for doubt in doubts:
+        warnings.warn(doubt, InputWarning, stacklevel=1)
+    found = evaluator.run_in(values.out, doubts, Path(values.circuit or "").name)
+    options.print_findings(evaluate.findings(found.summary))
+    draw.ensure_report(values.out)
     print(f"\nThe curve, the circuit and report.html are in {values.out}")
-
-
-def _write(current: "Run", found: "Evaluation") -> None:
-    from circuitjax.runs import files
-
-    curve, summary, graph, drawing = (current.folder / name for name in _RESULTS)
-    files.write_table(curve, found.curve)
-    files.write_json(summary, found.summary)
-    found.circuit.save(graph)
-    found.circuit.save(drawing)
-
-
-def _digest(circuit: "Circuit") -> str:
-    return hashlib.sha256(circuit.scores.tobytes() + circuit.kept.tobytes()).hexdigest()[:16]
 
 
 def _doubts(scores: str | None, settings: dict[str, Any]) -> list[str]:

@@ -1,10 +1,12 @@
 """Flags that several commands share. Importing this is quick, so that `--help` is too."""
 
+import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from circuitjax.cli import device_flags
 from circuitjax.method import CHOICES, Method
 
 if TYPE_CHECKING:
@@ -12,17 +14,18 @@ if TYPE_CHECKING:
 
 
 def define_model(values: flags.FlagValues, *, required: bool = True) -> None:
-    """--model, --revision and --dtype."""
+    """--model, --revision, --dtype and the flags for devices."""
     about = "A hub id, a Hugging Face folder or a .toml model card."
     flags.DEFINE_string("model", None, about, values, required=required)
     flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", values)
     about = "Of the weights. By default a card's, or else float32."
     flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
+    device_flags.define(values)
 
 
-def define_out(values: flags.FlagValues) -> None:
-    """--out."""
-    flags.DEFINE_string("out", None, "The folder for the run's files.", values, required=True)
+def define_out(values: flags.FlagValues, *, required: bool = False) -> None:
+    """--out. Where there is --dry_run, `device_flags` asks for it of every other run."""
+    flags.DEFINE_string("out", None, "The folder for the run's files.", values, required=required)
 
 
 def define_bos(values: flags.FlagValues, default: str | None = "auto") -> None:
@@ -52,11 +55,11 @@ def named(values: flags.FlagValues, names: Iterable[str]) -> dict[str, Any]:
 
 def find_model(values: flags.FlagValues, dtype: str | None = None) -> "Source":
     """The model that the flags name, with its weights not yet read. `dtype` is a default."""
-    from circuitjax.models import model
-
-    return model.find_model(values.model, revision=values.revision, dtype=values.dtype or dtype)
+    return device_flags.find_model(values, values.model, values.revision, values.dtype or dtype)
 
 
-def model_settings(source: "Source") -> dict[str, Any]:
-    """What identifies a model among a run's settings."""
-    return {"model": source.name, "model_commit": source.commit, "dtype": source.dtype}
+def print_findings(findings: Iterable[str], cautions: Iterable[str] = ()) -> None:
+    """A list, wrapped for a terminal."""
+    for mark, lines in ("- ", findings), ("! ", cautions):
+        for line in lines:
+            print(textwrap.fill(line, 100, initial_indent=mark, subsequent_indent="  "))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from circuitjax.cli import options, search_flags
+from circuitjax.cli import device_flags, options, search_flags
 from circuitjax.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,18 +28,26 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     """Checks every text, searches what the folder lacks, and prints a line for each text."""
-    if bool(values.text) == bool(values.data):
+    if bool(values.text) == bool(values.data) and not values.prompt_tokens:
         raise InputError("Give either --text=TEXT or --data=FILE.")
 
     from circuitjax.memory import forward
-    from circuitjax.pruning.prune import prune
+    from circuitjax.pruning import plan
+    from circuitjax.pruning.prune import check_search, prune
     from circuitjax.reports import draw
     from circuitjax.tasks import texts
 
-    rows = texts.read_texts(values.data) if values.data else list(enumerate(values.text, 1))
+    rows = texts.read_texts(values.data) if values.data else list(enumerate(values.text or (), 1))
     source = options.find_model(values, dtype="float32")
     noun = f"{values.data}: row" if values.data else "Text"
     tokens = forward.read_texts(source, rows[: values.num_examples], values.bos, noun)
+    if values.prompt_tokens:
+        pairs = device_flags.stand_in_task(values, values.num_examples or len(tokens) or 1, 0)
+        tokens = [example.clean for example in pairs.examples]
+    if values.dry_run:
+        fits = check_search(source, tokens, plan.Strategy(), values.batch_size)
+        device_flags.print_plan(source, fits)
+        return
     graphs = prune(source, tokens, bos=values.bos, out=values.out, **search_flags.arguments(values))
     _print(graphs)
     draw.ensure_report(values.out)

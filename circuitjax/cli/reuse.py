@@ -6,12 +6,16 @@ circuitjax reuse --model=openai-community/gpt2 --tasks=ioi,greater_than --out=ru
 Run it again with other K, P or parts: saved scores and ablations are used again.
 """
 
-import textwrap
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from circuitjax.cli import options, reuse_flags
+from circuitjax.cli import device_flags, options, reuse_flags
+from circuitjax.studies.reuse.settings import ReuseSettings
+
+if TYPE_CHECKING:
+    from circuitjax.models.model import Source
 
 
 def define(values: flags.FlagValues) -> None:
@@ -25,12 +29,26 @@ def run(values: flags.FlagValues) -> None:
     settings = reuse_flags.settings(values)
 
     from circuitjax.reports import draw, reuse_findings
-    from circuitjax.studies.reuse.study import study_reuse
 
-    tables = study_reuse(options.find_model(values), values.tasks, settings, out=values.out)
-    for finding in reuse_findings.findings(tables):
-        print(textwrap.fill(finding, 100, initial_indent="- ", subsequent_indent="  "))
-    for caution in reuse_findings.cautions(tables):
-        print(textwrap.fill(caution, 100, initial_indent="! ", subsequent_indent="  "))
-    draw.ensure_report(Path(values.out))
-    print(f"\nThe tables and report.html are in {values.out}")
+    if tables := study(values, options.find_model(values), settings, values.out):
+        options.print_findings(reuse_findings.findings(tables), reuse_findings.cautions(tables))
+        draw.ensure_report(values.out)
+        print(f"\nThe tables and report.html are in {values.out}")
+
+
+def study(
+    values: flags.FlagValues, source: "Source", settings: ReuseSettings, out: str | Path
+) -> dict[str, Any]:
+    """The study's tables. A dry run prints its plan, and has none."""
+    from circuitjax.studies.reuse import data
+    from circuitjax.studies.reuse.study import plan_reuse, study_reuse
+
+    if not values.dry_run:
+        return study_reuse(source, values.tasks, settings, out=out)
+    tasks, settings = values.tasks, settings.resolved()
+    if values.prompt_tokens:
+        held_out = 200 if values.num_eval is None else values.num_eval
+        tasks = [device_flags.stand_in_task(values, values.num_examples or 1000, held_out)]
+    loaded = data.load_tasks(source, tasks, settings)
+    device_flags.print_plan(source, plan_reuse(source, loaded, settings))
+    return {}

@@ -1,25 +1,38 @@
-"""What the two experiments of the reuse study do once they have their cells."""
+"""What the two experiments of the reuse study share."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from circuitjax.cli import reuse_flags
-from circuitjax.errors import InputError
+from circuitjax.cli import device_flags, grid, reuse, reuse_flags
 
 if TYPE_CHECKING:
-    from circuitjax.studies.reuse.grid import Cell, Experiment
+    from circuitjax.runs.grid import Cell
+    from circuitjax.studies.reuse.grid import Experiment
+
+
+def define(values: flags.FlagValues) -> None:
+    """All their flags but those that name the cells."""
+    about = "Of the weights. By default each card's, or else float32."
+    flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
+    reuse_flags.define(values)
+    grid.define(values)
+    device_flags.define(values)
 
 
 def run(values: flags.FlagValues, experiment: "Experiment", cells: Sequence["Cell"]) -> None:
-    """Runs, merges and reports. Fails at the end if any cell did."""
-    from circuitjax.reports import draw
-    from circuitjax.studies.reuse import grid
+    """A cell is one model on all the tasks, since the study ablates each task's set on the rest."""
+    from circuitjax.studies.reuse.grid import merge
 
     settings = reuse_flags.settings(values)
-    missing = grid.run_grid(experiment, cells, values.tasks, settings, values.out)
-    draw.ensure_report(values.out)
-    print(f"The merged tables and report.html are in {values.out}")
-    if missing:
-        raise InputError(f"The tables lack {', '.join(missing)}. Run again to retry only those.")
+
+    def work(cell: "Cell", folder: Path) -> None:
+        source = device_flags.find_model(values, cell.model, cell.revision, cell.dtype)
+        reuse.study(values, source, settings, folder)
+
+    request = values.tasks, dataclasses.asdict(settings) | {"batch_size": None}
+    grid.run(values, experiment.command, cells, request, work, functools.partial(merge, experiment))

@@ -6,13 +6,16 @@ Run it again with another --delta or other --parts: the saved graphs are used ag
 """
 
 import dataclasses
-import textwrap
+from typing import TYPE_CHECKING
 
 from absl import flags
 
-from circuitjax.cli import options
+from circuitjax.cli import device_flags, options
 from circuitjax.errors import InputError
 from circuitjax.studies.skills.settings import CHOICES, PARTS, SkillSettings
+
+if TYPE_CHECKING:
+    from circuitjax.models.model import Source
 
 
 def define(values: flags.FlagValues) -> None:
@@ -66,10 +69,27 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.studies.skills.study import study_skills
 
     source = options.find_model(values, dtype="float32") if values.model else None
+    if values.dry_run:
+        print_plan(values, source, settings)
+        return
     tables = study_skills(source, values.skills, settings, graphs=values.graphs, out=values.out)
-    for finding in skill_findings.findings(tables):
-        print(textwrap.fill(finding, 100, initial_indent="- ", subsequent_indent="  "))
-    for caution in skill_findings.cautions(tables):
-        print(textwrap.fill(caution, 100, initial_indent="! ", subsequent_indent="  "))
+    options.print_findings(skill_findings.findings(tables), skill_findings.cautions(tables))
     draw.ensure_report(values.out)
     print(f"\nThe tables and report.html are in {values.out}")
+
+
+def print_plan(values: flags.FlagValues, source: "Source | None", settings: SkillSettings) -> None:
+    """The memory of the searches."""
+    from circuitjax.pruning import plan, prune
+    from circuitjax.studies.skills import sources, study
+
+    if source is None or not (values.skills or values.prompt_tokens):
+        raise InputError("--dry_run plans the searches, which need --model and --skills.")
+    if values.prompt_tokens:
+        pairs = device_flags.stand_in_task(values, settings.num_examples or 20, 0).examples
+        texts = [example.clean for example in pairs]
+        fits = prune.check_search(source, texts, plan.Strategy(), settings.batch_size)
+    else:
+        candidates = sources.read_candidates(source, values.skills, settings)
+        fits = study.plan_skills(source, candidates, settings)
+    device_flags.print_plan(source, fits)

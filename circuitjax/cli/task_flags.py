@@ -2,18 +2,15 @@
 
 import pkgutil
 import runpy
-import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from circuitjax.cli import options
+from circuitjax.cli import device_flags, options
 from circuitjax.errors import InputError
 
 if TYPE_CHECKING:
     from circuitjax.models.model import Source
-    from circuitjax.tasks.metrics import Metric
     from circuitjax.tasks.task import Task
 
 _OPTIONS = "num_examples", "num_eval", "seed", "bos", "counterfactual", "digits", "skip_invalid"
@@ -39,18 +36,23 @@ def define(values: flags.FlagValues) -> None:
     options.define_count(values, "batch_size", None, "By default chosen from the device's memory.")
 
 
-def check(values: flags.FlagValues) -> None:
-    """Refuses at once, before any library is imported."""
-    if (values.task is None) == (values.data is None):
+def source(values: flags.FlagValues) -> str | None:
+    """--task or --data. It refuses at once, before any library is imported."""
+    if (values.task is None) == (values.data is None) and not values.prompt_tokens:
         raise InputError("Give either --task=NAME or --data=FILE.")
+    return values.task or values.data
 
 
-def load_task(values: flags.FlagValues, source: "Source", **changes: Any) -> "Task":
-    """The task that the flags name."""
+def load_task(
+    values: flags.FlagValues, model: "Source", name: str | None, **changes: Any
+) -> "Task":
+    """The task of that name or file, with the flags' options."""
     from circuitjax.tasks import load
 
     chosen = options.named(values, _OPTIONS) | changes
-    return load.load_task(source, values.task or values.data, **chosen)
+    if values.prompt_tokens:
+        return device_flags.stand_in_task(values, chosen["num_examples"] or 256, values.num_eval)
+    return load.load_task(model, name or "", **chosen)
 
 
 def load_metric(values: flags.FlagValues) -> Any:
@@ -66,22 +68,3 @@ def load_metric(values: flags.FlagValues) -> Any:
     if not callable(found):
         raise InputError(f"The metric {flag} is not a function.")
     return found
-
-
-def settings(values: flags.FlagValues, task: "Task", metric: "Metric") -> dict[str, Any]:
-    """What identifies the task and the metric among a run's settings."""
-    from circuitjax.runs import folder
-    from circuitjax.tasks import load
-
-    return {
-        "task": load.task_settings(task),
-        "metric": values.metric if metric.function else metric.name,
-        "metric_code": folder.digest(_source_code(values.metric)) if metric.function else None,
-    }
-
-
-def _source_code(flag: str) -> str:
-    """The metric's whole file, so that a run is not taken as finished after an edit to a helper."""
-    home = flag.rpartition(":")[0]
-    path = home if home.endswith(".py") else getattr(sys.modules.get(home), "__file__", None)
-    return Path(path).read_text(encoding="utf-8", errors="replace") if path else ""

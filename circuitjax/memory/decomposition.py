@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from circuitjax import sharding
 from circuitjax.errors import InputError
 from circuitjax.memory import forward, layer
 from circuitjax.memory.edges import Convention, Edges
@@ -42,8 +43,8 @@ class Decomposition:
 
     def vocabulary(self, layer: int, circuit: int) -> np.ndarray:
         """A circuit's output times the unembedding, C U (the paper's Equation 9): [T, V]."""
-        output_TD = jnp.asarray(self.outputs[layer, circuit])
-        return np.asarray(layers.weigh("td,vd->tv", output_TD, self.model.transformer.unembedding))
+        output_TD, net = jnp.asarray(self.outputs[layer, circuit]), self.model.transformer
+        return sharding.fetch(layers.weigh("td,vd->tv", output_TD, net.unembedding))
 
 
 def decompose(
@@ -73,8 +74,8 @@ def decompose(
     if keep_RS.ndim != 2:
         raise InputError(f"keep has shape {keep_RS.shape}; decompose takes one mask.")
     convention = Convention(senders, mlp_norms)
-    outputs, patterns = _decompose(model.transformer, jnp.asarray(tokens), keep_RS, convention)
-    return Decomposition(model, tokens, np.asarray(outputs), np.asarray(patterns))
+    arrays = _decompose(model.transformer, jnp.asarray(tokens), keep_RS, convention)
+    return Decomposition(model, tokens, *sharding.fetch(arrays))
 
 
 @functools.partial(jax.jit, static_argnames="convention")
@@ -84,12 +85,12 @@ def _decompose(
     edges = Edges.of(transformer.config)
     state = forward.trace(transformer, tokens_T, keep_RS, convention)
 
-    def one(block: Block) -> tuple[jax.Array, jax.Array]:
+    def one(block: Block, _: None) -> tuple[None, tuple[jax.Array, jax.Array]]:
         resid_TD, inputs_RTD = forward.layer_inputs(edges, state, keep_RS, block.index[...])
         reading = layer.read(block, inputs_RTD)
         own_1TT = jnp.eye(len(tokens_T), dtype=resid_TD.dtype)[None]
         patterns = [own_1TT, reading.plain.pattern, own_1TT, reading.private.pattern]
         outputs = layer.circuits(block, resid_TD, reading, convention.mlp_norms)
-        return outputs, jnp.concatenate(patterns + 3 * [own_1TT])
+        return None, (outputs, jnp.concatenate(patterns + 3 * [own_1TT]))
 
-    return jax.lax.map(one, transformer.blocks)
+    return transformer.scan(one, None)[1]

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -92,5 +92,4 @@ class Graphs:
         names = [field.name for field in dataclasses.fields(cls)]
         if lacking := [name for name in names if name not in arrays]:
             raise InputError(f"{path} was not made by prune: it lacks {', '.join(lacking)}.")
-        values: list[Any] = [arrays[n] if arrays[n].ndim else arrays[n].item() for n in names]
-        return cls(*values)
+        return cls(**files.unwrapped({name: arrays[name] for name in names}))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from circuitjax import sharding
 from circuitjax.masked import Masked, Receiver, Yardstick
 from circuitjax.memory import forward
 from circuitjax.memory.edges import Convention, Edges
@@ -52,7 +53,8 @@ def prepare(
         full_BRS = np.tile(Edges.of(net.config).valid(), (len(clean), 1, 1))
         replacement = forward.trace(net, padded(corrupted, shape), full_BRS, Convention()).sent
     targets = metric.targets(examples, len(clean), widths)
-    masked = TextPass(net, jnp.asarray(tokens_BT), jnp.asarray(read_at_BA), replacement)
+    placed = sharding.split(sharding.mesh_of(net), (tokens_BT, read_at_BA))
+    masked = TextPass(net, placed[0], placed[1], replacement)
     return masked, _yardstick(net, tokens_BT, read_at_BA, targets, metric)
 
 

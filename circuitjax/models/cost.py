@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from circuitjax import sharding
 from circuitjax.models import layers, shapes
 from circuitjax.models.config import Config
 
@@ -17,9 +18,17 @@ def parameter_count(config: Config) -> int:
     return sum(math.prod(shape) for shape in shapes.weight_shapes(config).values())
 
 
-def weight_bytes(config: Config, dtype: DTypeLike) -> int:
-    """The memory that the weights take."""
-    return parameter_count(config) * jnp.dtype(dtype).itemsize
+def weight_bytes(config: Config, dtype: DTypeLike, shards: int = 1) -> int:
+    """The memory that the weights take on each of the devices that share them."""
+    return jnp.dtype(dtype).itemsize * sum(
+        math.prod(shape) // (1 if sharding.sharded_axis(name, shape, shards) is None else shards)
+        for name, shape in shapes.weight_shapes(config).items()
+    )
+
+
+def layer_bytes(config: Config, shards: int = 1) -> float:
+    """One layer's matrices in float32, which a loop over the layers copies out of the stack."""
+    return 2 * token_flops(config) / config.n_layers / shards
 
 
 def token_flops(config: Config) -> float:
@@ -33,11 +42,6 @@ def forward_flops(config: Config, tokens: float, read: float) -> float:
     keys_and_values = 4.0 * config.d_model * config.n_kv_heads * config.d_head
     skipped = token_flops(config) / config.n_layers - keys_and_values
     return tokens * token_flops(config) - (tokens - read) * skipped
-
-
-def compile_cost_in_tokens(config: Config) -> float:
-    """Roughly how many tokens the device runs through the model while one kernel compiles."""
-    return (5e11 if jax.default_backend() == "cpu" else 5e14) / token_flops(config)
 
 
 @functools.cache

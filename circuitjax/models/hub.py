@@ -14,17 +14,15 @@ from circuitjax.errors import InputError
 from circuitjax.models import families, weights
 from circuitjax.models.config import Config
 
-_FILES = (
+_SMALL_FILES = (
     "config.json",
     "tokenizer*.json",
     "special_tokens_map.json",
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
-    weights.SINGLE_FILE,
-    weights.INDEX_FILE,
-    "model-*.safetensors",
 )
+_WEIGHT_FILES = weights.SINGLE_FILE, weights.INDEX_FILE, "model-*.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +46,7 @@ class _SlowOnlyBar(huggingface_hub.utils.tqdm):
 
 
 def fetch(model: str, revision: str | None) -> Files:
-    """Downloads what is not cached. An unsupported model is refused before its weights come."""
+    """Downloads the config and the tokenizer, unless they are cached. The weights come later."""
     if not model:  # An unset shell variable, which would otherwise mean the current folder.
         raise InputError("The model's name is empty. Give a hub id, a folder or a .toml card.")
     local = Path(model).expanduser()
@@ -61,9 +59,14 @@ def fetch(model: str, revision: str | None) -> Files:
             f"{model} is not a folder. Give a hub id such as openai-community/gpt2, a folder "
             "that holds config.json and safetensors weights, or a .toml model card."
         )
-    folder = _download(model, revision, ("config.json",))
-    config = _read_config(folder)
-    return Files(_download(model, revision, _FILES), config, folder.name)
+    folder = _download(model, revision, _SMALL_FILES)
+    return Files(folder, _read_config(folder), folder.name)
+
+
+def fetch_weights(model: str, commit: str) -> None:
+    """Adds a hub model's weights to the folder that `fetch` gave."""
+    if not commit.startswith("local-"):
+        _download(model, commit, _WEIGHT_FILES)
 
 
 def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Path:

@@ -13,8 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
+from circuitjax.devices import matmul_precision
 from circuitjax.models.config import Config, Rotary
+
+# Names the results of weight products, for a backward pass to keep.
+PRODUCT = "product"
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -30,9 +35,9 @@ def widen(x: jax.Array) -> jax.Array:
 
 
 def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A product at full precision, which accelerators would otherwise lower silently."""
+    """A product at the stated precision, summed in float32 or better."""
     wide = jnp.promote_types(jnp.result_type(a, b), jnp.float32)
-    return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=wide)
+    return jnp.einsum(spec, a, b, precision=matmul_precision(), preferred_element_type=wide)
 
 
 def weigh(spec: str, x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -77,7 +82,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, *, biased: bool = True) -> jax.Array:
         rows = weigh("ni,io->no", x.reshape(-1, x.shape[-1]), self.weight[...])
-        y = rows.reshape(*x.shape[:-1], -1)
+        y = checkpoint_name(rows, PRODUCT).reshape(*x.shape[:-1], -1)
         return y + self.offset() if biased else y
 
     def offset(self) -> jax.Array:

@@ -3,14 +3,17 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 
+from circuitjax import sharding
+from circuitjax.devices import Fit, Hardware, matmul_precision
 from circuitjax.errors import InputError
-from circuitjax.models import cards, families, hub, weights
+from circuitjax.models import cards, cost, families, hub, weights
 from circuitjax.models.config import Config
 from circuitjax.models.transformer import Transformer
-from circuitjax.tokenizer import Tokenizer
+from circuitjax.tokenizer import Tokenizer, byte_tokenizer
 
 DTYPES = ("float32", "bfloat16")
 
@@ -46,7 +49,7 @@ class Model:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A model found on disk, with its weights not yet read: enough to check a run's input."""
+    """A model with its weights not yet downloaded or read: enough to check and plan a run."""
 
     name: str
     commit: str
@@ -54,31 +57,75 @@ class Source:
     folder: Path
     config: Config
     tokenizer: Tokenizer
+    hardware: Hardware
+
+    def weights_fit(self) -> Fit:
+        """The memory of the weights alone, or a refusal."""
+        size = cost.weight_bytes(self.config, self.dtype, self.hardware.shards)
+        return self.hardware.fit(Fit("the shortest prompts", 1, size, 0, 1), None)
 
     def load(self) -> Model:
-        """Reads the weights."""
-        transformer = weights.read_transformer(self.folder, self.config, jnp.dtype(self.dtype))
-        return Model(self.name, self.commit, self.folder, transformer, self.tokenizer)
+        """Reads the weights onto the devices."""
+        self.weights_fit()
+        hub.fetch_weights(self.name, self.commit)
+        mesh = sharding.make_mesh(self.hardware.shards)
+        net = weights.read_transformer(self.folder, self.config, jnp.dtype(self.dtype), mesh)
+        return Model(self.name, self.commit, self.folder, net, self.tokenizer)
+
+
+def loaded(model: Model | Source) -> Model:
+    """The model with its weights."""
+    return model.load() if isinstance(model, Source) else model
+
+
+def hardware_of(model: Model | Source) -> Hardware:
+    """The devices that a model is on, or will be."""
+    if isinstance(model, Source):
+        return model.hardware
+    return Hardware.of(sharding.mesh_of(model.transformer))
+
+
+def model_settings(model: Model | Source) -> dict[str, Any]:
+    """What identifies a model and its arithmetic among a run's settings."""
+    named = {"model": model.name, "model_commit": model.commit, "dtype": model.dtype}
+    return named | {"matmul_precision": matmul_precision()}
 
 
 def find_model(
-    model: str | os.PathLike[str], *, revision: str | None = None, dtype: str | None = None
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: str | None = None,
+    model_shards: int = 1,
 ) -> Source:
-    """The first half of `load_model`: fetches the files, and reads the config and tokenizer."""
+    """The first half of `load_model`: fetches and reads the config and the tokenizer."""
     name = os.fspath(model)
-    card = cards.read_card(name) if cards.is_card(name) else cards.Card(name)
-    dtype = dtype or card.dtype
-    if dtype not in DTYPES:
-        raise InputError(f"dtype is {dtype!r}; use {' or '.join(DTYPES)}.")
+    card, dtype = _card(name, dtype)
+    hardware = Hardware.of(sharding.make_mesh(model_shards))
     files = hub.fetch(card.model, revision or card.revision)
     if card.config:
         _check_card(name, families.read_config(card.config), files.config)
     tokenizer = Tokenizer.from_folder(files.folder)
-    return Source(card.model, files.commit, dtype, files.folder, files.config, tokenizer)
+    return Source(card.model, files.commit, dtype, files.folder, files.config, tokenizer, hardware)
+
+
+def outline(model: str, *, revision: str | None, dtype: str | None, model_shards: int) -> Source:
+    """A model to plan for, with a stand-in tokenizer. A card's config needs no download."""
+    card, dtype = _card(model, dtype)
+    if card.config:
+        config = families.read_config(card.config)
+    else:
+        config = hub.fetch(card.model, revision or card.revision).config
+    hardware = Hardware.of(sharding.make_mesh(model_shards))
+    return Source(card.model, "", dtype, Path(), config, byte_tokenizer(), hardware)
 
 
 def load_model(
-    model: str | os.PathLike[str], *, revision: str | None = None, dtype: str | None = None
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: str | None = None,
+    model_shards: int = 1,
 ) -> Model:
     """Loads a GPT-2, GPT-NeoX, Llama, Qwen2, Qwen3, Gemma 2 or OLMo 2 model, without torch.
 
@@ -87,14 +134,23 @@ def load_model(
       revision: A branch, tag or commit on the hub. By default the card's, or else `main`.
       dtype: `"float32"` or `"bfloat16"`, for the weights. By default the card's, or else float32.
         Activations, norms, softmax and scores are float32 either way.
+      model_shards: The devices that share one copy of the weights. All devices are used, and the
+        copies take different examples.
 
     Raises:
-      InputError: The model is missing, gated or unsupported.
+      InputError: The model is missing, gated or unsupported, or its weights would not fit.
 
     >>> load_model("openai-community/gpt2").config.n_layers
     12
     """
-    return find_model(model, revision=revision, dtype=dtype).load()
+    return find_model(model, revision=revision, dtype=dtype, model_shards=model_shards).load()
+
+
+def _card(model: str, dtype: str | None) -> tuple[cards.Card, str]:
+    card = cards.read_card(model) if cards.is_card(model) else cards.Card(model)
+    if (dtype := dtype or card.dtype) not in DTYPES:
+        raise InputError(f"dtype is {dtype!r}; use {' or '.join(DTYPES)}.")
+    return card, dtype
 
 
 def _check_card(path: str, stated: Config, found: Config) -> None:

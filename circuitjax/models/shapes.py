@@ -3,12 +3,16 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from circuitjax import sharding
 from circuitjax.models.config import Config
 from circuitjax.models.transformer import Transformer
 
 Shapes = dict[str, tuple[int, ...]]
+
+_DRAWN_AT_ONCE = 2**22
 
 
 def layer_shapes(config: Config) -> Shapes:
@@ -53,17 +57,21 @@ def abstract_transformer(config: Config, dtype: DTypeLike) -> Transformer:
     )
 
 
-def random_transformer(config: Config, dtype: DTypeLike, seed: int = 0) -> Transformer:
+def random_transformer(
+    config: Config, dtype: DTypeLike, seed: int = 0, mesh: Mesh | None = None
+) -> Transformer:
     """Random weights. Gains and biases are random too: ones and zeros would hide faults."""
-    rng = np.random.default_rng(seed)
-    weights = {}
+    rng, weights = np.random.default_rng(seed), {}
     for name, shape in weight_shapes(config).items():
-        values = rng.standard_normal(shape, np.float32)
-        if name.endswith("norm.weight"):
-            values = 0.3 * values + (config.norm != "rms_one_plus")
-        else:
-            values *= 0.2 if name.endswith("bias") else config.d_model**-0.5
-        weights[name] = jnp.asarray(values, dtype)
+        values = np.empty(shape, dtype)
+        flat, is_gain = values.reshape(-1), name.endswith("norm.weight")
+        scale = 0.3 if is_gain else 0.2 if name.endswith("bias") else config.d_model**-0.5
+        for start in range(0, len(flat), _DRAWN_AT_ONCE):
+            part = flat[start : start + _DRAWN_AT_ONCE]
+            drawn = scale * rng.standard_normal(len(part), np.float32)
+            part[...] = drawn + (is_gain and config.norm != "rms_one_plus")
+        where = mesh or sharding.make_mesh()
+        weights[name] = sharding.place_weight(where, name, shape, values.__getitem__)
     return Transformer(config, weights)
 
 

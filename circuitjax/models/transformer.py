@@ -1,8 +1,8 @@
 """The one transformer. Its layers are stacked, and each step of a layer is a method of its own,
 so that a pass with interventions is written from the same pieces as the plain one."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -202,23 +202,26 @@ class Transformer(nnx.Module):
 
     def stream(self, tokens_T: jax.Array) -> jax.Array:
         """The stream after the last layer: [..., T, D]."""
-        return jax.lax.scan(
-            lambda resid, block: (block(resid), None), self.embed(tokens_T), self.blocks
-        )[0]
+        return self.scan(lambda block, resid: (block(resid), None), self.embed(tokens_T))[0]
 
     def parts(self, tokens_T: jax.Array) -> tuple[jax.Array, Parts]:
         """The final stream [..., T, D], and the parts [L, ...] that add up to it with `embed`."""
-        return jax.lax.scan(
-            lambda resid, block: (block(resid), block.parts(resid)),
-            self.embed(tokens_T),
-            self.blocks,
-        )
+        return self.scan(lambda block, x: (block(x), block.parts(x)), self.embed(tokens_T))
 
     def layer(self, index: int | jax.Array) -> Block:
         """One layer of the stack. The index may be traced."""
+        blocks = self.blocks
+        if self.embedding.dtype == jnp.bfloat16 and jax.default_backend() == "cpu":
+            # XLA slices in float32 there, and would widen the whole stack once, outside the loop.
+            blocks, index = jax.lax.optimization_barrier((blocks, jnp.asarray(index)))
         return jax.tree.map(
-            lambda stack: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), self.blocks
+            lambda stack: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), blocks
         )
+
+    def scan(self, step: Callable[..., tuple], carry: Any, *stacked: Any) -> tuple[Any, Any]:
+        """`jax.lax.scan` of `step(layer, carry, *that layer's part of each of stacked)`."""
+        inputs = jnp.arange(self.config.n_layers), stacked
+        return jax.lax.scan(lambda c, x: step(self.layer(x[0]), c, *x[1]), carry, inputs)
 
     def embed(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """The stream before the first layer. By default, positions count along the last axis."""

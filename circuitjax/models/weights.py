@@ -1,15 +1,17 @@
 """Safetensors files to a `Transformer`. Weights change layout and dtype, and nothing else."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import jax
 import numpy as np
 import safetensors
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from circuitjax import sharding
 from circuitjax.errors import InputError
 from circuitjax.models import shapes
 from circuitjax.models.config import Config
@@ -36,30 +38,35 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def read_transformer(folder: Path, config: Config, dtype: DTypeLike) -> Transformer:
+def read_transformer(folder: Path, config: Config, dtype: DTypeLike, mesh: Mesh) -> Transformer:
     """Loads every weight, and refuses by name one that is missing, unexpected or misshapen."""
     family = FAMILIES[config.family]
     stored = _locate(weight_files(folder), family.prefix)
-    keys = {name: _keys(config, name) for name in shapes.weight_shapes(config)}
+    sizes, stacked = shapes.weight_shapes(config), shapes.layer_shapes(config)
+    keys = {name: _keys(config, name) for name in sizes}
     _check_names(folder, config, set(stored), {key for each in keys.values() for key in each})
-    stacked = shapes.layer_shapes(config)
-    weights = {}
-    for name, shape in shapes.weight_shapes(config).items():
-        layout = family.modules[name.partition(".")[0]][1]
-        array = np.empty(shape, dtype)
-        for key, slot in zip(keys[name], array if name in stacked else [array], strict=True):
+
+    def read_shard(name: str, slices: tuple[slice, ...]) -> np.ndarray:
+        layout, shape = family.modules[name.partition(".")[0]][1], stacked.get(name, sizes[name])
+        shard = np.empty(np.broadcast_to(0, sizes[name])[slices].shape, dtype)
+        for key, slot in zip(keys[name], shard if name in stacked else [shard], strict=True):
             path, stored_key = stored[key]
             # Opened for each tensor: the pages of a file kept open count as the process's memory.
             with safetensors.safe_open(path, framework="numpy") as file:
                 tensor = file.get_tensor(stored_key)
             try:
-                slot[...] = _shaped(layout(tensor, config), slot.shape)
+                slot[...] = _shaped(layout(tensor, config), shape)[slices[-len(shape) :]]
             except ValueError as error:
                 raise InputError(
                     f"The weight {stored_key} in {path} has the shape {tensor.shape}, "
                     "which does not fit config.json."
                 ) from error
-        weights[name] = jax.block_until_ready(jax.device_put(array))
+        return shard
+
+    weights = {
+        name: sharding.place_weight(mesh, name, shape, functools.partial(read_shard, name))
+        for name, shape in sizes.items()
+    }
     if config.tied:
         _check_tie(folder, [stored.get(_keys(config, name)[0]) for name in ("embedding", "head")])
     return Transformer(config, weights)

@@ -9,32 +9,33 @@ import jax.numpy as jnp
 from circuitjax.models.transformer import Block, Transformer
 from circuitjax.patching import packed, questions
 from circuitjax.patching.packed import take
+from circuitjax.sharding import on_each_replica
 from circuitjax.tasks.metrics import Metric
-from circuitjax.tasks.packing import Packed
+from circuitjax.tasks.packing import Array, Packed
 
 
 class StandIns(NamedTuple):
     """What ablated components carry: for each row, or one row for all."""
 
-    z: jax.Array  # [L, N or 1, H, K]
-    mlp: jax.Array  # [L, N or 1, D], or the neurons [L, N or 1, F].
+    z: Array  # [L, N or 1, H, K]
+    mlp: Array  # [L, N or 1, D], or the neurons [L, N or 1, F].
 
 
-@functools.partial(jax.jit, static_argnames="neurons")
+@on_each_replica("rows", static=["neurons"])
 def record(net: Transformer, rows: Packed, *, neurons: bool) -> StandIns:
     """The activations of the run on each row's second token."""
 
-    def step(resid_ND: jax.Array, block: Block) -> tuple[jax.Array, StandIns]:
+    def step(block: Block, resid_ND: jax.Array) -> tuple[jax.Array, StandIns]:
         z_NHK = packed.mixed_values(block, resid_ND, rows)
         attn_ND = block.attention_output(z_NHK)
         neurons_NF = block.neurons(block.mlp_input(resid_ND, attn_ND))
         mlp_ND = block.mlp_output(neurons_NF)
         return resid_ND + attn_ND + mlp_ND, StandIns(z_NHK, neurons_NF if neurons else mlp_ND)
 
-    return jax.lax.scan(step, net.embed(rows.tokens[:, 1], rows.positions), net.blocks)[1]
+    return net.scan(step, net.embed(rows.tokens[:, 1], rows.positions))[1]
 
 
-@functools.partial(jax.jit, static_argnames="metric", donate_argnames="streams_LMND")
+@on_each_replica("batch", "stand_ins", "streams_LMND", static=["metric"], donate=["streams_LMND"])
 def ablate_batch(
     net: Transformer,
     batch: questions.QuestionBatch,

@@ -1,7 +1,9 @@
 """The metric of circuits: stacks of node or edge masks, on every example."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from circuitjax import devices
+from circuitjax import sharding, threads
 from circuitjax.circuit import Circuit
 from circuitjax.errors import InputError
 from circuitjax.masked import Masked, Yardstick
 from circuitjax.models.graphs import graph_of
-from circuitjax.models.model import Model
+from circuitjax.models.model import Model, hardware_of
 from circuitjax.patching.pairs import PairBatch, Pairs
 from circuitjax.patching.patcher import Patcher
+from circuitjax.runs.checkpoints import Checkpoints
 from circuitjax.runs.progress import progress_bar
 from circuitjax.tasks.metrics import MetricFunction
-from circuitjax.tasks.task import Task
+from circuitjax.tasks.task import Task, check_finite
 
 
 def patch(
@@ -73,7 +76,8 @@ def patch(
             f"{graph.n_readers}], [..., {graph.n_edges}] or [..., {graph.size('node')}]."
         )
     pairs = Pairs.of(model.config, task, metric)
-    patcher = Patcher.of(model, pairs, level, ablation, shared_kv=shared_kv, batch_size=batch_size)
+    how: dict[str, Any] = {"shared_kv": shared_kv, "batch_size": batch_size}
+    patcher = Patcher.of(model, pairs, level, ablation, **how, gradient=True)
     keep_M1E, parts, order = keep.reshape(-1, 1, patcher.size), [], []
     for indices, batch in patcher.batches():
         parts.append(_map_masks(*patcher.prepare(batch), keep_M1E)[:, : len(indices)])
@@ -82,9 +86,14 @@ def patch(
 
 
 def sweep(
-    patcher: Patcher, mask: Callable[[int], np.ndarray], count: int, *, progress: bool
+    patcher: Patcher,
+    mask: Callable[[int], np.ndarray],
+    count: int,
+    state: Path | None = None,
+    *,
+    progress: bool,
 ) -> np.ndarray:
-    """The metric [masks, examples] under `mask(0)` to `mask(count - 1)`.
+    """The metric [masks, examples] under `mask(0)` to `mask(count - 1)`, saved in `state`.
 
     Each pass starts from the first layer at which its mask differs from the one before.
     """
@@ -93,23 +102,29 @@ def sweep(
     for receiver in patcher.receivers:
         layers_E[receiver.entries] = receiver.layer
     changed = (layers_E[mask(i) != mask(i - 1)].min(initial=n_layers) for i in range(1, count))
-    firsts = [np.int32(0), *changed]
-    values_MB = np.empty((count, len(examples)), np.float32)
+    firsts, checkpoints = [0, *changed], Checkpoints(state)
+    saved = checkpoints.load() or {"values": np.full((count, len(examples)), np.nan, np.float32)}
+    values_MB, done_MB = saved["values"], ~np.isnan(saved["values"])
 
-    def run(numbered: tuple[list[int], PairBatch]) -> None:
-        indices, batch = numbered
+    def run(indices: list[int], batch: PairBatch) -> Iterator[tuple[int, list[int], np.ndarray]]:
+        begin = int(np.append(done_MB[:, indices].all(1), False).argmin())
+        if begin == count:
+            return
         masked, yardstick = patcher.prepare(batch)
-        state = start(masked)
-        for number, first in enumerate(firsts):
-            state, values_B = _rerun(masked, yardstick, state, mask(number)[None], first)
-            values_MB[number, indices] = np.asarray(values_B)[: len(indices)]
-            bar.update(len(indices))
+        streams = start(masked)
+        for number in range(begin, count):
+            first = np.int32(firsts[number] * (number > begin))
+            streams, values_B = _rerun(masked, yardstick, streams, mask(number)[None], first)
+            yield number, indices, sharding.fetch(values_B)[: len(indices)]
 
-    with progress_bar(values_MB.size, "circuits", " evaluations", show=progress) as bar:
-        list(devices.overlapped(run, patcher.batches()))
-    if not (finite_B := np.isfinite(values_MB).all(0)).all():
-        rows = [examples[index].row for index in np.flatnonzero(~finite_B).tolist()]
-        raise InputError(f"The metric is not finite in rows {rows[:20]}.")
+    jobs, width = itertools.starmap(run, patcher.batches()), hardware_of(patcher.model).in_progress
+    done = int(done_MB.sum())
+    with progress_bar(values_MB.size, "circuits", " evaluations", show=progress, done=done) as bar:
+        for number, indices, values_B in threads.interleaved(jobs, width):
+            check_finite([examples[i] for i in indices], np.isfinite(values_B), "The metric is")
+            values_MB[number, indices] = values_B
+            bar.update(int((~done_MB[number, indices]).sum()))
+            checkpoints.offer(saved)
     return values_MB
 
 

@@ -1,9 +1,11 @@
 """Pairs as batches: a shared prefix that runs once, and the suffix where the two runs differ."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from circuitjax.devices import Fit
 from circuitjax.errors import InputError
 from circuitjax.models.config import Config
 from circuitjax.tasks import batching, metrics, packing
@@ -29,6 +31,13 @@ class Bucket:
     batches: list[list[int]]
     suffix: int
     prefix_shape: tuple[int, int, int]
+
+
+class Plan(NamedTuple):
+    """A run's batches, and the memory of each bucket."""
+
+    buckets: list[Bucket]
+    fits: list[Fit]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,41 +79,57 @@ class Pairs:
         """All but the last `suffix` tokens: a short suffix takes tokens before it takes pads."""
         return self.sequences(index)[0][:-suffix]
 
-    def plan(self, compile_cost: float, batch_size: Callable[[int, int], int]) -> list[Bucket]:
-        """Buckets, longest first. `batch_size(prefix, suffix)` gives the most in a batch."""
-        suffixes = [self.suffix_length(index) for index in range(len(self.examples))]
+    def plan(
+        self,
+        compile_cost: float,
+        batch_size: Callable[[int, int], int],
+        *,
+        replicas: int = 1,
+        multiple: int = 1,
+        only: Sequence[int] | None = None,
+    ) -> list[Bucket]:
+        """Buckets, longest first, of all examples or `only` some.
+
+        `batch_size(prefix, suffix)` gives the most in a batch. Each of `replicas` gets batches of
+        its own, and a batch is padded to a `multiple`.
+        """
+        chosen = range(len(self.examples)) if only is None else only
+        suffixes = [self.suffix_length(index) for index in chosen]
         buckets = []
-        for members in batching.length_buckets(suffixes, compile_cost):
-            suffix = max(suffixes[index] for index in members)
-            prefixes = {index: self.prefix(index, suffix) for index in members}
+        for places in batching.length_buckets(suffixes, compile_cost):
+            suffix = max(suffixes[place] for place in places)
+            prefixes = {chosen[place]: self.prefix(chosen[place], suffix) for place in places}
             longest = max(map(len, prefixes.values()))
-            members.sort(key=prefixes.__getitem__)  # Alike prefixes meet, and share rows.
-            batches = batching.even_batches(members, batch_size(longest, suffix))
+            members = sorted(prefixes, key=prefixes.__getitem__)  # Alike prefixes share rows.
+            batches = batching.even_batches(members, batch_size(longest, suffix), replicas)
             rows = max(packing.count_rows([prefixes[i] for i in batch]) for batch in batches)
-            shape = batching.round_up(rows), len(batches[0]), longest
+            shape = batching.round_up(rows), batching.round_up(len(batches[0]), multiple), longest
             buckets.append(Bucket(batches, suffix, shape))
         return buckets
 
+    @functools.cached_property
+    def widths(self) -> tuple[int, int]:
+        """The sizes A and C of every batch's targets."""
+        return self.metric.widths(self.examples)
+
+    def batch(self, bucket: Bucket, indices: Sequence[int]) -> PairBatch:
+        """The arrays of one of a bucket's batches."""
+        size, suffix = bucket.prefix_shape[1], bucket.suffix
+        examples = [self.examples[index] for index in indices]
+        prefixes = [self.prefix(index, suffix) for index in indices]
+        clean, corrupted = zip(*map(self.sequences, indices), strict=True)
+        read_at = [
+            [position - len(prefix) for position in self.metric.positions(example)]
+            for example, prefix in zip(examples, prefixes, strict=True)
+        ]
+        return PairBatch(
+            packing.pack(prefixes, bucket.prefix_shape),
+            packing.padded([tokens[-suffix:] for tokens in clean], (size, suffix)),
+            packing.padded([tokens[-suffix:] for tokens in corrupted], (size, suffix)),
+            packing.padded(read_at, (size, self.widths[0])),
+            self.metric.targets(examples, size, self.widths),
+        )
+
     def batches(self, buckets: Sequence[Bucket]) -> Iterator[tuple[list[int], PairBatch]]:
         """Each batch's indices and arrays, made when they are needed."""
-        widths = self.metric.widths(self.examples)
-        for bucket in buckets:
-            size, suffix = bucket.prefix_shape[1], bucket.suffix
-            for indices in bucket.batches:
-                examples = [self.examples[index] for index in indices]
-                prefixes = [self.prefix(index, suffix) for index in indices]
-                clean, corrupted = zip(*map(self.sequences, indices), strict=True)
-                read_at = [
-                    [position - len(prefix) for position in self.metric.positions(example)]
-                    for example, prefix in zip(examples, prefixes, strict=True)
-                ]
-                yield (
-                    indices,
-                    PairBatch(
-                        packing.pack(prefixes, bucket.prefix_shape),
-                        packing.padded([tokens[-suffix:] for tokens in clean], (size, suffix)),
-                        packing.padded([tokens[-suffix:] for tokens in corrupted], (size, suffix)),
-                        packing.padded(read_at, (size, widths[0])),
-                        self.metric.targets(examples, size, widths),
-                    ),
-                )
+        return ((each, self.batch(bucket, each)) for bucket in buckets for each in bucket.batches)

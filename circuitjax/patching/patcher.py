@@ -8,21 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
-from circuitjax import devices
+from circuitjax import sharding
+from circuitjax.devices import Fit
 from circuitjax.errors import InputError
 from circuitjax.graph import Graph
 from circuitjax.masked import Masked, Receiver, Yardstick
 from circuitjax.method import ABLATIONS
 from circuitjax.models import cost
-from circuitjax.models.config import Config
 from circuitjax.models.graphs import graph_of
-from circuitjax.models.model import Model
+from circuitjax.models.model import Model, Source, hardware_of
 from circuitjax.models.transformer import Transformer
 from circuitjax.patching import sweep
 from circuitjax.patching.packed import KeysAndValues
-from circuitjax.patching.pairs import Bucket, PairBatch, Pairs
+from circuitjax.patching.pairs import Bucket, PairBatch, Pairs, Plan
 from circuitjax.patching.passes import EdgePass, NodePass, Replacement
 from circuitjax.patching.suffix import SuffixPass
 from circuitjax.tasks.metrics import Metric
@@ -50,15 +49,14 @@ class Patcher:
         shared_kv: bool = False,
         batch_size: int | None = None,
         together: bool = False,
+        gradient: bool = False,
     ) -> "Patcher":
-        """With `together`, all the examples are one batch."""
-        if ablation not in ABLATIONS:
-            raise InputError(f"ablation is {ablation!r}; use one of {', '.join(ABLATIONS)}.")
-        pairs = dataclasses.replace(pairs, whole=ablation != "counterfactual")
-        buckets = plan(model.config, model.dtype, pairs, level, batch_size, together=together)
-        return cls(
-            model, pairs, graph_of(model.config, shared_kv=shared_kv), level, ablation, buckets
+        """With `together`, all the examples are one batch. A `gradient` needs more memory."""
+        planned = plan(
+            model, pairs, level, ablation, batch_size, together=together, gradient=gradient
         )
+        graph = graph_of(model.config, shared_kv=shared_kv)
+        return cls(model, _under(pairs, ablation), graph, level, ablation, planned.buckets)
 
     @property
     def size(self) -> int:
@@ -71,7 +69,8 @@ class Patcher:
 
     def prepare(self, batch: PairBatch) -> tuple[Masked, Yardstick]:
         """Runs all of a batch that no mask changes."""
-        net, batch = self.model.transformer, jax.device_put(batch)
+        net = self.model.transformer
+        batch = sharding.split(sharding.mesh_of(net), batch)
         past, other, yardstick = _prepare(net, batch, self._constant, self.pairs.metric)
         if self.level == "node":
             return NodePass(net, batch, past, other), yardstick
@@ -108,40 +107,64 @@ class Patcher:
             return np.zeros((), np.float32), *sweep.zeros(net.config)
         tokens, counts = np.unique(np.concatenate([e.clean for e in examples]), return_counts=True)
         with jax.ensure_compile_time_eval():  # `patch` may be called inside a user's jit.
-            embedded_ND = np.asarray(net.embed_tokens(jnp.asarray(tokens)))
+            embedded_ND = sharding.fetch(net.embed_tokens(jnp.asarray(tokens)))
             mean_D = np.average(embedded_ND, 0, counts).astype(embedded_ND.dtype)
             return mean_D, *sweep.means(self.model, examples)
 
 
 def plan(
-    config: Config,
-    dtype: DTypeLike,
+    model: Model | Source,
     pairs: Pairs,
     level: str,
+    ablation: str,
     batch_size: int | None,
     *,
     together: bool = False,
-) -> list[Bucket]:
-    """Every batch. One that would not fit in memory is refused."""
-    count, answers = len(pairs.examples), pairs.metric.widths(pairs.examples)[0]
+    gradient: bool = False,
+) -> Plan:
+    """Every batch, whose examples the replicas share out. One that would not fit is refused."""
+    config, hardware, count = model.config, hardware_of(model), len(pairs.examples)
+    pairs, asked = (
+        _under(pairs, ablation),
+        count if together else batch_size and min(batch_size, count),
+    )
+    at_once = 1 if together or gradient else hardware.in_progress
     d_model, d_heads = config.d_model, config.n_heads * config.d_head
 
-    def size(prefix: int, suffix: int) -> int:
+    def fit(prefix: int, suffix: int) -> Fit:
         floats = config.n_layers * (2 * prefix * d_heads + suffix * (d_heads + 4 * d_model))
         floats += (prefix + suffix) * 4 * (config.d_mlp + config.n_heads * (prefix + suffix))
-        floats += 4 * answers * config.vocab_size
+        floats += 4 * pairs.widths[0] * config.vocab_size
         if level == "edge":  # A gradient holds about four states.
-            floats += suffix * d_model * (4 * graph_of(config).n_sources + 18 * config.n_heads)
-        return devices.fit_batch(
-            devices.target_rows() // (4 if level == "edge" else 2) // suffix,
-            each=4.0 * floats,
-            fixed=cost.weight_bytes(config, dtype),
-            asked=count if together else batch_size and min(batch_size, count),
-            what=f"{level} masks and prompts of {prefix + suffix} tokens",
-            setting="num_examples" if together else "batch_size",
+            states = graph_of(config).n_sources + 4.5 * config.n_heads
+            floats += suffix * d_model * int(states * (4 if gradient else 1.5))
+        wanted = Fit(
+            f"{level} masks and prompts of {prefix + suffix} tokens",
+            hardware.rows // (4 if level == "edge" else 2) // suffix,
+            cost.weight_bytes(config, model.dtype, hardware.shards),
+            at_once * 1.4 * cost.layer_bytes(config, hardware.shards),
+            at_once * 4.0 * floats,
         )
+        return hardware.fit(wanted, asked, "num_examples" if together else "batch_size")
 
-    return pairs.plan(1e18 if together else cost.compile_cost_in_tokens(config) / 50, size)
+    def most(prefix: int, suffix: int) -> int:
+        return min(fit(prefix, suffix).batch * hardware.replicas, asked or count)
+
+    compile_cost = 1e18 if together else hardware.compile_flops / cost.token_flops(config) / 50
+    buckets = pairs.plan(compile_cost, most, multiple=hardware.replicas)
+    fits = [
+        fit(each.prefix_shape[2], each.suffix)._replace(
+            batch=each.prefix_shape[1] // hardware.replicas
+        )
+        for each in buckets
+    ]
+    return Plan(buckets, fits)
+
+
+def _under(pairs: Pairs, ablation: str) -> Pairs:
+    if ablation not in ABLATIONS:
+        raise InputError(f"ablation is {ablation!r}; use one of {', '.join(ABLATIONS)}.")
+    return dataclasses.replace(pairs, whole=ablation != "counterfactual")
 
 
 @functools.partial(jax.jit, static_argnames="metric")
@@ -156,7 +179,7 @@ def _prepare(
         other = Replacement(corrupted_BTD, **run(corrupted_BTD, ("z", "attn", "mlp"), {})[1])
     else:
         token_D, z_L1HK, mlp_L1D = constant
-        attn_L1D = jax.lax.map(lambda x: x[0].out(x[0].merge(x[1])), (net.blocks, z_L1HK))
+        attn_L1D = net.scan(lambda block, _, z: (None, block.out(block.merge(z))), None, z_L1HK)[1]
         input_BTD = clean_BTD - net.embed_tokens(batch.clean) + token_D  # Positions stay.
         other = Replacement(input_BTD, z_L1HK[:, None], attn_L1D[:, None], mlp_L1D[:, None])
     return run.past, other, Yardstick.of(metric, batch.targets, intact, shared=True)

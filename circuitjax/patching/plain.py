@@ -17,15 +17,15 @@ def patch_edges(
     config = net.config
     heads = config.n_heads
 
-    def corrupted_step(resid_TD: jax.Array, block: Block) -> tuple[jax.Array, tuple]:
+    def corrupted_step(block: Block, resid_TD: jax.Array) -> tuple[jax.Array, tuple]:
         z_THK = block.mixed_values(resid_TD)
         return block(resid_TD), (block.head_outputs(z_THK), block.parts(resid_TD).mlp)
 
     def mix(keep_R: jax.Array, own_TD: jax.Array, other_TD: jax.Array) -> jax.Array:
         return other_TD[:, None] + keep_R[:, None] * (own_TD - other_TD)[:, None]
 
-    def step(inputs_TRD: jax.Array, layer: tuple) -> tuple[jax.Array, None]:
-        block, (other_THD, other_mlp_TD), keep_CR = layer
+    def step(block: Block, inputs_TRD: jax.Array, other: tuple, keep_CR: jax.Array) -> tuple:
+        other_THD, other_mlp_TD = other
         first = block.index[...] * (3 * heads + 1)
         positions_T = jnp.arange(len(clean_T))
         qkv_in = jax.lax.dynamic_slice_in_dim(inputs_TRD, first, 3 * heads, axis=1)
@@ -38,8 +38,8 @@ def patch_edges(
         mlp_TD = block.mlp_output(block.neurons(mlp_in_TD))
         return inputs_TRD + attn_TRD + mix(keep_CR[heads], mlp_TD, other_mlp_TD), None
 
-    _, corrupted = jax.lax.scan(corrupted_step, net.embed(corrupted_T), net.blocks)
+    _, corrupted = net.scan(corrupted_step, net.embed(corrupted_T))
     inputs_TRD = mix(keep_SR[0], net.embed(clean_T), net.embed(corrupted_T))
     keep_LCR = keep_SR[1:].reshape(config.n_layers, heads + 1, -1)
-    inputs_TRD, _ = jax.lax.scan(step, inputs_TRD, (net.blocks, corrupted, keep_LCR))
+    inputs_TRD, _ = net.scan(step, inputs_TRD, corrupted, keep_LCR)
     return net.logits(inputs_TRD[:, -1])

@@ -20,7 +20,7 @@ from circuitjax.patching.pairs import PairBatch
 Sites = Mapping[str, jax.Array]
 
 _AT_EVERY_POSITION = ("resid", "k", "v")
-_KEEP_PRODUCTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+_KEEP_PRODUCTS = jax.checkpoint_policies.save_only_these_names(layers.PRODUCT)
 
 
 @dataclasses.dataclass(frozen=True)

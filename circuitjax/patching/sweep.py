@@ -3,24 +3,24 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circuitjax import devices
+from circuitjax import sharding
+from circuitjax.devices import Fit
 from circuitjax.errors import InputError
 from circuitjax.method import ABLATIONS
 from circuitjax.models import cost
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import graph_of
-from circuitjax.models.model import Model
+from circuitjax.models.model import Model, Source, hardware_of
 from circuitjax.patching import ablation as kernels
 from circuitjax.patching.questions import QuestionBatch, Questions
 from circuitjax.runs.progress import progress_bar
 from circuitjax.tasks import batching, metrics, packing
-from circuitjax.tasks.task import Example, Task
+from circuitjax.tasks.task import Example, Task, check_finite
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,22 +82,23 @@ def ablate(
     masks_MLC, original = _distinct(model.config, keep)
     neurons = masks_MLC.shape[2] > model.config.n_heads + 1
     asked = Questions(task.examples, metrics.resolve(metric, task), ablation == "counterfactual")
-    plans = [_plan(model, asked, members, batch_size) for members in asked.buckets()]
-    stand_ins = zeros(model.config, neurons)
-    if ablation == "mean":
-        stand_ins = _means(model, asked, [groups for groups, _ in plans], neurons)
+    plans, mesh = plan(model, asked, batch_size), sharding.mesh_of(model.transformer)
+    constant = _means(model, asked, plans, neurons) if ablation == "mean" else None
+    stand_ins = sharding.deal(mesh, [constant or zeros(model.config, neurons)])
 
     shape = len(masks_MLC), len(task.examples)
     results = np.empty(shape, np.float32), np.empty(shape, bool), np.empty(shape, bool)
     with progress_bar(math.prod(shape), "ablations", " evaluations", show=progress) as bar:
-        for groups, fold in plans:
-            for indices, batch in asked.batches(groups):
-                if ablation == "counterfactual":
-                    stand_ins = kernels.record(model.transformer, batch.packed, neurons=neurons)
-                for masks, outcomes in _sweep(model, asked, batch, stand_ins, masks_MLC, fold):
+        for groups, batches, fold in _rounds(model, asked, plans):
+            dealt = sharding.deal(mesh, batches)
+            if ablation == "counterfactual":
+                stand_ins = kernels.record(model.transformer, dealt.packed, neurons=neurons)
+            for masks, by_replica in _sweep(model, asked, dealt, stand_ins, masks_MLC, fold):
+                for indices, outcomes in zip(groups, by_replica, strict=False):
                     for result, outcome in zip(results, outcomes, strict=True):
                         result[masks[:, None], indices] = outcome[: len(masks), : len(indices)]
                     bar.update(len(masks) * len(indices))
+    check_finite(task.examples, np.isfinite(results[0]).all(0), "The metric is")
     return Outcomes(*(result[original] for result in results))
 
 
@@ -136,23 +137,43 @@ def _distinct(config: Config, keep: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     return keep[first].astype(bool).reshape(-1, config.n_layers, layer_size), original
 
 
-def _plan(
-    model: Model, asked: Questions, members: list[int], batch_size: int | None
-) -> tuple[list[list[int]], int]:
-    """A bucket's batches, and how many masks run together. Neither depends on the masks."""
-    config, length = model.config, max(map(asked.length, members))
-    rows_each = packing.count_rows(asked.sequences(members)) / len(members)
-    floats = length * (config.n_layers * (2 * config.d_model + config.d_mlp) + 4 * config.d_mlp)
-    floats += 4 * config.n_heads * length**2 + 4 * config.vocab_size
-    most = devices.fit_batch(
-        int(1.5 * devices.target_rows() / rows_each),
-        each=4.0 * floats,
-        fixed=cost.weight_bytes(config, model.dtype),
-        asked=batch_size and min(batch_size, len(members)),
-        what=f"prompts of {length} tokens",
-    )
-    groups = batching.even_batches(members, most)
-    return groups, max(1, most // (2 * len(groups[0])))
+class _Bucket(NamedTuple):
+    groups: list[list[int]]
+    fold: int  # The masks that run together.
+    fit: Fit
+
+
+def plan(model: Model | Source, asked: Questions, batch_size: int | None) -> list[_Bucket]:
+    """Each bucket's batches. They do not depend on the masks."""
+    config, hardware, buckets = model.config, hardware_of(model), []
+    for members in asked.buckets():
+        length = max(map(asked.length, members))
+        rows_each = packing.count_rows(asked.sequences(members)) / len(members)
+        widths = config.d_model + asked.paired * (config.d_model + config.d_mlp)
+        floats = length * (config.n_layers * widths + 4 * config.d_mlp)
+        floats += 4 * config.n_heads * length**2 + 4 * config.vocab_size
+        wanted = Fit(
+            f"ablations and prompts of {length} tokens",
+            int(1.5 * hardware.rows / rows_each),
+            cost.weight_bytes(config, model.dtype, hardware.shards),
+            cost.layer_bytes(config, hardware.shards),
+            4.0 * floats,
+        )
+        fit = hardware.fit(wanted, batch_size and min(batch_size, len(members)))
+        groups = batching.even_batches(members, fit.batch, hardware.replicas)
+        fold = max(1, fit.batch // (2 * len(groups[0])))
+        buckets.append(_Bucket(groups, fold, fit._replace(batch=fold * len(groups[0]))))
+    return buckets
+
+
+def _rounds(
+    model: Model, asked: Questions, buckets: Sequence[_Bucket]
+) -> Iterator[tuple[Sequence[list[int]], list[QuestionBatch], int]]:
+    """The indices and arrays of batches that run at once, one on each replica; and their fold."""
+    for bucket in buckets:
+        batches = asked.batches(bucket.groups)
+        for groups in batching.rounds(bucket.groups, hardware_of(model).replicas):
+            yield groups, [next(batches)[1] for _ in groups], bucket.fold
 
 
 def _sweep(
@@ -162,10 +183,11 @@ def _sweep(
     stand_ins: kernels.StandIns,
     masks_MLC: np.ndarray,
     fold: int,
-) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, ...]]]:
-    """Runs all masks on one batch, `fold` at a time. Yields their indices and outcomes."""
-    config, batch = model.config, jax.device_put(batch)
-    streams = jnp.zeros((config.n_layers, fold, len(batch.packed.tokens), config.d_model))
+) -> Iterator[tuple[np.ndarray, list[tuple[np.ndarray, ...]]]]:
+    """Runs all masks, `fold` at a time. Yields their indices and each replica's outcomes."""
+    config, mesh = model.config, sharding.mesh_of(model.transformer)
+    rows = len(batch.packed.tokens) // mesh.shape[sharding.REPLICAS]
+    streams = sharding.zeros(mesh, (config.n_layers, fold, rows, config.d_model))
     before = None
     for first in range(0, len(masks_MLC), fold):
         masks = np.arange(first, min(first + fold, len(masks_MLC)))
@@ -181,38 +203,38 @@ def _sweep(
             metric=asked.metric,
         )
         before = keep_MLC
-        yield masks, jax.device_get(outcomes)
+        yield masks, sharding.collect(mesh, outcomes)
 
 
 def zeros(config: Config, neurons: bool = False) -> kernels.StandIns:
     """The stand-ins of zero ablation."""
     leading, d_mlp = (config.n_layers, 1), config.d_mlp if neurons else config.d_model
-    return kernels.StandIns(
-        jnp.zeros((*leading, config.n_heads, config.d_head)), jnp.zeros((*leading, d_mlp))
-    )
+    sizes = (*leading, config.n_heads, config.d_head), (*leading, d_mlp)
+    return kernels.StandIns(*(np.zeros(size, np.float32) for size in sizes))
 
 
 def means(model: Model, examples: Sequence[Example]) -> kernels.StandIns:
     """The stand-ins of mean ablation, for heads and MLPs."""
     asked = Questions(examples, metrics.Metric("logit_diff"))
-    buckets = [_plan(model, asked, members, None)[0] for members in asked.buckets()]
-    return _means(model, asked, buckets, neurons=False)
+    return _means(model, asked, plan(model, asked, None), neurons=False)
 
 
 def _means(
-    model: Model, asked: Questions, buckets: Sequence[list[list[int]]], neurons: bool
+    model: Model, asked: Questions, buckets: Sequence[_Bucket], neurons: bool
 ) -> kernels.StandIns:
     """Mean activations over the prompts' own positions: no padding, and no token of an answer."""
+    net, mesh = model.transformer, sharding.mesh_of(model.transformer)
     totals = [np.zeros(zero.shape) for zero in zeros(model.config, neurons)]
-    for groups in buckets:
-        for indices, batch in asked.batches(groups):
+    for groups, batches, _ in _rounds(model, asked, buckets):
+        dealt = sharding.deal(mesh, [batch.packed for batch in batches])
+        by_replica = sharding.collect(mesh, kernels.record(net, dealt, neurons=neurons))
+        for indices, batch, recorded in zip(groups, batches, by_replica, strict=False):
             rows_of = dict(zip(asked.sequences(indices), batch.packed.rows, strict=False))
             uses_N = np.zeros(len(batch.packed.tokens))
             for index in indices:
                 example = asked.examples[index]
                 uses_N[rows_of[asked.sequence(index, example.correct)][: len(example.clean)]] += 1
-            recorded = kernels.record(model.transformer, batch.packed, neurons=neurons)
-            for total, activations in zip(totals, jax.device_get(recorded), strict=True):
+            for total, activations in zip(totals, recorded, strict=True):
                 total[:, 0] += np.einsum("n,ln...->l...", uses_N, activations)
     count = sum(len(example.clean) for example in asked.examples)
-    return kernels.StandIns(*(jnp.asarray(total / count, jnp.float32) for total in totals))
+    return kernels.StandIns(*((total / count).astype(np.float32) for total in totals))

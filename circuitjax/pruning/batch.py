@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from circuitjax import sharding
 from circuitjax.memory import forward
 from circuitjax.memory.edges import Edges
 from circuitjax.models.transformer import Transformer
@@ -18,7 +19,10 @@ from circuitjax.tokenizer import Tokens
 
 
 class Batch:
-    """Texts that advance together. `keep` holds their masks [B, R, S], and the steps change it."""
+    """Texts that advance together, shared out among the replicas.
+
+    `keep` holds their masks [B, R, S], and the steps change it.
+    """
 
     def __init__(
         self,
@@ -31,13 +35,19 @@ class Batch:
         self.edges = Edges.of(self.config)
         self.keep = np.tile(self.edges.valid(), (len(texts), 1, 1))
         self._transformer, self._vocabulary = transformer, vocabulary
-        self._tokens = padded(texts, (len(texts), plan.bucket(max(map(len, texts)))))
+        self._mesh = sharding.mesh_of(transformer)
+        self._each = -(-len(texts) // self._mesh.shape[sharding.REPLICAS])
+        length = plan.bucket(max(map(len, texts)))
+        self._tokens, self._rows = (
+            self._split(padded(texts, (len(texts), length))),
+            self._each * length,
+        )
         self._below: tuple[int, forward.Trace] | None = None
-        last_B = jnp.array([len(text) - 1 for text in texts])
+        last_B = self._split(np.array([len(text) - 1 for text in texts], np.int32))
         goal, finite_B = _goal(transformer, self._trace(), last_B, strategy.criterion)
         self._texts = loops.Texts(last_B, goal)
-        self.predicted, self.finite = np.asarray(goal.tokens[:, 0]), np.asarray(finite_B)
-        self.loss_limit, self.top_logit = np.asarray(goal.loss), np.zeros(len(texts))
+        tokens_Bn, self.loss_limit, self.finite = self._fetch(*goal, finite_B)
+        self.predicted, self.top_logit = tokens_Bn[:, 0], np.zeros(len(texts))
 
     def prune_receiver(self, receiver: int) -> tuple[int, int]:
         """The fast path: all edges into a receiver, while those into later layers are intact.
@@ -48,18 +58,19 @@ class Batch:
         if self._below is None or self._below[0] != index:
             self._below = None  # Frees the old senders first.
             self._below = index, self._trace()
-        self.keep[:, receiver], steps, full_products = loops.prune_receiver(
+        outputs = loops.prune_receiver(
             self._transformer,
             self._middle,
             self._vocabulary,
             self._texts,
             self._below[1],
-            self.keep,
+            self._split(self.keep),
             np.int32(receiver),
             self.strategy.criterion,
-            plan.window(self._tokens.size),
+            plan.window(self._rows),
         )
-        return int(steps), int(full_products)
+        self.keep[:, receiver], steps, full_products = self._fetch(*outputs)
+        return int(steps.max()), int(full_products.max())
 
     def prune_listed(self, stretch_E2: np.ndarray, active_B: np.ndarray) -> None:
         """The general path: those of a stretch of candidates that each active text still has."""
@@ -69,33 +80,44 @@ class Batch:
             return
         listed_BE2 = np.zeros((len(kept_BE), plan.STRETCH, 2), np.int32)
         listed_BE2[:, : len(stretch_E2)] = stretch_E2[np.argsort(~kept_BE, axis=1, kind="stable")]
-        self.keep[...] = loops.prune_listed(
+        keep_BRS = loops.prune_listed(
             self._transformer,
             self._texts,
             self._trace(),
-            self.keep,
-            listed_BE2,
-            kept_BE.sum(1),
+            *map(self._split, (self.keep, listed_BE2, kept_BE.sum(1))),
             self.strategy.criterion,
             self.strategy.convention,
         )
+        (self.keep[...],) = self._fetch(keep_BRS)
 
     def verify(self) -> tuple[np.ndarray, np.ndarray]:
         """Each graph's slack and top token [B], under the full masked pass. Sets `top_logit`."""
         self._below = None
         outcome = _outcome(self._transformer, self._trace(), self._texts, self.strategy.criterion)
-        slack_B, top_B, self.top_logit = jax.device_get(outcome)
+        slack_B, top_B, self.top_logit = self._fetch(*outcome)
         return slack_B, top_B
 
     @functools.cached_property
     def _middle(self) -> trials.Middle:
-        return trials.unstack(self._transformer, self._tokens.size)
+        return trials.unstack(self._transformer, self._rows)
 
     def _trace(self) -> forward.Trace:
-        return forward.trace(self._transformer, self._tokens, self.keep, self.strategy.convention)
+        keep_BRS = self._split(self.keep)
+        return _trace(self._transformer, self._tokens, keep_BRS, self.strategy.convention)
+
+    def _split(self, x_B: np.ndarray) -> jax.Array:
+        """A copy on the devices. The last text is repeated until every replica has as many."""
+        places = np.arange(self._each * self._mesh.shape[sharding.REPLICAS])
+        return sharding.split(self._mesh, x_B[np.minimum(places, len(x_B) - 1)])
+
+    def _fetch(self, *arrays: jax.Array) -> list[np.ndarray]:
+        return [x_B[: len(self.texts)] for x_B in sharding.fetch(arrays)]
 
 
-@functools.partial(jax.jit, static_argnames="criterion")
+_trace = sharding.on_each_replica("tokens_T", "keep_RS", static=["convention"])(forward.trace)
+
+
+@sharding.on_each_replica("state", "last_B", static=["criterion"])
 def _goal(
     transformer: Transformer, state: forward.Trace, last_B: jax.Array, criterion: Criterion
 ) -> tuple[Goal, jax.Array]:
@@ -103,7 +125,7 @@ def _goal(
     return criterion.goal(logits_BV), jnp.isfinite(logits_BV).all(-1)
 
 
-@functools.partial(jax.jit, static_argnames="criterion")
+@sharding.on_each_replica("state", "texts", static=["criterion"])
 def _outcome(
     transformer: Transformer, state: forward.Trace, texts: loops.Texts, criterion: Criterion
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

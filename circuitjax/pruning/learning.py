@@ -18,6 +18,7 @@ from circuitjax.masked import Masked, Yardstick
 from circuitjax.method import Method
 from circuitjax.runs.checkpoints import Checkpoints
 from circuitjax.runs.progress import progress_bar
+from circuitjax.sharding import fetch
 
 # A weight starts as -log(rank), so these two are in factors of e in rank.
 _LEARNING_RATE = 0.1
@@ -61,7 +62,7 @@ def learn_ranks(
             else:  # At one size throughout, the entries at the cut only trade places.
                 spread = (2 * draw - 1) * (1 - step / method.train_steps)
                 chosen_P = np.minimum(np.round(sizes_P * _FIRST_SPREAD**spread), size)
-            state, finite = _step(*batch(number), state, chosen_P.astype(np.int32), method)
+            state, finite = fetch(_step(*batch(number), state, chosen_P.astype(np.int32), method))
             if not finite:
                 raise InputError(
                     f"The metric's gradient is not finite at training step {step + 1}."

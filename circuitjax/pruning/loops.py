@@ -1,6 +1,5 @@
 """The compiled loops of the greedy search. Each decides a stretch of candidates for a batch."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from circuitjax.models.transformer import Transformer
 from circuitjax.pruning import rivals, trials
 from circuitjax.pruning.criteria import Criterion, Goal
 from circuitjax.pruning.rivals import Anchor, Vocabulary
+from circuitjax.sharding import on_each_replica
 
 
 class Texts(NamedTuple):
@@ -39,7 +39,7 @@ def last_logits(transformer: Transformer, state: Trace, last_B: jax.Array) -> ja
     return transformer.logits(state.resid[jnp.arange(len(last_B)), -1, last_B])
 
 
-@functools.partial(jax.jit, static_argnames=("criterion", "window"))
+@on_each_replica("texts", "state", "keep_BRS", static=["criterion", "window"])
 def prune_receiver(
     transformer: Transformer,
     middle: trials.Middle,
@@ -57,7 +57,7 @@ def prune_receiver(
     guessed. Decisions stand up to and including the first that goes the other way, so they are
     the sequential ones. The guess is deletion, except after two edges in a row were kept.
 
-    Returns the receiver's row of the mask [B, S], the steps taken and the full products made.
+    Returns the receiver's row of the mask [B, S], and the steps and full products made [1].
     """
     edges = Edges.of(transformer.config)
     index, slot = jnp.divmod(receiver, edges.width)
@@ -123,10 +123,12 @@ def prune_receiver(
     anchor, zero = rivals.no_anchor(transformer, texts.goal), jnp.zeros((), int)
     start = _Walk(0 * text_B, inputs_BRTD[:, slot], keep_BRS[:, receiver], anchor, zero, zero)
     end = jax.lax.while_loop(lambda walk: (walk.cursor < n_senders).any(), step, start)
-    return end.keep, end.steps, end.full_products
+    return end.keep, end.steps[None], end.full_products[None]
 
 
-@functools.partial(jax.jit, static_argnames=("criterion", "convention"))
+@on_each_replica(
+    "texts", "state", "keep_BRS", "listed_BE2", "count_B", static=["criterion", "convention"]
+)
 def prune_listed(
     transformer: Transformer,
     texts: Texts,

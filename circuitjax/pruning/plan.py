@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax import devices
+from circuitjax.devices import Fit, Hardware
 from circuitjax.errors import InputError
 from circuitjax.memory.edges import Convention, Edges
 from circuitjax.models import cost
@@ -26,6 +26,7 @@ _MAX_WINDOW = 8
 _MAX_ROWS = 512
 _MAX_TEXTS = 128
 _MAX_SENDER_BYTES = 2**29
+_ACCELERATOR_SCALE = 8  # An accelerator takes this many times those three, if they fit.
 _SHARE_OF_PEAK = 0.7
 
 
@@ -98,34 +99,57 @@ def bucket(length: int) -> int:
     return -(-length // step) * step
 
 
-def batches(config: Config, lengths: Sequence[int], size: int | None = None) -> list[list[int]]:
-    """The indices of texts that advance together, longest first. Refuses what would not fit."""
+def fit(config: Config, hardware: Hardware, padded: int, size: int | None) -> Fit:
+    """The texts of one length that a replica takes. Refuses what would not fit."""
     token_bytes = 4 * Edges.of(config).size * config.d_model
-    max_rows = min(_MAX_ROWS, _MAX_SENDER_BYTES // token_bytes)
-    weights = cost.weight_bytes(config, "float32") + 12 * config.vocab_size * config.d_model
+    scale = 1 if hardware.is_cpu else _ACCELERATOR_SCALE
+    max_rows = scale * min(_MAX_ROWS, _MAX_SENDER_BYTES // token_bytes)
+    layers = cost.layer_bytes(config, hardware.shards) * 3
+    wanted = Fit(
+        f"texts of {padded} tokens",
+        min(scale * _MAX_TEXTS, max_rows // padded),
+        cost.weight_bytes(config, "float32", hardware.shards),
+        layers + 12 * config.vocab_size * config.d_model / hardware.shards,
+        padded * (2 * token_bytes + 16 * config.n_heads * (config.d_mlp + padded))
+        + 16 * config.vocab_size,
+    )
+    return hardware.fit(wanted, size)
+
+
+def batches(
+    config: Config, hardware: Hardware, lengths: Sequence[int], size: int | None = None
+) -> list[list[int]]:
+    """The indices of texts that advance together, longest first.
+
+    Without the texts of its first batches, the plan has the same later ones.
+    """
 
     @functools.cache
     def most(padded: int) -> int:
-        return devices.fit_batch(
-            min(_MAX_TEXTS, max_rows // padded),
-            each=padded * (4 * token_bytes + 32 * config.n_heads * (config.d_mlp + padded)),
-            fixed=weights,
-            asked=size and min(size, len(lengths)),
-            what=f"texts of {padded} tokens",
-        )
+        share = fit(config, hardware, padded, size and min(size, len(lengths))).batch
+        return size or share * hardware.replicas
 
     groups: list[list[int]] = []
     padded = 0
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         count = len(groups[-1]) if groups else 0
-        fits = bucket(lengths[index]) == padded or (count + 1) * padded <= _FREE_ROWS
-        if groups and fits and count < most(padded):
+        is_free = (count // hardware.replicas + 1) * padded <= _FREE_ROWS
+        if groups and (bucket(lengths[index]) == padded or is_free) and count < most(padded):
             groups[-1].append(index)
         else:
             groups.append([index])
             padded = bucket(lengths[index])
             most(padded)
     return groups
+
+
+def fits(config: Config, hardware: Hardware, lengths: Sequence[int], size: int | None) -> list[Fit]:
+    """The memory of each kind of batch."""
+    found = [
+        fit(config, hardware, bucket(lengths[group[0]]), len(group))
+        for group in batches(config, hardware, lengths, size)
+    ]
+    return list(dict.fromkeys(found))
 
 
 def window(rows: int) -> int:
@@ -170,16 +194,18 @@ def shares(config: Config, parts: Sequence[np.ndarray], length: int, fast: bool)
     return np.cumsum(work) / sum(work)
 
 
-def forecast(config: Config, strategy: Strategy, lengths: Sequence[int], size: int | None) -> str:
+def forecast(
+    config: Config, hardware: Hardware, strategy: Strategy, lengths: Sequence[int], size: int | None
+) -> str:
     """The number of candidates and the expected time of a first pass, for the user."""
     flops = 0.0
-    for group in batches(config, lengths, size):
-        padded = bucket(lengths[group[0]])
-        rows = len(group) * padded
+    for group in batches(config, hardware, lengths, size):
+        padded, each = bucket(lengths[group[0]]), -(-len(group) // hardware.replicas)
+        rows = each * padded
         together = rows * (window(rows) if strategy.climbs else 1)
         # Reading the weights takes as long as multiplying about `_FREE_ROWS` rows by them.
-        flops += pass_flops(config, strategy, [padded] * len(group)) * (1 + _FREE_ROWS / together)
-    seconds = flops / (_SHARE_OF_PEAK * cost.matmul_rate("float32"))
+        flops += pass_flops(config, strategy, [padded] * each) * (1 + _FREE_ROWS / together)
+    seconds = flops / (_SHARE_OF_PEAK * cost.matmul_rate("float32") * hardware.shards)
     texts = f"each of {len(lengths):,} distinct texts" if len(lengths) > 1 else "the text"
     return (
         f"Trying {Edges.of(config).count:,} edges for {texts}: about {duration(seconds)}"

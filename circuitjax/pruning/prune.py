@@ -1,26 +1,23 @@
 """Faithful pruning of texts, with its input checked and its results saved."""
 
 import os
-import shutil
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from circuitjax.devices import Fit, matmul_precision
 from circuitjax.errors import InputError
 from circuitjax.memory import forward
 from circuitjax.memory.edges import Edges, convention_of
 from circuitjax.memory.graphs import GRAPHS, Graphs
-from circuitjax.models.model import Model, Source
+from circuitjax.models.model import Model, Source, hardware_of, loaded, model_settings
 from circuitjax.pruning import plan, search
 from circuitjax.pruning.criteria import Criterion
-from circuitjax.runs import files, folder
+from circuitjax.runs import files, folder, saved
 from circuitjax.runs.progress import Clock
 from circuitjax.tasks.packing import padded
 from circuitjax.tokenizer import Tokens
-
-_STATE = "state"
 
 
 def prune(
@@ -62,7 +59,7 @@ def prune(
       repeat: Whether to go over the kept edges again until none can go.
       bos: For strings: `"auto"` (as the tokenizer does), `"always"` or `"never"`.
       seed: Of the order `"breadth4"`.
-      batch_size: The most texts that advance together. A resumed search keeps its own.
+      batch_size: The most texts that advance together. By default, a resumed search's own.
       out: A folder to save in. The same call carries on from it, or returns its finished graphs.
       progress: Whether to say how long the search will take, and show a bar.
 
@@ -83,30 +80,23 @@ def prune(
         raise InputError(f"texts is a {type(texts).__name__}; give a string or a list of texts.")
     numbered = enumerate([texts] if isinstance(texts, str) else texts, 1)
     tokens = forward.read_texts(model, numbered, bos)
-    check_search(model, tokens, strategy, batch_size)
+    fits = check_search(model, tokens, strategy, batch_size)
     if out is None:
         return find_graphs(model, tokens, strategy, batch_size, None, Clock(), progress)
-    settings = {
-        "model": model.name,
-        "model_commit": model.commit,
-        "dtype": model.dtype,
-        "texts": folder.digest(tokens),
-        **strategy.settings(),
-    }
+    settings = model_settings(model) | {"texts": folder.digest(tokens)} | strategy.settings()
     with folder.open_run(Path(out), "prune", settings) as run:
-        if run.finished and (run.folder / GRAPHS).exists():
-            return Graphs.load(run.folder)
-        run.record(batch_size=run.manifest.get("batch_size", batch_size), finished=False)
-        clock, state = Clock(), run.folder / _STATE
-        graphs = find_graphs(
-            model, tokens, strategy, run.manifest["batch_size"], state, clock, progress
-        )
+        if run.finished and (arrays := saved.read(run.folder / GRAPHS)):
+            return Graphs(**files.unwrapped(arrays))
+        run.begin(fits)
+        clock, state = Clock(), run.folder / folder.STATE
+        size = run.kept("batch_size", batch_size)
+        graphs = find_graphs(model, tokens, strategy, size, state, clock, progress)
         graphs.save(run.folder / GRAPHS)
         files.write_table(run.folder / "graphs.csv", graphs.to_frame())
-        run.record(
+        run.finish(
+            [GRAPHS, "graphs.csv"],
             conventions={
                 "bos": bos,
-                "matmul_precision": "highest",
                 "safe_slack": search.SAFE_SLACK,
                 "safe_share": search.SAFE_SHARE,
             },
@@ -116,16 +106,19 @@ def prune(
             candidates=Edges.of(model.config).count,
             share_keeping_token=float(graphs.keeps_token.mean()),
             timing=clock.timing,
-            finished=True,
         )
-        shutil.rmtree(state)
         return graphs
 
 
 def check_search(
     model: Model | Source, tokens: Sequence[Tokens], strategy: plan.Strategy, batch_size: int | None
-) -> None:
-    """Refuses, with no weights read, a search that cannot be done."""
+) -> list[Fit]:
+    """Refuses, with no weights read, a search that cannot be done. Returns its plan."""
+    if matmul_precision() not in ("highest", "float32"):
+        raise InputError(
+            f"The search needs the matmul precision highest, and not {matmul_precision()}: many "
+            "of its decisions turn on less than that rounding."
+        )
     if model.dtype == "bfloat16":
         raise InputError(
             "The search needs float32 weights: many of its decisions turn on less than bfloat16's "
@@ -137,7 +130,7 @@ def check_search(
         raise InputError("This model has one layer, and so no edges between memory circuits.")
     if strategy.criterion.top_n >= model.config.vocab_size:
         raise InputError(f"top_n must be below the vocabulary's {model.config.vocab_size:,}.")
-    plan.batches(model.config, [len(text) for text in set(tokens)], batch_size)
+    return plan.fits(model.config, hardware_of(model), [*map(len, set(tokens))], batch_size)
 
 
 def find_graphs(
@@ -150,21 +143,18 @@ def find_graphs(
     progress: bool,
 ) -> Graphs:
     """The search itself, after `check_search`. `state` is a folder for its saved state."""
-    config, lengths = model.config, [len(text) for text in set(tokens)]
-    if progress:
-        print(plan.forecast(config, strategy, lengths, batch_size), file=sys.stderr, flush=True)
     with clock.loading():
-        transformer = (model.load() if isinstance(model, Source) else model).transformer
+        transformer = loaded(model).transformer
     with clock.computing():
         found = search.search(
             transformer, tokens, strategy, batch_size=batch_size, folder=state, progress=progress
         )
     return Graphs(
-        token_ids=padded(tokens, (len(tokens), max(lengths)), fill=-1),
+        token_ids=padded(tokens, (len(tokens), max(map(len, tokens))), fill=-1),
         text=np.array([model.tokenizer.decode(text) for text in tokens]),
         predicted_text=np.array(model.tokenizer.pieces(found.predicted.tolist())),
-        n_layers=config.n_layers,
-        n_heads=config.n_heads,
+        n_layers=model.config.n_layers,
+        n_heads=model.config.n_heads,
         senders=strategy.convention.senders,
         mlp_norms=strategy.convention.mlp_norms,
         **found._asdict(),

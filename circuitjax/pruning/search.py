@@ -1,20 +1,25 @@
 """The greedy search of many texts: batches, passes, verification and resumption."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tqdm
 
+from circuitjax import sharding
+from circuitjax.devices import Hardware
 from circuitjax.errors import InputError
 from circuitjax.memory.edges import Edges
 from circuitjax.models.transformer import Transformer
 from circuitjax.pruning import plan, rivals
 from circuitjax.pruning.batch import Batch
-from circuitjax.runs import files
+from circuitjax.runs import files, saved
 from circuitjax.runs.checkpoints import Checkpoints
-from circuitjax.runs.progress import progress_bar
+from circuitjax.runs.folder import digest
+from circuitjax.runs.progress import announce, progress_bar
 from circuitjax.tokenizer import Tokens
 
 # Two float32 passes can disagree on a difference of logits by this much, or by this share of the
@@ -52,49 +57,38 @@ def search(
     progress: bool = False,
 ) -> Found:
     """Searches each distinct text once. The same call with the same `folder` carries on."""
-    distinct = list(dict.fromkeys(texts))
-    lengths = [len(text) for text in distinct]
-    groups = _same_as_before(plan.batches(transformer.config, lengths, batch_size), folder)
-    vocabulary = rivals.prepare(transformer)
-    parts = []
+    distinct, parts = list(dict.fromkeys(texts)), saved.read_all(folder)
+    done = {index for part in parts for index in part["texts"].tolist()}
+    left = [index for index in range(len(distinct)) if index not in done]
+    lengths = [len(distinct[index]) for index in left]
+    hardware = Hardware.of(sharding.mesh_of(transformer))
+    if left:
+        vocabulary = rivals.prepare(transformer)
+    if left and progress:
+        announce(plan.forecast(transformer.config, hardware, strategy, lengths, batch_size))
     with progress_bar(sum(lengths), "search", None, show=progress) as bar:
-        for number, group in enumerate(groups):
-            tokens, reached = sum(lengths[index] for index in group), bar.n
-
-            def report(
-                share: float, passes: int = 0, tokens: int = tokens, reached: float = reached
-            ) -> None:
-                # Nothing tells how many passes will follow, so the bar measures first passes.
-                label = f"search (pass {passes + 1} at {share:.0%})" if passes else "search"
-                bar.set_description(label, refresh=False)
-                bar.miniters = 0  # Redraws by the clock, even if the bar has not moved.
-                bar.update(reached + (1 if passes else share) * tokens - bar.n)
-
-            result = folder and folder / f"{number}.npz"
-            checkpoints = Checkpoints(folder and folder / str(number))
-            if result and result.exists():
-                parts.append(Found(**files.read_arrays(result)))
-            else:
-                batch = Batch(transformer, vocabulary, strategy, [distinct[i] for i in group])
-                parts.append(_search_batch(batch, checkpoints, report))
-                if result:
-                    files.write_arrays(result, **parts[-1]._asdict())
+        for places in plan.batches(transformer.config, hardware, lengths, batch_size):
+            group = [left[place] for place in places]
+            report = functools.partial(_report, bar, bar.n, sum(lengths[i] for i in places))
+            checkpoints = Checkpoints(folder and folder / digest(group))
+            batch = Batch(transformer, vocabulary, strategy, [distinct[i] for i in group])
+            found = _search_batch(batch, checkpoints, report)
+            parts.append(found._asdict() | {"texts": np.array(group)})
+            if folder:
+                files.write_arrays(folder / f"{digest(group)}.npz", **parts[-1])
             checkpoints.clear()
-            report(1.0)
-    row_of = {distinct[index]: row for row, index in enumerate(np.concatenate(groups))}
-    rows = [row_of[text] for text in texts]
-    return Found(*(np.concatenate(column)[rows] for column in zip(*parts, strict=True)))
+            report(1.0, 0)
+    order, *columns = (np.concatenate([p[n] for p in parts]) for n in ("texts", *Found._fields))
+    row_of = {distinct[index]: row for row, index in enumerate(order)}
+    return Found(*(column[[row_of[text] for text in texts]] for column in columns))
 
 
-def _same_as_before(groups: list[list[int]], folder: Path | None) -> list[list[int]]:
-    """The batches that the folder's state is numbered by. Another device may plan other ones."""
-    if folder is None:
-        return groups
-    path = folder / "batches.npz"
-    if not path.exists():
-        files.write_arrays(path, texts=np.concatenate(groups), sizes=list(map(len, groups)))
-    saved = files.read_arrays(path)
-    return [group.tolist() for group in np.split(saved["texts"], saved["sizes"].cumsum()[:-1])]
+def _report(bar: tqdm.tqdm, reached: float, tokens: int, share: float, passes: int) -> None:
+    # Nothing tells how many passes will follow, so the bar measures first passes.
+    label = f"search (pass {passes + 1} at {share:.0%})" if passes else "search"
+    bar.set_description(label, refresh=False)
+    bar.miniters = 0  # Redraws by the clock, even if the bar has not moved.
+    bar.update(reached + (1 if passes else share) * tokens - bar.n)
 
 
 def _search_batch(
@@ -105,9 +99,9 @@ def _search_batch(
         raise InputError(f"The model's logits are not finite on the token ids {list(tokens)}.")
     edges, strategy = batch.edges, batch.strategy
     place = _Place(batch.keep.copy(), np.ones(len(batch.texts), bool))
-    if saved := checkpoints.load():
-        batch.keep[...] = edges.unpack(saved["deleted"])
-        place = _Place(edges.unpack(saved["start"]), saved["active"], *saved["place"].tolist())
+    if state := checkpoints.load():
+        batch.keep[...] = edges.unpack(state["deleted"])
+        place = _Place(edges.unpack(state["start"]), state["active"], *state["place"].tolist())
     candidates_E2 = strategy.candidates(edges)
     while True:
         fast = strategy.climbs and place.passes == 0

@@ -14,6 +14,7 @@ from circuitjax.masked import Masked, Receiver, Yardstick
 from circuitjax.pruning.search import SAFE_SHARE, SAFE_SLACK
 from circuitjax.runs.checkpoints import Checkpoints
 from circuitjax.runs.progress import progress_bar
+from circuitjax.sharding import fetch
 from circuitjax.tasks.metrics import Logits
 
 # The candidates that one compiled call decides, at most.
@@ -103,11 +104,11 @@ def _thin(
 ) -> Thinned:
     keep_PE = _full(rule.yardstick, receivers)
     state, cost_P = _begin(masked, rule, keep_PE)
-    if not np.isfinite(cost_P).all():
+    if not np.isfinite(cost_P := fetch(cost_P)).all():
         raise InputError("The unmodified model's metric is not finite on these examples.")
     found, done = Thinned(keep_PE, np.zeros(keep_PE.shape, cost_P.dtype), np.array(cost_P)), 0
     if saved := checkpoints.load():
-        found, done = Thinned(*(np.array(saved[n]) for n in Thinned._fields)), int(saved["done"])
+        found, done = Thinned(*(saved[n] for n in Thinned._fields)), int(saved["done"])
     stretches = [
         (receiver, entries)
         for receiver in receivers
@@ -124,7 +125,7 @@ def _thin(
                 listed = np.resize(entries, _STRETCH), len(entries)
                 layers = min(sound, receiver.layer), int(receiver.layer)
                 state, after = _decide(masked, rule, state, found, *listed, *map(int, layers))
-                found, sound = jax.tree.map(np.array, after), receiver.layer
+                found, sound = jax.tree.map(np.array, fetch(after)), receiver.layer
             bar.update(work[number])
             checkpoints.offer(found._asdict() | {"done": np.array(number + 1)})
     return found

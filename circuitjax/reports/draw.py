@@ -3,12 +3,13 @@
 import importlib
 from pathlib import Path
 
+from circuitjax import cluster
 from circuitjax.errors import InputError
-from circuitjax.reports.page import PAGE
-from circuitjax.runs.folder import read_manifest
+from circuitjax.runs.folder import PAGE, read_manifest
 
 _COMMANDS = (
     "attribute",
+    "attribution_grid",
     "circuit_reuse",
     "compare_methods",
     "evaluate",
@@ -37,6 +38,7 @@ def write_report(folder: str | Path) -> Path:
 
 
 def ensure_report(folder: str | Path) -> Path:
-    """Draws the report unless it is there, and returns its path."""
+    """Draws the report unless it is there and whole, and returns its path."""
     page = Path(folder).expanduser() / PAGE
-    return page if page.exists() else write_report(folder)
+    is_whole = page.exists() and page.read_bytes().rstrip().endswith(b"</html>")
+    return page if is_whole or not cluster.leads() else write_report(folder)

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from circuitjax.runs import files
-from circuitjax.runs.folder import MANIFEST, read_manifest
+from circuitjax.runs.folder import MANIFEST, PAGE, read_manifest
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-PAGE = "report.html"
 FIGURES = "figures"
 
 _MOST_ROWS = 500

@@ -30,7 +30,7 @@ def write_grid_page(
     manifest, tables = read_manifest(folder), read_tables(folder)
     warnings = [f"{label} is missing: {why}" for label, why in manifest["missing"].items()]
     findings = []
-    tidy = {name: table for name, table in tables.items() if name not in TITLES}
+    tidy = {name: table for name, table in tables.items() if name not in (*TITLES, "cells")}
     labels = list(manifest["cells"])
     for label in labels[-1:] if last_only else labels:
         own = {name: table[table[column] == label] for name, table in tidy.items()}
@@ -44,6 +44,5 @@ def write_grid_page(
     sections = list(figures(plain, *reuse_findings.focus(tidy)))
     sections += [Section(TITLES[name], table=tables[name]) for name in TITLES if name in tables]
     text = f"`circuitjax report FOLDER` draws the full report of one {column}."
-    runs = pd.DataFrame(list(manifest["cells"].items()), columns=[column, "folder"])
-    sections.append(Section("The runs", text, runs))
+    sections.append(Section("The runs", text, tables["cells"]))
     write_page(folder, title, sections, findings=findings, warnings=warnings)

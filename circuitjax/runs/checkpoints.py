@@ -1,16 +1,20 @@
 """The state of long work, saved with orbax as numbered steps, which survive a kill."""
 
-import shutil
+import contextlib
+import logging
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from circuitjax import cluster
 from circuitjax.errors import InputError
+from circuitjax.runs import saved
 
-SAVE_EVERY_S = 20.0
+SAVE_EVERY_S = float(os.environ.get("CIRCUITJAX_SAVE_EVERY_S", "20"))
 
 
 class Checkpoints:
@@ -20,39 +24,63 @@ class Checkpoints:
         self._folder = folder and folder.resolve()
         self._saved_at = time.monotonic()
 
-    def load(self) -> dict[str, np.ndarray] | None:
-        """The latest state, or None if there is none."""
-        if self._folder is None or not self._folder.exists():
+    def load(self) -> saved.Arrays | None:
+        """The latest state, or None if there is none. All processes must call this."""
+        if self._folder is None:
             return None
-        try:
-            with self._open() as checkpointer:
-                return dict(checkpointer.load()) if checkpointer.latest else None
-        except Exception as error:  # orbax and tensorstore raise many kinds for damaged files.
-            raise InputError(
-                f"Cannot read the saved state in {self._folder}: {error}\n"
-                "Remove that folder to do its part of the work again."
-            ) from error
+        state = None
+        if cluster.leads() and self._folder.exists():
+            try:
+                with self._open() as checkpointer:
+                    latest = checkpointer.load() if checkpointer.latest else {}
+                state = {name: np.array(array) for name, array in latest.items()} or None
+            except Exception as error:  # orbax and tensorstore raise many kinds for damaged files.
+                saved.set_aside(self._folder, f"Cannot read {self._folder}: {_cause(error)}")
+        return saved.shared(state)
 
     def offer(self, state: Mapping[str, np.ndarray]) -> None:
         """Saves the state if the last one is old enough."""
-        if self._folder is None or time.monotonic() - self._saved_at < SAVE_EVERY_S:
+        is_due = time.monotonic() - self._saved_at >= SAVE_EVERY_S
+        if self._folder is None or not is_due or not cluster.leads():
             return
-        with self._open() as checkpointer:
-            checkpointer.save(checkpointer.latest.step + 1 if checkpointer.latest else 0, state)
+        try:
+            with self._open() as checkpointer:
+                step = checkpointer.latest.step + 1 if checkpointer.latest else 0
+                checkpointer.save(step, dict(state))
+        except Exception as error:  # Likewise for a full disk.
+            raise InputError(
+                f"Cannot save in {self._folder}: {_cause(error)}\n"
+                "Mend that, and the same command carries on from what was saved before."
+            ) from error
         self._saved_at = time.monotonic()
 
     def clear(self) -> None:
         """Removes the states, once the result is stored."""
-        if self._folder is not None and self._folder.exists():
-            shutil.rmtree(self._folder)
+        saved.remove(self._folder)
 
-    def _open(self) -> Any:
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
         from orbax.checkpoint import v1  # Takes two seconds, which short work never pays.
 
         assert self._folder is not None
-        latest = v1.training.preservation_policies.LatestN(1)
-        return v1.training.Checkpointer(
-            self._folder,
-            preservation_policy=latest,  # type: ignore[arg-type]
-            cleanup_tmp_directories=True,
-        )
+        context = v1.Context()
+        if cluster.is_shared():  # Or orbax would wait for the other processes.
+            context.multiprocessing.active_processes = {0}
+        logger, latest = logging.getLogger("absl"), v1.training.preservation_policies.LatestN(1)
+        was_disabled, logger.disabled = logger.disabled, True  # It logs the errors that it raises.
+        try:
+            with (
+                context,
+                v1.training.Checkpointer(
+                    self._folder,
+                    preservation_policy=latest,  # type: ignore[arg-type]
+                    cleanup_tmp_directories=True,
+                ) as checkpointer,
+            ):
+                yield checkpointer
+        finally:
+            logger.disabled = was_disabled
+
+
+def _cause(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(" [source locations")[0][:300] or repr(error)

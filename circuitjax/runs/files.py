@@ -2,24 +2,39 @@
 
 import contextlib
 import json
+import mmap
 import os
-from collections.abc import Iterator
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from circuitjax.errors import InputError
+from circuitjax import cluster
+from circuitjax.errors import DamagedError, InputError
 
 if TYPE_CHECKING:
     import pandas as pd
 
+FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
+
+_MAPPED_BYTES = 2**28
+_COPIED_BYTES = 2**24
 
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is completely written."""
+    """A file that takes the place of `path` once it is completely written.
+
+    Of several processes, only the first writes.
+    """
+    if not cluster.leads():
+        with Path(os.devnull).open("wb") as nowhere:
+            yield nowhere
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
@@ -28,6 +43,9 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -38,19 +56,63 @@ def write_json(path: Path, value: Any) -> None:
         file.write(json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
 
 
+def check_version(path: str | Path, version: int) -> None:
+    """Refuses what a later circuitjax wrote."""
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this circuitjax reads up to "
+            f"{FORMAT_VERSION}. Upgrade circuitjax."
+        )
+
+
 def write_arrays(path: Path, **arrays: Any) -> None:
-    """Writes an `.npz`."""
-    with atomic(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+    """Writes an `.npz`. An array that is mapped from a file is copied without being loaded."""
+    if not cluster.leads():
+        return
+    with atomic(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in (arrays | {"format_version": FORMAT_VERSION}).items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+                    _copy(array, member)
+                else:
+                    np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Reads a whole `.npz`."""
+    """Reads an `.npz`. Large arrays of scores are mapped, and read as they are used."""
     try:
-        with np.load(path, allow_pickle=False) as arrays:
-            return dict(arrays)
+        with np.load(path, allow_pickle=False) as stored:
+            arrays = {name: _member(path, stored, name) for name in stored}
+        version = int(arrays.pop("format_version", FORMAT_VERSION))
     except Exception as error:  # A damaged archive raises from zipfile, zlib or numpy.
-        raise InputError(f"Cannot read {path}: {error}") from error
+        raise DamagedError(f"Cannot read {path}: {error}") from error
+    check_version(path, version)
+    return arrays
+
+
+def unwrapped(arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """A file's arrays, with those of no axes as the numbers and strings that they were."""
+    return {name: x if x.ndim else x.item() for name, x in arrays.items()}
+
+
+def _copy(array: np.memmap, target: IO[bytes]) -> None:
+    np.lib.format.write_array_header_1_0(target, np.lib.format.header_data_from_array_1_0(array))
+    with Path(str(array.filename)).open("rb") as source:
+        source.seek(array.offset)
+        for start in range(0, array.nbytes, _COPIED_BYTES):
+            target.write(source.read(min(_COPIED_BYTES, array.nbytes - start)))
+
+
+def _member(path: Path, stored: Any, name: str) -> np.ndarray:
+    entry = stored.zip.getinfo(f"{name}.npy")
+    if name != "per_example" or entry.compress_type or entry.file_size < _MAPPED_BYTES:
+        return stored[name]
+    with path.open("rb") as file:
+        file.seek(entry.header_offset + 26)  # A zip's local header ends with two lengths to skip.
+        file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+        np.lib.format.read_magic(file)
+        shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
+        return np.memmap(path, dtype, "r", file.tell(), shape, "F" if by_column else "C")
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:
@@ -63,7 +125,7 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
         inert.to_csv(file, index=False, lineterminator="\n")
 
 
-def read_table(path: Path, text_columns: tuple[str, ...] = ()) -> "pd.DataFrame":
+def read_table(path: Path | IO[bytes], text_columns: tuple[str, ...] = ()) -> "pd.DataFrame":
     """Reads what `write_table` wrote. The named columns stay text, even "007" or "NA"."""
     import pandas as pd
 

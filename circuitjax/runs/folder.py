@@ -5,18 +5,20 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jax
 
+from circuitjax import cluster, devices
 from circuitjax.errors import InputError
-from circuitjax.runs import files
+from circuitjax.runs import files, saved
 
-FORMAT_VERSION = 1
 MANIFEST = "run.json"
+PAGE = "report.html"
+STATE = "state"  # The folder of unfinished work.
 
 _LOCK = ".lock"
 _LIBRARIES = ("circuitjax", "jax", "jaxlib", "flax", "numpy", "tokenizers")
@@ -24,49 +26,89 @@ _LIBRARIES = ("circuitjax", "jax", "jaxlib", "flax", "numpy", "tokenizers")
 
 @dataclasses.dataclass
 class Run:
-    """A folder that this process alone is writing."""
+    """A folder that no other run is writing."""
 
     folder: Path
     manifest: dict[str, Any]
 
     @property
     def finished(self) -> bool:
-        """Whether every result was written."""
-        return self.manifest["finished"]
+        """What the first process finds of `is_whole`. All of them must ask."""
+        return cluster.agreed(self.is_whole)
+
+    def is_whole(self) -> bool:
+        """Whether every result was written, and is still there at its full size."""
+        return self.manifest["finished"] and all(
+            (self.folder / name).is_file() and (self.folder / name).stat().st_size == size
+            for name, size in self.manifest.get("files", {}).items()
+        )
 
     def record(self, **entries: Any) -> None:
-        """Adds entries to the manifest. `finished=True` comes after the last result."""
+        """Adds entries to the manifest."""
         self.manifest |= entries
         files.write_json(self.folder / MANIFEST, self.manifest)
 
+    def kept(self, name: str, value: Any) -> Any:
+        """A setting that does not bind: as given, or else as the run last had it."""
+        if value is not None or name not in self.manifest:
+            self.record(**{name: value})
+        return self.manifest[name]
+
+    def finish(self, results: Iterable[str], **entries: Any) -> None:
+        """Comes after the last result. Drops the state that led to them."""
+        sizes = {name: (self.folder / name).stat().st_size for name in results if cluster.leads()}
+        memory = self.manifest.get("memory", {}) | {"peak_gb": devices.peak_memory() / 1e9}
+        self.record(**entries, memory=memory, files=sizes, finished=True)
+        saved.remove(self.folder / STATE)
+
+    def begin(self, fits: Sequence[devices.Fit]) -> None:
+        """Comes before work that replaces the results, and so the report that shows them."""
+        self.record(finished=False)
+        saved.remove(self.folder / PAGE)
+        self.plan(fits)
+
+    def plan(self, fits: Sequence[devices.Fit]) -> None:
+        """Records the batches, and the memory that they are expected to take."""
+        planned = max((fit.peak for fit in fits), default=0) / 1e9
+        self.record(memory={"plan": [*dict.fromkeys(map(str, fits))], "planned_gb": planned})
+
 
 @contextlib.contextmanager
-def open_run(folder: str | Path, command: str, settings: Mapping[str, Any]) -> Iterator[Run]:
+def open_run(
+    folder: str | Path, command: str, settings: Mapping[str, Any], *, wait: bool = False
+) -> Iterator[Run]:
     """Starts a run, or reopens one with the same settings. Any other folder is left untouched.
 
-    `settings` holds, as JSON values, everything that the stored results depend on.
+    `settings` holds, as JSON values, everything that the stored results depend on. Another run in
+    the folder is a reason to refuse, or to `wait`.
     """
     folder = Path(folder).expanduser().resolve()
     settings = json.loads(json.dumps(settings))
-    _existing_manifest(folder, command, settings)  # Before anything is written, even the lock.
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise InputError(f"Another run is writing to {folder}. Wait, or change --out.") from error
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
-    with lock:
-        manifest = _existing_manifest(folder, command, settings)
-        run = Run(folder, manifest or {})
-        if manifest is None:
+    cluster.check_same(settings, "settings, data or weights")
+    with contextlib.ExitStack() as stack:
+
+        def claim() -> dict[str, Any] | None:
+            _existing_manifest(folder, command, settings)  # Before even the lock is written.
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(folder / _LOCK).acquire(blocking=wait))
+            except filelock.Timeout as error:
+                message = f"Another run is writing to {folder}. Wait, or change --out."
+                raise InputError(message) from error
+            except OSError as error:
+                raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
+            return _existing_manifest(folder, command, settings)
+
+        run = Run(folder, cluster.agreed(claim) or {})
+        if not run.manifest:
             run.record(
-                format_version=FORMAT_VERSION,
+                format_version=files.FORMAT_VERSION,
                 command=command,
                 finished=False,
                 settings=settings,
                 versions={name: importlib.metadata.version(name) for name in _LIBRARIES},
                 devices=[device.device_kind for device in jax.devices()],
+                processes=jax.process_count(),
             )
         yield run
 
@@ -76,14 +118,15 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
     path = Path(folder).expanduser() / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
-        newer = manifest["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        version = int(manifest["format_version"])
+    except OSError as error:
         raise InputError(f"{folder} is not a run: it has no readable {MANIFEST}.") from error
-    if newer:
+    except (ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"{folder} has format version {manifest['format_version']}, and this circuitjax reads "
-            f"up to {FORMAT_VERSION}. Upgrade circuitjax."
-        )
+            f"{folder} is not a run, or its {MANIFEST} is damaged, so nothing tells what its files "
+            f"were made with. Restore {MANIFEST}, or use another folder."
+        ) from error
+    files.check_version(folder, version)
     return manifest
 
 
@@ -97,16 +140,16 @@ def _existing_manifest(
 ) -> dict[str, Any] | None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder as --out.")
-    if not (folder / MANIFEST).exists():
-        ours = {_LOCK, MANIFEST + files.PARTIAL_SUFFIX}
-        if folder.exists() and any(path.name not in ours for path in folder.iterdir()):
+    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    is_bare = names <= {_LOCK, MANIFEST, MANIFEST + files.PARTIAL_SUFFIX}
+    if MANIFEST not in names:
+        if not is_bare:
             raise InputError(f"{folder} holds other files and is not a run. Change --out.")
         return None
     manifest = read_manifest(folder)
     before = {"command": manifest.get("command"), **manifest.get("settings", {})}
     changes = _changes(before, {"command": command, **settings})
-    is_bare = all(path.name in (_LOCK, MANIFEST) for path in folder.iterdir())
-    if changes and is_bare and manifest.get("finished") is False:
+    if changes and is_bare and manifest.get("finished") is False and manifest.get("settings"):
         return None  # A run that stopped before it stored anything must not bar the remedy.
     if changes:
         raise InputError(

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import tqdm
 
+from circuitjax import cluster
+
 
 def progress_bar(
     total: float, label: str, unit: str | None, *, show: bool = True, done: float = 0
@@ -23,11 +25,17 @@ def progress_bar(
         total=total,
         initial=done,
         desc=label,
-        disable=not show,
+        disable=not (show and cluster.leads()),
         delay=2,
         mininterval=interval,
         **look,
     )
+
+
+def announce(message: str, show: bool = True) -> None:
+    """A line about the work to come, on standard error."""
+    if show and cluster.leads():
+        print(message, file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:

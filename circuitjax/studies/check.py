@@ -2,7 +2,8 @@
 
 import dataclasses
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
 from circuitjax.patching.plain import patch_edges
+from circuitjax.sharding import fetch
 from circuitjax.studies.attribute import attribute
 from circuitjax.tasks.task import Example, Task
 
@@ -41,19 +43,24 @@ class Check:
     def failed(self) -> bool:
         return self.error is not None and not self.error <= self.limit
 
+    def __str__(self) -> str:
+        if self.error is None:
+            return f"  skipped  {self.name}"
+        verdict = "FAILED" if self.failed else "ok"
+        return f"  {verdict:<8} {self.name}: error {self.error:.1e}, limit {self.limit:.0e}"
 
-def self_check(model: Model) -> Iterator[Check]:
-    """Runs each check in turn."""
+
+def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
+    """Runs each check in turn. Hugging Face can load only a model that `has_files`."""
     net, limits, graph = model.transformer, _LIMITS[model.dtype], graph_of(model.config)
     example = _example(model)
     clean_T, corrupted_T = np.array(example.clean), np.array(example.corrupted)
-    logits = jax.jit(Transformer.__call__)
-    patched = jax.jit(patch_edges)
+    logits, patched = _fetched(Transformer.__call__), _fetched(patch_edges)
     full_SR = np.ones((graph.n_sources, graph.n_readers), np.float32)
 
-    final_TD, parts = jax.jit(Transformer.parts)(net, clean_T)
+    final_TD, parts = _fetched(Transformer.parts)(net, clean_T)
     added_TD = (parts.heads.sum(2) + parts.attention_bias + parts.mlp).sum(0)
-    error = _error(net.embed(jax.device_put(clean_T)) + added_TD, final_TD)
+    error = _error(_fetched(Transformer.embed)(net, clean_T) + added_TD, final_TD)
     yield Check("The parts sum to the residual stream", error, limits.values)
 
     clean_TV = logits(net, clean_T)
@@ -86,9 +93,15 @@ def self_check(model: Model) -> Iterator[Check]:
             f"The largest {level} scores agree with finite differences", error, limits.slopes
         )
 
+    if not has_files:
+        return
     has_torch = importlib.util.find_spec("torch") is not None
     error_or_none = _error(clean_TV, _hugging_face(model, clean_T)) if has_torch else None
     yield Check("The logits agree with Hugging Face (needs torch)", error_or_none, limits.values)
+
+
+def _fetched(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: fetch(jax.jit(function)(*arguments))
 
 
 def _example(model: Model) -> Example:

@@ -1,8 +1,10 @@
 """How much of the model's behaviour circuits of each size recover."""
 
 import dataclasses
+import functools
+import hashlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +14,17 @@ from circuitjax.circuit import Circuit
 from circuitjax.errors import InputError, InputWarning, whole
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import shape_of
-from circuitjax.models.model import Model
-from circuitjax.patching import circuits
-from circuitjax.patching.pairs import Pairs
-from circuitjax.patching.patcher import Patcher
-from circuitjax.patching.sweep import distinct_rows
 from circuitjax.scores import Scores
 from circuitjax.studies import areas
-from circuitjax.tasks.metrics import MetricFunction
-from circuitjax.tasks.task import Task
+from circuitjax.tasks.metrics import Metric
 
 # With no circuit given, the one reported is the smallest on the curve that reaches this.
 FAITHFUL = 0.9
 
 _ORIENTING_SHARES = (0.02, 0.05, 0.2)
+
+# Gives the metric [masks, examples] of a named set of masks.
+Measure = Callable[[str, Sequence[np.ndarray]], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,76 +46,79 @@ class Evaluation:
     summary: dict[str, Any] = dataclasses.field(repr=False)
 
 
-def evaluate(
-    model: Model,
-    task: Task,
-    scores: Scores | Circuit,
-    *,
-    top_n: int | None = None,
-    threshold: float | None = None,
-    greedy: bool = False,
-    ranking: str = "absolute",
-    metric: str | MetricFunction | None = None,
-    ablation: str = "counterfactual",
-    sizes: Sequence[int] = (),
-    num_random: int = 3,
-    seed: int = 0,
-    batch_size: int | None = None,
-    progress: bool = True,
-) -> Evaluation:
-    """Measures the circuits that scores select, at MIB's ten sizes (Mueller et al., 2025).
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A call of `evaluate`, which describes the fields."""
 
-    With m the mean metric, and dangling nodes removed from each circuit,
+    scores: Scores | Circuit
+    top_n: int | None
+    threshold: float | None
+    greedy: bool
+    ranking: str
+    ablation: str
+    sizes: Sequence[int]
+    num_random: int
+    seed: int
 
-        faithfulness = (m(circuit) - m(empty circuit)) / (m(model) - m(empty circuit))
+    @functools.cached_property
+    def circuit(self) -> Circuit:
+        """What was given, as a circuit."""
+        if not isinstance(self.scores, Scores | Circuit):
+            raise InputError(f"scores is a {type(self.scores).__name__}; give Scores or a Circuit.")
+        return Circuit.of(self.scores) if isinstance(self.scores, Scores) else self.scores
 
-    Args:
-      model: From `load_model`.
-      task: From `load_task`. Its held-out pairs are evaluated, or if it has none, its examples.
-      scores: From `attribute`, by any method; or a `Circuit`. An unknown sign is tried both ways.
-      top_n: As in `Circuit.select`: one more circuit to measure. By default the one given, if any.
-      threshold: Likewise.
-      greedy: Likewise.
-      ranking: Likewise.
-      metric: As in `attribute`.
-      ablation: As in `patch`.
-      sizes: More sizes for the curve. They do not enter CPR or CMD.
-      num_random: The random rankings that the baseline is the mean of.
-      seed: Of those, and of the bootstrap.
-      batch_size: The most examples in a batch. By default chosen from the device's memory.
-      progress: Whether long work shows a bar.
+    @property
+    def selects(self) -> bool:
+        return (self.top_n, self.threshold, self.greedy) != (None, None, False)
 
-    >>> import circuitjax
-    >>> model = circuitjax.load_model("openai-community/gpt2")
-    >>> task = circuitjax.load_task(model, "ioi", num_examples=8, num_eval=2)
-    >>> found = evaluate(model, task, circuitjax.attribute(model, task), num_random=0)
-    >>> found.cpr > 0.5
-    True
-    """
-    given = Circuit.of(scores) if isinstance(scores, Scores) else scores
-    how: dict[str, Any] = {"top_n": top_n, "threshold": threshold, "greedy": greedy}
-    selects = check(model.config, given, sizes, num_random, ranking=ranking, **how)
-    pairs = Pairs.of(model.config, task, metric)
-    pairs = dataclasses.replace(pairs, examples=task.held_out or task.examples)
-    shared_kv = given.shape.n_kv_readers != given.shape.n_heads
-    patcher = Patcher.of(
-        model, pairs, given.level, ablation, shared_kv=shared_kv, batch_size=batch_size
-    )
-    flipped = not given.oriented and _is_upside_down(patcher, given, progress)
+    def select(self, circuit: Circuit) -> Circuit:
+        """The circuit that was asked for."""
+        how: dict[str, Any] = {"top_n": self.top_n, "threshold": self.threshold}
+        how = how | {"greedy": self.greedy} if self.selects else {"top_n": 0}
+        selected = circuit.select(ranking=self.ranking, **how)
+        return selected if self.selects else circuit
+
+    def check(self, config: Config) -> None:
+        """Refuses, with no weights read, what cannot be done."""
+        circuit = self.circuit
+        own = shape_of(config, shared_kv=circuit.shape.n_kv_readers != circuit.shape.n_heads)
+        if circuit.shape != own:
+            raise InputError(
+                f"The circuit is for a model with {circuit.shape}; this one has {own}."
+            )
+        count = len(circuit.kept)
+        if strays := [size for size in self.sizes if whole("A size", size, least=0) > count]:
+            raise InputError(f"sizes has {strays[0]:,}, and there are {count:,} {circuit.level}s.")
+        whole("num_random", self.num_random, least=0)
+        self.select(circuit)
+
+    def settings(self) -> dict[str, Any]:
+        """The same as JSON values."""
+        circuit, names = self.circuit, [field.name for field in dataclasses.fields(self)]
+        digest = hashlib.sha256(circuit.scores.tobytes() + circuit.kept.tobytes()).hexdigest()
+        own = {"scores": digest[:16], "sizes": sorted({*map(int, self.sizes)})}
+        return {name: getattr(self, name) for name in names} | own | {"oriented": circuit.oriented}
+
+
+def evaluation(request: Request, metric: Metric, measure: Measure) -> Evaluation:
+    """The curves and their areas, from what `measure` says of each circuit."""
+    scores, given, selects = request.scores, request.circuit, request.selects
+    ranking, seed = request.ranking, request.seed
+    flipped = not given.oriented and _is_upside_down(given, metric, measure)
     given = dataclasses.replace(
         given, scores=0 - given.scores if flipped else given.scores, oriented=True
     )
-    asked = given.select(ranking=ranking, **how) if selects else given
+    asked = request.select(given)
     chosen = asked.connected()
 
-    points = _points(given, sizes, num_random, seed)
-    everything = np.ones(patcher.size, bool)
+    points = _points(given, request.sizes, request.num_random, seed)
+    everything = np.ones_like(given.kept)
     masks = [*points["mask"], chosen.kept, ~everything, everything]
-    values_MB = _measure(patcher, masks, progress)
+    values_MB = measure("curve", masks)
     empty_B, full_B = values_MB[-2:]
     if abs(full_B.mean() - empty_B.mean()) <= 1e-6 * np.abs(values_MB[-2:]).mean():
         raise InputError(
-            f"{pairs.metric.name} is {full_B.mean():.4g} for the model and for the empty circuit, "
+            f"{metric.name} is {full_B.mean():.4g} for the model and for the empty circuit, "
             "so there is nothing to recover. Check the pairs and the metric."
         )
     found_RM = areas.faithfulness(values_MB, empty_B, full_B, seed)
@@ -130,11 +132,11 @@ def evaluate(
         requested = int(points["requested"][place])
     summary: dict[str, Any] = {
         **_areas(points, found_RM),
-        "metric": pairs.metric.name,
+        "metric": metric.name,
         "clean": float(full_B.mean()),
         "corrupted": float(empty_B.mean()),
         "level": given.level,
-        "parts": patcher.size,
+        "parts": len(everything),
         "scored_parts": int(np.count_nonzero(given.scores)),
         "num_examples": len(full_B),
         "sign_flipped": bool(flipped),
@@ -149,40 +151,18 @@ def evaluate(
     return Evaluation(summary["cpr"], summary["cmd"], curve, chosen, summary)
 
 
-def check(
-    config: Config, circuit: Circuit, sizes: Sequence[int], num_random: int, **selection: Any
-) -> bool:
-    """Refuses, with no weights read, what `evaluate` cannot do. Returns whether it selects."""
-    if not isinstance(circuit, Circuit):
-        raise InputError(f"scores is a {type(circuit).__name__}; give Scores or a Circuit.")
-    own = shape_of(config, shared_kv=circuit.shape.n_kv_readers != circuit.shape.n_heads)
-    if circuit.shape != own:
-        raise InputError(f"The circuit is for a model with {circuit.shape}; this one has {own}.")
-    count = len(circuit.kept)
-    if strays := [size for size in sizes if whole("A size", size, least=0) > count]:
-        raise InputError(f"sizes has {strays[0]:,}, and there are {count:,} {circuit.level}s.")
-    whole("num_random", num_random, least=0)
-    selects = (selection["top_n"], selection["threshold"], selection["greedy"]) != (
-        None,
-        None,
-        False,
-    )
-    circuit.select(**selection if selects else selection | {"top_n": 0})
-    return selects
-
-
-def _is_upside_down(patcher: Patcher, circuit: Circuit, progress: bool) -> bool:
+def _is_upside_down(circuit: Circuit, metric: Metric, measure: Measure) -> bool:
     """Whether helpful parts are positive. Files differ in that, and do not say."""
     if circuit.scores.min() >= 0 or circuit.scores.max() <= 0:
         return bool(circuit.scores.max() > 0)  # Scores of one sign are sizes.
-    counts = [max(1, int(share * patcher.size)) for share in _ORIENTING_SHARES]
+    counts = [max(1, int(share * len(circuit.kept))) for share in _ORIENTING_SHARES]
     masks = [
         each.select(top_n=count, ranking="helpful").connected().kept
         for each in (circuit, dataclasses.replace(circuit, scores=-circuit.scores))
         for count in counts
     ]
-    as_given, turned = _measure(patcher, masks, progress).reshape(2, -1).mean(1)
-    return bool(patcher.pairs.metric.sign * (turned - as_given) > 0)
+    as_given, turned = measure("orientation", masks).reshape(2, -1).mean(1)
+    return bool(metric.sign * (turned - as_given) > 0)
 
 
 def _points(circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int) -> pd.DataFrame:
@@ -190,7 +170,7 @@ def _points(circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int) 
     count, rng = len(circuit.kept), np.random.default_rng(seed)
     if not circuit.scores.any():
         message = "The circuit has no scores, so the curve takes its parts in the order of names."
-        warnings.warn(message, InputWarning, stacklevel=3)
+        warnings.warn(message, InputWarning, stacklevel=5)
     ranked = [("helpful", circuit), ("absolute", circuit)]
     for _ in range(num_random):
         ranked.append(("random", dataclasses.replace(circuit, scores=rng.random(count))))
@@ -203,13 +183,6 @@ def _points(circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int) 
         for chosen in [scored.select(top_n=size, ranking=name.replace("random", "absolute"))]
     ]
     return pd.DataFrame(rows, columns=["ranking", "fraction", "requested", "standard", "mask"])
-
-
-def _measure(patcher: Patcher, masks: Sequence[np.ndarray], progress: bool) -> np.ndarray:
-    """The metric [masks, examples], with equal masks run once."""
-    first, original = distinct_rows(masks)
-    values_MB = circuits.sweep(patcher, lambda i: masks[first[i]], len(first), progress=progress)
-    return values_MB[original].astype(np.float64)
 
 
 def _curve(points: pd.DataFrame, values_MB: np.ndarray, found_RM: np.ndarray) -> pd.DataFrame:

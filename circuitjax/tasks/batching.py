@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
+
+Item = TypeVar("Item")
 
 
 def length_buckets(lengths: Sequence[int], compile_cost: float) -> list[list[int]]:
@@ -29,13 +32,23 @@ def length_buckets(lengths: Sequence[int], compile_cost: float) -> list[list[int
     return buckets
 
 
-def even_batches(indices: Sequence[int], most: int) -> list[list[int]]:
+def even_batches(indices: Sequence[int], most: int, replicas: int = 1) -> list[list[int]]:
     """The fewest batches of at most `most`, as equal as can be, the largest first.
+
+    Where there are indices enough, every replica gets as many batches.
 
     >>> even_batches(range(5), 4)
     [[0, 1, 2], [3, 4]]
+    >>> even_batches(range(5), 4, replicas=3)
+    [[0, 1], [2, 3], [4]]
     """
-    return [part.tolist() for part in np.array_split(indices, math.ceil(len(indices) / most))]
+    count = min(round_up(math.ceil(len(indices) / most), replicas), len(indices))
+    return [part.tolist() for part in np.array_split(indices, count)]
+
+
+def rounds(items: Sequence[Item], replicas: int) -> list[Sequence[Item]]:
+    """The items that run at once, one on each replica."""
+    return [items[start : start + replicas] for start in range(0, len(items), replicas)]
 
 
 def round_up(size: int, multiple: int = 8) -> int:

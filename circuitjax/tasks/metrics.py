@@ -1,6 +1,9 @@
 """Metrics: one number for each example, from the logits at its answer."""
 
 import dataclasses
+import hashlib
+import inspect
+import linecache
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -43,6 +46,11 @@ class Metric:
     def sign(self) -> int:
         """1 where more is better, and else -1."""
         return -1 if self.name == "kl" else 1
+
+    def settings(self) -> dict[str, str | None]:
+        """What identifies it among a run's settings."""
+        code = self.function and hashlib.sha256(_source(self.function).encode()).hexdigest()[:16]
+        return {"metric": self.name, "metric_code": code}
 
     def check(self, vocab_size: int) -> None:
         """Traces a user's function alone, so that its faults are not reported from a kernel."""
@@ -133,6 +141,16 @@ def resolve(metric: str | MetricFunction | None, task: Task) -> Metric:
     if name not in NAMES:
         raise InputError(f"There is no metric {name!r}. Use {', '.join(NAMES)} or a function.")
     return Metric(name)
+
+
+def _source(function: MetricFunction) -> str:
+    """A function's whole file, so that a run is not taken as finished after an edit to a helper."""
+    inner = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(inner if hasattr(inner, "__code__") else inner.__call__, "__code__", None)  # type: ignore[operator]
+    if code is None:
+        return ""
+    linecache.checkcache(code.co_filename)  # It also knows a notebook's cells.
+    return "".join(linecache.getlines(code.co_filename)) or code.co_code.hex()
 
 
 def _sets(example: Example) -> tuple[Tokens, tuple[int, ...]]:

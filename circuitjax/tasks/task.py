@@ -1,9 +1,10 @@
 """Tokenized prompt pairs: what every method reads."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from circuitjax.errors import InputError
 from circuitjax.tokenizer import Tokens
 
 
@@ -30,6 +31,18 @@ class Example:
     correct_set: Tokens = ()
     incorrect_set: Tokens = ()
     row: int = 0
+
+
+def check_finite(examples: Sequence[Example], finite: Any, what: str) -> None:
+    """Refuses results that are not finite, and names their examples."""
+    rows = sorted(
+        each.row for each, is_finite in zip(examples, finite, strict=True) if not is_finite
+    )
+    if rows:
+        more = f" and {len(rows) - 20:,} more" * (len(rows) > 20)
+        raise InputError(
+            f"{what} not finite in rows {rows[:20]}{more}. Check the metric, or try float32."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

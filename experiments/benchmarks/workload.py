@@ -47,10 +47,12 @@ def load_pairs(model: "Model | Source", count: int) -> "Task":
 
 def write(path: Path, count: int) -> None:
     """Fetches the model and tokenizes the pairs, once for all the tools."""
+    from circuitjax.models import hub
     from circuitjax.models.graphs import graph_of
     from circuitjax.models.model import find_model
 
     source = find_model(MODEL)
+    hub.fetch_weights(source.name, source.commit)
     examples = load_pairs(source, count).examples
     graph = graph_of(source.config)
     np.savez(

@@ -1,7 +1,6 @@
 """Inputs that other tools got wrong, and the arguments of `attribute`."""
 
 import dataclasses
-import types
 
 import jax
 import jax.numpy as jnp
@@ -118,6 +117,7 @@ def test_a_call_leaves_nothing_behind(llama):
 def test_a_long_prompt_in_the_last_batch_is_refused_before_the_first(llama, monkeypatch):
     task = Task("late", tiny.task(29).examples + tiny.task(1, lengths=(250, 250)).examples)
     monkeypatch.setattr(devices, "total_memory", lambda: 2_000_000)
+    monkeypatch.setattr(devices, "_PROCESS_BYTES", 0)
     monkeypatch.setattr(eap, "score_batch", lambda *_, **__: pytest.fail("A batch was run"))
     with pytest.raises(circuitjax.InputError, match=r"tokens needs about .* shorter prompts"):
         circuitjax.attribute(llama, task, batch_size=1)
@@ -125,12 +125,14 @@ def test_a_long_prompt_in_the_last_batch_is_refused_before_the_first(llama, monk
 
 def test_a_batch_size_that_does_not_fit_names_one_that_does(llama, monkeypatch):
     monkeypatch.setattr(devices, "total_memory", lambda: 2_000_000)
+    monkeypatch.setattr(devices, "_PROCESS_BYTES", 0)
     with pytest.raises(circuitjax.InputError, match=r"A batch_size of \d+ would fit"):
         circuitjax.attribute(llama, tiny.task(500), batch_size=500)
 
 
 def test_scores_too_many_to_keep_are_refused_before_the_first_batch(llama, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=1000))
+    monkeypatch.setattr(devices, "total_memory", lambda: 10**10)
+    monkeypatch.setattr(devices, "host_memory", lambda: 1000)
     with pytest.raises(circuitjax.InputError, match="for each of 5 examples needs"):
         circuitjax.attribute(llama, TASK, level="edge", per_example=True)
 

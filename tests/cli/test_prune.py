@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -101,11 +102,11 @@ def test_an_interrupt_in_a_later_pass_and_a_damaged_state(model, command, tmp_pa
         main([*command, "--repeat"])
     monkeypatch.undo()
     (manifest,) = (tmp_path / "run/state").rglob("_METADATA")
-    intact = manifest.read_bytes()
-    manifest.write_bytes(intact[:20])
-    with pytest.raises(SystemExit, match="Cannot read the saved state"):
-        main([*command, "--repeat"])
-    manifest.write_bytes(intact)
+    shutil.copytree(tmp_path / "run", tmp_path / "damaged")
+    (tmp_path / "damaged" / manifest.relative_to(tmp_path / "run")).write_text("{")
+    with pytest.warns(circuitjax.InputWarning, match="Computing it again"):
+        again = expected(model, repeat=True, out=tmp_path / "damaged")
+    np.testing.assert_array_equal(again.deleted, whole.deleted)
     monkeypatch.setattr(Batch, "prune_receiver", None)
     main([*command, "--repeat"])
     np.testing.assert_array_equal(circuitjax.Graphs.load(tmp_path / "run").deleted, whole.deleted)

@@ -26,7 +26,7 @@ def test_models_are_merged_and_a_missing_one_does_not_stop_the_rest(tmp_path, mo
         more = ["--top_k=30,50", "--thresholds=50,96", "--accuracy=best_label", "--num_controls=2"]
         binary.run("", circuit_reuse.define, circuit_reuse.run, flags + more)
 
-    with pytest.raises(SystemExit, match="The tables lack absent"):
+    with pytest.raises(SystemExit, match="Failed: absent"):
         run("./one,./absent,./two")
     assert "absent is missing" in Path("out/report.html").read_text(encoding="utf-8")
     tables = {path.stem for path in Path("out").glob("table*.csv")}
@@ -46,7 +46,7 @@ def test_models_are_merged_and_a_missing_one_does_not_stop_the_rest(tmp_path, mo
     assert table_3["reuse first"].nunique() > 1
 
     before = Path("out/table_3.csv").read_bytes()
-    with pytest.raises(SystemExit, match="No model could be run"):
+    with pytest.raises(SystemExit, match="Failed: absent"):
         run("./absent")
     assert Path("out/table_3.csv").read_bytes() == before and Path("out/report.html").exists()
 

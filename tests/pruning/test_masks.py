@@ -14,7 +14,7 @@ from circuitjax.models.graphs import graph_of
 from circuitjax.patching.plain import patch_edges
 from circuitjax.pruning import learning, thinning
 from circuitjax.runs import checkpoints
-from circuitjax.studies.attribute import Job
+from circuitjax.studies.scoring import Job
 from circuitjax.tasks.metrics import Metric
 from tests import tiny
 
@@ -146,6 +146,8 @@ def test_an_interrupted_run_carries_on_to_the_same_scores(method, tmp_path, monk
     expected, offer, offers = job.run(model, None, False), checkpoints.Checkpoints.offer, []
 
     def stop_at_the_fifth(self, state):
+        if np.ndim(state["done"]):  # The scores that training starts from.
+            return
         offers.append(int(state["done"]))
         if len(offers) == 5:
             monkeypatch.setattr(checkpoints, "SAVE_EVERY_S", 0)

@@ -203,5 +203,6 @@ def test_what_cannot_be_searched_is_refused(monkeypatch):
     with pytest.raises(circuitjax.InputError, match="float32"):
         circuitjax.prune(tiny.model("gpt2", dtype="bfloat16"), "a")
     monkeypatch.setattr(devices, "total_memory", lambda: 1_000_000)
+    monkeypatch.setattr(devices, "_PROCESS_BYTES", 0)
     with pytest.raises(circuitjax.InputError, match="texts of 256 tokens needs"):
         circuitjax.prune(tiny.model("gpt2"), ["a", "a" * 250])

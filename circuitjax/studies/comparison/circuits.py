@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circuitjax import devices
 from circuitjax.attribution.masks import mask_scores
+from circuitjax.devices import Fit
 from circuitjax.memory import texts
 from circuitjax.memory.edges import Edges
 from circuitjax.method import Method
 from circuitjax.models import cost
-from circuitjax.models.model import Model
+from circuitjax.models.model import Model, hardware_of
 from circuitjax.pruning import learning, thinning
-from circuitjax.runs import files
+from circuitjax.runs import files, saved
 from circuitjax.runs.checkpoints import Checkpoints
+from circuitjax.sharding import fetch
 from circuitjax.tasks import batching
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example
@@ -54,35 +55,32 @@ class Baselines:
     def _groups(self) -> list[list[int]]:
         """Batches of alike lengths. A folder keeps its first plan, which its files follow."""
         config, lengths = self.model.config, [len(each.clean) for each in self.examples]
-        longest, plan = max(lengths), self.folder / "plan.npz"
-        if not plan.exists():
+        longest, hardware = max(lengths), hardware_of(self.model)
+        if not (plan := saved.read(self.folder / "plan.npz")):
             floats = 6 * Edges.of(config).size * config.d_model + 8 * config.n_heads * config.d_mlp
-            most = devices.fit_batch(
-                devices.target_rows() // 4 // longest,
-                each=4.0 * longest * floats,
-                fixed=cost.weight_bytes(config, self.model.dtype),
-                asked=None,
-                what=f"texts of {longest} tokens",
-            )
-            files.write_arrays(plan, most=most)
+            weights = cost.weight_bytes(config, self.model.dtype, hardware.shards)
+            what, rows = f"texts of {longest} tokens", hardware.rows // 4
+            fit = hardware.fit(Fit(what, rows // longest, weights, 0, 4.0 * longest * floats), None)
+            plan = {"most": np.array(fit.batch)}
+            files.write_arrays(self.folder / "plan.npz", **plan)
         by_length = np.argsort(lengths, kind="stable").tolist()
-        return batching.even_batches(by_length, int(files.read_arrays(plan)["most"]))
+        return batching.even_batches(by_length, int(plan["most"]))
 
     def _batch(self, number: int, group: list[int], threshold: float) -> dict[str, Found]:
         net, edges = self.model.transformer, Edges.of(self.model.config)
         examples = [self.examples[index] for index in group]
         masked, by_kl = texts.prepare(net, examples, Metric("kl"), paired=self.paired)
 
-        def saved(name: str, find: Callable[[Checkpoints], np.ndarray]) -> Found:
+        def once(name: str, find: Callable[[Checkpoints], np.ndarray]) -> Found:
             stem = self.folder / f"{name}-{threshold:g}-{number}"
             path, checkpoints = Path(f"{stem}.npz"), Checkpoints(stem)
-            if not path.exists():
+            if not (arrays := saved.read(path)):
                 keep_BE = find(checkpoints)
-                own_B = np.asarray(by_kl.targets.reference).argmax(-1)
-                keeps_B = np.asarray(thinning.top_tokens(masked, keep_BE)) == own_B
-                files.write_arrays(path, deleted=np.packbits(~keep_BE, axis=1), keeps_token=keeps_B)
+                own_B = fetch(by_kl.targets.reference).argmax(-1)
+                keeps_B = fetch(thinning.top_tokens(masked, keep_BE)) == own_B
+                arrays = {"deleted": np.packbits(~keep_BE, axis=1), "keeps_token": keeps_B}
+                files.write_arrays(path, **arrays)
             checkpoints.clear()
-            arrays = files.read_arrays(path)
             return Found(edges.kept(arrays["deleted"]), arrays["keeps_token"])
 
         def acdc(checkpoints: Checkpoints) -> np.ndarray:
@@ -93,15 +91,15 @@ class Baselines:
 
         def eap(_: Checkpoints) -> np.ndarray:
             problem = texts.prepare(net, examples, self.metric, paired=self.paired)
-            scores_BE = np.asarray(mask_scores(*problem, edges.count, None))
+            scores_BE = mask_scores(*problem, edges.count, None)
             return learning.ranks(-np.abs(scores_BE)) <= sizes_B[:, None]
 
         def learned(checkpoints: Checkpoints) -> np.ndarray:
-            scores_BE = np.asarray(mask_scores(masked, by_kl, edges.count, Method.ig_steps))
+            scores_BE = mask_scores(masked, by_kl, edges.count, Method.ig_steps)
             how = sizes_B, self.learned, checkpoints, self.progress
             ranks_BE = learning.learn_ranks(lambda _: (masked, by_kl), 1, scores_BE, *how)
             return ranks_BE <= sizes_B[:, None]
 
-        first = saved("acdc", acdc)
+        first = once("acdc", acdc)
         sizes_B = first.keep.sum(1)
-        return {"acdc": first, "eap": saved("eap", eap), "learned": saved("learned", learned)}
+        return {"acdc": first, "eap": once("eap", eap), "learned": once("learned", learned)}

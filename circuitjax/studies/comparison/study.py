@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,11 +11,11 @@ import pandas as pd
 from circuitjax.errors import InputError
 from circuitjax.memory.edges import Convention
 from circuitjax.method import Method
-from circuitjax.models.model import Source
+from circuitjax.models.model import Source, model_settings
 from circuitjax.pruning import plan, prune
 from circuitjax.runs import tables as stored
 from circuitjax.runs.folder import digest, open_run
-from circuitjax.runs.progress import Clock
+from circuitjax.runs.progress import Clock, announce
 from circuitjax.studies.comparison.circuits import Baselines, Found
 from circuitjax.studies.reuse.inference import binomial_interval
 from circuitjax.studies.skills import samples, sources
@@ -61,8 +60,7 @@ def compare_methods(
         raise InputError("Two tasks have one name. Name one as NAME=FILE.")
     candidates = sources.read_candidates(source, skills, settings) if skills else {}
     binding = {
-        "model": source.name,
-        "model_commit": source.commit,
+        **model_settings(source),
         "tasks": {task.name: task_settings(task) for task in loaded},
         "skills": {name: digest([c.sample for c in each]) for name, each in candidates.items()},
         "num_examples": num_examples,
@@ -139,8 +137,7 @@ class _Study:
         )
         circuits: Circuits = {}
         for threshold in self.thresholds:
-            if progress:
-                print(f"Baselines on the {kind} {name}, at {threshold:g}.", file=sys.stderr)
+            announce(f"Baselines on the {kind} {name}, at {threshold:g}.", progress)
             with self.searcher.clock.computing():
                 found = baselines.find(threshold) | {"greedy": greedy}
             circuits |= {(threshold, method): each for method, each in found.items()}

@@ -1,10 +1,6 @@
 """The study over several models or checkpoints: a run for each, and their tables merged."""
 
 import dataclasses
-import gc
-import os
-import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,38 +9,15 @@ import pandas as pd
 
 from circuitjax.errors import InputError
 from circuitjax.models import cards
-from circuitjax.models.model import find_model
 from circuitjax.runs import tables as stored
-from circuitjax.runs.folder import digest, open_run, read_manifest
+from circuitjax.runs.folder import read_manifest
+from circuitjax.runs.grid import Cell, short_names
 from circuitjax.studies.reuse import paper
-from circuitjax.studies.reuse.settings import ReuseSettings
-from circuitjax.studies.reuse.study import study_reuse
 
 # Too long to be worth a second copy: they stay in each cell's own folder.
 _UNMERGED = ("members", "ablations")
 
 Tables = dict[str, pd.DataFrame]
-
-
-@dataclasses.dataclass(frozen=True)
-class Cell:
-    """One run of a grid.
-
-    Attributes:
-      label: Its name in the merged tables.
-      columns: More that the merged tables say of it.
-    """
-
-    label: str
-    model: str
-    revision: str | None = None
-    dtype: str | None = None
-    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def folder(self) -> str:
-        """Where its run is, inside the grid's folder."""
-        return "runs/" + re.sub(r"[^\w.+-]|^\.", "_", self.label)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,10 +35,7 @@ CHECKPOINTS = Experiment("pretraining_dynamics", "checkpoint", paper.checkpoint_
 
 def model_cells(models: Sequence[str], dtype: str | None) -> list[Cell]:
     """A cell for each hub id, folder or card, named by its last part where those all differ."""
-    labels = [Path(model).name.removesuffix(".toml") for model in models]
-    if len(set(labels)) < len(labels):
-        labels = list(models)
-    return [Cell(label, model, dtype=dtype) for label, model in zip(labels, models, strict=True)]
+    return [Cell(label, model, dtype=dtype) for label, model in short_names(models)]
 
 
 def checkpoint_cells(
@@ -92,56 +62,13 @@ def checkpoint_cells(
     ]
 
 
-def run_grid(
-    experiment: Experiment,
-    cells: Sequence[Cell],
-    tasks: Sequence[Any],
-    settings: ReuseSettings,
-    out: str | os.PathLike[str],
-) -> dict[str, str]:
-    """Runs the cells that are not finished, one model in memory at a time, and merges them.
-
-    A cell that fails does not stop the rest. Returns why each such cell is missing.
-
-    Raises:
-      InputError: Every cell failed. Earlier tables are left as they were.
-    """
-    _check(cells, experiment)
-    with open_run(Path(out), experiment.command, {}) as run:
-        done, missing = [], {}
-        for number, cell in enumerate(cells, 1):
-            print(f"{cell.label} ({number} of {len(cells)})", file=sys.stderr)
-            try:
-                source = find_model(cell.model, revision=cell.revision, dtype=cell.dtype)
-                study_reuse(source, tasks, settings, out=run.folder / cell.folder)
-                done.append(cell)
-            except (InputError, MemoryError, RuntimeError) as error:  # JAX's are RuntimeErrors.
-                missing[cell.label] = str(error) or repr(error)
-                print(f"{cell.label} failed: {missing[cell.label]}", file=sys.stderr)
-            gc.collect()  # The weights must go before the next ones come, cycles or not.
-        if not done:  # Most likely a mistake in the flags, which must not cost the earlier tables.
-            raise InputError(f"No {experiment.column} could be run, so no tables were written.")
-        manifests = {cell.label: read_manifest(run.folder / cell.folder) for cell in done}
-        state = digest([list(manifests.items()), missing])
-        if run.manifest.get("state") != state or stored.finished_tables(run) is None:
-            tables = _merge(experiment.column, done, run.folder)
-            stored.write_tables(
-                run,
-                tables | experiment.paper_tables(tables),
-                state=state,
-                cells={cell.label: cell.folder for cell in done},
-                missing=missing,
-                **_summary(manifests),
-            )
-    return missing
-
-
-def _check(cells: Sequence[Cell], experiment: Experiment) -> None:
-    if not cells:
-        raise InputError(f"There is nothing to run: give at least one {experiment.column}.")
-    folders = [cell.folder.casefold() for cell in cells]
-    if twice := [cell for cell in cells if folders.count(cell.folder.casefold()) > 1]:
-        raise InputError(f"The {experiment.column} {twice[0].label} is given twice.")
+def merge(
+    experiment: Experiment, cells: Sequence[Cell], folder: Path
+) -> tuple[Tables, dict[str, Any]]:
+    """The finished cells' tables with the paper's, and what the manifest says of them."""
+    tables = _merge(experiment.column, cells, folder)
+    manifests = {cell.label: read_manifest(folder / cell.folder) for cell in cells}
+    return tables | experiment.paper_tables(tables), _summary(manifests)
 
 
 def _merge(column: str, cells: Sequence[Cell], folder: Path) -> Tables:

@@ -1,23 +1,18 @@
 """What the model computed: scores by task, and outcomes by mask. Saved as they come, if asked."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
-from circuitjax.errors import InputError, InputWarning
 from circuitjax.patching.sweep import Outcomes
-from circuitjax.runs import files
+from circuitjax.runs import files, saved
 from circuitjax.runs.folder import digest
 from circuitjax.scores import Scores
 from circuitjax.studies.reuse.effects import MEASURES
 from circuitjax.studies.reuse.plan import Mask
 
 _SCORE_FILES = {"node": "scores.npz", "neuron": "neuron_scores.npz"}
-
-T = TypeVar("T")
 
 
 class TaskStore:
@@ -32,23 +27,25 @@ class TaskStore:
         self._folder = folder
         self._outcome_folder = folder and folder / f"{ablation}_ablations"
         self._scores: dict[str, np.ndarray] = {}
-        if self._outcome_folder:
-            for path in sorted(self._outcome_folder.glob("*.npz")):
-                if arrays := _read_or_discard(files.read_arrays, path):
-                    self._remember(arrays)
+        for arrays in saved.read_all(self._outcome_folder):
+            self._remember(arrays)
 
     def scores(self, level: str) -> np.ndarray | None:
         """Per-example scores [E, N], or None if they are yet to be computed."""
         if self._folder is None:
             return self._scores.get(level)
-        scores = _read_or_discard(Scores.load, self._folder / _SCORE_FILES[level])
-        return scores.per_example if scores else None
+        return (saved.read(self._folder / _SCORE_FILES[level]) or {}).get("per_example")
+
+    def state(self, level: str) -> Path | None:
+        """Where unfinished scores are kept."""
+        return self._folder and self._folder / f"{level}_state"
 
     def add_scores(self, scores: Scores) -> None:
         if self._folder is None:
             self._scores[scores.level] = np.asarray(scores.per_example)
         else:
             scores.save(self._folder / _SCORE_FILES[scores.level])
+            saved.remove(self.state(scores.level))
 
     def add_outcomes(self, masks: Sequence[Mask], outcomes: Outcomes) -> None:
         """Saves each lot in a file of its own, so that nothing saved is ever rewritten."""
@@ -61,15 +58,3 @@ class TaskStore:
     def _remember(self, arrays: dict[str, np.ndarray]) -> None:
         for index, key in enumerate(arrays["keys"].tolist()):
             self.outcomes[key] = {name: arrays[name][index] for name in MEASURES}
-
-
-def _read_or_discard(read: Callable[[Path], T], path: Path) -> T | None:
-    """A damaged file is set aside, and its contents are computed again."""
-    if not path.exists():
-        return None
-    try:
-        return read(path)
-    except InputError as error:
-        path.replace(path.with_suffix(".damaged"))
-        warnings.warn(f"{error}. Computing it again.", InputWarning, stacklevel=1)
-        return None

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from circuitjax.devices import Fit
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.models.graphs import graph_of
-from circuitjax.models.model import Model, Source, find_model
+from circuitjax.models.model import Model, Source, find_model, model_settings
 from circuitjax.runs import tables as stored
 from circuitjax.runs.folder import Run, open_run
 from circuitjax.runs.progress import Clock
@@ -75,17 +76,17 @@ def study_reuse(
     if settings.contrastive and len(loaded) < 2:
         raise InputError("Contrastive circuits rank one task against others: give two or more.")
 
-    def compute(folder: Path | None) -> dict[str, pd.DataFrame]:
+    fits = plan_reuse(source, loaded, settings)
+
+    def compute(folder: Path | None, settings: ReuseSettings) -> dict[str, pd.DataFrame]:
         stores = {name: TaskStore(folder and folder / name, settings.ablation) for name in loaded}
         return _compute(Worker(source, loaded, stores, settings, clock, progress))
 
     if out is None:
-        return compute(None)
+        return compute(None, settings)
     chosen = json.loads(json.dumps(dataclasses.asdict(settings)))
     binding = {
-        "model": source.name,
-        "model_commit": source.commit,
-        "dtype": source.dtype,
+        **model_settings(source),
         **{name: chosen[name] for name in _BINDING},
         "tasks": {name: task_settings(task) for name, task in loaded.items()},
     }
@@ -94,19 +95,31 @@ def study_reuse(
     with open_run(Path(out), "reuse", binding) as run:
         if run.manifest.get("analysis") == analysis and (tables := stored.finished_tables(run)):
             return tables
-        tables = compute(run.folder)
-        facts = _facts(run, source, loaded, clock) | {"batch_size": settings.batch_size}
+        size = run.kept("batch_size", settings.batch_size)
+        run.plan(fits)
+        tables = compute(run.folder, dataclasses.replace(settings, batch_size=size))
+        facts = _facts(run, source, loaded, clock)
         facts["metric"] = {name: settings.metric or task.metric for name, task in loaded.items()}
         stored.write_tables(run, tables, analysis=analysis, **facts)
         return tables
 
 
+def plan_reuse(
+    source: Model | Source, tasks: Mapping[str, Task], settings: ReuseSettings
+) -> list[Fit]:
+    """The memory of each kind of batch. One that would not fit is refused."""
+    return Worker(source, tasks, {}, settings, Clock(), False).fits(_levels(settings))
+
+
+def _levels(settings: ReuseSettings) -> list[str]:
+    return list(dict.fromkeys(map(circuits.level_of, circuits.kinds_of(settings))))
+
+
 def _compute(worker: Worker) -> dict[str, pd.DataFrame]:
     settings, names = worker.settings, list(worker.tasks)
     kinds = circuits.kinds_of(settings)
-    levels = list(dict.fromkeys(map(circuits.level_of, kinds)))
     evaluated = _tasks_to_evaluate(worker.tasks, settings)
-    worker.score(levels, 1 + plan.most_masks(settings, len(names)) if evaluated else 0)
+    worker.score(_levels(settings), 1 + plan.most_masks(settings, len(names)) if evaluated else 0)
 
     def read_scores(task: str, level: str) -> np.ndarray:
         return np.asarray(worker.stores[task].scores(level))
@@ -117,7 +130,7 @@ def _compute(worker: Worker) -> dict[str, pd.DataFrame]:
         tables = structure_tables(found, settings)
         cuts = plan.make_plan(found, settings) if evaluated else {}
 
-    worker.sweep({name: [plan.INTACT] for name in evaluated}, announce=False)
+    worker.sweep({name: [plan.INTACT] for name in evaluated}, forecast=False)
     outcomes = {name: worker.stores[name].outcomes for name in evaluated}
     accuracy = [
         row

@@ -3,23 +3,25 @@
 import dataclasses
 import functools
 import itertools
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from circuitjax.attribution.gradients import outgoing_magnitudes
+from circuitjax.attribution.gradients import Gradients
+from circuitjax.devices import Fit
 from circuitjax.method import Method
 from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
-from circuitjax.models.model import Model, Source
-from circuitjax.patching.sweep import ablate, sweep_flops
-from circuitjax.runs.progress import Clock, duration, progress_bar
-from circuitjax.studies.attribute import Job, attribute
+from circuitjax.models.model import Model, Source, hardware_of, loaded
+from circuitjax.patching.questions import Questions
+from circuitjax.patching.sweep import ablate, plan, sweep_flops
+from circuitjax.runs.progress import Clock, announce, duration, progress_bar
 from circuitjax.studies.reuse.plan import Mask
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.store import TaskStore
+from circuitjax.studies.scoring import Job
+from circuitjax.tasks import metrics
 from circuitjax.tasks.task import Task
 
 # Outcomes are saved in lots of about this much arithmetic: a minute of a laptop's.
@@ -43,7 +45,7 @@ class Worker:
     @functools.cached_property
     def _model(self) -> Model:
         with self.clock.loading():
-            return self.source.load() if isinstance(self.source, Source) else self.source
+            return loaded(self.source)
 
     def score(self, levels: Sequence[str], most_masks: int) -> None:
         """Scores every example. `most_masks` bounds the sweep that will follow, for each task."""
@@ -55,17 +57,6 @@ class Worker:
         if not missing:
             return
         method = self.settings.scoring
-        for task, level in missing:
-            needs = "edge" if self._uses_edges(level) else level
-            Job.of(
-                self.source,
-                task,
-                needs,
-                method,
-                per_example=False,
-                shared_kv=False,
-                **self._options,
-            )
         flops = sum(sweep_flops(self.source.config, task.examples) for task, _ in missing)
         count = sum(len(task.examples) for task, _ in missing)
         passes = _passes(method, self.source.config.n_layers)
@@ -73,15 +64,27 @@ class Worker:
         if most_masks:
             self._announce_sweep("Then at most", dict.fromkeys(self.tasks, most_masks))
         for task, level in missing:
-            score = functools.partial(attribute, level=level, per_example=True)
-            if self._uses_edges(level):
-                score = functools.partial(outgoing_magnitudes)
-            model = self._model
+            model, store, job = self._model, self.stores[task.name], self._job(task, level)
+            how = job.pairs, method, job.batch_size, store.state(level), self.progress
             with self.clock.computing():
-                scores = score(model, task, method=method, **self._options, progress=self.progress)
-            self.stores[task.name].add_scores(scores)
+                if self._uses_edges(level):
+                    scores = Gradients(model, *how).outgoing_magnitudes()
+                else:
+                    scores = Gradients(model, *how).scores(level, per_example=True, shared_kv=False)
+            store.add_scores(scores)
 
-    def sweep(self, masks: Mapping[str, Sequence[Mask]], *, announce: bool = True) -> None:
+    def fits(self, levels: Sequence[str]) -> list[Fit]:
+        """The memory of each kind of batch. One that would not fit is refused."""
+        fits = []
+        for task in self.tasks.values():
+            fits += [fit for level in levels for fit in self._job(task, level).fits(self.source)]
+            if task.held_out:
+                metric = metrics.resolve(self.settings.metric, task)
+                asked = Questions(task.held_out, metric, self.settings.ablation == "counterfactual")
+                fits += [each.fit for each in plan(self.source, asked, self.settings.batch_size)]
+        return fits
+
+    def sweep(self, masks: Mapping[str, Sequence[Mask]], *, forecast: bool = True) -> None:
         """Evaluates each task's masks on its held-out examples."""
         missing = {
             name: [mask for mask in wanted if mask.key not in self.stores[name].outcomes]
@@ -90,7 +93,7 @@ class Worker:
         counts = {name: len(each) for name, each in missing.items() if each}
         if not counts:
             return
-        if announce:
+        if forecast:
             self._announce_sweep("Doing", counts)
         total = self._evaluations(counts)
         with progress_bar(total, "ablations", " evaluations", show=self.progress) as bar:
@@ -103,6 +106,10 @@ class Worker:
     @property
     def _options(self) -> dict[str, Any]:
         return {"metric": self.settings.metric, "batch_size": self.settings.batch_size}
+
+    def _job(self, task: Task, level: str) -> Job:
+        how = "edge" if self._uses_edges(level) else level, self.settings.scoring
+        return Job.of(self.source, task, *how, per_example=False, shared_kv=False, **self._options)
 
     def _uses_edges(self, level: str) -> bool:
         """Neurons have no edges here, so they have the node score under either preset."""
@@ -137,8 +144,9 @@ class Worker:
 
     def _announce(self, what: str, flops: float) -> None:
         if self.progress:
-            seconds = flops / (_EFFICIENCY * cost.matmul_rate(self.source.dtype))
-            print(f"{what}: about {duration(seconds)}, plus compiling.", file=sys.stderr)
+            hardware = hardware_of(self.source)
+            rate = cost.matmul_rate(self.source.dtype) * hardware.replicas * hardware.shards
+            announce(f"{what}: about {duration(flops / (_EFFICIENCY * rate))}, plus compiling.")
 
 
 def _passes(method: Method, n_layers: int) -> int:

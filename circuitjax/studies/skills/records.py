@@ -81,12 +81,13 @@ class Records:
         path = path / GRAPHS if path.is_dir() else path
         arrays = files.read_arrays(path)
         try:
-            return cls._of(arrays)
+            return cls.of(arrays)
         except (IndexError, TypeError, ValueError) as error:
             raise InputError(f"{path}: {error}") from error
 
     @classmethod
-    def _of(cls, arrays: Mapping[str, np.ndarray]) -> "Records":
+    def of(cls, arrays: Mapping[str, np.ndarray]) -> "Records":
+        """The same from a file's arrays."""
         if lacking := [name for name in ("deleted", "roles", "skill") if name not in arrays]:
             raise InputError(
                 f"it lacks {', '.join(lacking)}. Skills need three graphs for each sample, as "

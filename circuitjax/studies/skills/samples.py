@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from circuitjax import sharding
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
 from circuitjax.tasks import batching, packing
@@ -83,7 +84,7 @@ def best_two(model: Model, texts: Sequence[Tokens]) -> np.ndarray:
         length = batching.round_up(max(map(len, lot)), 16)
         last_B = packing.padded([[len(text) - 1 for text in lot]], (1, _BATCH))[0]
         top_B2 = _best_two(model.transformer, packing.padded(lot, (_BATCH, length)), last_B)
-        found.append(np.asarray(top_B2)[: len(lot)])
+        found.append(sharding.fetch(top_B2)[: len(lot)])
     return np.concatenate(found)
 
 
@@ -109,5 +110,5 @@ def _judged(model: Model, candidates: Sequence[Candidate]) -> Iterable[tuple[Sam
 
 @jax.jit
 def _best_two(net: Transformer, tokens_BT: jax.Array, last_B: jax.Array) -> jax.Array:
-    resid_BTD, _ = jax.lax.scan(lambda x, block: (block(x), None), net.embed(tokens_BT), net.blocks)
+    resid_BTD = net.stream(tokens_BT)
     return jax.lax.top_k(net.logits(resid_BTD[jnp.arange(len(last_B)), last_B]), 2)[1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from circuitjax.memory.edges import Convention, Edges
 from circuitjax.memory.graphs import Graphs
-from circuitjax.models.model import Model, Source
+from circuitjax.models.model import Model, Source, loaded
 from circuitjax.pruning import plan, prune
 from circuitjax.runs.folder import digest
 from circuitjax.runs.progress import Clock
@@ -34,7 +34,7 @@ class Searcher:
     @functools.cached_property
     def model(self) -> Model:
         with self.clock.loading():
-            return self.source.load() if isinstance(self.source, Source) else self.source
+            return loaded(self.source)
 
     @property
     def edges(self) -> Edges:
@@ -45,7 +45,7 @@ class Searcher:
         strategy = plan.Strategy(self.convention, seed=self.settings.seed, **changes)
         size = self.settings.batch_size
         prune.check_search(self.source, texts, strategy, size)
-        name = digest([texts, strategy.settings(), size])
+        name = digest([texts, strategy.settings()])
         state = self.folder and self.folder / "searches" / name
         return prune.find_graphs(
             self.model, texts, strategy, size, state, self.clock, self.progress

@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,14 +12,16 @@ from typing import Any
 
 import pandas as pd
 
+from circuitjax.devices import Fit
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.memory.edges import PRESETS, Edges
 from circuitjax.memory.graphs import GRAPHS
-from circuitjax.models.model import Model, Source, find_model
+from circuitjax.models.model import Model, Source, find_model, model_settings
 from circuitjax.pruning import plan, prune
+from circuitjax.runs import saved
 from circuitjax.runs import tables as stored
 from circuitjax.runs.folder import Run, digest, open_run
-from circuitjax.runs.progress import Clock
+from circuitjax.runs.progress import Clock, announce
 from circuitjax.studies.skills import findings, key_circuits, sensitivity, sources, validation
 from circuitjax.studies.skills.records import Records
 from circuitjax.studies.skills.samples import Candidate
@@ -32,6 +33,7 @@ PATHS = "skill_paths.json"
 
 # The settings that searched graphs depend on. The others may change within a folder.
 _BINDING = ("preset", "num_examples", "sizes", "num_errors", "background", "bos", "seed")
+_PLANNED_SAMPLES = 20
 
 
 def study_skills(
@@ -82,16 +84,22 @@ def study_skills(
         records = records.first({name: settings.size_of(name) for name in names})
     if source is None and set(settings.parts) & set(SEARCHING_PARTS):
         raise InputError(f"The parts {' and '.join(SEARCHING_PARTS)} need a model.")
+    fits = plan_skills(source, candidates, settings) if source and candidates else []
     chosen = json.loads(json.dumps(dataclasses.asdict(settings)))
     with contextlib.ExitStack() as stack:
         binding = _binding(source, records, candidates, chosen)
         run = stack.enter_context(open_run(Path(out), "skills", binding)) if out else None
         analysis = chosen | {"batch_size": None}
-        if run and run.manifest.get("analysis") == analysis and (done := _finished(run, settings)):
+        if (
+            run
+            and run.manifest.get("analysis") == analysis
+            and (done := stored.finished_tables(run))
+        ):
             return done
         if run:
-            run.record(batch_size=run.manifest.get("batch_size", settings.batch_size))
-            settings = dataclasses.replace(settings, batch_size=run.manifest["batch_size"])
+            size = run.kept("batch_size", settings.batch_size)
+            settings = dataclasses.replace(settings, batch_size=size)
+            run.plan(fits)
         folder = run.folder if run else None
         convention = records.convention if records else PRESETS[settings.preset]
         searcher = None
@@ -106,6 +114,19 @@ def study_skills(
         if run:
             _write(run, records, found, tables, analysis, clock)
         return tables
+
+
+def plan_skills(
+    source: Model | Source, candidates: Mapping[str, list[Candidate]], settings: SkillSettings
+) -> list[Fit]:
+    """The memory of searches of the first candidates. The model may pass over some for others."""
+    texts = [
+        text
+        for name, each in candidates.items()
+        for candidate in each[: settings.size_of(name) or _PLANNED_SAMPLES]
+        for text in candidate.sample
+    ]
+    return prune.check_search(source, texts, plan.Strategy(), settings.batch_size)
 
 
 def _check_model(source: Model | Source, records: Records | None, settings: SkillSettings) -> None:
@@ -133,8 +154,7 @@ def _binding(
     chosen: Mapping[str, Any],
 ) -> dict[str, Any]:
     """What a folder's graphs depend on."""
-    binding: dict[str, Any] = {"model": source and source.name}
-    binding["model_commit"] = source and source.commit
+    binding = model_settings(source) if source else {"model": None, "model_commit": None}
     if records:
         content = hashlib.sha256(records.deleted.ravel().data).hexdigest()
         sizes = dataclasses.asdict(records.edges) | dataclasses.asdict(records.convention)
@@ -145,12 +165,6 @@ def _binding(
     return binding | {name: chosen[name] for name in _BINDING} | {"skills": texts}
 
 
-def _finished(run: Run, settings: SkillSettings) -> dict[str, pd.DataFrame] | None:
-    needed = [GRAPHS, PATHS] if "paths" in settings.parts else [GRAPHS]
-    whole = all((run.folder / name).exists() for name in needed)
-    return stored.finished_tables(run) if whole else None
-
-
 def _records(
     given: Records | None,
     searcher: Searcher | None,
@@ -158,8 +172,8 @@ def _records(
     run: Run | None,
 ) -> Records:
     """The graphs as given, as saved, or searched now. They are saved before any analysis."""
-    if run and (run.folder / GRAPHS).exists():
-        return given or Records.load(run.folder)
+    if run and (arrays := saved.read(run.folder / GRAPHS)):
+        return given or Records.of(arrays)
     if given is None:
         assert searcher is not None
         selections = {}
@@ -167,9 +181,8 @@ def _records(
             chosen = selections[name] = sources.choose(
                 searcher.model, name, each, searcher.settings
             )
-            if searcher.progress:
-                counts = f"{len(chosen.right):,} right of {chosen.tried:,} tried"
-                print(f"{name}: {counts}; {len(chosen.wrong)} wrong ones kept.", file=sys.stderr)
+            counts = f"{len(chosen.right):,} right of {chosen.tried:,} tried"
+            announce(f"{name}: {counts}; {len(chosen.wrong)} wrong ones kept.", searcher.progress)
         if run:
             run.record(samples_tried={name: each.tried for name, each in selections.items()})
         given = searcher.records(selections)
@@ -212,13 +225,14 @@ def _write(
     clock: Clock,
 ) -> None:
     run.record(finished=False)
-    (run.folder / PATHS).unlink(missing_ok=True)
+    saved.remove(run.folder / PATHS)
     if "paths" in analysis["parts"]:
         with clock.computing():
             write_paths(run.folder / PATHS, skills)
     stored.write_tables(
         run,
         tables,
+        [GRAPHS, PATHS] if "paths" in analysis["parts"] else [GRAPHS],
         analysis=analysis,
         conventions=dataclasses.asdict(records.edges) | dataclasses.asdict(records.convention),
         model_commit=run.manifest["settings"]["model_commit"],

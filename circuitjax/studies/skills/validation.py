@@ -1,6 +1,5 @@
 """The tables that run the model on a skill's samples under other masks."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
@@ -11,10 +10,11 @@ from scipy import special
 
 from circuitjax.memory import forward
 from circuitjax.memory.edges import Convention
-from circuitjax.models.model import Model
+from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.transformer import Transformer
 from circuitjax.pruning import plan
 from circuitjax.runs.progress import progress_bar
+from circuitjax.sharding import fetch, on_each_replica
 from circuitjax.studies.reuse import inference
 from circuitjax.studies.skills.findings import DELTAS, Row
 from circuitjax.studies.skills.records import Records
@@ -133,7 +133,7 @@ def _outputs(
         outputs[name] = _logits(model, records, row, role, [graph_E])[0]
     for name, logits_V in outputs.items():
         top = np.argsort(-logits_V)[:_TOP]
-        vector_D = special.softmax(logits_V[top]) @ np.asarray(model.transformer.unembedding[top])
+        vector_D = special.softmax(logits_V[top]) @ fetch(model.transformer.unembedding[top])
         yield {"output": name, "top": repr(model.tokenizer.pieces(top.tolist())), "at": vector_D}
 
 
@@ -162,17 +162,17 @@ def _logits(
     """The last position's logits [M, V] of one text under each graph [E]."""
     tokens, edges = records.tokens(row, role), records.edges
     tokens_T = np.array(padded_text(model, tokens))
-    size = min(max(1, _TOKENS_AT_ONCE // len(tokens_T)), 8)
+    size = min(max(1, _TOKENS_AT_ONCE // len(tokens_T)), 8) * hardware_of(model).replicas
     keep_MRS = np.zeros((-(-len(graphs) // size) * size, edges.size, edges.size), bool)
     keep_MRS[: len(graphs), edges.valid()] = graphs
     lots = [
         _masked(model.transformer, tokens_T, len(tokens) - 1, lot, records.convention)
         for lot in keep_MRS.reshape(-1, size, edges.size, edges.size)
     ]
-    return np.concatenate(lots)[: len(graphs)]
+    return np.concatenate(fetch(lots))[: len(graphs)]
 
 
-@functools.partial(jax.jit, static_argnames="convention")
+@on_each_replica("keep_MRS", static=["convention"])
 def _masked(
     net: Transformer, tokens_T: jax.Array, last: int, keep_MRS: jax.Array, convention: Convention
 ) -> jax.Array:

@@ -1,0 +1,90 @@
+"""The flags for devices, processes and dry runs. `--helpfull` lists them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from circuitjax.errors import InputError
+
+if TYPE_CHECKING:
+    from circuitjax.devices import Fit
+    from circuitjax.models.model import Source
+    from circuitjax.tasks.task import Task
+
+_COUNTS = {
+    "model_shards": (1, 1, "The devices that share one copy of the weights."),
+    "num_processes": (None, 1, "With --coordinator: how many there are."),
+    "process_id": (None, 0, "With --coordinator: this one's place."),
+    "num_devices": (1, 1, "With --device_gb: how many such devices."),
+    "prompt_tokens": (None, 1, "With --dry_run: plan for prompts this long, with no tokenizer."),
+}
+NAMES = ("dry_run", "device_gb", "matmul_precision", "distributed", "coordinator", *_COUNTS)
+
+
+def define(values: flags.FlagValues) -> None:
+    """The flags."""
+    about = "Print the batches and their memory, from the config alone, and stop."
+    flags.DEFINE_bool("dry_run", False, about, values)
+    about = "With --dry_run: plan for an accelerator with this much memory."
+    flags.DEFINE_float("device_gb", None, about, lower_bound=0.001, flag_values=values)
+    about = "Of float32 products. On an accelerator the lower two are faster, and round more."
+    flags.DEFINE_enum("matmul_precision", "highest", ["highest", "high", "default"], about, values)
+    about = "Join the other processes of a Slurm job or a TPU pod."
+    flags.DEFINE_bool("distributed", False, about, values)
+    flags.DEFINE_string("coordinator", None, "Elsewhere, HOST:PORT of the first process.", values)
+    for name, (default, least, about) in _COUNTS.items():
+        flags.DEFINE_integer(name, default, about, lower_bound=least, flag_values=values)
+
+
+def start(values: flags.FlagValues) -> None:
+    """Checks the flags, and joins any other processes. It must come before devices are used."""
+    for name in ("device_gb", "prompt_tokens"):
+        if values[name].value and not values.dry_run:
+            raise InputError(f"--{name} describes a plan, and needs --dry_run.")
+    if values.num_devices > 1 and not values.device_gb:
+        raise InputError(
+            "--num_devices needs --device_gb. A real run uses all the devices it sees."
+        )
+    if "out" in values and not (values.out or values.dry_run):
+        raise InputError("Give --out.")
+    place = values.coordinator, values.num_processes, values.process_id
+    if values.distributed or place != (None, None, None):
+        from circuitjax import cluster
+
+        cluster.join(*place)
+
+
+def find_model(
+    values: flags.FlagValues, name: str, revision: str | None, dtype: str | None
+) -> "Source":
+    """A model with its weights not yet read, on the devices that the flags describe."""
+    from circuitjax import devices
+    from circuitjax.models import model
+
+    shards = 1 if values.device_gb else values.model_shards
+    how: dict[str, Any] = {"revision": revision, "dtype": dtype, "model_shards": shards}
+    source = (model.outline if values.prompt_tokens else model.find_model)(name, **how)
+    if not values.device_gb:
+        return source
+    stated = devices.stated_hardware(values.device_gb, values.num_devices, values.model_shards)
+    return dataclasses.replace(source, hardware=stated)
+
+
+def stand_in_task(values: flags.FlagValues, count: int, held_out: int) -> "Task":
+    """Pairs of --prompt_tokens that share nothing, which is the costliest kind."""
+    from circuitjax.tasks.task import Example, Task
+
+    rest = (0,) * (values.prompt_tokens - 1)
+    pairs = [Example((i, *rest), (i + 1, *rest), (0,), (1,)) for i in range(count + held_out)]
+    return Task("prompts", tuple(pairs[held_out:]), tuple(pairs[:held_out]))
+
+
+def print_plan(source: "Source", fits: Sequence["Fit"]) -> None:
+    """What a dry run shows."""
+    print(f"{source.name} in {source.dtype}, on {source.hardware}")
+    print(f"  weights: {fits[0].weights / 1e9:.1f} GB on each device")
+    for line in dict.fromkeys(map(str, fits)):
+        print(f"  {line}")
+    print(f"It fits: about {max(fit.peak for fit in fits) / 1e9:.1f} GB on each device.")

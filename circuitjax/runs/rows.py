@@ -1,0 +1,74 @@
+"""A float32 matrix that is filled a few rows at a time, on disk if the run has a folder."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from circuitjax import cluster, devices
+from circuitjax.errors import InputError
+
+
+class Rows:
+    """A row for each example. On disk, only the first process has them.
+
+    Attributes:
+      is_resumed: Whether the rows written before are still there.
+    """
+
+    def __init__(self, path: Path | None, shape: tuple[int, int]) -> None:
+        self._path, self._shape = path, shape
+        self._held = np.empty(shape, np.float32) if path is None else None
+        self.is_resumed = path is not None and cluster.agreed(self._open)
+
+    def write(self, indices: Sequence[int], rows: np.ndarray) -> None:
+        """Returns once the rows would survive a crash."""
+        if self._held is not None:
+            self._held[indices] = rows
+        elif self._path and cluster.leads():
+            # Not through a memory map, whose pages count as memory and crash on a full disk.
+            with self._path.open("r+b") as file:
+                for index, row in zip(indices, rows.astype(np.float32, copy=False), strict=True):
+                    file.seek(index * row.nbytes)
+                    file.write(row.tobytes())
+                file.flush()
+                os.fsync(file.fileno())
+
+    def whole(self) -> np.ndarray | None:
+        """The matrix, mapped if it is on disk."""
+        if self._path is None or not cluster.leads():
+            return self._held
+        return np.memmap(self._path, np.float32, "r", shape=self._shape)
+
+    def _open(self) -> bool:
+        assert self._path is not None
+        size = 4 * self._shape[0] * self._shape[1]
+        if self._path.exists() and self._path.stat().st_size == size:
+            return True
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(self._path.parent).free
+        if 2 * size > free:  # They are copied into scores.npz at the end.
+            raise InputError(
+                f"Each example's scores need {2 * size / 1e9:.1f} GB of disk while they are "
+                f"written, and {self._path.parent} has {free / 1e9:.1f} GB free."
+            )
+        return False
+
+    def reset(self) -> None:
+        """Makes room for all the rows."""
+        if self._path and cluster.leads():
+            with self._path.open("wb") as file:
+                file.truncate(4 * self._shape[0] * self._shape[1])
+
+
+def check_held(examples: int, names: int) -> None:
+    """Refuses scores that would outgrow the host's memory, which they fill only as batches end."""
+    needed, memory = 4 * examples * names, devices.host_memory()
+    if needed > 0.85 * memory:
+        raise InputError(
+            f"Keeping {names:,} scores for each of {examples:,} examples needs {needed / 1e9:.1f} "
+            f"GB, and the machine has {memory / 1e9:.1f} GB. Give `out`, a folder to stream them "
+            "to, or keep only the means: leave out per_example."
+        )

@@ -1,0 +1,68 @@
+"""Results that a resumed run reads back. The first process reads them for all."""
+
+import io
+import shutil
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from circuitjax import cluster
+from circuitjax.errors import DamagedError, InputWarning
+from circuitjax.runs import files
+
+Arrays = dict[str, np.ndarray]
+
+
+def read(path: Path | None, unshared: str = "") -> Arrays | None:
+    """A saved `.npz`, or None if its work is yet to be done. A damaged one is set aside.
+
+    Only the first process gets the array `unshared`.
+    """
+    if path is None:
+        return None
+    found = None
+    if cluster.leads() and path.exists():
+        try:
+            found = files.read_arrays(path)
+        except DamagedError as error:
+            set_aside(path, str(error))
+    common = shared(found and {name: x for name, x in found.items() if name != unshared})
+    return found or common
+
+
+def read_all(folder: Path | None) -> list[Arrays]:
+    """Every whole `.npz` in a folder."""
+    if folder is None:
+        return []
+    names = cluster.agreed(lambda: sorted(path.name for path in folder.glob("*.npz")))
+    return [arrays for name in names if (arrays := read(folder / name))]
+
+
+def shared(arrays: Arrays | None) -> Arrays | None:
+    """The first process's arrays, in every process."""
+    if not cluster.is_shared():
+        return arrays
+    buffer = io.BytesIO()
+    if arrays:
+        np.savez(buffer, allow_pickle=False, **arrays)
+    data = cluster.first_bytes(buffer.getvalue)
+    return dict(np.load(io.BytesIO(data))) if data else None
+
+
+def set_aside(path: Path, cause: str) -> None:
+    """Renames a damaged file or folder, so that its work is done again."""
+    aside = path.with_suffix(".damaged")
+    remove(aside)
+    path.replace(aside)
+    warnings.warn(f"{cause.rstrip('.')}. Computing it again.", InputWarning, stacklevel=1)
+
+
+def remove(path: Path | None) -> None:
+    """Removes a file or a folder, if it is there."""
+    if path is None or not cluster.leads():
+        return
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

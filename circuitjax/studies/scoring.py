@@ -1,0 +1,210 @@
+"""A call of `attribute`: checked, planned, and run by its method."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from circuitjax.attribution import exact, gradients, masks, planning
+from circuitjax.devices import Fit
+from circuitjax.errors import InputError
+from circuitjax.graph import LEVELS
+from circuitjax.masked import Masked, Yardstick
+from circuitjax.method import Method
+from circuitjax.models.graphs import shape_of
+from circuitjax.models.model import Model, Source, hardware_of
+from circuitjax.patching import patcher as patching
+from circuitjax.patching.pairs import Pairs
+from circuitjax.patching.patcher import Patcher
+from circuitjax.runs import files, saved
+from circuitjax.runs.checkpoints import Checkpoints
+from circuitjax.scores import Scores
+from circuitjax.tasks.metrics import MetricFunction
+from circuitjax.tasks.task import Task
+
+_EXACT_EDGES = 100
+_TRAINING_BATCH = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A call of `attribute`, checked."""
+
+    pairs: Pairs
+    level: str
+    method: Method
+    per_example: bool
+    shared_kv: bool
+    batch_size: int | None
+
+    @classmethod
+    def of(
+        cls,
+        model: Model | Source,
+        task: Task,
+        level: str,
+        method: Method,
+        metric: str | MetricFunction | None,
+        per_example: bool | None,
+        shared_kv: bool,
+        batch_size: int | None,
+    ) -> "Job":
+        """Refuses, with no weights read, what cannot be done or would not fit in memory."""
+        if level not in LEVELS:
+            raise InputError(f"level is {level!r}; use one of {', '.join(LEVELS)}.")
+        if method.uses_masks and level == "neuron":
+            raise InputError(f"{method.name} scores nodes or edges. For neurons use eap or eap_ig.")
+        if per_example and not method.scores_examples:
+            raise InputError(
+                f"{method.name} has no scores for each example: leave out per_example."
+            )
+        if method.name == "greedy" and metric is not None:
+            raise InputError("greedy keeps the model's top token, and takes no metric.")
+        if method.is_search and batch_size:
+            raise InputError(f"{method.name} runs all the examples at once: leave out batch_size.")
+        default = {"acdc": "kl", "greedy": "logit_diff"}.get(method.name)
+        pairs = Pairs.of(model.config, task, metric or default)
+        if method.name == "eap":
+            gradients.refuse_kl(pairs.metric)
+        if pairs.metric.name == "kl" and method.objective == "maximize":
+            raise InputError(
+                "No circuit does better than the model under kl: use the objective match."
+            )
+        if per_example is None:
+            per_example = level == "node" and method.scores_examples
+        if method.name == "learned":
+            batch_size = batch_size or _TRAINING_BATCH
+        job = cls(pairs, level, method, per_example, shared_kv and level == "edge", batch_size)
+        job.fits(model)
+        return job
+
+    def fits(self, model: Model | Source) -> list[Fit]:
+        """The memory of each kind of batch."""
+        fits, sizes = [], (self.pairs, self.level)
+        if not self.method.is_search and self.method.ablation == "counterfactual":
+            fits += planning.plan(model, *sizes, self._gradient_batch).fits
+        if self.method.uses_masks:
+            how = *sizes, self.method.ablation, self.batch_size
+            fits += patching.plan(model, *how, **self._patching).fits
+        return fits
+
+    def settings(self) -> dict[str, Any]:
+        """What the scores depend on, besides the model, the task and the metric."""
+        own = {"level": self.level, "per_example": self.per_example, "shared_kv": self.shared_kv}
+        if self.method.name == "learned":  # Other methods' results do not depend on their batches.
+            own["batch_size"] = self.batch_size
+        return self.method.settings() | own
+
+    def run(self, model: Model, state: Path | None, progress: bool) -> Scores:
+        """The scores. With a folder as `state`, the same call carries on from it."""
+        if not self.method.uses_masks:
+            return self._gradients(model, self.method, self.per_example, state, progress)
+        how: dict[str, Any] = {"shared_kv": self.shared_kv, "batch_size": self.batch_size}
+        ablation = self.method.ablation
+        patcher = Patcher.of(model, self.pairs, self.level, ablation, **how, **self._patching)
+        find = {"exact": self._exact, "learned": self._learn}.get(self.method.name, self._search)
+        return find(patcher, state, progress)
+
+    @property
+    def _gradient_batch(self) -> int | None:
+        """The batch size of `learned` is its training's alone."""
+        return None if self.method.name == "learned" else self.batch_size
+
+    @property
+    def _patching(self) -> dict[str, bool]:
+        by_masks = self.method.name == "exact" and self.method.ablation != "counterfactual"
+        gradient = by_masks or self.method.name == "learned"
+        return {"together": self.method.is_search, "gradient": gradient}
+
+    def _gradients(
+        self, model: Model, method: Method, per_example: bool, state: Path | None, progress: bool
+    ) -> Scores:
+        job = gradients.Gradients(model, self.pairs, method, self._gradient_batch, state, progress)
+        return job.scores(self.level, per_example=per_example, shared_kv=self.shared_kv)
+
+    def _scores(self, patcher: Patcher, mean_N: np.ndarray, **fields: object) -> Scores:
+        return Scores(
+            **{
+                "level": self.level,
+                "names": patcher.graph.names(self.level),
+                "mean": mean_N.astype(np.float32),
+                "metric": self.pairs.metric.name,
+                "method": self.method.name,
+                "shape": shape_of(patcher.model.config, shared_kv=self.shared_kv),
+            }
+            | fields  # type: ignore[arg-type]
+        )
+
+    def _estimate(
+        self, patcher: Patcher, name: str, state: Path | None, progress: bool
+    ) -> np.ndarray:
+        """EAP's or EAP-IG's mean scores. With no corrupted run, they are gradients in the mask."""
+        path = state and state / "estimate.npz"
+        if arrays := saved.read(path):
+            return arrays["mean"]
+        if patcher.ablation == "counterfactual":
+            mean_E = self._gradients(patcher.model, Method(name), False, state, progress).mean
+        else:
+            steps, mean_E = Method.ig_steps if name == "eap_ig" else None, np.zeros(patcher.size)
+            for indices, batch in patcher.batches():
+                scores_1E = masks.mask_scores(*patcher.prepare(batch), patcher.size, steps)
+                mean_E += len(indices) / len(self.pairs.examples) * scores_1E[0]
+        if path:
+            files.write_arrays(path, mean=mean_E)
+        return mean_E
+
+    def _exact(self, patcher: Patcher, state: Path | None, progress: bool) -> Scores:
+        against = "eap_ig" if self.pairs.metric.name == "kl" else self.method.against
+        estimate_E = self._estimate(patcher, against, state, progress)
+        count = self.method.top_n or (_EXACT_EDGES if self.level == "edge" else patcher.size)
+        parts_N = np.sort(np.argsort(-np.abs(estimate_E), kind="stable")[:count])
+        scores_BN = exact.exact_scores(
+            patcher, parts_N, state and state / "exact", progress=progress
+        )
+        return self._scores(
+            patcher,
+            scores_BN.mean(0, dtype=np.float64),
+            names=patcher.graph.names(self.level)[parts_N],
+            per_example=scores_BN if self.per_example else None,
+            estimate=estimate_E[parts_N].astype(np.float32),
+            estimate_method=against,
+        )
+
+    def _search(self, patcher: Patcher, state: Path | None, progress: bool) -> Scores:
+        from circuitjax.pruning import thinning
+
+        ((_, batch),), checkpoints = patcher.batches(), Checkpoints(state and state / "search")
+        problem = *patcher.prepare(batch), patcher.receivers
+        if self.method.name == "acdc":
+            found = thinning.acdc(*problem, self.method.threshold, checkpoints, progress)
+            return self._scores(patcher, -np.maximum(found.rise[0], 0), kept=found.keep[0])
+        found = thinning.preserve_output(*problem, checkpoints, progress)
+        lead_lost_E = np.maximum(found.rise[0], 0) * found.keep[0]
+        return self._scores(patcher, -lead_lost_E, kept=found.keep[0], metric="top_token_lead")
+
+    def _learn(self, patcher: Patcher, state: Path | None, progress: bool) -> Scores:
+        from circuitjax.pruning import learning  # optax takes a second to import.
+
+        scores_1E = self._estimate(patcher, "eap_ig", state, progress)[None]
+        batches = list(patcher.batches())
+
+        def prepared(number: int) -> tuple[Masked, Yardstick]:
+            return patcher.prepare(batches[number][1])
+
+        masked, yardstick = prepared(0)
+        each = sum(x.nbytes for x in jax.tree.leaves((masked.replace(net=None), yardstick)))
+        fits = each * len(batches) < hardware_of(patcher.model).memory / 10
+        size = self.method.sparsity and max(1, round((1 - self.method.sparsity) * patcher.size))
+        (ranks_E,) = learning.learn_ranks(
+            functools.cache(prepared) if fits else prepared,
+            len(batches),
+            scores_1E,
+            np.array([size]) if size else None,
+            self.method,
+            Checkpoints(state and state / "training"),
+            progress,
+        )
+        return self._scores(patcher, -1 / ranks_E, kept=ranks_E <= size if size else None)

@@ -1,0 +1,127 @@
+"""The checks and the rates of one model with random weights, on the devices that are present."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from circuitjax import devices, sharding
+from circuitjax.attribution import planning
+from circuitjax.memory.edges import Edges
+from circuitjax.models import cost, shapes
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import Model, Source, outline
+from circuitjax.patching import circuits, sweep
+from circuitjax.patching.pairs import Pairs
+from circuitjax.patching.patcher import Patcher
+from circuitjax.pruning import plan, rivals
+from circuitjax.pruning.batch import Batch
+from circuitjax.studies.attribute import attribute
+from circuitjax.studies.check import Check, self_check
+from circuitjax.tasks.task import Example, Task
+
+from . import timing
+
+_MASKS = 8
+
+# What to time, how many units it does, and their name.
+Work = tuple[Callable[[], object], int, str]
+
+
+def measure(
+    card: str,
+    parts: Sequence[str],
+    *,
+    num_examples: int | None,
+    prompt_tokens: int,
+    repeats: int,
+    model_shards: int,
+) -> dict[str, Any]:
+    """Prints results as they come, and returns them as JSON values."""
+    source = outline(card, revision=None, dtype=None, model_shards=model_shards)
+    task = _task(source, num_examples or (16 if source.hardware.is_cpu else 512), prompt_tokens)
+    pairs, levels = Pairs.of(source.config, task, None), {"nodes": "node", "edges": "edge"}
+    fits = [
+        f for p in parts if p in levels for f in planning.plan(source, pairs, levels[p], None).fits
+    ]
+    model = _random(source)
+    kind, peak = jax.devices()[0].device_kind, cost.matmul_rate(source.dtype) / 1e9
+    print(f"  {source.dtype} on {source.hardware} ({kind}); one multiplies {peak:,.0f} GFLOP/s")
+    found: dict[str, Any] = {"device": kind, "hardware": str(source.hardware), "gflops": peak}
+    found |= {"jax": jax.__version__, "examples": len(task.examples), "tokens": prompt_tokens}
+    for part in parts:
+        if work := _work(part, model, task):
+            rates = found[part] = timing.measure_compiled(work[0], work[0], work[1], repeats)[1]
+            print(f"  {part}: {rates['rate']:,.2f} {work[2]}/s", flush=True)
+    found["peak_gb"] = devices.peak_memory() / 1e9
+    found["attribution_plan_gb"] = max((fit.peak for fit in fits), default=0) / 1e9
+    print(f"  peak: {found['peak_gb']:.1f} GB", *(f"\n  plan for {fit}" for fit in fits))
+    checks = list(_checks(source, model)) if "checks" in parts else []
+    print(*checks, sep="\n", flush=True)
+    found["checks"] = [dataclasses.asdict(check) for check in checks]
+    return found | {"failed": [check.name for check in checks if check.failed]}
+
+
+def _random(source: Source) -> Model:
+    source.weights_fit()
+    mesh = sharding.make_mesh(source.hardware.shards)
+    net = shapes.random_transformer(source.config, source.dtype, mesh=mesh)
+    return Model(source.name, "random", source.folder, net, source.tokenizer)
+
+
+def _task(source: Source, count: int, length: int) -> Task:
+    generator, size = np.random.default_rng(0), source.config.vocab_size
+    clean_BT, corrupted_BT = generator.integers(0, size, (2, count, length))
+    corrupted_BT[:, : length // 2] = clean_BT[:, : length // 2]
+    prompts = zip(clean_BT.tolist(), corrupted_BT.tolist(), strict=True)
+    return Task("random", tuple(Example(tuple(a), tuple(b), (1,), (2,)) for a, b in prompts))
+
+
+def _work(part: str, model: Model, task: Task) -> Work | None:
+    count, graph, rng = len(task.examples), graph_of(model.config), np.random.default_rng(0)
+    if part in ("nodes", "edges"):
+        score = functools.partial(attribute, model, task, level=part[:-1], progress=False)
+        return score, count, "examples"
+    if part == "sweep":
+        keep = rng.random((_MASKS, graph.size("node"))) < 0.9
+        return (
+            lambda: sweep.ablate(model, task, keep, progress=False),
+            _MASKS * count,
+            "evaluations",
+        )
+    if part == "circuits":
+        patcher = Patcher.of(model, Pairs.of(model.config, task, None), "edge", "counterfactual")
+        mask = (rng.random((_MASKS, graph.n_edges)) < 0.5).__getitem__
+        run = functools.partial(circuits.sweep, patcher, mask, _MASKS, progress=False)
+        return run, _MASKS * count, "evaluations"
+    if part == "search" and model.dtype == "float32":
+        net, texts = model.transformer, [example.clean[:2] for example in task.examples]
+        batch = Batch(net, rivals.prepare(net), plan.Strategy(), texts)
+        middle = model.config.n_layers // 2 * Edges.of(model.config).width
+
+        def one_receiver() -> None:
+            batch.keep[...] = batch.edges.valid()
+            batch.prune_receiver(middle)
+
+        return one_receiver, middle * count, "candidates"
+    return None
+
+
+def _checks(source: Source, model: Model) -> Iterator[Check]:
+    """The port's own, then two layers in float32 against one CPU, unless that is all there is."""
+    yield from self_check(model, has_files=False)
+    if jax.default_backend() == "cpu" and jax.device_count() == 1:
+        return
+    config = dataclasses.replace(source.config, n_layers=2, windows=source.config.windows[:2])
+    small = dataclasses.replace(source, config=config, dtype="float32")
+    here, task = _random(small), _task(small, 7, 12)
+    weights = jax.device_put(jax.device_get(here.transformer), jax.devices("cpu")[0])
+    found, expected = (
+        attribute(each, task, level="edge", progress=False).mean
+        for each in (here, dataclasses.replace(here, transformer=weights))
+    )
+    error = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+    yield Check("Edge scores agree with one CPU's", error, 1e-3)

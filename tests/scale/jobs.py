@@ -1,0 +1,52 @@
+"""The same jobs on any devices: `python -m tests.scale.jobs MODEL OUT SHARDS [PORT PROCESS]`."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import circuitjax
+from circuitjax import Method, cluster, sharding
+from tests import tiny
+
+# None of these divides by two or four: 7 examples, 5 texts, 3 masks, 25 neurons and 261 tokens.
+SIZES = {"intermediate_size": 25, "vocab_size": 261}
+TASK = tiny.task(7, lengths=(4, 6))
+TEXTS = ["Red", "fox", "Red", "sky", "at", "sea"]
+
+
+def results(model, out=None):
+    """Arrays by name. Those that can be are saved in folders under `out`."""
+    how = {"progress": False}
+    keep = np.random.default_rng(0).random((3, 10)) < 0.7
+    edges = circuitjax.attribute(model, TASK, level="edge", **how, out=out and out / "edges")
+    graphs = circuitjax.prune(model, TEXTS, **how, out=out and out / "graphs")
+    found = circuitjax.evaluate(model, TASK, edges, num_random=0, **how, out=out and out / "curve")
+    acdc = Method("acdc", threshold=0.02)
+    return {
+        "edges": edges.mean,
+        "nodes": circuitjax.attribute(model, TASK, batch_size=3, **how).per_example,
+        "means": circuitjax.ablate(model, TASK, keep, ablation="mean", **how).metric,
+        "swaps": circuitjax.ablate(model, TASK, keep, ablation="counterfactual", **how).metric,
+        "curve": found.curve["value"].to_numpy(),
+        "acdc": circuitjax.attribute(model, TASK, level="edge", method=acdc, **how).kept,
+        "graphs": graphs.deleted,
+    }
+
+
+def main(folder, out, shards, port=None, process=0):
+    if port:
+        cluster.join(f"127.0.0.1:{port}", 2, int(process))
+    model = circuitjax.load_model(folder, model_shards=int(shards))
+    found = results(model, Path(out) / "runs")
+    if port:  # A finished run comes from the first process's folder, which the other does not see.
+        again = circuitjax.prune(model, TEXTS, out=Path(out) / "runs/graphs")
+        np.testing.assert_array_equal(again.deleted, found["graphs"])
+    held = model.transformer.blocks.up.weight[...].addressable_shards[0].data.shape
+    Path(out).mkdir(exist_ok=True)
+    mesh = sharding.mesh_of(model.transformer).devices.shape
+    np.savez(Path(out) / "results.npz", mesh=mesh, held=held, **found)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,138 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import circuitjax
+from circuitjax import sharding
+from circuitjax.attribution import eap
+from circuitjax.patching.pairs import Pairs
+from tests import tiny
+from tests.scale import jobs
+
+ROOT = Path(__file__).parents[2]
+COMMAND = "-c", "from circuitjax.cli.main import main; main()"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.save(tiny.hugging_face("llama", **jobs.SIZES), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return jobs.results(circuitjax.load_model(folder))
+
+
+def start(devices, *arguments):
+    environment = os.environ | tiny.QUICK_COMPILES
+    environment |= {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, **output
+    )
+
+
+def finish(*processes):
+    try:
+        return [(*each.communicate(timeout=400), each.returncode) for each in processes]
+    finally:
+        for each in processes:
+            each.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def check(out, alone, mesh, held):
+    found = np.load(out / "results.npz")
+    assert (tuple(found["mesh"]), tuple(found["held"])) == (mesh, held)
+    for name, expected in alone.items():
+        np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=2e-5, err_msg=name)
+    assert 0 < alone["acdc"].mean() < 1 and len(np.unique(alone["graphs"], axis=0)) > 2
+
+
+def test_four_devices_give_the_result_of_one(folder, alone, tmp_path):
+    ((_, errors, status),) = finish(start(4, "-m", jobs.__name__, folder, tmp_path, 1))
+    assert status == 0, errors
+    check(tmp_path, alone, (4, 1), (2, 16, 25))
+
+
+def test_two_processes_with_sharded_weights_give_it_too_and_one_writes(folder, alone, tmp_path):
+    port = free_port()
+    each = [start(2, "-m", jobs.__name__, folder, tmp_path / f"{i}", 2, port, i) for i in (0, 1)]
+    for _, errors, status in finish(*each):
+        assert status == 0, errors
+    for out in tmp_path / "0", tmp_path / "1":
+        check(out, alone, (2, 2), (2, 8, 25))
+    assert [path.name for path in (tmp_path / "1").iterdir()] == ["results.npz"]
+    assert json.loads((tmp_path / "0/runs/edges/run.json").read_text())["processes"] == 2
+
+
+def test_a_command_on_two_processes_saves_its_state_and_refuses_together(
+    folder, tmp_path, monkeypatch
+):
+    rows = [f"{i:02}a,{i:02}b, x, y" for i in range(5)]
+    (tmp_path / "pairs.csv").write_text("\n".join(["clean,corrupted,correct,incorrect", *rows]))
+    monkeypatch.setenv("CIRCUITJAX_SAVE_EVERY_S", "0")
+
+    def run(*more):
+        flags = f"--model={folder}", f"--data={tmp_path}/pairs.csv", "--batch_size=2", *more
+        place = f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"
+        own = [(f"--process_id={i}", f"--out={tmp_path}/{i}") for i in (0, 1)]
+        return finish(*(start(1, *COMMAND, "attribute", *flags, *place, *each) for each in own))
+
+    first, second = run()
+    assert (first[2], second[2]) == (0, 0), first[1] + second[1]
+    assert "largest" in first[0] and "largest" not in second[0]
+    assert (tmp_path / "0/report.html").exists() and not (tmp_path / "1").exists()
+    model = circuitjax.load_model(folder)
+    expected = circuitjax.attribute(model, circuitjax.load_task(model, tmp_path / "pairs.csv"))
+    found = circuitjax.Scores.load(tmp_path / "0").per_example
+    np.testing.assert_allclose(found, expected.per_example, atol=1e-5)
+    first, second = run("--level=edge")
+    assert first[2] and second[2] and "level was 'node'" in first[1]
+
+
+def test_shards_must_divide_the_devices(folder):
+    with pytest.raises(circuitjax.InputError, match="does not divide 1 device"):
+        circuitjax.load_model(folder, model_shards=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "axis"),
+    [
+        ("up.weight", (2, 16, 24), -1),
+        ("down.weight", (2, 24, 16), -2),
+        ("embedding", (261, 16), -1),
+        ("up.weight", (2, 15, 25), None),
+        ("up.bias", (2, 24), None),
+    ],
+)
+def test_a_weight_is_sharded_along_an_axis_that_divides(name, shape, axis):
+    assert sharding.sharded_axis(name, shape, 4) == axis
+
+
+def test_every_product_has_the_stated_precision():
+    model = tiny.model("gemma2")
+    pairs = Pairs.of(model.config, jobs.TASK, None)
+    ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda *_: 8))
+
+    def precisions():
+        lowered = eap.score_batch.lower(model.transformer, batch, metric=pairs.metric, level="edge")
+        products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
+        return {line.partition("precision = [")[2].partition(",")[0] for line in products}
+
+    assert precisions() == {"HIGHEST"}
+    with jax.default_matmul_precision("high"):
+        assert precisions() == {"HIGH"}
+        with pytest.raises(circuitjax.InputError, match="precision highest"):
+            circuitjax.prune(model, "a")

@@ -1,0 +1,109 @@
+import dataclasses
+import re
+import types
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import circuitjax
+from circuitjax import devices
+from circuitjax.attribution import eap, planning
+from circuitjax.cli.main import main
+from circuitjax.models import hub, shapes
+from circuitjax.models.model import outline
+from circuitjax.patching.pairs import Pairs
+from circuitjax.runs import files
+from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.task import Example
+from tests import tiny
+
+CARDS = Path(__file__).parents[2] / "models"
+
+
+@pytest.mark.parametrize(
+    ("card", "level", "prefix", "suffix", "count"),
+    [("qwen3-8b", "edge", 0, 100, 2), ("gemma-2-2b", "node", 20, 40, 32)],
+)
+def test_the_compiler_agrees_with_the_plan_and_fits_40_gb(card, level, prefix, suffix, count):
+    source = outline(f"{CARDS / card}.toml", revision=None, dtype=None, model_shards=1)
+    source = dataclasses.replace(source, hardware=devices.stated_hardware(40, 1, 1))
+    starts = [(i,) * prefix for i in range(count)]
+    examples = [Example(s + (1,) * suffix, s + (2,) * suffix, (3,), (4,)) for s in starts]
+    pairs = Pairs(examples, Metric("logit_diff"))
+    buckets, (fit,) = planning.plan(source, pairs, level, count)
+    ((_, batch),) = pairs.batches(buckets)
+    net = shapes.abstract_transformer(source.config, source.dtype)
+    compiled = eap.score_batch.lower(net, batch, metric=pairs.metric, level=level).compile()
+    sizes = compiled.memory_analysis()
+    working = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+    assert sizes.argument_size_in_bytes + working < 40e9
+    assert fit.weights == pytest.approx(sizes.argument_size_in_bytes, rel=0.01)
+    assert fit.peak - fit.weights == pytest.approx(working, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "attribute --level=edge",
+        "attribute --method=learned",
+        "reuse --tasks=ioi",
+        "prune --dtype=float32 --prompt_tokens=4 --device_gb=80",
+        "skills --dtype=float32 --prompt_tokens=4 --device_gb=80",
+        "check",
+    ],
+)
+def test_a_dry_run_needs_only_a_card(flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(hub, "_download", lambda *_: pytest.fail("Something was downloaded"))
+    monkeypatch.chdir(tmp_path)
+    name, *own = flags.split()
+    plan = f"--model={CARDS}/qwen3-8b.toml", "--dry_run", "--prompt_tokens=100", "--device_gb=40"
+    main([name, *plan, *own])
+    needed = float(re.search(r"It fits: about (\S+) GB", capsys.readouterr().out)[1])
+    assert 16 < needed < (80 if "float32" in flags else 40) and not any(tmp_path.iterdir())
+
+
+def test_a_refusal_says_what_would_fit_and_that_does(capsys):
+    flags = ["attribute", f"--model={CARDS}/qwen3-8b.toml", "--dry_run", "--prompt_tokens=50"]
+    with pytest.raises(SystemExit, match=r"weights take 16\.4") as refusal:
+        main([*flags, "--device_gb=16"])
+    size, shards = re.search(
+        r"device of (\d+) GB, or model_shards=(\d+)", str(refusal.value)
+    ).groups()
+    main([*flags, f"--device_gb={size}"])
+    main([*flags, "--device_gb=16", f"--model_shards={shards}", f"--num_devices={shards}"])
+    assert capsys.readouterr().out.count("It fits") == 2
+
+
+def test_scores_stream_to_disk_and_are_mapped_when_read(tmp_path, monkeypatch):
+    model, task = tiny.model("llama"), tiny.task(9)
+    expected = circuitjax.attribute(model, task, level="edge", per_example=True)
+    monkeypatch.setattr(devices, "total_memory", lambda: 10**10)
+    monkeypatch.setattr(devices, "host_memory", lambda: 1000)
+    monkeypatch.setattr(files, "_MAPPED_BYTES", 100)
+    monkeypatch.setattr(files, "_COPIED_BYTES", 1000)
+    found = circuitjax.attribute(model, task, level="edge", per_example=True, out=tmp_path / "run")
+    assert isinstance(found.per_example, np.memmap) and not (tmp_path / "run/state").exists()
+    found.save(tmp_path / "copy.npz")
+    for rows in found.per_example, np.load(tmp_path / "copy.npz")["per_example"]:
+        np.testing.assert_array_equal(rows, expected.per_example)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=10))
+    with pytest.raises(circuitjax.InputError, match="GB of disk"):
+        circuitjax.attribute(model, task, level="edge", per_example=True, out=tmp_path / "full")
+
+
+def test_values_that_are_not_finite_name_their_examples():
+    model, task = tiny.model("llama"), tiny.task(5, lengths=(4, 4))
+    spoilt = task.examples[3].correct[0]
+
+    def steep(logits, correct, incorrect):  # Finite everywhere, with no finite slope in one row.
+        return jnp.sqrt(logits[0] - logits[0] + (correct != spoilt))
+
+    def undefined(logits, correct, incorrect):
+        return jnp.log(logits[0] ** 2 * (correct != spoilt))
+
+    with pytest.raises(circuitjax.InputError, match=r"not finite in rows \[4\]"):
+        circuitjax.attribute(model, task, level="edge", metric=steep)
+    with pytest.raises(circuitjax.InputError, match=r"not finite in rows \[4\]"):
+        circuitjax.ablate(model, task, np.ones((1, 10), bool), metric=undefined)
