@@ -42,6 +42,16 @@ class Masked(struct.PyTreeNode):
         """What the unembedding reads at the answer positions: [B, A, D]."""
         raise NotImplementedError
 
+    def skip_ahead(
+        self, state: Any, keep_PE: jax.Array, first: jax.Array, entry: jax.Array
+    ) -> tuple[Any, jax.Array]:
+        """A state and a layer to `rerun` from, which a graph may know a quick way to.
+
+        The state's mask differs only at the receiver of `entry`, in the layer `first`. An `entry`
+        of -1 promises nothing.
+        """
+        return state, first
+
     def __call__(self, keep_PE: jax.Array) -> Logits:
         """The logits under a mask, differentiable in it."""
         dense = self.dense(keep_PE)

@@ -89,6 +89,18 @@ def senders(block: Block, reading: Reading, mlp_norms: int) -> jax.Array:
     return jnp.concatenate([plain_HTD, *through], axis=-3)
 
 
+def sender(block: Block, reading: Reading, slot: jax.Array) -> jax.Array:
+    """One of `senders` [..., T, D], in a serial block with one MLP norm."""
+    own_1TD = reading.mlp_resid[..., None, :, :]
+    raw_RTD = jnp.concatenate(
+        [_shares(block, reading.plain), own_1TD, _shares(block, reading.private)], -3
+    )
+    raw_TD = jax.lax.dynamic_index_in_dim(raw_RTD, slot, -3, keepdims=False)
+    return jax.lax.cond(
+        slot < block.config.n_heads, lambda: raw_TD, lambda: _bare_mlp(block, raw_TD)
+    )
+
+
 def circuits(block: Block, resid_TD: jax.Array, reading: Reading, mlp_norms: int) -> jax.Array:
     """All the circuits: [..., 2H + 5, T, D]."""
     n_heads = block.config.n_heads

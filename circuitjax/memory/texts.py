@@ -9,7 +9,7 @@ import numpy as np
 
 from circuitjax import sharding
 from circuitjax.masked import Masked, Receiver, Yardstick
-from circuitjax.memory import forward
+from circuitjax.memory import forward, layer
 from circuitjax.memory.edges import Convention, Edges
 from circuitjax.memory.forward import Trace
 from circuitjax.models.transformer import Transformer
@@ -38,6 +38,29 @@ class TextPass(Masked):
 
     def final(self, state: Trace, dense: jax.Array) -> jax.Array:
         return _at(state.resid[:, -1], self.read_at)
+
+    def skip_ahead(
+        self, state: Trace, keep_PE: jax.Array, first: jax.Array, entry: jax.Array
+    ) -> tuple[Trace, jax.Array]:
+        """One receiver changes one sender, so its layer needs two MLPs and not H + 2."""
+        config, edges = self.net.config, Edges.of(self.net.config)
+        if config.parallel or config.output_norms or config.qk_norm == "all_heads":
+            return state, first  # Those norms couple the heads, and parallel blocks gain nothing.
+        receiver, end = jnp.asarray(edges.ends[0])[entry], first + (entry >= 0)
+
+        def redo(index: jax.Array, state: Trace) -> Trace:
+            block = self.net.layer(index)
+            resid_BTD, inputs_BRTD = forward.layer_inputs(edges, state, self.dense(keep_PE), index)
+            reading = layer.read(block, inputs_BRTD)
+            sent_BTD = layer.sender(block, reading, receiver % edges.width)
+            if self.replacement is not None:
+                sent_BTD -= self.replacement[:, receiver]
+            return Trace(
+                state.resid.at[:, index + 1].set(layer.output(block, resid_BTD, reading)),
+                state.sent.at[:, receiver].set(sent_BTD),
+            )
+
+        return jax.lax.fori_loop(first, end, redo, state), end
 
 
 def prepare(

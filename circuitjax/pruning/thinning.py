@@ -153,7 +153,9 @@ def _decide(
     def step(i: jax.Array, carry: tuple[Any, Thinned]) -> tuple[Any, Thinned]:
         state, (keep_PE, rise_PE, old_P) = carry
         trial_PE = keep_PE.at[:, entries[i]].set(False)
-        state, logits = masked.rerun(state, trial_PE, jnp.where(i == 0, first, layer))
+        changed = jnp.where(i == 0, first, layer), jnp.where(i == 0, -1, entries[i])
+        state, start = masked.skip_ahead(state, trial_PE, *changed)
+        state, logits = masked.rerun(state, trial_PE, start)
         new_P = rule.cost(logits)
         gone_P = rule.allows(new_P, old_P)
         return state, Thinned(
