@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from circuitjax import exchange, selection
+from circuitjax import display, exchange, selection
 from circuitjax.errors import InputError, whole
 from circuitjax.graph import Shape
 from circuitjax.scores import Scores, ranking_keys
@@ -44,14 +45,11 @@ class Circuit:
             raise InputError("A circuit has nodes or edges, and these scores are of neurons.")
         if scores.shape is None:
             raise InputError("These scores lack their model's shape. Make them with `attribute`.")
-        names = scores.shape.graph.names(scores.level)
-        by_name = np.argsort(names)
-        places = by_name[np.searchsorted(names, scores.names, sorter=by_name) % len(names)]
-        if len(strays := scores.names[names[places] != scores.names]):
-            raise InputError(f"A model with {scores.shape} has no {scores.level} {strays[0]}.")
+        graph = scores.shape.graph
+        places, count = graph.find(scores.names, scores.level), graph.size(scores.level)
         if not np.isfinite(scores.mean).all():
             raise InputError("Some of these scores are not finite.")
-        kept, values = np.zeros(len(names), bool), np.zeros(len(names))
+        kept, values = np.zeros(count, bool), np.zeros(count)
         kept[places], values[places] = False if scores.kept is None else scores.kept, scores.mean
         return cls(scores.level, scores.shape, kept, values)
 
@@ -69,6 +67,10 @@ class Circuit:
 
     def __repr__(self) -> str:
         return f"Circuit({self.size:,} of {len(self.kept):,} {self.level}s; {self.shape})"
+
+    def _repr_html_(self) -> str:
+        scores = Scores(self.level, self.names[self.kept], self.scores[self.kept])
+        return display.table(repr(self), scores.to_frame())
 
     @property
     def names(self) -> np.ndarray:
@@ -114,6 +116,12 @@ class Circuit:
         return dataclasses.replace(
             self, kept=selection.grow(self.shape.graph, order, top_n) if greedy else kept
         )
+
+    def keeping(self, names: Iterable[str]) -> "Circuit":
+        """The same, with exactly these parts kept."""
+        kept = np.zeros_like(self.kept)
+        kept[self.shape.graph.find([names] if isinstance(names, str) else names, self.level)] = True
+        return dataclasses.replace(self, kept=kept)
 
     def connected(self) -> "Circuit":
         """The same without dangling nodes: those that have no edge in, or none out."""

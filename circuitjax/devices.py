@@ -1,6 +1,7 @@
 """What the devices can hold, and how much work they want at once."""
 
 import dataclasses
+import functools
 import math
 import sys
 from pathlib import Path
@@ -8,15 +9,18 @@ from typing import NamedTuple
 
 import jax
 import psutil
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from circuitjax import sharding
+from circuitjax import cluster, sharding
 from circuitjax.errors import InputError, whole
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _USABLE = 0.85
 # On a CPU, Python, the libraries and the compiler take their memory from the device's.
 _PROCESS_BYTES = 0.7e9
+# Unless a batch size is given, a CPU's peak is kept to this and one and a half times the weights.
+_CPU_SPARE_BYTES = 2e9
 
 
 class Fit(NamedTuple):
@@ -54,7 +58,8 @@ class Hardware:
     @classmethod
     def of(cls, mesh: Mesh) -> "Hardware":
         """The devices of a mesh."""
-        return cls(total_memory(), jax.default_backend() == "cpu", *mesh.devices.shape)
+        memory = _least_memory() if cluster.is_shared() else total_memory()
+        return cls(memory, jax.default_backend() == "cpu", *mesh.devices.shape)
 
     @property
     def rows(self) -> int:
@@ -84,7 +89,12 @@ class Hardware:
                 f"{self.memory / 1e9:.1f} GB, and plans use up to {_USABLE:.0%} of it. "
                 + self._remedy(needed, fitting, setting)
             )
-        return wanted._replace(batch=share if asked else max(1, min(wanted.batch, fitting // 2)))
+        most = min(wanted.batch, fitting // 2)
+        if self.is_cpu:  # Its memory is every other program's too.
+            most = min(
+                most, int((wanted.weights / 2 + _CPU_SPARE_BYTES - wanted.fixed) // wanted.each)
+            )
+        return wanted._replace(batch=share if asked else max(1, most))
 
     def _remedy(self, needed: Fit, fitting: int, setting: str) -> str:
         if fitting >= 1:
@@ -115,6 +125,12 @@ def total_memory() -> int:
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
     return host_memory() // jax.local_device_count()
+
+
+@functools.cache
+def _least_memory() -> int:
+    """Of any process's device, so that all of them make one plan."""
+    return 2**20 * int(multihost_utils.process_allgather(total_memory() // 2**20).min())
 
 
 def host_memory() -> int:

@@ -159,7 +159,8 @@ def _columns(shape: Shape, level: str, entries: dict[str, Any]) -> tuple[np.ndar
     kept, importance = np.zeros(len(places), bool), np.zeros(len(places))
     for name, entry in entries.items():
         if name not in places:
-            raise InputError(f"a model with {shape} has no {level} {name!r}.")
+            close = shape.graph.suggestion(name, level)
+            raise InputError(f"a model with {shape} has no {level} {name!r}.{close}")
         entry = (
             entry if isinstance(entry, dict) else {"in_graph": entry}
         )  # As old files' nodes are.

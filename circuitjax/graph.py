@@ -1,10 +1,15 @@
 """The graph of heads and MLPs: names, indices and which edges exist."""
 
 import dataclasses
+import difflib
 import functools
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+
+from circuitjax import errors
 
 LEVELS = ("node", "edge", "neuron")
 
@@ -101,6 +106,40 @@ class Graph:
         places_SR = np.full((self.n_sources, self.n_readers), self.n_edges)
         places_SR[self.edges] = np.arange(self.n_edges)
         return places_SR.repeat([*map(len, self.nodes_of_readers), 1], axis=1)
+
+    def suggestion(self, name: str, level: str) -> str:
+        """The end of a message about an unknown name, if a known one is near it.
+
+        >>> graph = Graph(n_layers=12, n_heads=12, n_kv_readers=12, d_mlp=3072)
+        >>> graph.suggestion("L9H9", "node"), graph.suggestion("mlp0->a9.h9<Q", "edge")
+        (' Did you mean a9.h9?', ' Did you mean m0->a9.h9<q>?')
+        """
+        name = re.sub(r"\b[la]?(\d+)(?:[._ ]?h|\.)(\d+)", r"a\1.h\2", name.lower().strip())
+        if level != "edge":
+            return errors.suggestion(name, self.names(level))
+        source, _, reader = name.replace(" ", "").partition("->")
+        readers = [*(r for i in range(self.n_layers) for r in self._layer_readers(i)), "logits"]
+        close = difflib.get_close_matches(reader or "logits", readers, n=1)
+        sources_E, readers_E = self.edges
+        sources = np.append("input", self.names("node"))
+        if close:
+            feeding = sources[sources_E[readers_E == readers.index(close[0])]].tolist()
+            close = [
+                f"{each}->{close[0]}" for each in difflib.get_close_matches(source, feeding, 1)
+            ]
+        return f" Did you mean {close[0]}?" if close else ""
+
+    def find(self, names: Iterable[str], level: str) -> np.ndarray:
+        """The places of some of a level's names. An unknown one is refused with a suggestion."""
+        known, wanted = self.names(level), np.array(list(names), str)
+        by_name = np.argsort(known)
+        places = by_name[np.searchsorted(known, wanted, sorter=by_name) % len(known)]
+        for stray in wanted[known[places] != wanted].tolist():
+            raise errors.InputError(
+                f"A model with {self.n_layers} layers of {self.n_heads} heads has no {level} "
+                f"{stray!r}.{self.suggestion(stray, level)}"
+            )
+        return places
 
     def _layer_readers(self, layer: int) -> list[str]:
         kv = "h" if self.n_kv_readers == self.n_heads else "kv"

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from circuitjax.errors import InputError
+from circuitjax import display
+from circuitjax.errors import InputError, suggestion
 from circuitjax.graph import Shape
 from circuitjax.runs import files
 
@@ -59,6 +60,22 @@ class Scores:
     kept: np.ndarray | None = dataclasses.field(default=None, repr=False)
     estimate: np.ndarray | None = dataclasses.field(default=None, repr=False)
     estimate_method: str | None = dataclasses.field(default=None, repr=False)
+
+    def __getitem__(self, name: str) -> float:
+        """The mean score of one part."""
+        if not isinstance(name, str):
+            raise TypeError(f"Scores are looked up by name, and not by {name!r}.")
+        if len(places := np.flatnonzero(self.names == name)):
+            return float(self.mean[places[0]])
+        if self.shape and self.level != "neuron":
+            self.shape.graph.find([name], self.level)
+            raise InputError(f"{name} is not among the {len(self.names):,} that were scored.")
+        raise InputError(f"There is no {self.level} {name!r}.{suggestion(name, self.names)}")
+
+    def _repr_html_(self) -> str:
+        title = f"{self.method} scores of {self.level}s, on {self.metric or 'a metric'}"
+        beside = display.heat_map(by_node(self)) if self.shape else ""
+        return display.table(title, self.to_frame(), beside)
 
     def top(self, n: int = 10, *, ranking: str = "absolute") -> dict[str, float]:
         """The first `n` names with their mean scores. Ties go to the earlier name.
@@ -125,6 +142,23 @@ class Scores:
 
     def _order(self, ranking: str) -> np.ndarray:
         return np.argsort(ranking_keys(self.mean, ranking), kind="stable")
+
+
+def by_node(scores: Scores) -> np.ndarray:
+    """Mean scores [layers, heads + 1]: the sum of a node's outgoing edges, or of its neurons."""
+    assert scores.shape is not None
+    graph, mean = scores.shape.graph, scores.mean
+    if scores.level != "neuron" and len(mean) < graph.size(scores.level):
+        mean = np.bincount(graph.find(scores.names, scores.level), mean, graph.size(scores.level))
+    if scores.level == "edge":
+        mean = np.bincount(graph.edges[0], mean)[1:]
+    heads, mlp = np.split(mean.reshape(graph.n_layers, -1), [graph.n_heads], axis=1)
+    return np.column_stack([heads, mlp.sum(1)])
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` largest magnitudes. Ties go to the earlier one."""
+    return np.argsort(-np.abs(values), kind="stable")[:count]
 
 
 def scores_of(arrays: Mapping[str, np.ndarray]) -> Scores:

@@ -30,7 +30,7 @@ def define(values: flags.FlagValues) -> None:
     own = flags.FlagValues()
     attribute.define(own)
     for name in own:
-        if name not in ("model", "revision", "task", "data"):
+        if name not in ("model", "revision", "task", "data", "show"):
             values[name] = own[name]
     values.set_default("top", 200)
     values["top"].help = "How many of each cell's scores are merged."

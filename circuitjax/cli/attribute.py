@@ -35,6 +35,7 @@ def define(values: flags.FlagValues) -> None:
     about = "At edge level, one k and v reader for each kv head, not for each query head."
     flags.DEFINE_bool("shared_kv", False, about, values)
     options.define_count(values, "top", 10, "How many scores to print.", least=0)
+    flags.DEFINE_list("show", [], "More scores to print, by name: a9.h9,m0.", values)
 
     flags.DEFINE_enum("method", "eap", CHOICES["name"], "How to score.", values)
     options.define_integration(values)
@@ -53,6 +54,7 @@ def run(values: flags.FlagValues) -> None:
     """Checks the input, scores it unless the folder holds the result, and prints the top scores."""
     name, method = task_flags.source(values), method_of(values)
 
+    from circuitjax.models.graphs import graph_of
     from circuitjax.reports import draw
     from circuitjax.runs.progress import Clock
     from circuitjax.studies.attribute import score_into
@@ -61,10 +63,11 @@ def run(values: flags.FlagValues) -> None:
     with clock.loading():
         source = options.find_model(values)
         task, job = prepare(values, method, source, name)
+    graph_of(source.config, shared_kv=job.shared_kv).find(values.show, job.level)
     if values.dry_run:
         device_flags.print_plan(source, job.fits(source))
         return
-    _print(score_into(values.out, source, task, job, clock, print), values.top)
+    _print(score_into(values.out, source, task, job, clock, print), values.top, values.show)
     draw.ensure_report(values.out)
     print(f"\nThe scores and report.html are in {values.out}")
 
@@ -88,12 +91,14 @@ def prepare(
     return task, Job.of(source, task, values.level, method, task_flags.load_metric(values), *how)
 
 
-def _print(scores: "Scores", count: int) -> None:
+def _print(scores: "Scores", count: int, named: list[str]) -> None:
     top = scores.top(count)
     if top:
         print(f"\nThe largest of {len(scores.names):,} {scores.level} scores (negative helps):")
     for name, score in top.items():
         print(f"  {name:<{max(map(len, top))}}  {score:+.4f}", flush=True)
+    for name in named:
+        print(f"  {name}  {scores[name]:+.4f}" if name in scores.names else f"  {name}  not scored")
     if scores.kept is not None or scores.estimate is not None:
         from circuitjax.reports.attribute import method_findings
 

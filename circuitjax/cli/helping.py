@@ -10,7 +10,7 @@ def text(usage: str, values: flags.FlagValues, *, full: bool) -> str:
     hidden = [] if full else [name for name in device_flags.NAMES if name in values]
     lines = [usage.strip(), ""]
     for flag in (values[name] for name in values if name not in hidden):
-        default = "" if flag.default in (None, False, []) else f" [{flag.default_as_str}]"
+        default = "" if flag.default in (None, False, []) else f" [{flag.default_as_str[1:-1]}]"
         line = f"--{flag.name}: {flag.help}{default}"
         lines.append(flags.text_wrap(line, 100, indent="      ", firstline_indent="  "))
     if hidden:

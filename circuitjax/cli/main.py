@@ -1,9 +1,11 @@
 """The `circuitjax` program. Each command is a module with `define(flags)` and `run(flags)`."""
 
 import importlib
+import importlib.metadata
 import sys
 
 from circuitjax.cli import binary
+from circuitjax.errors import suggestion
 
 COMMANDS = {
     "attribute": "Score nodes, edges or neurons on a task.",
@@ -12,7 +14,7 @@ COMMANDS = {
     "prune": "Find the memory-circuit graph that keeps a text's next token.",
     "skills": "Find the paths of memory circuits that belong to language skills.",
     "check": "Test a model's port.",
-    "report": "Redraw a run's report.html from its files.",
+    "report": "Redraw a run's report.html, or compare two runs.",
 }
 
 
@@ -23,8 +25,10 @@ def main(argv: list[str] | None = None) -> None:
     usage = f"Usage: circuitjax COMMAND [flags]\n\n{listing}\n\nEach command has its own --help."
     if name in ("-h", "--help", "help"):
         print(usage)
+    elif name == "--version":
+        print(importlib.metadata.version("circuitjax"))
     elif name not in COMMANDS:
-        sys.exit(f"There is no command {name!r}.\n\n{usage}")
+        sys.exit(f"There is no command {name!r}.{suggestion(name, COMMANDS)}\n\n{usage}")
     else:
         command = importlib.import_module(f"circuitjax.cli.{name}")
         binary.run(command.__doc__ or "", command.define, command.run, arguments)

@@ -1,17 +1,37 @@
-"""Redraws a run's report.html and figures from its files. Needs no model.
+"""Redraw a run's report.html from its files, or compare two runs. It needs no model.
 
-Example: circuitjax report runs/ioi
+circuitjax report runs/ioi
+circuitjax report runs/ioi runs/learned
 """
+
+from pathlib import Path
 
 from absl import flags
 
+from circuitjax.cli import options
+from circuitjax.errors import InputError
+
 
 def define(values: flags.FlagValues) -> None:
-    """The command has no flags."""
+    """The command's flags."""
+    about = "The folder for a comparison. By default A-vs-B, beside A."
+    flags.DEFINE_string("out", None, about, values)
 
 
-def run(values: flags.FlagValues, folder: str) -> None:
+def run(values: flags.FlagValues, folder: str, other: str | None = None) -> None:
     """Draws the report and prints its path."""
-    from circuitjax.reports.draw import write_report
+    from circuitjax.reports import draw
 
-    print(write_report(folder))
+    if other is None:
+        if values.out:
+            raise InputError("--out is for a comparison of two runs. One run's report is in it.")
+        print(draw.write_report(folder))
+        return
+
+    from circuitjax.reports.compare_runs import findings
+    from circuitjax.studies.compare_runs import compare_runs
+
+    first, second = (Path(each).expanduser().resolve() for each in (folder, other))
+    out = values.out or first.parent / f"{first.name}-vs-{second.name}"
+    options.print_findings(findings(compare_runs(folder, other, out)))
+    print(draw.write_report(out))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from circuitjax import display
 from circuitjax.errors import InputError
 from circuitjax.memory.edges import Edges
 from circuitjax.runs import files
@@ -53,6 +54,9 @@ class Graphs:
 
     def __repr__(self) -> str:
         return f"Graphs(texts={len(self)}, median edges kept={np.median(self.edges_kept):,.0f})"
+
+    def _repr_html_(self) -> str:
+        return display.table(repr(self), self.to_frame())
 
     @property
     def edges_kept(self) -> np.ndarray:

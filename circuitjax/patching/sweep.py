@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circuitjax import sharding
+from circuitjax import display, sharding
 from circuitjax.devices import Fit
 from circuitjax.errors import InputError
 from circuitjax.method import ABLATIONS
@@ -37,6 +37,13 @@ class Outcomes:
     metric: np.ndarray
     top_token: np.ndarray
     best_label: np.ndarray
+
+    def _repr_html_(self) -> str:
+        import pandas as pd
+
+        means = pd.DataFrame({name: values.mean(1) for name, values in vars(self).items()})
+        title = f"Means over {self.metric.shape[1]:,} examples"
+        return display.table(title, means.rename_axis("mask").reset_index())
 
 
 def ablate(

@@ -1,18 +1,20 @@
 """The report of `circuitjax attribute`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from matplotlib.colors import AsinhNorm
 from matplotlib.figure import Figure
 
-from circuitjax.circuit import Circuit
 from circuitjax.errors import InputError
-from circuitjax.reports import style
+from circuitjax.reports import diagram, style
 from circuitjax.reports.page import Section, write_page
 from circuitjax.runs.folder import read_manifest
-from circuitjax.scores import Scores
+from circuitjax.scores import Scores, by_node, largest
 
 _SHOWN = 20
+_MOST_POINTS = 500
 
 # What a method's scores mean, in a sentence and as an axis.
 _MEANINGS = {
@@ -60,9 +62,11 @@ def write(folder: Path) -> None:
             "Heads and MLPs",
             "Blue helps the task, and red works against it."
             + summed.get(scores.level, " An MLP shows the sum of its neurons' scores."),
-            figure=_heat_map(_by_node(scores), label),
+            figure=_heat_map(by_node(scores), label),
             name="heads",
         ),
+        *_circuit(scores),
+        *_spread(scores, label),
     ]
     if scores.estimate is not None:
         text = "Each point is one part. On the line, the approximation is exact."
@@ -105,14 +109,51 @@ def method_findings(scores: Scores) -> list[str]:
     return sentences
 
 
-def _by_node(scores: Scores) -> np.ndarray:
-    """Mean scores [layers, heads + 1], from any level."""
-    assert scores.shape is not None
-    mean = scores.mean if scores.level == "neuron" else Circuit.of(scores).scores
+def _circuit(scores: Scores) -> Iterator[Section]:
+    drawing = diagram.layout(scores)
+    if not drawing["parts"]:
+        return
+    text = (
+        f"The largest {scores.level}s{' that were kept' * (scores.kept is not None)}, from the "
+        "input at the bottom to the logits. Blue helps the task, orange works against it, and "
+        "width is size. Hover for details. "
+    )
     if scores.level == "edge":
-        mean = np.bincount(scores.shape.graph.edges[0], mean)[1:]
-    heads, mlp = np.split(mean.reshape(scores.shape.n_layers, -1), [scores.shape.n_heads], axis=1)
-    return np.column_stack([heads, mlp.sum(1)])
+        text += "Queries enter a head on its left, keys in the middle and values on its right."
+    else:
+        text += "With --level=edge, this shows the edges between them."
+    yield Section("The circuit", text, None, diagram.still(drawing), "circuit", drawing)
+
+
+def _spread(scores: Scores, label: str) -> Iterator[Section]:
+    """Each example's metric and each one's scores, whichever there are."""
+    has_metric, has_scores = scores.clean is not None, scores.per_example is not None
+    if not (has_metric or has_scores):
+        return
+    figure, (panels,) = style.panels(1, has_metric + has_scores, size=(4.8, 3.2))
+    text = []
+    if scores.clean is not None and scores.corrupted is not None:
+        bins = np.histogram_bin_edges([*scores.clean, *scores.corrupted], 30)
+        for name, colour in ("clean", style.BLUE), ("corrupted", style.ORANGE):
+            panels[0].hist(getattr(scores, name), bins, color=colour, alpha=0.7, label=name)
+        panels[0].set(xlabel=style.plain(scores.metric), ylabel="Examples")
+        panels[0].legend(frameon=False, fontsize=8)
+        text.append("The metric on each pair of prompts.")
+    if scores.per_example is not None:
+        order, step = largest(scores.mean, _SHOWN // 2), -(-len(scores.per_example) // _MOST_POINTS)
+        values_BN = scores.per_example[::step, order]
+        places_BN = np.arange(len(order)) + np.random.default_rng(0).uniform(
+            -0.3, 0.3, values_BN.shape
+        )
+        colours = np.where(values_BN < 0, style.BLUE, style.RED).ravel()
+        panels[-1].scatter(values_BN, places_BN, s=5, c=colours, alpha=0.5, linewidths=0)
+        panels[-1].axvline(0, color=style.GREY, linewidth=0.8)
+        panels[-1].set_yticks(range(len(order)), scores.names[order])
+        panels[-1].set(xlabel=label, ylim=(len(order) - 0.5, -0.5))
+        text.append("The largest scores, with a point for each example.")
+    else:
+        text.append("With --per_example, the scores' own spread is shown too.")
+    yield Section("The spread across examples", " ".join(text), None, figure, "spread")
 
 
 def _scatter(scores: Scores) -> Figure:
@@ -124,7 +165,7 @@ def _scatter(scores: Scores) -> Figure:
 
 
 def _largest(scores: Scores, label: str) -> Figure:
-    order = np.argsort(-np.abs(scores.mean), kind="stable")[:_SHOWN]
+    order = largest(scores.mean, _SHOWN)
     figure, ((axes,),) = style.panels(size=(6.0, 4.0))
     places, means = np.arange(len(order)), scores.mean[order]
     axes.barh(places, means, color=np.where(means < 0, style.BLUE, style.RED))
@@ -141,10 +182,13 @@ def _heat_map(nodes_LC: np.ndarray, label: str) -> Figure:
     layers, columns = nodes_LC.shape
     figure, ((axes,),) = style.panels(size=(1.5 + 0.3 * columns, 0.6 + 0.25 * layers))
     reach = np.abs(nodes_LC).max() or 1.0
-    image = axes.imshow(nodes_LC, cmap=style.DIVERGING, vmin=-reach, vmax=reach, aspect="auto")
+    # A few parts dwarf the rest, so the colours are linear only near zero.
+    scale = AsinhNorm(reach / 10, -reach, reach)
+    image = axes.imshow(nodes_LC, cmap=style.DIVERGING, norm=scale, aspect="auto")
     axes.axvline(columns - 1.5, color=style.BLACK, linewidth=0.8)
     axes.set_xticks(range(columns), [*map(str, range(columns - 1)), "MLP"])
     axes.set_yticks(range(layers))
     axes.set(xlabel="Head", ylabel="Layer")
-    figure.colorbar(image, label=label)
+    ticks = reach * np.array([-1, -0.3, -0.1, 0, 0.1, 0.3, 1])
+    figure.colorbar(image, label=label, ticks=ticks, format="%.2g").minorticks_off()
     return figure

@@ -12,6 +12,7 @@ _COMMANDS = (
     "attribution_grid",
     "circuit_reuse",
     "compare_methods",
+    "compare_runs",
     "evaluate",
     "pretraining_dynamics",
     "prune",

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import importlib.resources
 import io
 import json
 import warnings as warning_filters
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 
 FIGURES = "figures"
 
+_BOOKKEEPING = "files", "tables", "state", "finished"
 _MOST_ROWS = 500
 _DOTS_PER_INCH = 130
 
@@ -31,6 +31,7 @@ class Section:
 
     Attributes:
       name: The stem of the figure's PNG and PDF files.
+      diagram: From `diagram.layout`. It takes the figure's place where scripts run.
     """
 
     title: str
@@ -38,6 +39,7 @@ class Section:
     table: "pd.DataFrame | None" = None
     figure: "Figure | None" = None
     name: str = ""
+    diagram: dict[str, Any] | None = None
 
 
 def write_page(
@@ -58,6 +60,7 @@ def write_page(
         {
             "title": section.title,
             "text": section.text,
+            "diagram": section.diagram,
             "table": None if section.table is None else _cells(section.table),
             "image": section.figure and _save_figure(section.figure, folder / FIGURES, stem),
         }
@@ -68,14 +71,16 @@ def write_page(
         if path.stem not in drawn:
             path.unlink()
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
-    source = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    html = template.render(
+    loader = jinja2.PackageLoader("circuitjax", "reports")
+    templates = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    html = templates.get_template("page.html").render(
         title=title,
         findings=findings,
         warnings=warnings,
         sections=parts,
-        manifest=list(_flatten(manifest)),
+        manifest=list(_flatten({k: v for k, v in manifest.items() if k not in _BOOKKEEPING})),
     )
     with files.atomic(folder / PAGE) as file:
         file.write(html.encode(errors="replace"))

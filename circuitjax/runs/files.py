@@ -121,8 +121,9 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
     inert = table.copy()
     for name in texts:
         inert[name] = table[name].map(_inert)
-    with atomic(path) as file:
-        inert.to_csv(file, index=False, lineterminator="\n")
+    text = inert.to_csv(index=False, header=[*map(_inert, table.columns)], lineterminator="\n")
+    with atomic(path) as file:  # Without the mark, Excel reads other scripts as Windows-1252.
+        file.write(text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
 
 def read_table(path: Path | IO[bytes], text_columns: tuple[str, ...] = ()) -> "pd.DataFrame":

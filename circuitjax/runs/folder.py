@@ -148,24 +148,29 @@ def _existing_manifest(
         return None
     manifest = read_manifest(folder)
     before = {"command": manifest.get("command"), **manifest.get("settings", {})}
-    changes = _changes(before, {"command": command, **settings})
-    if changes and is_bare and manifest.get("finished") is False and manifest.get("settings"):
+    changed = [_describe(*each) for each in changes(before, {"command": command, **settings})]
+    if changed and is_bare and manifest.get("finished") is False and manifest.get("settings"):
         return None  # A run that stopped before it stored anything must not bar the remedy.
-    if changes:
+    if changed:
         raise InputError(
-            f"{folder} holds a run with other settings: {'; '.join(changes[:6])}. "
+            f"{folder} holds a run with other settings: {'; '.join(changed[:6])}. "
             "Change --out, or remove that folder."
         )
     return manifest
 
 
-def _changes(before: Any, now: Any, name: str = "") -> list[str]:
+def changes(before: Any, now: Any, name: str = "") -> list[tuple[str, Any, Any]]:
+    """Each setting that differs, with its two values."""
     if isinstance(before, dict) and isinstance(now, dict):
         return [
             change
             for key in before | now
-            for change in _changes(before.get(key), now.get(key), f"{name}.{key}".lstrip("."))
+            for change in changes(before.get(key), now.get(key), f"{name}.{key}".lstrip("."))
         ]
+    return [] if before == now else [(name, before, now)]
+
+
+def _describe(name: str, before: Any, now: Any) -> str:
     if isinstance(before, dict) or isinstance(now, dict):
-        return [f"{name} is {'new' if before is None else 'gone'}"]
-    return [] if before == now else [f"{name} was {before!r} and is now {now!r}"]
+        return f"{name} is {'new' if before is None else 'gone'}"
+    return f"{name} was {before!r} and is now {now!r}"

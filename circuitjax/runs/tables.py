@@ -26,6 +26,7 @@ _TEXT_COLUMNS = (
     "self",
     "top",
     "cell",
+    "setting",
     "revision",
     "reason",
 )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from circuitjax import display
 from circuitjax.circuit import Circuit
 from circuitjax.errors import InputError, InputWarning, whole
 from circuitjax.models.config import Config
@@ -44,6 +45,11 @@ class Evaluation:
     curve: pd.DataFrame = dataclasses.field(repr=False)
     circuit: Circuit
     summary: dict[str, Any] = dataclasses.field(repr=False)
+
+    def _repr_html_(self) -> str:
+        curves = self.curve.pivot_table("faithfulness", "requested", "ranking").reset_index()
+        title = f"Faithfulness by size and ranking: CPR {self.cpr:.3f}, CMD {self.cmd:.3f}"
+        return display.table(title, curves.rename_axis(columns=None)) + self.circuit._repr_html_()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ from circuitjax.patching.pairs import Pairs
 from circuitjax.patching.patcher import Patcher
 from circuitjax.runs import files, saved
 from circuitjax.runs.checkpoints import Checkpoints
-from circuitjax.scores import Scores
+from circuitjax.scores import Scores, largest
 from circuitjax.tasks.metrics import MetricFunction
 from circuitjax.tasks.task import Task
 
@@ -160,7 +160,7 @@ class Job:
         against = "eap_ig" if self.pairs.metric.name == "kl" else self.method.against
         estimate_E = self._estimate(patcher, against, state, progress)
         count = self.method.top_n or (_EXACT_EDGES if self.level == "edge" else patcher.size)
-        parts_N = np.sort(np.argsort(-np.abs(estimate_E), kind="stable")[:count])
+        parts_N = np.sort(largest(estimate_E, count))
         scores_BN = exact.exact_scores(
             patcher, parts_N, state and state / "exact", progress=progress
         )

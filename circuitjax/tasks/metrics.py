@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, suggestion
 from circuitjax.tasks.packing import Array, common_length, padded
 from circuitjax.tasks.task import Example, Task
 from circuitjax.tokenizer import Tokens
@@ -139,7 +139,10 @@ def resolve(metric: str | MetricFunction | None, task: Task) -> Metric:
         return Metric(f"function {getattr(metric, '__name__', type(metric).__name__)}", metric)
     name = metric or task.metric
     if name not in NAMES:
-        raise InputError(f"There is no metric {name!r}. Use {', '.join(NAMES)} or a function.")
+        raise InputError(
+            f"There is no metric {name!r}.{suggestion(name, NAMES)} "
+            f"Use {', '.join(NAMES)} or a function."
+        )
     return Metric(name)
 
 

@@ -1,7 +1,6 @@
 """Works out what a task's source is: a generator, a data set on the hub, a file or rows."""
 
 import dataclasses
-import difflib
 import os
 import random
 import re
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, suggestion
 from circuitjax.tasks import (
     addition,
     boolean,
@@ -136,11 +135,9 @@ def _name_and_file(text: str) -> tuple[str, str]:
         return name, path
     if not _exists(text) and not re.search(r"[./\\]", text):
         names = GENERATED + ON_HUB
-        close = difflib.get_close_matches(text.lower(), names, n=1)
         raise InputError(
-            f"{text!r} is neither a task nor a file."
-            + (f" Did you mean {close[0]}?" if close else "")
-            + f" The built-in tasks are {', '.join(names)}."
+            f"{text!r} is neither a task nor a file.{suggestion(text, names)}"
+            f" The built-in tasks are {', '.join(names)}."
         )
     return Path(re.sub(r"(?i)\.gz$", "", text)).stem, text
 

@@ -126,3 +126,13 @@ def test_mistakes_are_named_and_write_nothing(tmp_path, flags, cause):
     with pytest.raises(SystemExit, match=cause):
         main(["skills", f"--out={tmp_path}/run", *flags])
     assert not (tmp_path / "run").exists()
+
+
+def test_two_runs_of_skills_are_compared_by_their_edges(run, tmp_path):
+    folder, _, _ = run
+    main(["skills", f"--graphs={folder}/run", f"--out={tmp_path}/high", "--delta=0.3"])
+    main(["report", f"{folder}/run", f"{tmp_path}/high", f"--out={tmp_path}/both"])
+    found = pd.read_csv(tmp_path / "both/agreement.csv").set_index("task").loc["mine"]
+    low, high = (pd.read_csv(f / "edges.csv") for f in (folder / "run", tmp_path / "high"))
+    sizes = [(edges["skill"] == "mine").sum() for edges in (low, high)]
+    assert [found["first_kept"], found["second_kept"]] == sizes and found["both_kept"] == min(sizes)

@@ -27,7 +27,7 @@ def test_a_page_is_self_contained_and_text_stays_text(tmp_path):
     html = page.read_text(encoding="utf-8")
     assert "<script" not in html and html.count("&lt;script&gt;") == 10
     assert re.findall(r">([^<]*)</td>", html)[1:6] == ["0.123", "yes", "b", "\N{EN DASH}", "no"]
-    [source] = re.findall(r'(?:src|href)="([^"]*)"', html)
+    [source] = re.findall(r'(?:src|href)="(?!data:,)([^"]*)"', html)
     png = base64.b64decode(source.removeprefix("data:image/png;base64,"))
     assert png == (tmp_path / "figures" / "one.png").read_bytes()
     assert (tmp_path / "figures" / "one.pdf").read_bytes().startswith(b"%PDF")

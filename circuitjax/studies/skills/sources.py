@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, InputWarning, suggestion
 from circuitjax.models.model import Model, Source
 from circuitjax.studies.skills import defaults, icl, induction, previous_token, samples
 from circuitjax.studies.skills.records import ROLES
@@ -83,6 +83,7 @@ def _name_and_file(entry: str) -> tuple[str, str | None]:
     if not Path(entry).expanduser().exists():
         raise InputError(
             f"{entry!r} is not a file, or one of the skills {', '.join(defaults.ROWS)}."
+            + suggestion(entry, defaults.ROWS)
         )
     return Path(entry).stem, entry
 

@@ -1,0 +1,37 @@
+"""Results as a notebook shows them."""
+
+import html
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROWS = 10
+
+
+def table(title: str, frame: "pd.DataFrame", beside: str = "") -> str:
+    """A title over the first rows of a frame, and perhaps more HTML beside them."""
+    more = f" (the first {_ROWS} of {len(frame):,})" * (len(frame) > _ROWS)
+    rows = frame.head(_ROWS).to_html(index=False, float_format="{:.3g}".format)
+    layout = "display:flex;flex-wrap:wrap;gap:2em;align-items:start"
+    return f'<p><b>{html.escape(title)}</b>{more}</p><div style="{layout}">{rows}{beside}</div>'
+
+
+def heat_map(scores_LC: np.ndarray) -> str:
+    """Layers by heads and the MLP, as SVG. Blue helps; a cell's name and score show on hover."""
+    (layers, columns), reach = scores_LC.shape, np.abs(scores_LC).max() or 1.0
+    side, cells = min(20, 420 // max(layers, columns)) or 1, []
+    for (layer, column), score in np.ndenumerate(scores_LC):
+        name = f"m{layer}" if column == columns - 1 else f"a{layer}.h{column}"
+        cells.append(
+            f'<rect x="{column}" y="{layer}" width="1" height="1" '
+            f'fill="{"#0072b2" if score < 0 else "#d55e00"}" opacity="{abs(score) / reach:.3f}">'
+            f"<title>{name}: {score:+.3g}</title></rect>"
+        )
+    return (
+        f'<div><svg viewBox="0 0 {columns} {layers}" width="{side * columns}" '
+        f'style="background:#fff;border:1px solid #888">{"".join(cells)}</svg>'
+        "<br><small>Layers down; heads across, then the MLP. Blue helps.</small></div>"
+    )

@@ -1,0 +1,91 @@
+"""The report of `circuitjax report A B`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from circuitjax.reports import style
+from circuitjax.reports.page import Section, write_page
+from circuitjax.runs.folder import read_manifest
+from circuitjax.runs.tables import read_tables
+
+
+def write(folder: Path) -> None:
+    """Draws the page from the folder's tables."""
+    (first, second), tables = read_manifest(folder)["runs"], read_tables(folder)
+    sections = [
+        Section(
+            "Rank agreement",
+            "Each point is one of the parts that are largest in either run.",
+            tables["agreement"],
+            _scatter(tables["largest"], first, second),
+            "agreement",
+        ),
+        Section(
+            "Overlap",
+            "The share of one run's n largest parts that are among the other's n largest.",
+            tables["overlap"],
+            _overlap(tables["overlap"]) if len(tables["overlap"]) else None,
+            "overlap",
+        ),
+        Section("The largest differences", "Second less first.", tables["differences"]),
+        Section("Settings that differ", table=tables["settings"]),
+    ]
+    write_page(folder, f"{first} against {second}", sections, findings=findings(tables))
+
+
+def findings(tables: Mapping[str, pd.DataFrame]) -> list[str]:
+    """The comparison in a few sentences."""
+    found = []
+    for row in tables["agreement"].to_dict("records"):
+        task, parts = row["task"], f"{row['kind']}s".replace(" with shared kvs", "s")
+        sentences = [f"{task}: {row['parts']:,} {parts}."]
+        if pd.notna(row["spearman"]):
+            sentences.append(
+                f"Their correlation is {row['pearson']:.3f}, and {row['spearman']:.3f} by rank."
+            )
+        if row["largest"] < row["parts"] and pd.notna(row["spearman_of_largest"]):
+            sentences.append(
+                f"The {row['largest']} largest have {row['spearman_of_largest']:.3f} by rank."
+            )
+        overlap = tables["overlap"].query("task == @task and top_n in (10, 100)")
+        for size, share in overlap[["top_n", "shared"]].itertuples(index=False):
+            sentences.append(f"The top {size} share {size * share:.0f}.")
+        if pd.notna(row.get("both_kept")):
+            sentences.append(
+                f"The circuits keep {row['first_kept']:,.0f} and {row['second_kept']:,.0f}, of "
+                f"which {row['both_kept']:,.0f} are in both."
+            )
+        for most in tables["differences"].query("task == @task").head(1).itertuples():
+            change = f"{most.name} differs most: {most.first:.3g}, then {most.second:.3g}."
+            sentences.append(change if most.difference else "No value differs.")
+        found.append(" ".join(sentences))
+    return found
+
+
+def _scatter(largest: pd.DataFrame, first: str, second: str) -> Figure:
+    figure, ((axes,),) = style.panels(size=(4.6, 4.0))
+    axes.axline((0, 0), slope=1, color=style.GREY, linewidth=0.8)
+    for index, (task, part) in enumerate(largest.groupby("task", sort=False)):
+        look = style.series(index) | {"label": f" {style.plain(task)}"}
+        axes.scatter(part["first"], part["second"], s=14, alpha=0.7, **look)
+    axes.set(xlabel=style.plain(first, 50), ylabel=style.plain(second, 44))
+    if len(largest):
+        axes.legend(frameon=False, fontsize=8)
+    return figure
+
+
+def _overlap(overlap: pd.DataFrame) -> Figure:
+    figure, ((axes,),) = style.panels(size=(5.4, 3.0))
+    for index, (task, part) in enumerate(overlap.groupby("task", sort=False)):
+        look = style.series(index) | {"label": f" {style.plain(task)}"}
+        axes.plot(part["top_n"], part["shared"], markersize=4, **look)
+        chance = " chance" if index == 0 else None
+        axes.plot(
+            part["top_n"], part["chance"], "--", color=style.GREY, linewidth=0.8, label=chance
+        )
+    axes.set(xscale="log", xlabel="n", ylabel="Share in both", ylim=(-0.03, 1.03))
+    axes.legend(frameon=False, fontsize=8)
+    return figure

@@ -1,0 +1,80 @@
+"""A circuit as a drawing: one layout, for the page's script and for a still figure."""
+
+import re
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
+
+from circuitjax.reports import style
+from circuitjax.scores import Scores, largest
+
+_MOST = 500
+_FIRST = 40
+_GOLDEN = (5**0.5 - 1) / 2
+_BEND = {"": 0.0, "q": -0.25, "k": 0.0, "v": 0.25}
+
+
+def layout(scores: Scores) -> dict[str, Any]:
+    """The largest parts in order, and a place for each node that they touch, as JSON values.
+
+    A row holds one sublayer, filled from its middle outward as nodes first come. Rows are set off
+    from each other, so that an edge seldom runs behind a node.
+    """
+    sizes = np.abs(scores.mean) if scores.kept is None else np.abs(scores.mean) + scores.kept * 1e9
+    order = largest(sizes, _MOST if scores.kept is None else min(_MOST, int(scores.kept.sum())))
+    parts: list[dict[str, Any]] = []
+    nodes: dict[str, dict[str, float]] = {}
+    for index in order:
+        name = str(scores.names[index])
+        source, _, reader = name.partition("->")
+        target, _, kind = reader.rstrip(">").partition("<")
+        ends = [source, target] if target else [source]
+        parts.append({"name": name, "ends": ends, "bend": _BEND[kind]})
+        parts[-1]["score"] = float(scores.mean[index])
+        for node in ends:
+            if node not in nodes:
+                row = _row(node)
+                count = sum(other["row"] == row for other in nodes.values())
+                shift = 0 if node in ("input", "logits") else 7 * (row * _GOLDEN % 1 - 0.5)
+                nodes[node] = {"row": row, "x": shift + (-1) ** count * ((count + 1) // 2)}
+    if scores.per_example is not None and len(order):
+        ranges = np.quantile(scores.per_example[:, order], [0.1, 0.9], axis=0).T.tolist()
+        parts = [part | {"range": ends} for part, ends in zip(parts, ranges, strict=True)]
+    first = min(len(parts), _FIRST if scores.level == "edge" else _FIRST // 2)
+    return {"level": scores.level, "first": first, "parts": parts, "nodes": nodes}
+
+
+def still(drawing: dict[str, Any]) -> Figure:
+    """What the page shows before its slider is moved."""
+    parts = drawing["parts"][: drawing["first"]]
+    shown = {name: drawing["nodes"][name] for part in parts for name in part["ends"]}
+    rows = sorted({node["row"] for node in shown.values()})
+    at = {name: np.array([node["x"], rows.index(node["row"])]) for name, node in shown.items()}
+    left, right = (pick(x for x, _ in at.values()) for pick in (min, max))
+    figure, ((axes,),) = style.panels(size=(0.6 * (right - left + 2), 0.34 * len(rows)))
+    reach, edges = max(abs(part["score"]) for part in parts) or 1.0, {}
+    for part in reversed(parts):
+        colour = style.BLUE if part["score"] < 0 else style.RED
+        width = 0.4 + 3.6 * (abs(part["score"]) / reach) ** 0.5
+        if len(part["ends"]) == 1:
+            edges[part["name"]] = {"edgecolor": colour, "linewidth": width}
+            continue
+        start, end = at[part["ends"][0]], at[part["ends"][1]] + [part["bend"], 0]
+        rise = [0, (end[1] - start[1]) / 2]
+        curve = Path([start, start + rise, end - rise, end], [Path.MOVETO, *3 * [Path.CURVE4]])
+        axes.add_patch(PathPatch(curve, fill=False, color=colour, linewidth=width, alpha=0.55))
+    for name, place in at.items():
+        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": style.GREY}
+        axes.text(*place, name, size=7, ha="center", va="center", bbox=box | edges.get(name, {}))
+    axes.set(xlim=(left - 1, right + 1), ylim=(-0.6, len(rows) - 0.4))
+    axes.set_axis_off()
+    return figure
+
+
+def _row(node: str) -> int:
+    if found := re.match(r"([am])(\d+)", node):
+        return 1 + 2 * int(found[2]) + (found[1] == "m")
+    return 0 if node == "input" else 10**6

@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import pytest
+
+import circuitjax
+from circuitjax.cli.main import COMMANDS, main
+from tests import tiny
+from tests.conftest import GPT2
+
+# Each of these takes longer to import than all of `--help` may.
+PROGRAM = """
+import sys
+from circuitjax.cli.main import COMMANDS, main
+for command in COMMANDS:
+    main([command, "--help"])
+sys.exit(", ".join({"jax", "numpy", "pandas", "matplotlib"} & sys.modules.keys()) or 0)
+"""
+
+
+def test_help_imports_nothing_slow():
+    result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_is_short_and_has_an_example(command, capsys):
+    main([command, "--help"])
+    text = capsys.readouterr().out
+    assert f"circuitjax {command} " in text and len(text.splitlines()) <= 45
+    assert "--logtostderr" not in text and "--coordinator" not in text
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        ("atribute", "attribute"),
+        ("attribute --task=ioi --per_exmaple", "per_example"),
+        ("attribute --task=greaterthan", "greater_than"),
+        ("attribute --task=ioi --metric=logitdiff", "logit_diff"),
+        ("attribute --task=ioi --show=L9H6", "a9.h6"),
+        ("attribute --task=ioi --show=a9.h12", r"a9\.h\d"),
+        ("attribute --task=ioi --level=edge --show=a9.h9->logit", "a9.h9->logits"),
+        ("skills --skills=inducton", "induction"),
+    ],
+)
+def test_a_mistyped_name_gets_a_suggestion(words, meant, tmp_path):
+    with pytest.raises(SystemExit, match=f"Did you mean:? {meant}"):
+        main([*words.split(), f"--model={GPT2}", f"--out={tmp_path}/run"])
+    assert not (tmp_path / "run").exists()
+
+
+def test_parts_are_found_by_name_in_python():
+    scores = circuitjax.attribute(tiny.model("gpt2"), tiny.task())
+    assert scores["m0"] == scores.mean[4]
+    circuit = circuitjax.Circuit.of(scores)
+    assert circuit.keeping(["m0", "a0.h1"]).kept.nonzero()[0].tolist() == [1, 4]
+    for find in scores.__getitem__, circuit.keeping:
+        with pytest.raises(circuitjax.InputError, match=r"Did you mean a1\.h2\?"):
+            find("1.2")

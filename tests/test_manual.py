@@ -1,0 +1,111 @@
+"""Runs the manual's examples, on small random models under the real models' names."""
+
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import circuitjax
+from circuitjax.cli import binary
+from circuitjax.cli.main import main
+from circuitjax.models import hub
+from examples import ioi_heads
+from tests import tiny
+from tests.conftest import GPT2
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALL = {"num_examples": 4, "num_eval": 4}
+# Flags for each command that make it quick. The last of a repeated flag counts.
+QUICK = {
+    "attribute": ["--num_examples=2"],
+    "evaluate": ["--num_examples=2", "--num_random=0"],
+    "reuse": ["--num_examples=4", "--num_eval=4", "--num_controls=1"],
+    "skills": ["--num_examples=2", "--parts=paths"],
+}
+
+
+def blocks(page):
+    return re.findall(r"^```(bash|python|csv)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    """GPT-2's tokenizer and distilgpt2's depth, at a width of 8."""
+    folder = tmp_path_factory.mktemp("stand_in")
+    tiny.hugging_face("gpt2", layers=6, n_head=2, n_embd=8, vocab_size=50257).save_pretrained(
+        folder
+    )
+    tokenizer = hub.fetch(GPT2, None).folder / "tokenizer.json"
+    (folder / "tokenizer.json").write_bytes(tokenizer.read_bytes())
+    return hub.fetch(str(folder), None)
+
+
+def run_line(line):
+    words = shlex.split(re.sub(r"\$\w+", "1", line.rpartition("&& ")[2]), comments=True)
+    place = next(
+        (i for i, w in enumerate(words) if re.search(r"circuitjax$|experiments/", w)), None
+    )
+    if place is None or "pip" in words[0]:
+        return
+    program, *arguments = words[place:]
+    if program.endswith(".py") or "--distributed" in arguments:  # For a cluster, or for hours.
+        name = f"experiments.{Path(program).stem}"
+        if not program.endswith(".py"):
+            name = f"circuitjax.cli.{arguments.pop(0)}"
+        parsed, arguments = [], [each for each in arguments if each != "--distributed"]
+        binary.run("", importlib.import_module(name).define, lambda v: parsed.append(v), arguments)
+        assert parsed
+    else:
+        quick = QUICK.get(arguments[0], []) + ["--train_steps=2"] * (
+            "--method=learned" in arguments
+        )
+        main([*arguments, *quick])
+
+
+@pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_a_pages_examples_run(page, stand_in, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "experiments")
+    monkeypatch.setattr(hub, "fetch", lambda model, revision: stand_in)
+    monkeypatch.setattr("circuitjax.reports.page._save_figure", lambda *_: "")
+    for name in "experiments", "models":
+        Path(name).symlink_to(ROOT / name)
+    names = {}
+    for kind, code in blocks(page):
+        for name, size in SMALL.items():
+            code = re.sub(rf"\b{name}=\d+", f"{name}={size}", code)
+        if kind == "csv":
+            Path("pairs.csv").write_text(code)
+        elif kind == "bash":
+            for line in re.sub(r"\\\n", "", code).replace("--command='", "").splitlines():
+                run_line(line.removesuffix("'"))
+        elif file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+        else:
+            exec(code, names)
+    assert all((run / "report.html").exists() for run in Path("runs").glob("*"))
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "BUILD_NOTES.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_api_page_lists_every_public_name():
+    text = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in circuitjax.__all__ if f"`{name}" not in text] == []
+
+
+def test_the_example_finds_the_known_ioi_heads():
+    heads = ioi_heads.main(num_examples=16, top=12)
+    assert {"a9.h9", "a10.h7", "a8.h6", "a7.h9", "a5.h5"} <= set(heads)
+    assert len(ioi_heads.KNOWN.keys() & heads) >= 10
