@@ -17,6 +17,7 @@ from tests.conftest import GPT2
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SKILLS = "circuitjax.cli.skills"
 SMALL = {"num_examples": 4, "num_eval": 4}
 # Flags for each command that make it quick. The last of a repeated flag counts.
 QUICK = {
@@ -43,7 +44,7 @@ def stand_in(tmp_path_factory):
     return hub.fetch(str(folder), None)
 
 
-def run_line(line):
+def run_line(line, is_long):
     words = shlex.split(re.sub(r"\$\w+", "1", line.rpartition("&& ")[2]), comments=True)
     place = next(
         (i for i, w in enumerate(words) if re.search(r"circuitjax$|experiments/", w)), None
@@ -51,12 +52,13 @@ def run_line(line):
     if place is None or "pip" in words[0]:
         return
     program, *arguments = words[place:]
-    if program.endswith(".py") or "--distributed" in arguments:  # For a cluster, or for hours.
+    if is_long or program.endswith(".py") or "--distributed" in arguments:  # Only their flags.
         name = f"experiments.{Path(program).stem}"
         if not program.endswith(".py"):
             name = f"circuitjax.cli.{arguments.pop(0)}"
         parsed, arguments = [], [each for each in arguments if each != "--distributed"]
-        binary.run("", importlib.import_module(name).define, lambda v: parsed.append(v), arguments)
+        module = importlib.import_module(name.replace("experiments.language_skills", SKILLS))
+        binary.run("", module.define, lambda values: parsed.append(values), arguments)
         assert parsed
     else:
         quick = QUICK.get(arguments[0], []) + ["--train_steps=2"] * (
@@ -82,7 +84,7 @@ def test_a_pages_examples_run(page, stand_in, tmp_path, monkeypatch):
             Path("pairs.csv").write_text(code)
         elif kind == "bash":
             for line in re.sub(r"\\\n", "", code).replace("--command='", "").splitlines():
-                run_line(line.removesuffix("'"))
+                run_line(line.removesuffix("'"), page.stem.endswith("results"))
         elif file := re.match(r"# (\w+\.py)\n", code):
             Path(file[1]).write_text(code)
         else:

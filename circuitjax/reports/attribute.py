@@ -137,6 +137,7 @@ def _spread(scores: Scores, label: str) -> Iterator[Section]:
         for name, colour in ("clean", style.BLUE), ("corrupted", style.ORANGE):
             panels[0].hist(getattr(scores, name), bins, color=colour, alpha=0.7, label=name)
         panels[0].set(xlabel=style.plain(scores.metric), ylabel="Examples")
+        panels[0].locator_params(axis="y", integer=True)
         panels[0].legend(frameon=False, fontsize=8)
         text.append("The metric on each pair of prompts.")
     if scores.per_example is not None:
@@ -146,7 +147,14 @@ def _spread(scores: Scores, label: str) -> Iterator[Section]:
             -0.3, 0.3, values_BN.shape
         )
         colours = np.where(values_BN < 0, style.BLUE, style.RED).ravel()
-        panels[-1].scatter(values_BN, places_BN, s=5, c=colours, alpha=0.5, linewidths=0)
+        panels[-1].scatter(
+            values_BN,
+            places_BN,
+            s=5 if len(values_BN) > 40 else 16,
+            c=colours,
+            alpha=0.5,
+            linewidths=0,
+        )
         panels[-1].axvline(0, color=style.GREY, linewidth=0.8)
         panels[-1].set_yticks(range(len(order)), scores.names[order])
         panels[-1].set(xlabel=label, ylim=(len(order) - 0.5, -0.5))

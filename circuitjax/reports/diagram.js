@@ -3,7 +3,7 @@
   const find = (id) => document.getElementById(`diagram-${id}`);
   const { level, first, parts, nodes } = JSON.parse(find("data").textContent);
   const [svg, slider, details] = ["svg", "slider", "details"].map(find);
-  const COLUMN = 76, ROW = 42, WIDTH = 66, HEIGHT = 22;
+  const COLUMN = 88, ROW = 56, WIDTH = 66, HEIGHT = 22;
   const reach = Math.max(...parts.map((part) => Math.abs(part.score))) || 1;
   const signed = (x) => (x > 0 ? "+" : "") + x.toPrecision(3);
   const look = (part) => ({

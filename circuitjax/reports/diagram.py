@@ -38,7 +38,11 @@ def layout(scores: Scores) -> dict[str, Any]:
             if node not in nodes:
                 row = _row(node)
                 count = sum(other["row"] == row for other in nodes.values())
-                shift = 0 if node in ("input", "logits") else 7 * (row * _GOLDEN % 1 - 0.5)
+                shift = (
+                    0
+                    if node in ("input", "logits") or not target
+                    else 7 * (row * _GOLDEN % 1 - 0.5)
+                )
                 nodes[node] = {"row": row, "x": shift + (-1) ** count * ((count + 1) // 2)}
     if scores.per_example is not None and len(order):
         ranges = np.quantile(scores.per_example[:, order], [0.1, 0.9], axis=0).T.tolist()
@@ -54,7 +58,7 @@ def still(drawing: dict[str, Any]) -> Figure:
     rows = sorted({node["row"] for node in shown.values()})
     at = {name: np.array([node["x"], rows.index(node["row"])]) for name, node in shown.items()}
     left, right = (pick(x for x, _ in at.values()) for pick in (min, max))
-    figure, ((axes,),) = style.panels(size=(0.6 * (right - left + 2), 0.34 * len(rows)))
+    figure, ((axes,),) = style.panels(size=(0.6 * (right - left + 2), 0.4 * len(rows)))
     reach, edges = max(abs(part["score"]) for part in parts) or 1.0, {}
     for part in reversed(parts):
         colour = style.BLUE if part["score"] < 0 else style.RED

@@ -17,7 +17,9 @@ from circuitjax.studies.skills.findings import KEY_EDGES
 def skill_graph(edges: pd.DataFrame, n_layers: int, n_heads: int) -> Figure:
     """Layers upward and circuits across. A dot's area is the edges that it receives."""
     width = 2 * n_heads + 1
-    figure, ((axes,),) = style.panels(size=(1.5 + 0.3 * width, 0.8 + 0.45 * n_layers))
+    figure, ((axes,),) = style.panels(
+        size=(min(1.5 + 0.3 * width, 10), min(0.8 + 0.45 * n_layers, 8))
+    )
     names = [f"{end}_{axis}" for end in ("sender", "receiver") for axis in ("circuit", "layer")]
     segments = edges[names].to_numpy().reshape(-1, 2, 2)
     alpha = float(np.clip(6 / np.sqrt(len(edges)), 0.04, 0.8))
@@ -45,7 +47,7 @@ def skill_graph(edges: pd.DataFrame, n_layers: int, n_heads: int) -> Figure:
     for border in (n_heads + 0.5, n_heads + 1.5):
         axes.axvline(border, color=style.GREY, linewidth=0.5, linestyle=":")
     axes.set(xlim=(0.3, width + 0.7), ylim=(-0.5, n_layers - 0.5), yticks=range(n_layers))
-    axes.set_xticks(range(1, width + 1))
+    axes.set_xticks(range(1, width + 1, -(-width // 33)))
     axes.set(xlabel="Circuit: heads, the MLP, heads through the MLP", ylabel="Layer")
     figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=8, markerscale=0.7)
     return figure

@@ -4,7 +4,8 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,7 @@ class Checkpoints:
         state = None
         if cluster.leads() and self._folder.exists():
             try:
-                with self._open() as checkpointer:
-                    latest = checkpointer.load() if checkpointer.latest else {}
+                latest = _unbroken(self._load)
                 state = {name: np.array(array) for name, array in latest.items()} or None
             except Exception as error:  # orbax and tensorstore raise many kinds for damaged files.
                 saved.set_aside(self._folder, f"Cannot read {self._folder}: {_cause(error)}")
@@ -44,9 +44,7 @@ class Checkpoints:
         if self._folder is None or not is_due or not cluster.leads():
             return
         try:
-            with self._open() as checkpointer:
-                step = checkpointer.latest.step + 1 if checkpointer.latest else 0
-                checkpointer.save(step, dict(state))
+            _unbroken(lambda: self._save(state))
         except Exception as error:  # Likewise for a full disk.
             raise InputError(
                 f"Cannot save in {self._folder}: {_cause(error)}\n"
@@ -57,6 +55,15 @@ class Checkpoints:
     def clear(self) -> None:
         """Removes the states, once the result is stored."""
         saved.remove(self._folder)
+
+    def _load(self) -> Mapping[str, Any]:
+        with self._open() as checkpointer:
+            return checkpointer.load() if checkpointer.latest else {}
+
+    def _save(self, state: Mapping[str, np.ndarray]) -> None:
+        with self._open() as checkpointer:
+            step = checkpointer.latest.step + 1 if checkpointer.latest else 0
+            checkpointer.save(step, dict(state))
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
@@ -80,6 +87,12 @@ class Checkpoints:
                 yield checkpointer
         finally:
             logger.disabled = was_disabled
+
+
+def _unbroken(work: Callable[[], Any]) -> Any:
+    """On a thread, so that Ctrl-C lets it end: orbax cannot be stopped cleanly part-way."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def _cause(error: Exception) -> str:

@@ -10,6 +10,7 @@ import pytest
 import circuitjax
 from circuitjax import devices
 from circuitjax.attribution import eap
+from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
 from circuitjax.tasks.task import Example, Task
 from tests import oracles, tiny
@@ -50,7 +51,7 @@ def test_an_example_scores_the_same_alone_and_among_longer_ones(llama):
 def test_several_buckets_keep_the_input_order(llama, monkeypatch):
     task = tiny.task(6, lengths=(2, 12), seed=3)
     together = circuitjax.attribute(llama, task)
-    monkeypatch.setattr("circuitjax.models.cost.compile_cost_in_tokens", lambda config: 12)
+    monkeypatch.setattr(devices.Hardware, "compile_flops", 12 * cost.token_flops(llama.config))
     kernel, shapes = eap.score_batch, set()
 
     def spy(net, batch, **options):
@@ -174,7 +175,7 @@ def test_values_that_are_not_finite_name_their_row(llama):
         ({"metric": lambda logits, correct, incorrect: logits.argmax()}, "a float"),
         ({"metric": lambda logits, correct, incorrect: np.asarray(logits)[0]}, "only JAX"),
         ({"level": "head"}, "node, edge, neuron"),
-        ({"batch_size": 0}, "at least 1"),
+        ({"batch_size": 0}, "1 or more"),
     ],
 )
 def test_bad_arguments_are_named(llama, options, message):

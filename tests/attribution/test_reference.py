@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.attribution.gradients import outgoing_magnitudes
+from circuitjax.attribution.gradients import Gradients
 from circuitjax.models.graphs import graph_of
+from circuitjax.patching.pairs import Pairs
 
 
 @pytest.fixture(scope="module")
@@ -38,5 +39,6 @@ def test_edge_scores(gpt2, task, data, per_example):
 
 def test_the_authors_component_score(gpt2, task, data):
     expected = np.load(data / "circuit_reuse_scores.npz")["aligned"]
-    scores = outgoing_magnitudes(gpt2, task, metric="logprob")
+    pairs = Pairs.of(gpt2.config, task, "logprob")
+    scores = Gradients(gpt2, pairs, circuitjax.Method(), None, None, False).outgoing_magnitudes()
     np.testing.assert_allclose(scores.per_example, expected, atol=1e-3, rtol=0)

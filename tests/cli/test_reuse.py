@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 
 import circuitjax
-from circuitjax.attribution.gradients import outgoing_magnitudes
 from circuitjax.cli.main import main
 from circuitjax.models.model import Source, load_model
 from circuitjax.tasks.load import load_task
 from tests import tiny
+from tests.oracles import outgoing_magnitudes
 
 
 @pytest.fixture(scope="module")
@@ -82,8 +82,10 @@ def test_the_authors_preset_with_one_row_changed_and_neurons(home, tmp_path):
     reuse(home, tmp_path, *flags, "--thresholds=50")
     model = load_model(home / "model")
     task = load_task(model, home / "007.csv", num_eval=4, bos="never")
-    expected = outgoing_magnitudes(model, task, metric="logprob").per_example
-    np.testing.assert_array_equal(np.load(tmp_path / "007/scores.npz")["per_example"], expected)
+    expected = outgoing_magnitudes(model, task, "logprob")
+    np.testing.assert_allclose(
+        np.load(tmp_path / "007/scores.npz")["per_example"], expected, rtol=1e-6
+    )
     assert np.load(tmp_path / "007/neuron_scores.npz")["per_example"].shape == (8, 56)
     table = pd.read_csv(tmp_path / "reuse.csv")
     assert table["circuit_size"].tolist() == [3, 3, 16, 16]

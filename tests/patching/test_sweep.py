@@ -106,8 +106,7 @@ def test_mean_ablation_leaves_padding_out(monkeypatch):
 
     monkeypatch.setattr(ablation, "record", tokens_as_activations)
     examples = Example((1, 3), (1, 4), (9, 9), (8,)), Example((5,), (6,), (9,), (8,))
-    asked = questions.Questions(examples, Metric("logit_diff"))
-    means = sweep._means(tiny.model("gpt2"), asked, [[[0, 1]]], neurons=False)
+    means = sweep.means(tiny.model("gpt2"), examples)
     assert all((np.asarray(mean) == 3).all() for mean in means)
 
 

@@ -115,14 +115,13 @@ def test_a_parallel_block_never_takes_back_an_edge_that_carries_nothing(monkeypa
     np.testing.assert_array_equal(keep, Edges(4, 4).valid() & real & real[:, None])
 
 
-def test_a_search_resumed_on_another_device_keeps_its_batches(tmp_path, monkeypatch):
+def test_a_search_resumed_with_other_batches_keeps_those_it_finished(tmp_path):
     net, texts = tiny.model("gpt2", layers=4).transformer, [*TEXTS, (1, 2, 3), (4, 5, 6)]
-    monkeypatch.setattr(plan, "batches", lambda *_: [[0, 1], [2, 3]])
-    whole = search.search(net, texts, plan.Strategy(), folder=tmp_path)
-    (tmp_path / "1.npz").unlink()
-    monkeypatch.setattr(plan, "batches", lambda *_: [[0], [1, 2], [3]])
-    resumed = search.search(net, texts, plan.Strategy(), folder=tmp_path)
+    whole = search.search(net, texts, plan.Strategy(), batch_size=2, folder=tmp_path)
+    min(tmp_path.glob("*.npz")).unlink()
+    resumed = search.search(net, texts, plan.Strategy(), batch_size=1, folder=tmp_path)
     np.testing.assert_array_equal(resumed.deleted, whole.deleted)
+    assert len(list(tmp_path.glob("*.npz"))) == 3
 
 
 def test_later_passes_show_their_progress(monkeypatch, capsys):

@@ -8,6 +8,7 @@ from circuitjax.models.graphs import graph_of
 from circuitjax.patching.sweep import Outcomes
 from circuitjax.scores import Scores
 from circuitjax.studies.reuse import worker
+from circuitjax.tasks.task import Task
 from tests import tiny
 
 EXAMPLES, HELD_OUT = 20, 40
@@ -19,8 +20,11 @@ OWN = {"sums": 0, "names": 1, "hard": 2}
 
 def tasks(names=tuple(OWN)):
     held_out = tiny.task(HELD_OUT, seed=1).examples
-    task = dataclasses.replace(tiny.task(EXAMPLES), held_out=held_out)
-    return [dataclasses.replace(task, name=name) for name in names]
+    first, *rest = tiny.task(EXAMPLES).examples
+    return [  # The first example's row tells the kernels whose examples they have.
+        Task(name, (dataclasses.replace(first, row=OWN.get(name, 0)), *rest), held_out)
+        for name in names
+    ]
 
 
 def install(monkeypatch, scattered=()):
@@ -30,11 +34,12 @@ def install(monkeypatch, scattered=()):
     """
     evaluated = []
 
-    def attribute(model, task, *, level, **_):
+    def attribute(model, job, level, *_):
+        examples = job.pairs.examples
         names = graph_of(model.config).names(level)
-        own = OWN[task.name]
-        scores = np.random.default_rng(own).uniform(0, 0.1, (len(task.examples), len(names)))
-        if task.name in scattered:
+        own = examples[0].row
+        scores = np.random.default_rng(own).uniform(0, 0.1, (len(examples), len(names)))
+        if own in map(OWN.get, scattered):
             pass
         elif level == "node":
             scores[:, [4, 9, own]] = -5, 4, -1
@@ -53,7 +58,7 @@ def install(monkeypatch, scattered=()):
         right = works[:, None] & known
         return Outcomes(right.astype(np.float32), right, right | (np.arange(len(known)) % 2 == 0))
 
-    monkeypatch.setattr(worker, "attribute", attribute)
+    monkeypatch.setattr(worker, "_attribute", attribute)
     monkeypatch.setattr(worker, "ablate", ablate)
     return evaluated
 

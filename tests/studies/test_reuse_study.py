@@ -130,7 +130,7 @@ def test_the_more_specific_kind_must_be_specific(gap, plain_gap, verdict):
 def test_empty_sets_are_flagged_and_cost_nothing(model, evaluated, monkeypatch):
     noise = np.random.default_rng(0).normal(size=(50, 10))
     scores = Scores("node", np.arange(10), noise.mean(axis=0), noise)
-    monkeypatch.setattr(worker, "attribute", lambda *_, **__: scores)
+    monkeypatch.setattr(worker, "_attribute", lambda *_, **__: scores)
     tables = study(model, parts=["necessity", "cross_task", "selective"])
     assert len(evaluated) == 3
     assert (tables["reuse"]["reuse"] == 0).all()
@@ -152,7 +152,7 @@ def test_another_analysis_pays_only_for_new_masks(model, evaluated, tmp_path, mo
     for name, table in study(model).items():
         pd.testing.assert_frame_equal(whole[name], table)
 
-    monkeypatch.setattr(worker, "attribute", None)
+    monkeypatch.setattr(worker, "_attribute", None)
     monkeypatch.setattr(worker, "ablate", None)
     (tmp_path / "a" / "notes.csv").write_text("mine")
     fewer = study(model, tmp_path / "a", top_k=[30], parts=["necessity"], accuracy="best_label")

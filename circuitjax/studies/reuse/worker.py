@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from circuitjax.models.model import Model, Source, hardware_of, loaded
 from circuitjax.patching.questions import Questions
 from circuitjax.patching.sweep import ablate, plan, sweep_flops
 from circuitjax.runs.progress import Clock, announce, duration, progress_bar
+from circuitjax.scores import Scores
 from circuitjax.studies.reuse.plan import Mask
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.store import TaskStore
@@ -64,13 +66,11 @@ class Worker:
         if most_masks:
             self._announce_sweep("Then at most", dict.fromkeys(self.tasks, most_masks))
         for task, level in missing:
-            model, store, job = self._model, self.stores[task.name], self._job(task, level)
-            how = job.pairs, method, job.batch_size, store.state(level), self.progress
+            model, store = self._model, self.stores[task.name]
             with self.clock.computing():
-                if self._uses_edges(level):
-                    scores = Gradients(model, *how).outgoing_magnitudes()
-                else:
-                    scores = Gradients(model, *how).scores(level, per_example=True, shared_kv=False)
+                scores = _attribute(
+                    model, self._job(task, level), level, store.state(level), self.progress
+                )
             store.add_scores(scores)
 
     def fits(self, levels: Sequence[str]) -> list[Fit]:
@@ -147,6 +147,14 @@ class Worker:
             hardware = hardware_of(self.source)
             rate = cost.matmul_rate(self.source.dtype) * hardware.replicas * hardware.shards
             announce(f"{what}: about {duration(flops / (_EFFICIENCY * rate))}, plus compiling.")
+
+
+def _attribute(model: Model, job: Job, level: str, state: Path | None, progress: bool) -> Scores:
+    """Each example's scores at `level`. A job on edges gives their magnitudes for each node."""
+    gradients = Gradients(model, job.pairs, job.method, job.batch_size, state, progress)
+    if job.level == "edge":
+        return gradients.outgoing_magnitudes()
+    return gradients.scores(level, per_example=True, shared_kv=False)
 
 
 def _passes(method: Method, n_layers: int) -> int:
