@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from circuitjax import display, exchange, selection
-from circuitjax.errors import InputError, whole
+from circuitjax import display, dot, exchange, selection
+from circuitjax.errors import InputError, one_of, whole
 from circuitjax.graph import Shape
 from circuitjax.scores import Scores, ranking_keys
 
@@ -59,8 +59,7 @@ class Circuit:
 
         With `"auto"` they are taken to be positive, as MIB has them, until `evaluate` tries both.
         """
-        if helpful not in ("auto", "positive", "negative"):
-            raise InputError(f"helpful is {helpful!r}; use auto, positive or negative.")
+        one_of("helpful", helpful, ("auto", "positive", "negative"))
         level, shape, kept, importance, oriented = exchange.read_json(Path(path).expanduser())
         scores = importance if helpful == "negative" else 0 - importance
         return cls(level, shape, kept, scores, oriented or helpful != "auto")
@@ -98,8 +97,7 @@ class Circuit:
           greedy: With `top_n`, take each time the best edge into the logits or a node reached.
           ranking: `"absolute"` puts the largest scores first, and `"helpful"` the most negative.
         """
-        if ranking not in ("absolute", "helpful"):
-            raise InputError(f"ranking is {ranking!r}; use absolute or helpful.")
+        one_of("ranking", ranking, ("absolute", "helpful"))
         keys = ranking_keys(self.scores, ranking)
         if (top_n is None) == (threshold is None) or (greedy and top_n is None):
             raise InputError("Give either top_n, with greedy or without, or threshold.")
@@ -138,7 +136,7 @@ class Circuit:
         is_drawing = path.suffix.lower() in (".dot", ".gv")
         if not (is_drawing or path.name.lower().endswith((".json", ".json.gz"))):
             raise InputError(f"Cannot tell a format from {path.name}: use .json, .json.gz or .dot.")
-        write = exchange.write_dot if is_drawing else exchange.write_json
+        write = dot.write_dot if is_drawing else exchange.write_json
         write(
             path,
             exchange.Contents(self.level, self.shape, self.kept, 0 - self.scores, self.oriented),

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from circuitjax.errors import InputError
+from circuitjax.errors import CommonError, InputError
 
 _CHUNK_BYTES = 2**24
 
@@ -56,7 +56,7 @@ def first_bytes(read: Callable[[], bytes]) -> bytes:
         chunks.append(multihost_utils.broadcast_one_to_all(np.frombuffer(padded, np.uint8))[:size])
     data = b"".join(chunk.astype(np.uint8).tobytes() for chunk in chunks)
     if refused:
-        raise InputError(data.decode())
+        raise CommonError(data.decode())
     return data
 
 
@@ -67,7 +67,14 @@ def agreed(decide: Callable[[], Any]) -> Any:
 
 def check_same(value: Any, what: str) -> None:
     """Refuses to go on if another process has another JSON value."""
-    if is_shared():
-        differs = np.array(agreed(lambda: value) != value)
-        if strays := np.flatnonzero(multihost_utils.process_allgather(differs)).tolist():
-            raise InputError(f"Process {strays[0]} has other {what} than the first one.")
+    if not is_shared():
+        return
+    if failed := roll_call(False):
+        raise CommonError(f"Process {failed[0]} could not start this run. Its own log says why.")
+    if strays := roll_call(agreed(lambda: value) != value):
+        raise CommonError(f"Process {strays[0]} has other {what} than the first one.")
+
+
+def roll_call(flag: bool) -> list[int]:
+    """The processes that raise a flag. One that fails before `check_same` answers it so."""
+    return np.flatnonzero(multihost_utils.process_allgather(np.array(flag))).tolist()

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from circuitjax import cluster, sharding
 from circuitjax.errors import InputError, whole
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_GROUPS, _GROUP_FILES = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _USABLE = 0.85
 # On a CPU, Python, the libraries and the compiler take their memory from the device's.
 _PROCESS_BYTES = 0.7e9
@@ -106,7 +106,7 @@ class Hardware:
             ways.append(f"model_shards={shards} on that many devices")
         if needed.weights + needed.fixed < _USABLE * self.memory:
             ways.append("shorter prompts")
-        return f"It would fit with {', or '.join(ways)}. In bfloat16, weights take half of float32."
+        return f"It would fit with {', or '.join(ways)}."
 
     def __str__(self) -> str:
         count, kind = self.replicas * self.shards, "CPU" if self.is_cpu else "accelerator"
@@ -134,9 +134,19 @@ def _least_memory() -> int:
 
 
 def host_memory() -> int:
-    """The bytes of this machine, or of this container."""
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else 2**63)
+    """The bytes of this machine, or of this container or Slurm job."""
+    limits = [psutil.virtual_memory().total]
+    for line in _GROUPS.read_text().splitlines() if _GROUPS.exists() else ():
+        _, controller, name = line.split(":", 2)
+        if controller in ("", "memory"):  # Versions 2 and 1 of Linux's control groups.
+            group, file = (
+                Path(name.lstrip("/")),
+                "memory.limit_in_bytes" if controller else "memory.max",
+            )
+            paths = [_GROUP_FILES / controller / each / file for each in (group, *group.parents)]
+            texts = [path.read_text().strip() for path in paths if path.exists()]
+            limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
 
 
 def peak_memory() -> int:

@@ -8,7 +8,14 @@ import numpy as np
 if TYPE_CHECKING:
     import pandas as pd
 
+HELPS, HARMS = "#0072b2", "#d55e00"
+
 _ROWS = 10
+
+
+def colour(score: float) -> str:
+    """Of a part, in every drawing."""
+    return HARMS if score > 0 else HELPS
 
 
 def table(title: str, frame: "pd.DataFrame", beside: str = "") -> str:
@@ -27,11 +34,11 @@ def heat_map(scores_LC: np.ndarray) -> str:
         name = f"m{layer}" if column == columns - 1 else f"a{layer}.h{column}"
         cells.append(
             f'<rect x="{column}" y="{layer}" width="1" height="1" '
-            f'fill="{"#0072b2" if score < 0 else "#d55e00"}" opacity="{abs(score) / reach:.3f}">'
+            f'fill="{colour(score)}" opacity="{abs(score) / reach:.3f}">'
             f"<title>{name}: {score:+.3g}</title></rect>"
         )
     return (
         f'<div><svg viewBox="0 0 {columns} {layers}" width="{side * columns}" '
         f'style="background:#fff;border:1px solid #888">{"".join(cells)}</svg>'
-        "<br><small>Layers down; heads across, then the MLP. Blue helps.</small></div>"
+        "<br><small>Layers down; heads across, then the MLP. Blue is negative.</small></div>"
     )

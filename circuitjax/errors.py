@@ -1,9 +1,14 @@
 """The errors and the warning that report a user's mistake."""
 
+import contextlib
+import contextvars
 import difflib
 import numbers
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
+
+_NOTES: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("notes", default=None)
 
 
 class InputError(ValueError):
@@ -14,8 +19,43 @@ class DamagedError(InputError):
     """A stored file that cannot be read whole."""
 
 
+class CommonError(InputError):
+    """One that all of several processes raise at the same step."""
+
+
+class OutOfStepError(InputError):
+    """One after which the other processes may still be at work."""
+
+
 class InputWarning(UserWarning):
     """Input that can be used, but is probably not what was meant."""
+
+
+def warn(message: str) -> None:
+    """An `InputWarning`, which also goes to any list that is `noting`."""
+    if (notes := _NOTES.get()) is not None and message not in notes:
+        notes.append(message)
+    warnings.warn(message, InputWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[str]]:
+    """Collects the warnings of some work, for its report."""
+    notes: list[str] = []
+    token = _NOTES.set(notes)
+    try:
+        yield notes
+    finally:
+        _NOTES.reset(token)
+
+
+def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
+    """Refuses a user's argument that is not among those allowed."""
+    if value not in list(allowed):
+        names = list(map(str, allowed))
+        raise InputError(
+            f"{name} is {value!r}; use one of {', '.join(names)}.{suggestion(value, names)}"
+        )
 
 
 def whole(name: str, value: Any, least: int | None = None) -> int:

@@ -1,11 +1,10 @@
-"""Other tools' files: EAP-IG's graph JSON, and Graphviz DOT.
+"""EAP-IG's graph JSON.
 
 Scores here have the files' sign, as MIB's evaluator expects it: a helpful part is positive.
 """
 
 import gzip
 import json
-import math
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,32 +77,6 @@ def write_json(path: Path, contents: Contents) -> None:
     text = json.dumps(document).encode()
     with files.atomic(path) as file:
         file.write(gzip.compress(text, mtime=0) if path.suffix.lower() == ".gz" else text)
-
-
-def write_dot(path: Path, contents: Contents) -> None:
-    """Draws the kept parts, with the logits on top. Blue helps, red does not; width is size."""
-    level, shape, kept, importance, _ = contents
-    lines = ["digraph circuit {", "  rankdir=BT;", "  node [shape=box, style=rounded];"]
-    largest = np.abs(importance[kept]).max(initial=0) or 1
-    for name, score in zip(shape.graph.names(level)[kept], importance[kept], strict=True):
-        look = f'color="{"#d55e00" if score < 0 else "#0072b2"}"'
-        look += f", penwidth={0.5 + 4.5 * math.sqrt(abs(score) / largest):.2f}"
-        source, _, reader = name.partition("->")
-        target, _, kind = reader.rstrip(">").partition("<")
-        if level == "node":
-            lines.append(f'  "{name}" [{look}];')
-        else:
-            for node in _nodes_of(shape, target):
-                lines.append(f'  "{source}" -> "{node}" [label="{kind}", {look}];')
-    with files.atomic(path) as file:
-        file.write("\n".join([*lines, "}\n"]).encode())
-
-
-def _nodes_of(shape: Shape, target: str) -> list[str]:
-    """The node of that name, or all the query heads of a kv head."""
-    layer, shared, index = target.partition(".kv")
-    group = shape.n_heads // shape.n_kv_readers
-    return [f"{layer}.h{int(index) * group + i}" for i in range(group)] if shared else [target]
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -115,6 +115,8 @@ class Graph:
         (' Did you mean a9.h9?', ' Did you mean m0->a9.h9<q>?')
         """
         name = re.sub(r"\b[la]?(\d+)(?:[._ ]?h|\.)(\d+)", r"a\1.h\2", name.lower().strip())
+        if level != "edge" and "->" in name:
+            return " It is an edge, which needs the level edge."
         if level != "edge":
             return errors.suggestion(name, self.names(level))
         source, _, reader = name.replace(" ", "").partition("->")
@@ -146,6 +148,17 @@ class Graph:
         queries = [f"a{layer}.h{head}<q>" for head in range(self.n_heads)]
         rest = [f"a{layer}.{kv}{i}<{kind}>" for kind in "kv" for i in range(self.n_kv_readers)]
         return [*queries, *rest, f"m{layer}"]
+
+
+def ends_of(name: str) -> tuple[str, str, str]:
+    """An edge's source, its target and which input of that it enters. A node has only the first.
+
+    >>> ends_of("m0->a3.h0<v>"), ends_of("m0")
+    (('m0', 'a3.h0', 'v'), ('m0', '', ''))
+    """
+    source, _, reader = name.partition("->")
+    target, _, kind = reader.rstrip(">").partition("<")
+    return source, target, kind
 
 
 class Shape(NamedTuple):

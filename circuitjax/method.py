@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from circuitjax.errors import InputError, whole
+from circuitjax.errors import InputError, one_of, whole
 
 ABLATIONS = ("zero", "mean", "counterfactual")
 
@@ -25,6 +25,11 @@ CHOICES = {
     "ablation": ABLATIONS,
 }
 _LEAST = {"ig_steps": 1, "top_n": 1, "train_steps": 1, "seed": 0}
+
+
+def is_signed(method: str) -> bool:
+    """Whether a method's scores tell help from harm. The others' tell how much parts matter."""
+    return method not in ("acdc", "learned", "greedy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +69,7 @@ class Method:
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
-            if (value := getattr(self, name)) not in allowed:
-                label = "method" if name == "name" else name
-                raise InputError(f"{label} is {value!r}; use one of {', '.join(allowed)}.")
+            one_of("method" if name == "name" else name, getattr(self, name), allowed)
         for field in dataclasses.fields(self)[1:]:
             if field.name not in OPTIONS[self.name] and getattr(self, field.name) != field.default:
                 owners = ", ".join(name for name in OPTIONS if field.name in OPTIONS[name])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from circuitjax import display
-from circuitjax.errors import InputError, suggestion
+from circuitjax.errors import InputError, one_of, suggestion
 from circuitjax.graph import Shape
 from circuitjax.runs import files
 
@@ -71,6 +71,9 @@ class Scores:
             self.shape.graph.find([name], self.level)
             raise InputError(f"{name} is not among the {len(self.names):,} that were scored.")
         raise InputError(f"There is no {self.level} {name!r}.{suggestion(name, self.names)}")
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and bool((self.names == name).any())
 
     def _repr_html_(self) -> str:
         title = f"{self.method} scores of {self.level}s, on {self.metric or 'a metric'}"
@@ -171,6 +174,5 @@ def scores_of(arrays: Mapping[str, np.ndarray]) -> Scores:
 
 def ranking_keys(scores: np.ndarray, ranking: str) -> np.ndarray:
     """Keys under which the best part is the least."""
-    if ranking not in RANKINGS:
-        raise InputError(f"ranking is {ranking!r}; use one of {', '.join(RANKINGS)}.")
+    one_of("ranking", ranking, RANKINGS)
     return RANKINGS[ranking](scores)

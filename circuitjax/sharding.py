@@ -120,6 +120,18 @@ def fetch(arrays: Any) -> Any:
     return jax.tree.map(get, arrays)
 
 
+def in_step(x: jax.Array) -> jax.Array:
+    """Inside a kernel, for what steers a loop or a branch: the most that any replica has of it.
+
+    Replicas with whole weights keep their own. Sharded ones must all take the same path, since the
+    compiler's exchanges between shards can wait for every device.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if REPLICAS not in mesh.manual_axes or mesh.shape[SHARDS] == 1:
+        return x
+    return jax.lax.pmax(x.astype(np.int32), REPLICAS).astype(x.dtype)
+
+
 def on_each_replica(
     *own: str, static: Collection[str] = (), donate: Collection[str] = ()
 ) -> Callable[[Callable[..., Any]], Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of
 
 BOS_MODES = ("auto", "always", "never")
 
@@ -56,8 +56,7 @@ class Tokenizer:
 
     def encode_prompt(self, text: str, bos: str = "auto") -> Tokens:
         """The tokens of a prompt, after one BOS or none. A BOS typed in `text` is not doubled."""
-        if bos not in BOS_MODES:
-            raise InputError(f"bos is {bos!r}; use one of {', '.join(BOS_MODES)}.")
+        one_of("bos", bos, BOS_MODES)
         tokens = self.encode(text)
         if bos == "never" or (bos == "auto" and not self.adds_bos):
             return tokens

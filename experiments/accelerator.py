@@ -15,6 +15,7 @@ from typing import Any
 from absl import flags
 
 from circuitjax.cli import binary, options
+from circuitjax.errors import InputError
 
 CARDS = Path(__file__).resolve().parents[1] / "models"
 DEFAULTS = "gpt2", "gemma-2-2b", "qwen3-4b"
@@ -40,6 +41,8 @@ def run(values: flags.FlagValues) -> None:
 
     how = options.named(values, ("num_examples", "prompt_tokens", "repeats", "model_shards"))
     results: dict[str, dict[str, Any]] = {}
+    if (path := Path(values.out).expanduser() / "accelerator.json").exists():
+        raise InputError(f"{path} is there already. Remove it, or change --out.")
     for card in values.models or [str(CARDS / f"{name}.toml") for name in DEFAULTS]:
         print(f"\n{Path(card).stem}")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -49,7 +52,7 @@ def run(values: flags.FlagValues) -> None:
                 found = {"failed": [str(error) or repr(error)]}
                 print(f"  FAILED: {found['failed'][0]}")
         results[Path(card).stem] = found
-        files.write_json(Path(values.out).expanduser() / "accelerator.json", results)
+        files.write_json(path, {"format_version": files.FORMAT_VERSION, "models": results})
     if failed := [name for name, found in results.items() if found["failed"]]:
         sys.exit(f"Failed: {', '.join(failed)}.")
 

@@ -59,7 +59,8 @@ def run(values: flags.FlagValues) -> None:
         source = device_flags.find_model(values, cell.model, cell.revision, cell.dtype)
         task, job = attribute.prepare(values, method, source, cell.task)
         if values.dry_run:
-            device_flags.print_plan(source, job.fits(source))
+            fits = attribution_grid.fits(source, task, job, evaluated=values.evaluate)
+            device_flags.print_plan(source, fits)
         else:
             attribution_grid.run_cell(source, task, job, folder, evaluated=values.evaluate)
 
@@ -67,7 +68,7 @@ def run(values: flags.FlagValues) -> None:
         return attribution_grid.merge(done, folder, values.top, values.evaluate), {}
 
     request = {n: values[n].value for n in values if n not in (*_PLACING, *device_flags.NAMES)}
-    grid.run(values, "attribution_grid", cells, request, work, merge)  # type: ignore[arg-type]
+    grid.run(values, "attribution_grid", cells, request, work, merge, values.top)  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ python experiments/compare_methods.py --flagfile=experiments/flags/compare_metho
 
 from absl import flags
 
-from circuitjax.cli import binary, options, skills
-from circuitjax.studies.skills.settings import SkillSettings
+from circuitjax.cli import binary, device_flags, options
+
+_PLANNED_TOKENS = 32  # The default tasks' and skills' texts are no longer.
 
 
 def define(values: flags.FlagValues) -> None:
@@ -26,11 +27,13 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> None:
     """Does what the folder lacks, and prints the two tables."""
     from circuitjax.reports import draw
+    from circuitjax.studies.comparison import circuits
     from circuitjax.studies.comparison.study import compare_methods
 
     source = options.find_model(values, dtype="float32")
     if values.dry_run:
-        skills.print_plan(values, source, SkillSettings(num_examples=values.num_examples))
+        tokens = values.prompt_tokens or _PLANNED_TOKENS
+        device_flags.print_plan(source, circuits.fits(source, tokens, values.num_examples))
         return
     tables = compare_methods(
         source,

@@ -4,6 +4,8 @@ python experiments/pretraining_dynamics.py \\
     --flagfile=experiments/flags/pretraining_dynamics_laptop.flags
 """
 
+import dataclasses
+
 from absl import flags
 
 from circuitjax.cli import binary, reuse_grid
@@ -26,6 +28,8 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.studies.reuse import grid
 
     cells = grid.checkpoint_cells(values.model, values.checkpoints, values.dtype)
+    if values.prompt_tokens and values.model:  # The checkpoints all have their card's config.
+        cells = [dataclasses.replace(cell, model=values.model) for cell in cells]
     reuse_grid.run(values, grid.CHECKPOINTS, cells)
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from circuitjax import sharding, threads
 from circuitjax.attribution import eap, integrated, planning
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, warn
 from circuitjax.graph import Graph
 from circuitjax.method import Method
 from circuitjax.models.graphs import graph_of, shape_of
@@ -95,7 +94,7 @@ class Gradients:
         name = self.pairs.metric.name
         if not sums["total"].any():
             message = f"Every score is 0: the metric {name} has no gradient on these pairs."
-            warnings.warn(message, InputWarning, stacklevel=6)
+            warn(message)
         return {
             "mean": (sums["total"] / count).astype(np.float32),
             "per_example": rows and rows.whole(),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from circuitjax.cli import device_flags, options, task_flags
-from circuitjax.method import CHOICES, OPTIONS, Method
+from circuitjax.method import CHOICES, OPTIONS, Method, is_signed
 
 if TYPE_CHECKING:
     from circuitjax.models.model import Source
@@ -92,13 +92,13 @@ def prepare(
 
 
 def _print(scores: "Scores", count: int, named: list[str]) -> None:
-    top = scores.top(count)
+    top, sense = scores.top(count), " (negative helps)" * is_signed(scores.method)
     if top:
-        print(f"\nThe largest of {len(scores.names):,} {scores.level} scores (negative helps):")
+        print(f"\nThe largest of {len(scores.names):,} {scores.level} scores{sense}:")
     for name, score in top.items():
         print(f"  {name:<{max(map(len, top))}}  {score:+.4f}", flush=True)
     for name in named:
-        print(f"  {name}  {scores[name]:+.4f}" if name in scores.names else f"  {name}  not scored")
+        print(f"  {name}  {scores[name]:+.4f}" if name in scores else f"  {name}  not scored")
     if scores.kept is not None or scores.estimate is not None:
         from circuitjax.reports.attribute import method_findings
 

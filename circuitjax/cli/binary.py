@@ -11,13 +11,12 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from absl import flags
 
 from circuitjax.cli import device_flags, helping
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, InputWarning, suggestion
 
 _CARRIES_ON = "The same command carries on from what was saved."
 
@@ -52,7 +51,9 @@ def run(
             work(values, *positional)
     except flags.Error as error:
         lacking = re.findall(r"(--\w+) must have a value other than None", str(error))
-        _fail(f"Error: Give {' and '.join(lacking)}." if lacking else f"Error: {error}")
+        choice = re.search(r"=(.*): value should be one of <(.*)>", str(error))
+        hint = "." + suggestion(choice[1], choice[2].split("|")) if choice else ""
+        _fail(f"Error: Give {' and '.join(lacking)}." if lacking else f"Error: {error}{hint}")
     except (InputError, OSError) as error:
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         _fail(f"Error: {error}" + f"\nFree some space. {_CARRIES_ON}" * is_full)
@@ -62,7 +63,8 @@ def run(
     except Exception as error:
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             cause = str(error).partition("\n")[0]
-            _fail(f"Error: Out of memory: {cause}\nAdd a smaller --batch_size. {_CARRIES_ON}")
+            remedy = "Use more --model_shards, or a smaller --batch_size if this job takes one."
+            _fail(f"Error: Out of memory: {cause}\n{remedy} What was saved is kept.")
         if _is_shared():
             _fail(traceback.format_exc())
         raise
@@ -99,10 +101,10 @@ def _prepared(values: flags.FlagValues) -> Iterator[None]:
     import jax
 
     from circuitjax import cluster
+    from circuitjax.runs import files
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(cache / "circuitjax" / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with contextlib.ExitStack() as stack:
         if "matmul_precision" in values:

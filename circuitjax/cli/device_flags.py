@@ -51,9 +51,10 @@ def start(values: flags.FlagValues) -> None:
         raise InputError("Give --out.")
     place = values.coordinator, values.num_processes, values.process_id
     if values.distributed or place != (None, None, None):
-        from circuitjax import cluster
+        from circuitjax import cluster, devices, sharding
 
         cluster.join(*place)
+        devices.Hardware.of(sharding.make_mesh())  # They agree on it now, while surely in step.
 
 
 def find_model(

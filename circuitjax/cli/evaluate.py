@@ -5,14 +5,13 @@ circuitjax evaluate --model=openai-community/gpt2 --task=ioi --scores=runs/ioi -
 With --num_eval, the held-out pairs are evaluated: give `attribute` the same.
 """
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from circuitjax.cli import device_flags, options, task_flags
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, warn
 from circuitjax.method import ABLATIONS, Method
 
 _OPTIONS = "top_n", "threshold", "greedy", "ranking", "ablation", "num_random", "seed"
@@ -76,7 +75,7 @@ def run(values: flags.FlagValues) -> None:
         return
     doubts = _doubts(values.scores, evaluator.settings())
     for doubt in doubts:
-        warnings.warn(doubt, InputWarning, stacklevel=1)
+        warn(doubt)
     found = evaluator.run_in(values.out, doubts, Path(values.circuit or "").name)
     options.print_findings(evaluate.findings(found.summary))
     draw.ensure_report(values.out)

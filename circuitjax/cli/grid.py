@@ -26,6 +26,7 @@ def run(
     request: Any,
     work: Callable[["Cell", Path], object],
     merge: "Merge",
+    merge_options: Any = None,
 ) -> None:
     """Runs this job's cells, then merges and reports all. Fails if any of its own did."""
     from circuitjax import cluster
@@ -41,7 +42,7 @@ def run(
     else:
         failed = grid.run(own, work)
         with open_run(grid.folder, command, {}, wait=True) as current:
-            missing = grid.merge(current, merge) if cluster.leads() else None
+            missing = grid.merge(current, merge, merge_options) if cluster.leads() else None
             if missing is None:
                 print("No cell is finished, so no tables were written.")
             else:
@@ -49,7 +50,7 @@ def run(
                 count = f"{len(cells) - len(missing)} of {len(cells)} cells"
                 print(f"The merged tables of {count} and report.html are in {values.out}")
     if failed:
-        raise InputError(f"Failed: {', '.join(failed)}. The same command retries only those.")
+        raise InputError(f"Failed: {', '.join(failed)}. The same command does only what is left.")
 
 
 def _plan(cell: "Cell", work: Callable[["Cell", Path], object]) -> bool:

@@ -23,6 +23,8 @@ def main(argv: list[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     listing = "\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items())
     usage = f"Usage: circuitjax COMMAND [flags]\n\n{listing}\n\nEach command has its own --help."
+    if name == "help" and arguments:
+        name, arguments = arguments[0], ["--help"]
     if name in ("-h", "--help", "help"):
         print(usage)
     elif name == "--version":

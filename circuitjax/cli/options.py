@@ -18,6 +18,11 @@ def define_model(values: flags.FlagValues, *, required: bool = True) -> None:
     about = "A hub id, a Hugging Face folder or a .toml model card."
     flags.DEFINE_string("model", None, about, values, required=required)
     flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", values)
+    define_loading(values)
+
+
+def define_loading(values: flags.FlagValues) -> None:
+    """--dtype and the flags for devices."""
     about = "Of the weights. By default a card's, or else float32."
     flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
     device_flags.define(values)
@@ -32,6 +37,14 @@ def define_bos(values: flags.FlagValues, default: str | None = "auto") -> None:
     """--bos."""
     about = "Whether prompts start with a BOS token; auto follows the tokenizer."
     flags.DEFINE_enum("bos", default, ["auto", "always", "never"], about, values)
+
+
+def define_rows(values: flags.FlagValues) -> None:
+    """--counterfactual, --skip_invalid and --batch_size."""
+    flags.DEFINE_string("counterfactual", None, "Which one of a MIB data set's to use.", values)
+    about = "Leave out, and record, the rows that cannot be used."
+    flags.DEFINE_bool("skip_invalid", False, about, values)
+    define_count(values, "batch_size", None, "By default chosen from the device's memory.")
 
 
 def define_integration(values: flags.FlagValues) -> None:

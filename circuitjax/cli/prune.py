@@ -31,7 +31,7 @@ def run(values: flags.FlagValues) -> None:
     if bool(values.text) == bool(values.data) and not values.prompt_tokens:
         raise InputError("Give either --text=TEXT or --data=FILE.")
 
-    from circuitjax.memory import forward
+    from circuitjax.memory import inputs
     from circuitjax.pruning import plan
     from circuitjax.pruning.prune import check_search, prune
     from circuitjax.reports import draw
@@ -40,7 +40,7 @@ def run(values: flags.FlagValues) -> None:
     rows = texts.read_texts(values.data) if values.data else list(enumerate(values.text or (), 1))
     source = options.find_model(values, dtype="float32")
     noun = f"{values.data}: row" if values.data else "Text"
-    tokens = forward.read_texts(source, rows[: values.num_examples], values.bos, noun)
+    tokens = inputs.read_each(source, rows[: values.num_examples], values.bos, noun)
     if values.prompt_tokens:
         pairs = device_flags.stand_in_task(values, values.num_examples or len(tokens) or 1, 0)
         tokens = [example.clean for example in pairs.examples]

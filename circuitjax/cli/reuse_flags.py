@@ -40,7 +40,7 @@ def define(values: flags.FlagValues) -> None:
     options.define_count(values, "num_controls", defaults.num_controls, "Random sets for each set.")
     flags.DEFINE_bool("only_capable", False, "Ablate only on tasks that the model can do.", values)
 
-    choice("preset", "The paper's text or its authors' code. Sets the next seven flags.")
+    choice("preset", "The paper's text or its authors' code. Sets --metric, --bos and five more.")
     choice("score", "|node score|, or the sum of |scores| of its outgoing edges.")
     choice("metric", "What the scores explain.")
     choice("reuse_formula", "Equation 2, or min(shared set, circuit) / circuit.")
@@ -49,11 +49,8 @@ def define(values: flags.FlagValues) -> None:
     options.define_count(values, "digits", None, "Of addition's operands.")
     options.define_bos(values, default=None)
 
-    flags.DEFINE_string("counterfactual", None, "Which one of a MIB data set's to use.", values)
-    about = "Leave out, and record, the rows that cannot be used."
-    flags.DEFINE_bool("skip_invalid", False, about, values)
     options.define_count(values, "seed", 0, "Of generated pairs, controls and resamples.", least=0)
-    options.define_count(values, "batch_size", None, "By default chosen from the device's memory.")
+    options.define_rows(values)
 
 
 def settings(values: flags.FlagValues) -> ReuseSettings:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from circuitjax.cli import device_flags, grid, reuse, reuse_flags
+from circuitjax.cli import device_flags, grid, options, reuse, reuse_flags
 
 if TYPE_CHECKING:
     from circuitjax.runs.grid import Cell
@@ -17,11 +17,9 @@ if TYPE_CHECKING:
 
 def define(values: flags.FlagValues) -> None:
     """All their flags but those that name the cells."""
-    about = "Of the weights. By default each card's, or else float32."
-    flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], about, values)
     reuse_flags.define(values)
     grid.define(values)
-    device_flags.define(values)
+    options.define_loading(values)
 
 
 def run(values: flags.FlagValues, experiment: "Experiment", cells: Sequence["Cell"]) -> None:

@@ -14,7 +14,7 @@ _NAMES = (
 
 def define(values: flags.FlagValues) -> None:
     """A flag for each of `prune`'s settings."""
-    about = "The paper's text or its authors' code. Sets the next two flags."
+    about = "The paper's text or its authors' code. Sets --senders and --mlp_norms."
     flags.DEFINE_enum("preset", "paper", ["paper", "authors"], about, values)
     about = "What a deleted edge subtracts: its sender (live), or that circuit of layer 0 (layer0)."
     flags.DEFINE_enum("senders", None, ["live", "layer0"], about, values)

@@ -27,13 +27,10 @@ def define(values: flags.FlagValues) -> None:
     about = "By default 256 generated pairs, or all rows of a file."
     options.define_count(values, "num_examples", None, about)
     options.define_count(values, "num_eval", 0, "Pairs held out before those.", least=0)
-    flags.DEFINE_string("counterfactual", None, "Which one of a MIB data set's to use.", values)
-    about = "Leave out, and record, the rows that cannot be used."
-    flags.DEFINE_bool("skip_invalid", False, about, values)
     options.define_count(values, "digits", 2, "Of the numbers in the addition task.")
     options.define_bos(values)
     options.define_count(values, "seed", 0, "Of generated pairs, and all else random.", least=0)
-    options.define_count(values, "batch_size", None, "By default chosen from the device's memory.")
+    options.define_rows(values)
 
 
 def source(values: flags.FlagValues) -> str | None:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from circuitjax import sharding
 from circuitjax.errors import InputError
-from circuitjax.memory import forward, layer
+from circuitjax.memory import forward, inputs, layer
 from circuitjax.memory.edges import Convention, Edges
 from circuitjax.models import layers
 from circuitjax.models.model import Model
@@ -49,7 +49,7 @@ class Decomposition:
 
 def decompose(
     model: Model,
-    text: forward.Text,
+    text: inputs.Text,
     keep: ArrayLike | None = None,
     *,
     senders: str = "live",
@@ -69,8 +69,8 @@ def decompose(
     >>> circuits.outputs.shape, circuits.vocabulary(layer=5, circuit=13).shape
     ((6, 29, 2, 768), (2, 50257))
     """
-    tokens = forward.read_text(model, text)
-    keep_RS = forward.read_mask(model, Edges.of(model.config).valid() if keep is None else keep)
+    tokens = inputs.read_text(model, text)
+    keep_RS = inputs.read_mask(model, Edges.of(model.config).valid() if keep is None else keep)
     if keep_RS.ndim != 2:
         raise InputError(f"keep has shape {keep_RS.shape}; decompose takes one mask.")
     convention = Convention(senders, mlp_norms)

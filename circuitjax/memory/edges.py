@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from circuitjax.errors import InputError
+from circuitjax.errors import one_of
 from circuitjax.models.config import Config
 
 
@@ -27,10 +27,8 @@ class Convention:
     mlp_norms: int = 1
 
     def __post_init__(self) -> None:
-        if self.senders not in ("live", "layer0"):
-            raise InputError(f"senders is {self.senders!r}; use live or layer0.")
-        if self.mlp_norms not in (1, 2):
-            raise InputError(f"mlp_norms is {self.mlp_norms!r}; use 1 or 2.")
+        one_of("senders", self.senders, ("live", "layer0"))
+        one_of("mlp_norms", self.mlp_norms, (1, 2))
 
 
 PRESETS = {"paper": Convention("live", 1), "authors": Convention("layer0", 2)}
@@ -38,8 +36,7 @@ PRESETS = {"paper": Convention("live", 1), "authors": Convention("layer0", 2)}
 
 def convention_of(preset: str, senders: str | None, mlp_norms: int | None) -> Convention:
     """A preset's convention, with either of its switches overridden."""
-    if preset not in PRESETS:
-        raise InputError(f"preset is {preset!r}; use {' or '.join(PRESETS)}.")
+    one_of("preset", preset, PRESETS)
     given = PRESETS[preset]
     return Convention(
         given.senders if senders is None else senders,

@@ -1,23 +1,18 @@
 """The masked forward pass over memory circuits: a mask in, logits out."""
 
 import functools
-import numbers
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from circuitjax.errors import InputError
 from circuitjax.memory import layer
 from circuitjax.memory.edges import Convention, Edges
-from circuitjax.models.model import Model, Source
+from circuitjax.memory.inputs import Text, read_mask, read_text
+from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
-from circuitjax.tokenizer import Tokens
-
-Text = str | Sequence[int]
 
 # A stack of masks is evaluated in groups of about this many tokens, which bounds its memory.
 _GROUP_TOKENS = 128
@@ -73,53 +68,6 @@ def masked_logits(
     convention, keep_MRS = Convention(senders, mlp_norms), keep_RS.reshape(-1, side, side)
     logits_MV = _stack_logits(model.transformer, tokens_T, keep_MRS, replacement, convention)
     return logits_MV.reshape(*keep_RS.shape[:-2], model.config.vocab_size)
-
-
-def read_text(model: Model | Source, text: Text, bos: str = "auto") -> Tokens:
-    """The checked token ids of a text. Ids are taken as they are, with no BOS added."""
-    config = model.config
-    is_array = isinstance(text, np.ndarray | jax.Array) and text.ndim > 0
-    if not (is_array or isinstance(text, Sequence)) or isinstance(text, bytes | bytearray):
-        raise InputError(f"The text is {text!r:.60}, and not a string or token ids.")
-    if len(text) == 0:
-        raise InputError("The text is empty.")
-    if isinstance(text, str):
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError("The text is not valid Unicode.") from error
-        ids = list(model.tokenizer.encode_prompt(text, bos))
-    else:
-        ids = text.tolist() if isinstance(text, np.ndarray | jax.Array) else list(text)
-    if not 0 < len(ids) <= config.max_positions:
-        raise InputError(
-            f"The text has {len(ids):,} tokens, and the model takes 1 to {config.max_positions:,}."
-        )
-    for token in ids:
-        if not (isinstance(token, numbers.Integral) and 0 <= token < config.vocab_size):
-            raise InputError(f"{token!r} is not a token id from 0 to {config.vocab_size - 1}.")
-    return tuple(map(int, ids))
-
-
-def read_texts(
-    model: Model | Source, numbered: Iterable[tuple[int, Text]], bos: str, noun: str = "Text"
-) -> list[Tokens]:
-    """`read_text` of each, with an error that gives the number of the first bad one."""
-    tokens = []
-    for number, text in numbered:
-        try:
-            tokens.append(read_text(model, text, bos))
-        except InputError as error:
-            raise InputError(f"{noun} {number}: {error}") from error
-    return tokens
-
-
-def read_mask(model: Model, keep: ArrayLike) -> jax.Array:
-    """A mask or a stack of masks, with its shape checked."""
-    keep_RS, side = jnp.asarray(keep), Edges.of(model.config).size
-    if keep_RS.shape[-2:] != (side, side):
-        raise InputError(f"keep has shape {keep_RS.shape}; this model's masks are {(side, side)}.")
-    return keep_RS
 
 
 @functools.partial(jax.jit, static_argnames="convention")

@@ -1,8 +1,10 @@
 """Finds a checkpoint's files: in a local folder, or on the Hugging Face hub."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from huggingface_hub import errors
 from circuitjax.errors import InputError
 from circuitjax.models import families, weights
 from circuitjax.models.config import Config
+from circuitjax.runs import files
 
 _SMALL_FILES = (
     "config.json",
@@ -22,6 +25,7 @@ _SMALL_FILES = (
     "merges.txt",
     "tokenizer.model",
 )
+_REMEMBERED_BYTES = 2**28
 _WEIGHT_FILES = weights.SINGLE_FILE, weights.INDEX_FILE, "model-*.safetensors"
 
 
@@ -116,13 +120,23 @@ def _read_config(folder: Path) -> Config:
     return families.read_config(settings)
 
 
-def _fingerprint(folder: Path, samples: int = 256) -> str:
-    """A hash of the config and of evenly spaced blocks of the weights: quick at any size."""
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in filter(Path.exists, weights.weight_files(folder)):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // samples, 2**16)):
-                file.seek(offset)
-                digest.update(file.read(2**16))
-    return digest.hexdigest()[:16]
+def _fingerprint(folder: Path) -> str:
+    """A hash of the config and the weights."""
+    hashes = map(_file_hash, filter(Path.exists, weights.weight_files(folder)))
+    content = (folder / "config.json").read_bytes() + "".join(hashes).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _file_hash(path: Path) -> str:
+    """A large file's is remembered until the file changes, since it takes a second a gigabyte."""
+    stat = path.stat()
+    state = f"{path.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    note = files.cache_folder() / "hashes" / hashlib.sha256(os.fsencode(state)).hexdigest()
+    with contextlib.suppress(OSError):
+        return note.read_text()
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if stat.st_size > _REMEMBERED_BYTES:
+        with contextlib.suppress(OSError), files.atomic(note) as remembered:
+            remembered.write(found.encode())
+    return found

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from circuitjax import sharding
 from circuitjax.devices import Fit, Hardware, matmul_precision
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of
 from circuitjax.models import cards, cost, families, hub, weights
 from circuitjax.models.config import Config
 from circuitjax.models.transformer import Transformer
@@ -148,9 +148,8 @@ def load_model(
 
 def _card(model: str, dtype: str | None) -> tuple[cards.Card, str]:
     card = cards.read_card(model) if cards.is_card(model) else cards.Card(model)
-    if (dtype := dtype or card.dtype) not in DTYPES:
-        raise InputError(f"dtype is {dtype!r}; use {' or '.join(DTYPES)}.")
-    return card, dtype
+    one_of("dtype", dtype or card.dtype, DTYPES)
+    return card, dtype or card.dtype
 
 
 def _check_card(path: str, stated: Config, found: Config) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from circuitjax import sharding
 from circuitjax.devices import Fit
-from circuitjax.errors import InputError
+from circuitjax.errors import one_of
 from circuitjax.graph import Graph
 from circuitjax.masked import Masked, Receiver, Yardstick
 from circuitjax.method import ABLATIONS
@@ -162,8 +162,7 @@ def plan(
 
 
 def _under(pairs: Pairs, ablation: str) -> Pairs:
-    if ablation not in ABLATIONS:
-        raise InputError(f"ablation is {ablation!r}; use one of {', '.join(ABLATIONS)}.")
+    one_of("ablation", ablation, ABLATIONS)
     return dataclasses.replace(pairs, whole=ablation != "counterfactual")
 
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from circuitjax import display, sharding
 from circuitjax.devices import Fit
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of
 from circuitjax.method import ABLATIONS
 from circuitjax.models import cost
 from circuitjax.models.config import Config
@@ -80,8 +80,7 @@ def ablate(
     >>> bool(ablated < intact / 2)
     True
     """
-    if ablation not in ABLATIONS:
-        raise InputError(f"ablation is {ablation!r}; use one of {', '.join(ABLATIONS)}.")
+    one_of("ablation", ablation, ABLATIONS)
     if not task.examples:
         raise InputError("The task has no examples.")
     if metric == "kl":

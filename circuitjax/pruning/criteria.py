@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of
 
 # The paper's Loss-1 and Loss-2.
 LOSS_BOUNDS = {"loss_increase": 5.0, "loss_ratio": 1.0}
@@ -29,8 +29,7 @@ class Criterion:
     loss_bound: float | None = None
 
     def __post_init__(self) -> None:
-        if self.kind != "top" and self.kind not in LOSS_BOUNDS:
-            raise InputError(f"criterion is {self.kind!r}; use top, {' or '.join(LOSS_BOUNDS)}.")
+        one_of("criterion", self.kind, ("top", *LOSS_BOUNDS))
         if self.top_n < 1:
             raise InputError(f"top_n is {self.top_n}; it must be at least 1.")
         if self.kind == "top":

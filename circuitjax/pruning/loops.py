@@ -13,7 +13,7 @@ from circuitjax.models.transformer import Transformer
 from circuitjax.pruning import rivals, trials
 from circuitjax.pruning.criteria import Criterion, Goal
 from circuitjax.pruning.rivals import Anchor, Vocabulary
-from circuitjax.sharding import on_each_replica
+from circuitjax.sharding import in_step, on_each_replica
 
 
 class Texts(NamedTuple):
@@ -104,7 +104,7 @@ def prune_receiver(
         holds_BW, fails_BW = low_BW > 0, high_BW <= 0
         open_BW = standing(jnp.where(guess_B1, fails_BW, holds_BW)) & ~holds_BW & ~fails_BW
         # No anchor outlives its receiver, so that a resumed search rounds as an unbroken one does.
-        unsure = open_BW.any() | (walk.steps == 0)
+        unsure = in_step(open_BW.any()) | (walk.steps == 0)
         holds_BW, anchor = jax.lax.cond(unsure, in_full, lambda: (holds_BW, walk.anchor))
 
         decided_BW = standing(holds_BW != guess_B1)
@@ -122,7 +122,7 @@ def prune_receiver(
 
     anchor, zero = rivals.no_anchor(transformer, texts.goal), jnp.zeros((), int)
     start = _Walk(0 * text_B, inputs_BRTD[:, slot], keep_BRS[:, receiver], anchor, zero, zero)
-    end = jax.lax.while_loop(lambda walk: (walk.cursor < n_senders).any(), step, start)
+    end = jax.lax.while_loop(lambda walk: in_step((walk.cursor < n_senders).any()), step, start)
     return end.keep, end.steps[None], end.full_products[None]
 
 
@@ -149,7 +149,7 @@ def prune_listed(
     def step(i: jax.Array, carry: tuple[jax.Array, Trace]) -> tuple[jax.Array, Trace]:
         keep_BRS, state = carry
         real_B, (receiver_B, sender_B) = i < count_B, listed_BE2[:, i].T
-        first = jnp.where(real_B, receiver_B, edges.size).min() // edges.width
+        first = -in_step(-jnp.where(real_B, receiver_B, edges.size).min()) // edges.width
         trial_BRS = keep_BRS.at[text_B, receiver_B, sender_B].set(False)
         trial = forward.rerun(transformer, state, trial_BRS, first, convention)
         logits_B1V = last_logits(transformer, trial, texts.last)[:, None]
@@ -157,4 +157,4 @@ def prune_listed(
         choose = jax.vmap(jnp.where)
         return jax.tree.map(lambda new, old: choose(deleted_B, new, old), (trial_BRS, trial), carry)
 
-    return jax.lax.fori_loop(0, count_B.max(), step, (keep_BRS, state))[0]
+    return jax.lax.fori_loop(0, in_step(count_B.max()), step, (keep_BRS, state))[0]

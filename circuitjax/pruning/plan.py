@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from circuitjax.devices import Fit, Hardware
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of
 from circuitjax.memory.edges import Convention, Edges
 from circuitjax.models import cost
 from circuitjax.models.config import Config
@@ -41,8 +41,7 @@ class Strategy:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.order not in ORDERS:
-            raise InputError(f"order is {self.order!r}; use one of {', '.join(ORDERS)}.")
+        one_of("order", self.order, ORDERS)
         if self.seed < 0:
             raise InputError(f"seed is {self.seed}; it must not be negative.")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from circuitjax.devices import Fit, matmul_precision
 from circuitjax.errors import InputError
-from circuitjax.memory import forward
+from circuitjax.memory import inputs
 from circuitjax.memory.edges import Edges, convention_of
 from circuitjax.memory.graphs import GRAPHS, Graphs
 from circuitjax.models.model import Model, Source, hardware_of, loaded, model_settings
@@ -22,7 +22,7 @@ from circuitjax.tokenizer import Tokens
 
 def prune(
     model: Model | Source,
-    texts: str | Sequence[forward.Text],
+    texts: str | Sequence[inputs.Text],
     *,
     preset: str = "paper",
     senders: str | None = None,
@@ -79,14 +79,18 @@ def prune(
     if not isinstance(texts, Iterable) or isinstance(texts, Mapping) or hasattr(texts, "columns"):
         raise InputError(f"texts is a {type(texts).__name__}; give a string or a list of texts.")
     numbered = enumerate([texts] if isinstance(texts, str) else texts, 1)
-    tokens = forward.read_texts(model, numbered, bos)
+    tokens = inputs.read_each(model, numbered, bos)
     fits = check_search(model, tokens, strategy, batch_size)
     if out is None:
         return find_graphs(model, tokens, strategy, batch_size, None, Clock(), progress)
     settings = model_settings(model) | {"texts": folder.digest(tokens)} | strategy.settings()
     with folder.open_run(Path(out), "prune", settings) as run:
-        if run.finished and (arrays := saved.read(run.folder / GRAPHS)):
-            return Graphs(**files.unwrapped(arrays))
+        if run.manifest["finished"] and (arrays := saved.read(run.folder / GRAPHS)):
+            graphs = Graphs(**files.unwrapped(arrays))
+            if not run.finished:
+                files.write_table(run.folder / "graphs.csv", graphs.to_frame())
+                run.finish([GRAPHS, "graphs.csv"])
+            return graphs
         run.begin(fits)
         clock, state = Clock(), run.folder / folder.STATE
         size = run.kept("batch_size", batch_size)
@@ -103,6 +107,7 @@ def prune(
             model_commit=model.commit,
             num_examples=len(graphs),
             left_out={},
+            warnings=[],
             candidates=Edges.of(model.config).count,
             share_keeping_token=float(graphs.keeps_token.mean()),
             timing=clock.timing,

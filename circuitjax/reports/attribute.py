@@ -8,6 +8,7 @@ from matplotlib.colors import AsinhNorm
 from matplotlib.figure import Figure
 
 from circuitjax.errors import InputError
+from circuitjax.method import is_signed
 from circuitjax.reports import diagram, style
 from circuitjax.reports.page import Section, write_page
 from circuitjax.runs.folder import read_manifest
@@ -60,9 +61,9 @@ def write(folder: Path) -> None:
         ),
         Section(
             "Heads and MLPs",
-            "Blue helps the task, and red works against it."
+            _colours(scores, "red")
             + summed.get(scores.level, " An MLP shows the sum of its neurons' scores."),
-            figure=_heat_map(by_node(scores), label),
+            figure=_heat_map(by_node(scores), label, is_signed(scores.method)),
             name="heads",
         ),
         *_circuit(scores),
@@ -81,7 +82,9 @@ def write(folder: Path) -> None:
         f"{ends[1]:.3g} on the corrupted ones.",
         f"On {audit['sampled']} of them, accuracy is {audit['top_token_accuracy']:.0%} by top "
         f"token and {audit['best_label_accuracy']:.0%} by best label.",
-        f"The {scores.level}s that help most: {helpful}. Those most against the task: {harmful}.",
+        f"These help most: {helpful}. These are most against the task: {harmful}."
+        if is_signed(scores.method)
+        else f"These matter most, for the task or against it: {helpful}.",
         *method_findings(scores),
     ]
     title = f"Attribution of {settings['model']} on {manifest['task']}: {scores.method}"
@@ -109,14 +112,20 @@ def method_findings(scores: Scores) -> list[str]:
     return sentences
 
 
+def _colours(scores: Scores, other: str) -> str:
+    if is_signed(scores.method):
+        return f"Blue helps the task, and {other} works against it."
+    return "This method tells how much a part matters, and not whether it helps."
+
+
 def _circuit(scores: Scores) -> Iterator[Section]:
     drawing = diagram.layout(scores)
     if not drawing["parts"]:
         return
     text = (
         f"The largest {scores.level}s{' that were kept' * (scores.kept is not None)}, from the "
-        "input at the bottom to the logits. Blue helps the task, orange works against it, and "
-        "width is size. Hover for details. "
+        f"input at the bottom to the logits. {_colours(scores, 'orange')} Width is size. Hover "
+        "for details. "
     )
     if scores.level == "edge":
         text += "Queries enter a head on its left, keys in the middle and values on its right."
@@ -186,7 +195,7 @@ def _largest(scores: Scores, label: str) -> Figure:
     return figure
 
 
-def _heat_map(nodes_LC: np.ndarray, label: str) -> Figure:
+def _heat_map(nodes_LC: np.ndarray, label: str, signed: bool) -> Figure:
     layers, columns = nodes_LC.shape
     figure, ((axes,),) = style.panels(size=(1.5 + 0.3 * columns, 0.6 + 0.25 * layers))
     reach = np.abs(nodes_LC).max() or 1.0
@@ -198,5 +207,7 @@ def _heat_map(nodes_LC: np.ndarray, label: str) -> Figure:
     axes.set_yticks(range(layers))
     axes.set(xlabel="Head", ylabel="Layer")
     ticks = reach * np.array([-1, -0.3, -0.1, 0, 0.1, 0.3, 1])
-    figure.colorbar(image, label=label, ticks=ticks, format="%.2g").minorticks_off()
+    bar = figure.colorbar(image, label=label, ticks=ticks, format="%.2g")
+    bar.minorticks_off()
+    bar.ax.set_ylim(-reach, reach * signed)
     return figure

@@ -14,7 +14,8 @@ from circuitjax.runs.tables import read_tables
 
 def write(folder: Path) -> None:
     """Draws the page from the folder's tables."""
-    (first, second), tables = read_manifest(folder)["runs"], read_tables(folder)
+    manifest, tables = read_manifest(folder), read_tables(folder)
+    first, second = manifest["runs"]
     sections = [
         Section(
             "Rank agreement",
@@ -33,14 +34,15 @@ def write(folder: Path) -> None:
         Section("The largest differences", "Second less first.", tables["differences"]),
         Section("Settings that differ", table=tables["settings"]),
     ]
-    write_page(folder, f"{first} against {second}", sections, findings=findings(tables))
+    title = f"{first} against {second}"
+    write_page(folder, title, sections, findings=findings(tables), warnings=manifest["warnings"])
 
 
 def findings(tables: Mapping[str, pd.DataFrame]) -> list[str]:
     """The comparison in a few sentences."""
     found = []
     for row in tables["agreement"].to_dict("records"):
-        task, parts = row["task"], f"{row['kind']}s".replace(" with shared kvs", "s")
+        task, parts = row["task"], f"{row['kind']}s"
         sentences = [f"{task}: {row['parts']:,} {parts}."]
         if pd.notna(row["spearman"]):
             sentences.append(
@@ -59,7 +61,7 @@ def findings(tables: Mapping[str, pd.DataFrame]) -> list[str]:
                 f"which {row['both_kept']:,.0f} are in both."
             )
         for most in tables["differences"].query("task == @task").head(1).itertuples():
-            change = f"{most.name} differs most: {most.first:.3g}, then {most.second:.3g}."
+            change = f"{most.name} differs most: by {most.difference:+.3g}, from {most.first:.3g}."
             sentences.append(change if most.difference else "No value differs.")
         found.append(" ".join(sentences))
     return found

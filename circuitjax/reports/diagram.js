@@ -7,7 +7,7 @@
   const reach = Math.max(...parts.map((part) => Math.abs(part.score))) || 1;
   const signed = (x) => (x > 0 ? "+" : "") + x.toPrecision(3);
   const look = (part) => ({
-    stroke: part.score < 0 ? "#0072b2" : "#d55e00",
+    stroke: part.colour,
     "stroke-width": 0.6 + 5.4 * Math.sqrt(Math.abs(part.score) / reach),
   });
   const describe = (part) =>

@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
+from circuitjax import display
+from circuitjax.graph import ends_of
 from circuitjax.reports import style
 from circuitjax.scores import Scores, largest
 
@@ -29,11 +31,10 @@ def layout(scores: Scores) -> dict[str, Any]:
     nodes: dict[str, dict[str, float]] = {}
     for index in order:
         name = str(scores.names[index])
-        source, _, reader = name.partition("->")
-        target, _, kind = reader.rstrip(">").partition("<")
+        (source, target, kind), score = ends_of(name), float(scores.mean[index])
         ends = [source, target] if target else [source]
         parts.append({"name": name, "ends": ends, "bend": _BEND[kind]})
-        parts[-1]["score"] = float(scores.mean[index])
+        parts[-1] |= {"score": score, "colour": display.colour(score)}
         for node in ends:
             if node not in nodes:
                 row = _row(node)
@@ -61,7 +62,7 @@ def still(drawing: dict[str, Any]) -> Figure:
     figure, ((axes,),) = style.panels(size=(0.6 * (right - left + 2), 0.4 * len(rows)))
     reach, edges = max(abs(part["score"]) for part in parts) or 1.0, {}
     for part in reversed(parts):
-        colour = style.BLUE if part["score"] < 0 else style.RED
+        colour = part["colour"]
         width = 0.4 + 3.6 * (abs(part["score"]) / reach) ** 0.5
         if len(part["ends"]) == 1:
             edges[part["name"]] = {"edgecolor": colour, "linewidth": width}

@@ -12,15 +12,13 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from circuitjax.runs import files
-from circuitjax.runs.folder import MANIFEST, PAGE, read_manifest
+from circuitjax.runs.folder import DRAWN, FIGURES, MANIFEST, PAGE, read_manifest, remove_report
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-FIGURES = "figures"
-
-_BOOKKEEPING = "files", "tables", "state", "finished"
+_BOOKKEEPING = "files", "tables", "text_columns", "state", "warnings", "sample_warnings", "finished"
 _MOST_ROWS = 500
 _DOTS_PER_INCH = 130
 
@@ -56,6 +54,10 @@ def write_page(
     """
     folder = Path(folder).expanduser()
     stems = [section.name or f"figure{i}" for i, section in enumerate(sections, 1)]
+    remove_report(folder)
+    if drawn := [stem for section, stem in zip(sections, stems, strict=True) if section.figure]:
+        with files.atomic(folder / FIGURES / DRAWN) as file:
+            file.write("".join(f"{stem}.png\n{stem}.pdf\n" for stem in drawn).encode())
     parts = [
         {
             "title": section.title,
@@ -66,10 +68,6 @@ def write_page(
         }
         for section, stem in zip(sections, stems, strict=True)
     ]
-    drawn = {stem for section, stem in zip(sections, stems, strict=True) if section.figure}
-    for path in (folder / FIGURES).glob("*.p[nd][gf]"):
-        if path.stem not in drawn:
-            path.unlink()
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
     loader = jinja2.PackageLoader("circuitjax", "reports")
     templates = jinja2.Environment(

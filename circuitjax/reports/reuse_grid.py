@@ -3,16 +3,12 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import pandas as pd
-
 from circuitjax.reports import reuse_findings
 from circuitjax.reports.page import Section, write_page
 from circuitjax.reports.reuse_labels import labelled
 from circuitjax.runs.folder import read_manifest
-from circuitjax.runs.tables import read_tables
+from circuitjax.runs.tables import Tables, read_tables
 from circuitjax.studies.reuse.paper import TITLES
-
-Tables = dict[str, pd.DataFrame]
 
 
 def write_grid_page(

@@ -35,7 +35,7 @@ def write(folder: Path) -> None:
         f"Language skills of {manifest['settings']['model'] or 'saved graphs'}",
         sections,
         findings=skill_findings.findings(tables),
-        warnings=skill_findings.cautions(tables),
+        warnings=[*manifest["warnings"], *skill_findings.cautions(tables)],
     )
 
 

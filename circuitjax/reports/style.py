@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from circuitjax.display import HARMS, HELPS
+
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
-BLUE, ORANGE, GREEN, PINK = "#0072b2", "#e69f00", "#009e73", "#cc79a7"
-SKY, RED, BLACK, GREY = "#56b4e9", "#d55e00", "#000000", "#888888"
+BLUE, ORANGE, GREEN, PINK = HELPS, "#e69f00", "#009e73", "#cc79a7"
+SKY, RED, BLACK, GREY = "#56b4e9", HARMS, "#000000", "#888888"
 COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED, BLACK)
 MARKERS = "osD^vP"
 SEQUENTIAL = "viridis"

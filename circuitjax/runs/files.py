@@ -6,7 +6,7 @@ import mmap
 import os
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -23,6 +23,11 @@ PARTIAL_SUFFIX = ".partial"
 
 _MAPPED_BYTES = 2**28
 _COPIED_BYTES = 2**24
+
+
+def cache_folder() -> Path:
+    """For what can be made again: compiled kernels, and the hashes of local weights."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "circuitjax"
 
 
 @contextlib.contextmanager
@@ -53,7 +58,8 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
 def write_json(path: Path, value: Any) -> None:
     """Writes indented UTF-8 JSON."""
     with atomic(path) as file:
-        file.write(json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+        text = json.dumps(value, indent=2, ensure_ascii=False)
+        file.write(text.encode(errors="backslashreplace") + b"\n")
 
 
 def check_version(path: str | Path, version: int) -> None:
@@ -80,6 +86,8 @@ def write_arrays(path: Path, **arrays: Any) -> None:
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Reads an `.npz`. Large arrays of scores are mapped, and read as they are used."""
+    if not path.exists():
+        raise InputError(f"Cannot read {path}: there is no such file or folder.")
     try:
         with np.load(path, allow_pickle=False) as stored:
             arrays = {name: _member(path, stored, name) for name in stored}
@@ -126,7 +134,7 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
         file.write(text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
 
-def read_table(path: Path | IO[bytes], text_columns: tuple[str, ...] = ()) -> "pd.DataFrame":
+def read_table(path: Path | IO[bytes], text_columns: Sequence[str] = ()) -> "pd.DataFrame":
     """Reads what `write_table` wrote. The named columns stay text, even "007" or "NA"."""
     import pandas as pd
 

@@ -13,11 +13,13 @@ import filelock
 import jax
 
 from circuitjax import cluster, devices
-from circuitjax.errors import InputError
+from circuitjax.errors import CommonError, InputError, OutOfStepError
 from circuitjax.runs import files, saved
 
 MANIFEST = "run.json"
 PAGE = "report.html"
+FIGURES = "figures"
+DRAWN = ".drawn"  # Among the figures: the names of ours, a line each.
 STATE = "state"  # The folder of unfinished work.
 
 _LOCK = ".lock"
@@ -43,6 +45,15 @@ class Run:
             for name, size in self.manifest.get("files", {}).items()
         )
 
+    def tidy(self) -> None:
+        """Sets aside a finished run's results that were changed, and drops any state left over."""
+        if not (self.manifest["finished"] and cluster.leads()):
+            return
+        saved.remove(self.folder / STATE)
+        for name, size in self.manifest.get("files", {}).items():
+            if (path := self.folder / name).is_file() and path.stat().st_size != size:
+                saved.set_aside(path, f"{path} is not as it was written")
+
     def record(self, **entries: Any) -> None:
         """Adds entries to the manifest."""
         self.manifest |= entries
@@ -57,14 +68,14 @@ class Run:
     def finish(self, results: Iterable[str], **entries: Any) -> None:
         """Comes after the last result. Drops the state that led to them."""
         sizes = {name: (self.folder / name).stat().st_size for name in results if cluster.leads()}
-        memory = self.manifest.get("memory", {}) | {"peak_gb": devices.peak_memory() / 1e9}
+        memory = {"peak_gb": devices.peak_memory() / 1e9} | self.manifest.get("memory", {})
         self.record(**entries, memory=memory, files=sizes, finished=True)
         saved.remove(self.folder / STATE)
 
     def begin(self, fits: Sequence[devices.Fit]) -> None:
         """Comes before work that replaces the results, and so the report that shows them."""
         self.record(finished=False)
-        saved.remove(self.folder / PAGE)
+        remove_report(self.folder)
         self.plan(fits)
 
     def plan(self, fits: Sequence[devices.Fit]) -> None:
@@ -110,7 +121,13 @@ def open_run(
                 devices=[device.device_kind for device in jax.devices()],
                 processes=jax.process_count(),
             )
-        yield run
+        run.tidy()
+        try:
+            yield run
+        except InputError as error:
+            if cluster.is_shared() and not isinstance(error, CommonError):
+                raise OutOfStepError(str(error)) from error
+            raise
 
 
 def read_manifest(folder: str | Path) -> dict[str, Any]:
@@ -128,6 +145,15 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
         ) from error
     files.check_version(folder, version)
     return manifest
+
+
+def remove_report(folder: Path) -> None:
+    """Removes a run's page, and the figures that were drawn for it. A user's own stay."""
+    listing = folder / FIGURES / DRAWN
+    ours = listing.read_text("utf-8").split() if listing.exists() else []
+    figures = [path for path in (folder / FIGURES).glob("*.p*") if path.name in ours]
+    for path in (folder / PAGE, *figures, listing):
+        saved.remove(path)
 
 
 def digest(value: Any) -> str:
@@ -151,6 +177,8 @@ def _existing_manifest(
     changed = [_describe(*each) for each in changes(before, {"command": command, **settings})]
     if changed and is_bare and manifest.get("finished") is False and manifest.get("settings"):
         return None  # A run that stopped before it stored anything must not bar the remedy.
+    if manifest.get("command") != command:
+        raise InputError(f"{folder} holds a run of {manifest.get('command')}. Change --out.")
     if changed:
         raise InputError(
             f"{folder} holds a run with other settings: {'; '.join(changed[:6])}. "

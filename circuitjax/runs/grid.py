@@ -11,10 +11,10 @@ from typing import Any
 import pandas as pd
 
 from circuitjax import cluster
-from circuitjax.errors import InputError
+from circuitjax.errors import CommonError, InputError, OutOfStepError
 from circuitjax.runs import files
 from circuitjax.runs import tables as stored
-from circuitjax.runs.folder import MANIFEST, Run, digest, open_run
+from circuitjax.runs.folder import MANIFEST, Run, digest, open_run, read_manifest
 from circuitjax.runs.progress import announce
 
 # The tables of finished cells in a grid's folder, and entries for its manifest.
@@ -88,24 +88,27 @@ class Grid:
             failed = []
         for number, cell in enumerate(cells, 1):
             announce(f"{cell.label} ({number} of {len(cells)})")
-            if self._status(cell)[0] != "finished":
-                self._record(cell, "unfinished", "It is still running, or was stopped.")
+            self._record(cell, "unfinished", "It is still running, or was stopped.")
             try:
                 work(cell, self.folder / cell.folder)
             except Exception as error:
-                if cluster.is_shared() and not isinstance(error, InputError):
-                    raise  # The other processes may not have failed, and so are out of step.
                 reason = str(error) if isinstance(error, InputError) else repr(error)
                 announce(f"{cell.label} failed: {reason}")
                 self._record(cell, "failed", reason)
                 failed.append(cell.label)
+                if cluster.is_shared() and not isinstance(error, CommonError):
+                    if isinstance(error, OutOfStepError) or not isinstance(error, InputError):
+                        raise
+                    cluster.roll_call(True)
             else:
                 self._record(cell, "finished", "")
             gc.collect()  # The weights must go before the next ones come, cycles or not.
         return failed
 
-    def merge(self, run: Run, merge: Merge) -> dict[str, str] | None:
+    def merge(self, run: Run, merge: Merge, options: Any) -> dict[str, str] | None:
         """Writes the tables of all finished cells, whichever job ran them.
+
+        `options` is JSON values for all else that `merge` depends on.
 
         Returns why each other cell is missing. With none finished it returns None and writes
         nothing: a mistake in the flags must not cost the earlier tables.
@@ -115,8 +118,7 @@ class Grid:
         if not done:
             return None
         missing = {label: why for label, (kind, why) in status.items() if kind != "finished"}
-        manifests = [sorted((run.folder / cell.folder).rglob(MANIFEST)) for cell in done]
-        state = digest([status, self.request, [p.read_text("utf-8") for x in manifests for p in x]])
+        state = digest([status, self.request, options, [*map(self._contents, done)]])
         if run.manifest.get("state") != state or not run.is_whole():
             tables, entries = merge(done, run.folder)
             rows = [(cell.label, *status[cell.label], cell.folder) for cell in self.cells]
@@ -125,20 +127,33 @@ class Grid:
             stored.write_tables(run, tables, state=state, cells=cells, missing=missing, **entries)
         return missing
 
-    def _key(self, cell: Cell) -> str:
-        return digest([self.request, dataclasses.asdict(cell)])
+    def _path(self, cell: Cell) -> Path:
+        key = digest([self.request, dataclasses.asdict(cell)])
+        return self.folder / "status" / f"{cell.name}-{key}.json"
+
+    def _contents(self, cell: Cell) -> str | None:
+        """What a cell's runs were made with, or None unless they are there and whole."""
+        folders = sorted(path.parent for path in (self.folder / cell.folder).rglob(MANIFEST))
+        try:
+            runs = [Run(folder, read_manifest(folder)) for folder in folders]
+        except InputError:
+            return None
+        if not (runs and runs[0].is_whole()):
+            return None
+        whole = [run.manifest for run in runs if run.is_whole()]
+        return digest([[each["settings"], each.get("analysis")] for each in whole])
 
     def _record(self, cell: Cell, status: str, reason: str) -> None:
-        entries = {"request": self._key(cell), "status": status, "reason": reason}
-        files.write_json(self.folder / "status" / f"{cell.name}.json", entries)
+        """A finished cell stays so, whatever keeps a later job from checking it."""
+        if status == "finished" or self._status(cell)[0] != "finished":
+            entries = {"status": status, "reason": reason, "contents": self._contents(cell)}
+            files.write_json(self._path(cell), entries | {"format_version": files.FORMAT_VERSION})
 
     def _status(self, cell: Cell) -> tuple[str, str]:
         try:
-            entries = json.loads((self.folder / "status" / f"{cell.name}.json").read_bytes())
+            entries = json.loads(self._path(cell).read_bytes())
         except (OSError, ValueError):
-            return "waiting", "It has not been run."
-        if entries["request"] != self._key(cell):
             return "waiting", "It has not been run with these flags."
-        if entries["status"] == "finished" and not (self.folder / cell.folder).exists():
-            return "waiting", "Its folder was removed."
+        if entries["status"] == "finished" and entries["contents"] != self._contents(cell):
+            return "waiting", "Its files have changed since it was run with these flags."
         return entries["status"], entries["reason"]

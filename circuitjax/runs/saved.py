@@ -2,13 +2,12 @@
 
 import io
 import shutil
-import warnings
 from pathlib import Path
 
 import numpy as np
 
 from circuitjax import cluster
-from circuitjax.errors import DamagedError, InputWarning
+from circuitjax.errors import DamagedError, warn
 from circuitjax.runs import files
 
 Arrays = dict[str, np.ndarray]
@@ -52,10 +51,10 @@ def shared(arrays: Arrays | None) -> Arrays | None:
 
 def set_aside(path: Path, cause: str) -> None:
     """Renames a damaged file or folder, so that its work is done again."""
-    aside = path.with_suffix(".damaged")
+    aside = path.with_name(f"{path.name}.damaged")
     remove(aside)
     path.replace(aside)
-    warnings.warn(f"{cause.rstrip('.')}. Computing it again.", InputWarning, stacklevel=1)
+    warn(f"{cause.rstrip('.')}. Making it again.")
 
 
 def remove(path: Path | None) -> None:

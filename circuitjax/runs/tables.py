@@ -10,26 +10,9 @@ import pandas as pd
 from circuitjax import cluster
 from circuitjax.errors import InputError
 from circuitjax.runs import files, saved
-from circuitjax.runs.folder import PAGE, Run, read_manifest
+from circuitjax.runs.folder import Run, read_manifest, remove_report
 
-_TEXT_COLUMNS = (
-    "task",
-    "other",
-    "on",
-    "ablated_task",
-    "model",
-    "checkpoint",
-    "skill",
-    "of_skill",
-    "original",
-    "background",
-    "self",
-    "top",
-    "cell",
-    "setting",
-    "revision",
-    "reason",
-)
+Tables = dict[str, pd.DataFrame]
 
 
 def write_tables(
@@ -41,13 +24,18 @@ def write_tables(
     """
     known = dict.fromkeys([*run.manifest.get("tables", ()), *tables])
     run.record(finished=False, tables=known)
-    figures = (run.folder / "figures").glob("*.p[nd][gf]")
-    stale = [path for path in run.folder.glob("*.csv") if path.stem in known.keys() - tables.keys()]
-    for path in [run.folder / PAGE, *figures, *stale]:
-        saved.remove(path)
+    remove_report(run.folder)
+    for path in run.folder.glob("*.csv"):
+        if path.stem in known.keys() - tables.keys():
+            saved.remove(path)
     for name, table in tables.items():
         files.write_table(run.folder / f"{name}.csv", table)
     lengths = {name: len(table) for name, table in tables.items()}
+    texts = {
+        name: [key for key in table if pd.api.types.infer_dtype(table[key]) == "string"]
+        for name, table in tables.items()
+    }
+    run.record(text_columns=texts)
     run.finish([*(f"{name}.csv" for name in tables), *others], **entries, tables=lengths)
 
 
@@ -56,9 +44,9 @@ def read_tables(folder: Path) -> dict[str, pd.DataFrame]:
     manifest = read_manifest(folder)
     if not manifest["finished"]:
         raise InputError("Its tables are not written yet.")
-    tables = {}
+    tables, texts = {}, manifest["text_columns"]
     for name, rows in manifest["tables"].items():
-        tables[name] = files.read_table(folder / f"{name}.csv", _TEXT_COLUMNS)
+        tables[name] = files.read_table(folder / f"{name}.csv", texts[name])
         if len(tables[name]) != rows:
             raise InputError(
                 f"{folder / name}.csv has {len(tables[name])} of its {rows} rows. "
@@ -71,8 +59,9 @@ def finished_tables(run: Run) -> dict[str, pd.DataFrame] | None:
     """The run's tables, or None if any has to be written."""
     if not run.finished:
         return None
+    texts = run.manifest["text_columns"]
     paths = {name: run.folder / f"{name}.csv" for name in run.manifest["tables"]}
     return {
-        name: files.read_table(io.BytesIO(cluster.first_bytes(path.read_bytes)), _TEXT_COLUMNS)
+        name: files.read_table(io.BytesIO(cluster.first_bytes(path.read_bytes)), texts[name])
         for name, path in paths.items()
     }

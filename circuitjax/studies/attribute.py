@@ -2,12 +2,11 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from circuitjax import cluster
-from circuitjax.errors import InputWarning
+from circuitjax.errors import noting, warn
 from circuitjax.method import Method
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, Source, loaded, model_settings
@@ -100,19 +99,24 @@ def score_into(
     tell, metric = say or (lambda _: None), job.pairs.metric
     settings = model_settings(source) | {"task": task_settings(task)} | metric.settings()
     with folder.open_run(Path(out), "attribute", settings | job.settings()) as run:
-        if run.finished and (arrays := saved.read(run.folder / SCORES, unshared="per_example")):
+        path = run.folder / SCORES if run.manifest["finished"] else None
+        if arrays := saved.read(path, unshared="per_example"):
             tell("This run is already finished.")
+            if not run.finished:
+                files.write_table(run.folder / "scores.csv", scores_of(arrays).to_frame())
+                run.finish([SCORES, "scores.csv"])
             return scores_of(arrays)
         job = dataclasses.replace(job, batch_size=run.kept("batch_size", job.batch_size))
         run.begin(job.fits(source))
         with clock.loading():
             model = loaded(source)
-        with clock.computing():
+        with clock.computing(), noting() as notes:
             is_own = metric.name == "kl" or job.method.name == "greedy"
-            found = audit(model, task, None if is_own else metric.function or metric.name)
+            measured = None if is_own else metric.function or metric.name
+            found = audit(model, task, measured, job.batch_size)
             tell(f"{model.name} on {task.name}: {found}")
             for concern in found.concerns():
-                warnings.warn(concern, InputWarning, stacklevel=3)
+                warn(concern)
             scores = job.run(model, run.folder / folder.STATE, progress=say is not None)
         scores.save(run.folder / SCORES)
         files.write_table(run.folder / "scores.csv", scores.to_frame())
@@ -127,7 +131,7 @@ def score_into(
             architecture=dataclasses.asdict(model.config),
             num_examples=len(task.examples),
             left_out=dict(task.left_out),
-            warnings=[*task.warnings, *found.concerns()],
+            warnings=[*task.warnings, *notes],
             audit=dataclasses.asdict(found),
             timing=clock.timing,
             **({} if scores.estimate is None else {"agreement": scores.agreement()}),

@@ -1,12 +1,15 @@
 """One cell of a grid of attributions, and the cells' merged tables."""
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
+from circuitjax.devices import Fit
 from circuitjax.models.model import Source
+from circuitjax.patching import patcher
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.grid import Cell
 from circuitjax.runs.progress import Clock, announce
@@ -20,6 +23,15 @@ EVALUATION = "evaluation"
 
 _AUDITED = "examples", "metric", "clean", "corrupted", "top_token_accuracy", "best_label_accuracy"
 _AREAS = [f"{area}{end}" for area in ("cpr", "cmd") for end in ("", "_low", "_high")]
+
+
+def fits(source: Source, task: Task, job: Job, *, evaluated: bool) -> list[Fit]:
+    """The memory of each kind of batch in a cell."""
+    found = job.fits(source)
+    if evaluated:
+        pairs = dataclasses.replace(job.pairs, examples=task.held_out or task.examples)
+        found += patcher.plan(source, pairs, job.level, job.method.ablation, job.batch_size).fits
+    return found
 
 
 def run_cell(source: Source, task: Task, job: Job, folder: Path, *, evaluated: bool) -> None:

@@ -48,7 +48,9 @@ class Audit:
         )
 
 
-def audit(model: Model, task: Task, metric: str | metrics.MetricFunction | None = None) -> Audit:
+def audit(
+    model: Model, task: Task, metric: str | metrics.MetricFunction | None, batch_size: int | None
+) -> Audit:
     """Runs the unchanged model on a sample of the clean and the corrupted prompts."""
     count = len(task.examples)
     places = np.linspace(0, count - 1, min(count, SAMPLE)).round().astype(int)
@@ -56,7 +58,7 @@ def audit(model: Model, task: Task, metric: str | metrics.MetricFunction | None 
     swapped = [dataclasses.replace(e, clean=e.corrupted, corrupted=e.clean) for e in sample]
     both = dataclasses.replace(task, examples=(*sample, *swapped))
     intact = np.ones((1, graph_of(model.config).size("node")), bool)
-    outcomes = ablate(model, both, intact, metric=metric, progress=False)
+    outcomes = ablate(model, both, intact, metric=metric, batch_size=batch_size, progress=False)
     lengths = [len(example.clean) for example in task.examples]
     return Audit(
         first=_describe(model, sample[0]),

@@ -1,5 +1,6 @@
 """Two runs side by side: how their rankings overlap, agree and differ. It needs no model."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from circuitjax.circuit import Circuit
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, noting, warn
 from circuitjax.memory.edges import Edges
 from circuitjax.memory.graphs import Graphs
+from circuitjax.method import is_signed
 from circuitjax.runs import folder
 from circuitjax.runs import tables as stored
 from circuitjax.scores import Scores, by_node, largest
@@ -29,6 +31,7 @@ class Ranking(NamedTuple):
     kept: pd.Index | None
     kind: str
     model: str = ""
+    signed: bool = True
     nodes: "Ranking | None" = None  # The same at node level, to meet a run of another level.
 
 
@@ -40,16 +43,21 @@ def compare_runs(
     manifests = [folder.read_manifest(each) for each in folders]
     ours, theirs = (dict(_rankings(*each)) for each in zip(folders, manifests, strict=True))
     if len(ours) == len(theirs) == 1:
-        theirs = dict(zip(ours, theirs.values(), strict=True))
+        label = " vs ".join(dict.fromkeys([*ours, *theirs]))
+        ours, theirs = ({label: next(iter(each.values()))} for each in (ours, theirs))
     if not (shared := [name for name in ours if name in theirs]):
         raise InputError(f"The runs share no task or skill: {[*ours]} and {[*theirs]}.")
-    parts = [_compare(name, *_alike(ours[name], theirs[name])) for name in shared]
+    with noting() as notes:
+        parts = [_compare(name, *_alike(ours[name], theirs[name])) for name in shared]
+    for path, manifest in zip((first, second), manifests, strict=True):
+        notes += [f"{path}: {warning}" for warning in manifest.get("warnings", ())]
     tables = {name: pd.concat([part[name] for part in parts]) for name in parts[0]}
     changes = folder.changes(*(each["settings"] | each.get("analysis", {}) for each in manifests))
     rows = [(name, str(a), str(b)) for name, a, b in changes]
     tables["settings"] = pd.DataFrame(rows, columns=["setting", "first", "second"])
-    with folder.open_run(Path(out), "compare_runs", {}) as run:
-        stored.write_tables(run, tables, runs=[str(first), str(second)])
+    compared = {"first": str(folders[0].resolve()), "second": str(folders[1].resolve())}
+    with folder.open_run(Path(out), "compare_runs", compared) as run:
+        stored.write_tables(run, tables, runs=[str(first), str(second)], warnings=notes)
     return tables
 
 
@@ -62,7 +70,7 @@ def _rankings(path: Path, manifest: dict[str, Any]) -> Iterator[tuple[str, Ranki
     elif command == "evaluate":
         found = Circuit.load(path / "circuit.json")
         scores = Scores(found.level, found.names, found.scores, shape=found.shape, kept=found.kept)
-        yield manifest["task"], _of_scores(scores)
+        yield manifest["task"], _of_scores(dataclasses.replace(scores, method=manifest["method"]))
     elif command == "reuse":
         for task in manifest["analysis"]["tasks"]:
             yield task, _of_scores(Scores.load(path / task))
@@ -90,9 +98,12 @@ def _of_scores(scores: Scores) -> Ranking:
     model, values = str(scores.shape._replace(n_kv_readers=scores.shape.n_heads)), scores.mean
     nodes = pd.Series(by_node(scores).ravel(), scores.shape.graph.names("node"))
     kept = None if scores.kept is None else pd.Index(scores.names[scores.kept])
-    kind = scores.level + " with shared kv" * (scores.shape.n_kv_readers != scores.shape.n_heads)
-    coarse = Ranking(nodes, None, "node", model)
-    return Ranking(pd.Series(values, scores.names, float), kept, kind, model, coarse)
+    kind = "shared-kv " * (scores.shape.n_kv_readers != scores.shape.n_heads) + scores.level
+    signed = is_signed(scores.method)
+    is_whole = scores.level == "neuron" or len(values) == scores.shape.graph.size(scores.level)
+    own = Ranking(pd.Series(values, scores.names, float), kept, kind, model, signed)
+    coarse = Ranking(nodes, None, "node", model, signed) if is_whole else None
+    return own._replace(nodes=own if scores.level == "node" else coarse)
 
 
 def _memory_names(edges: Edges) -> list[str]:
@@ -107,10 +118,17 @@ def _sizes(edges: Edges) -> str:
 def _alike(first: Ranking, second: Ranking) -> tuple[Ranking, Ranking]:
     if first.kind != second.kind:
         if first.nodes is None or second.nodes is None:
-            raise InputError(f"One run has {first.kind}s and the other {second.kind}s.")
+            raise InputError(
+                f"One run has {first.kind}s and the other {second.kind}s. Edges and neurons can "
+                "be compared with nodes only if all of them were scored."
+            )
+        warn(f"One run has {first.kind}s and the other {second.kind}s, so nodes are compared.")
         first, second = first.nodes, second.nodes
     if first.model != second.model:
         raise InputError(f"One run's model has {first.model}, and the other's {second.model}.")
+    if first.signed != second.signed:
+        warn("One method tells only how much a part matters, so the scores' sizes are compared.")
+        first, second = (each._replace(values=each.values.abs()) for each in (first, second))
     return first, second
 
 
@@ -118,12 +136,19 @@ def _compare(task: str, first: Ranking, second: Ranking) -> dict[str, pd.DataFra
     """A skill edge that one run lacks has no effect there. Other parts must be in both."""
     join = "outer" if first.kind == "skill edge" else "inner"
     both = pd.concat({"first": first.values, "second": second.values}, axis=1, join=join).fillna(0)
-    ranks = both.abs().rank(method="first", ascending=False).astype(int).add_suffix("_rank")
-    worse = np.sort(ranks.max(axis=1).to_numpy())
-    sizes = _SIZES[(both != 0).sum().min() >= _SIZES]
-    shared = np.searchsorted(worse, sizes, side="right")
-    overlap = {"top_n": sizes, "shared": shared / sizes, "chance": sizes / max(len(both), 1)}
-    both = both.assign(difference=both["second"] - both["first"]).join(ranks)
+    if join == "inner" and both.empty:
+        raise InputError(f"The runs scored no {first.kind} in common.")
+    own = first.values, second.values
+    if len(both) < (count := max(map(len, own))):
+        warn(f"Only {len(both):,} {first.kind}s were scored in both runs.")
+    # Each part is ranked in its own run, whatever the other one scored.
+    ranks = [each.abs().rank(method="first", ascending=False).reindex(both.index) for each in own]
+    # A run of a few parts chose them as the other might, so their whole list proves nothing.
+    sizes = _SIZES[min(np.count_nonzero(each) - (len(each) < count) for each in own) >= _SIZES]
+    shared = np.searchsorted(np.sort(np.maximum(*ranks)), sizes, side="right")
+    overlap = {"top_n": sizes, "shared": shared / sizes, "chance": sizes / max(count, 1)}
+    difference = both["second"] - both["first"]
+    both = both.assign(difference=difference, first_rank=ranks[0], second_rank=ranks[1])
     top = both.iloc[largest(both[["first", "second"]].abs().max(axis=1).to_numpy(), _LISTED)]
     agreement = {
         "kind": first.kind,

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import pandas as pd
 
 from circuitjax import display
 from circuitjax.circuit import Circuit
-from circuitjax.errors import InputError, InputWarning, whole
+from circuitjax.errors import InputError, warn, whole
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import shape_of
 from circuitjax.scores import Scores
@@ -176,7 +175,7 @@ def _points(circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int) 
     count, rng = len(circuit.kept), np.random.default_rng(seed)
     if not circuit.scores.any():
         message = "The circuit has no scores, so the curve takes its parts in the order of names."
-        warnings.warn(message, InputWarning, stacklevel=5)
+        warn(message)
     ranked = [("helpful", circuit), ("absolute", circuit)]
     for _ in range(num_random):
         ranked.append(("random", dataclasses.replace(circuit, scores=rng.random(count))))

@@ -10,7 +10,7 @@ import numpy as np
 
 from circuitjax.attribution import exact, gradients, masks, planning
 from circuitjax.devices import Fit
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of
 from circuitjax.graph import LEVELS
 from circuitjax.masked import Masked, Yardstick
 from circuitjax.method import Method
@@ -53,8 +53,7 @@ class Job:
         batch_size: int | None,
     ) -> "Job":
         """Refuses, with no weights read, what cannot be done or would not fit in memory."""
-        if level not in LEVELS:
-            raise InputError(f"level is {level!r}; use one of {', '.join(LEVELS)}.")
+        one_of("level", level, LEVELS)
         if method.uses_masks and level == "neuron":
             raise InputError(f"{method.name} scores nodes or edges. For neurons use eap or eap_ig.")
         if per_example and not method.scores_examples:
@@ -83,12 +82,12 @@ class Job:
 
     def fits(self, model: Model | Source) -> list[Fit]:
         """The memory of each kind of batch."""
-        fits, sizes = [], (self.pairs, self.level)
+        fits = []
         if not self.method.is_search and self.method.ablation == "counterfactual":
-            fits += planning.plan(model, *sizes, self._gradient_batch).fits
+            fits += planning.plan(model, self.pairs, self.level, self._gradient_batch).fits
         if self.method.uses_masks:
-            how = *sizes, self.method.ablation, self.batch_size
-            fits += patching.plan(model, *how, **self._patching).fits
+            how = self.method.ablation, self.batch_size
+            fits += patching.plan(model, self.pairs, self.level, *how, **self._patching).fits
         return fits
 
     def settings(self) -> dict[str, Any]:
@@ -114,7 +113,7 @@ class Job:
         return None if self.method.name == "learned" else self.batch_size
 
     @property
-    def _patching(self) -> dict[str, bool]:
+    def _patching(self) -> dict[str, Any]:
         by_masks = self.method.name == "exact" and self.method.ablation != "counterfactual"
         gradient = by_masks or self.method.name == "learned"
         return {"together": self.method.is_search, "gradient": gradient}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, warn
 
 _DELIMITERS = ",\t;|"
 _TITLE_LINES = 100
@@ -22,10 +22,16 @@ def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, dict[st
     text = _without_separator_spaces(text[sum(map(len, titles)) :], delimiter)
     # Tab-separated and one-column files are often written with no quoting at all.
     unquoted = delimiter in ("\t", _NO_DELIMITER) and not _is_well_quoted(text, start, delimiter)
+    cell = f"[^{delimiter}\r\n]"
+    if unquoted and (quoted := re.search(f'(?<!{cell})"{cell}*"(?!{cell})', text)):
+        warn(
+            f"Not every double quote in the file is paired, so all are kept as text: also those "
+            f"of row {start + 1 + text.count(chr(10), 0, quoted.start())}, {quoted[0][:40]}"
+        )
     rows = _split(text, start, delimiter, csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
     number, header = next(rows)
     names = column_names(header, expected, number)
-    header_content = "".join(header)
+    header_size, header_names = len("".join(header)), sorted(names)
     lines = io.StringIO(text, newline="").readlines() if len(header) == 1 else []
     for number, cells in rows:
         if len(cells) > len(header) and "".join(cells[len(header) :]).strip():
@@ -37,10 +43,24 @@ def records(text: str, expected: Collection[str]) -> Iterator[tuple[int, dict[st
         if lines:  # With one column, quotes tell a blank cell from an empty row.
             if content.strip() or lines[number - start - 1].startswith('"'):
                 yield number, {names[0]: content}
-        elif content.strip() and content != header_content:  # Joined files repeat the header.
+        elif len(content) == header_size and sorted(map(_column_name, cells)) == header_names:
+            names = list(map(_column_name, cells))  # Joined files repeat the header, in any order.
+        elif content.strip():
             record = dict(itertools.zip_longest(names, cells, fillvalue=""))
             record.pop("", None)  # Unnamed columns, such as pandas' index.
             yield number, record
+
+
+def has_header(text: str, expected: Collection[str]) -> bool:
+    """Whether a line names an expected column, or the first looks as if it named others."""
+    first = text.lstrip().splitlines()[0]
+    if re.fullmatch(f'[\\w"{_DELIMITERS}]+', first):
+        return True
+    try:
+        _find_header(_plain_line_ends(text), expected)
+    except InputError:
+        return False
+    return True
 
 
 def column_names(header: Iterable[Any], expected: Collection[str], number: int) -> list[str]:
@@ -82,7 +102,13 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[int, str]:
         cells = lines[place[0]].split(place[1])
         return len({_column_name(cell) for cell in cells}.intersection(expected))
 
-    best = max(itertools.product(range(len(lines)), _NO_DELIMITER + _DELIMITERS), key=matches)
+    def columns(place: tuple[int, str]) -> int:
+        """Its delimiters, if every line below has as many. A title may hold a column's name."""
+        own, *below = (line.count(place[1]) for line in lines[place[0] :] if line.strip())
+        return own if below and min(below) >= own else 0
+
+    places = list(itertools.product(range(len(lines)), _NO_DELIMITER + _DELIMITERS))
+    best = max(places, key=lambda place: (matches(place), matches(place) and columns(place)))
     if not matches(best):
         raise InputError(
             f"found no header with any of the columns {', '.join(expected)}. The file starts "

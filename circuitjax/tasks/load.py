@@ -2,11 +2,10 @@
 
 import collections
 import hashlib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from circuitjax.errors import InputError, InputWarning, whole
+from circuitjax.errors import InputError, warn, whole
 from circuitjax.tasks.pairs import Encoder, InvalidPairError
 from circuitjax.tasks.reading import MAX_ROWS
 from circuitjax.tasks.sources import Opened, TaskSource, open_source
@@ -83,7 +82,7 @@ def load_task(
     notes += _left_out_note(left_out) + _overlap_note(held_out, examples)
     messages = tuple(f"{opened.title}: {note}" for note in notes)
     for message in messages:
-        warnings.warn(message, InputWarning, stacklevel=2)
+        warn(message)
     settings = {**opened.settings, "seed": seed, "bos": bos, "skip_invalid": bool(skip_invalid)}
     if opened.problems.counterfactual:
         settings["counterfactual"] = opened.problems.counterfactual

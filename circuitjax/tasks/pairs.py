@@ -175,12 +175,18 @@ def _check_text(name: str, text: Answer) -> None:
     if not text or (is_prompt and not str(text).strip()):
         raise InvalidPairError(f"{name} is empty")
     if isinstance(text, str):
-        if len(text) > MAX_CHARACTERS:
-            raise InvalidPairError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidPairError(f"{name} holds half of a Unicode character") from error
+        check_characters(name, text)
+
+
+def check_characters(name: str, text: str) -> str:
+    """The text, unless it is too long or broken for a tokenizer to take."""
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidPairError(f"{name} is over the limit of {MAX_CHARACTERS:,} characters")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidPairError(f"{name} holds half of a Unicode character") from error
+    return text
 
 
 def _lacks_space(prompt: str, answer: str) -> bool:

@@ -5,12 +5,13 @@ import dataclasses
 import gzip
 import itertools
 import os
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, warn
 from circuitjax.tasks import delimited, json_records
 
 MAX_BYTES = 256 * 2**20
@@ -44,26 +45,21 @@ class Row:
     values: dict[str, Any]
 
 
-def read_rows(path: str | os.PathLike[str], expected: Collection[str]) -> list[Row]:
+def read_rows(
+    path: str | os.PathLike[str], expected: Collection[str], *, lines_as: str | None = None
+) -> list[Row]:
     """The non-empty rows of a CSV, TSV, JSON, JSON Lines or Parquet file, gzipped or not.
 
     Args:
       path: The file.
       expected: Lower-case column names, of which the file must have at least one.
+      lines_as: The column that each line is, in a file of plain lines with no header.
 
     Raises:
       InputError: The file is missing, damaged, ambiguous, empty or past a limit.
     """
     try:
-        return make_rows(_records(_read_bytes(Path(path)), expected), expected)
-    except InputError as error:
-        raise InputError(f"{os.fspath(path)}: {error}") from error
-
-
-def read_lines(path: str | os.PathLike[str]) -> list[str]:
-    """The lines of a plain text file, in any of the encodings of a table, gzipped or not."""
-    try:
-        return _decode(_read_bytes(Path(path))).lstrip("\ufeff").splitlines()
+        return make_rows(_records(_read_bytes(Path(path)), expected, lines_as), expected)
     except InputError as error:
         raise InputError(f"{os.fspath(path)}: {error}") from error
 
@@ -119,7 +115,9 @@ def _read_bytes(path: Path) -> bytes:
     return content
 
 
-def _records(content: bytes, expected: Collection[str]) -> Iterator[tuple[int, Any]]:
+def _records(
+    content: bytes, expected: Collection[str], lines_as: str | None
+) -> Iterator[tuple[int, Any]]:
     if content.startswith(b"PAR1\x15"):  # The fifth byte tells it from a title such as "PAR1".
         return _parquet_records(content)
     for start, kind in _OTHER_FORMATS.items():
@@ -130,6 +128,10 @@ def _records(content: bytes, expected: Collection[str]) -> Iterator[tuple[int, A
         raise InputError("the file is empty.")
     if json_records.is_json(text):
         return json_records.records(text, expected)
+    if lines_as and not delimited.has_header(text, expected):
+        warn(f"The file has no header with the column {lines_as}, so each line is read as one.")
+        lines = enumerate(re.split(r"\r\n?|\n", text), 1)
+        return ((number, {lines_as: line}) for number, line in lines if line.strip())
     return delimited.records(text, expected)
 
 
@@ -162,7 +164,10 @@ def _decode_unmarked(content: bytes) -> str:
         good = len(characters) - len(characters.encode("ascii", "ignore")) - bad
         if good >= bad:
             raise
-        return content.decode("cp1252")
+        text = content.decode("cp1252")
+        if odd := re.search(r"[^\0-\x7f]{4,}", text):  # Western text has no such runs.
+            warn(f"As Windows-1252, the file has {odd[0][:20]!r}. Should it be saved as UTF-8?")
+        return text
 
 
 def _parquet_records(content: bytes) -> Iterator[tuple[int, Any]]:

@@ -1,5 +1,6 @@
 """Tells from a table's columns what kind of task it holds, and turns its rows into pairs."""
 
+import contextlib
 import difflib
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -33,21 +34,22 @@ def problems(
 
     if "clean" not in columns and "choices" in columns:
         if any(name.endswith(mib.SUFFIX) for name in columns):
-            _require(columns, ["prompt"], ["answerkey"])
+            require(columns, ["prompt"], ["answerkey"])
             kind = mib.counterfactual_named(counterfactual, columns)
             return table(lambda values: [mib.pair(values, kind)], counterfactual=kind), False
-        _require(columns, ["question"], _KEYS)
+        require(columns, ["question"], _KEYS)
+        _check_counted_from_0(rows)
         kind = choices.counterfactual_named(counterfactual)
         return table(lambda values: _question(values, kind, seed), counterfactual=kind), False
-    _require(columns, ["clean"], ["corrupted"])
+    require(columns, ["clean"], ["corrupted"])
     if "label" in columns and not set(columns) & set(_PAIR_COLUMNS[2:]):
         endings = greater_than.Endings.after_century(tokenizer)
         return table(lambda values: [_years(values, endings)], metric="prob_diff"), True
-    _require(columns, ["correct", "correct_idx"], ["incorrect", "incorrect_idx"])
+    require(columns, ["correct", "correct_idx"], ["incorrect", "incorrect_idx"])
     return table(lambda values: [_pair(values)]), True
 
 
-def _require(columns: Sequence[str], *needs: Sequence[str]) -> None:
+def require(columns: Sequence[str], *needs: Sequence[str]) -> None:
     """Each need is a list of names, of which one must be a column."""
     for names in needs:
         if not set(names) & set(columns):
@@ -57,6 +59,21 @@ def _require(columns: Sequence[str], *needs: Sequence[str]) -> None:
                 f"there is no column {' or '.join(names)}; the columns are "
                 f"{', '.join(columns):.200}." + (f" Rename {close[0]}?" if close else "")
             )
+
+
+def _check_counted_from_0(rows: Sequence[Row]) -> None:
+    """Counted from 1, the last choices would be left out and all the others silently wrong."""
+    places = []
+    for row in rows:
+        with contextlib.suppress(InvalidPairError):
+            index = cells.integer(row.values.get("answer_index"), "")
+            places.append((index, len(cells.texts(row.values.get("choices"), "")), row.number))
+    past = [number for index, count, number in places if index == count]
+    if len(past) > 1 and all(index > 0 for index, _, _ in places):
+        raise InputError(
+            f"answer_index counts from 0, but it is never 0, and in row {past[0]} it is the "
+            "number of choices. Subtract 1."
+        )
 
 
 def _prompts(values: Values) -> tuple[str, str]:
@@ -98,6 +115,8 @@ def _question(values: Values, counterfactual: str, seed: int) -> Iterator[Pair]:
     name = "answer_index" if "answer_index" in values else "answerKey"
     key = values.get(name.lower())
     answer = labels.index(key) if name == "answerKey" and key in labels else None
+    if answer is None and name == "answerKey" and isinstance(key, str):
+        raise InvalidPairError(f"answerKey is {key!r}, which no choice has as its label")
     if answer is None:
         answer = cells.integer(key, name)
     if not 0 <= answer < len(options):

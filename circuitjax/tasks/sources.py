@@ -4,7 +4,7 @@ import dataclasses
 import os
 import random
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,7 @@ def open_source(
             name = text.removeprefix(mib.PREFIX)
             opened = table(name, dataset, rows, {"source": dataset, "data_commit": commit})
             return dataclasses.replace(opened, default_examples=DEFAULT_EXAMPLES)
-    name, path = _name_and_file(text)
+    name, path = name_and_file(text, GENERATED + ON_HUB, "task")
     return table(name, path, read_rows(path, schemas.COLUMNS), {"source": Path(path).name})
 
 
@@ -129,15 +129,15 @@ def _rows_on_hub(dataset: str) -> tuple[list[Row], str]:
     return [Row(number, row.values) for number, row in enumerate(rows, 1)], commit
 
 
-def _name_and_file(text: str) -> tuple[str, str]:
+def name_and_file(text: str, built_in: Sequence[str], kind: str) -> tuple[str, str]:
+    """The two parts of NAME=FILE, or a file's stem and the file."""
     name, equals, path = text.partition("=")
     if equals and name and path and "/" not in name and not _exists(text):
         return name, path
     if not _exists(text) and not re.search(r"[./\\]", text):
-        names = GENERATED + ON_HUB
         raise InputError(
-            f"{text!r} is neither a task nor a file.{suggestion(text, names)}"
-            f" The built-in tasks are {', '.join(names)}."
+            f"{text!r} is neither a {kind} nor a file.{suggestion(text, built_in)}"
+            f" The built-in {kind}s are {', '.join(built_in)}."
         )
     return Path(re.sub(r"(?i)\.gz$", "", text)).stem, text
 

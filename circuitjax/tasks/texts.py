@@ -5,12 +5,12 @@ from typing import Any
 
 from circuitjax.errors import InputError
 from circuitjax.tasks import cells, reading
-from circuitjax.tasks.pairs import InvalidPairError
+from circuitjax.tasks.pairs import InvalidPairError, check_characters
 
 
 def read_texts(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
-    """Each row's number and its `text` column. A missing cell is the empty text."""
-    rows = reading.read_rows(path, ["text"])
+    """Each row's number and its `text` column, or each line. A missing cell is the empty text."""
+    rows = reading.read_rows(path, ["text"], lines_as="text")
     return [(row.number, text_cell(path, row, "text")) for row in rows]
 
 
@@ -20,6 +20,6 @@ def text_cell(path: str | os.PathLike[str], row: reading.Row, column: str) -> st
     if not isinstance(value, str) and reading.is_blank(value):
         return ""
     try:
-        return cells.text(value, column)
+        return check_characters(column, cells.text(value, column))
     except InvalidPairError as error:
         raise InputError(f"{os.fspath(path)}: row {row.number}: {error}.") from error

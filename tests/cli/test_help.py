@@ -27,7 +27,7 @@ def test_help_imports_nothing_slow():
 def test_help_is_short_and_has_an_example(command, capsys):
     main([command, "--help"])
     text = capsys.readouterr().out
-    assert f"circuitjax {command} " in text and len(text.splitlines()) <= 45
+    assert f"circuitjax {command} " in text and len(text.splitlines()) <= 35
     assert "--logtostderr" not in text and "--coordinator" not in text
 
 
@@ -41,6 +41,8 @@ def test_help_is_short_and_has_an_example(command, capsys):
         ("attribute --task=ioi --show=L9H6", "a9.h6"),
         ("attribute --task=ioi --show=a9.h12", r"a9\.h\d"),
         ("attribute --task=ioi --level=edge --show=a9.h9->logit", "a9.h9->logits"),
+        ("attribute --task=ioi --method=eap-ig", "eap_ig"),
+        ("reuse --tasks=ioi --parts=necesity", "necessity"),
         ("skills --skills=inducton", "induction"),
     ],
 )

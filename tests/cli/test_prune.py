@@ -104,7 +104,7 @@ def test_an_interrupt_in_a_later_pass_and_a_damaged_state(model, command, tmp_pa
     (manifest,) = (tmp_path / "run/state").rglob("_METADATA")
     shutil.copytree(tmp_path / "run", tmp_path / "damaged")
     (tmp_path / "damaged" / manifest.relative_to(tmp_path / "run")).write_text("{")
-    with pytest.warns(circuitjax.InputWarning, match="Computing it again"):
+    with pytest.warns(circuitjax.InputWarning, match="Making it again"):
         again = expected(model, repeat=True, out=tmp_path / "damaged")
     np.testing.assert_array_equal(again.deleted, whole.deleted)
     monkeypatch.setattr(Batch, "prune_receiver", None)

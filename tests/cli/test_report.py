@@ -74,3 +74,24 @@ def test_results_show_in_a_notebook_with_text_as_text(runs):
     assert f"CPR {found.cpr:.3f}" in found._repr_html_()
     outcomes = circuitjax.ablate(model, tiny.task(), np.ones((1, 10), bool))
     assert f"{outcomes.metric.mean():.3g}" in outcomes._repr_html_()
+
+
+def test_a_run_of_a_few_parts_is_ranked_against_all_of_the_other(runs):
+    model, few = tiny.model("llama"), circuitjax.Method("exact", top_n=10)
+    exact = circuitjax.attribute(model, tiny.task(), level="edge", method=few, out=runs / "few")
+    with pytest.warns(circuitjax.InputWarning, match="Only 10 edges were scored in both"):
+        overlap = compare(runs, "few", "b")["overlap"].set_index("top_n")["shared"]
+    shared = exact.top(5).keys() & circuitjax.Scores.load(runs / "b").top(5).keys()
+    assert overlap.index.max() == 5 and overlap[5] == len(shared) / 5
+    with pytest.raises(SystemExit, match="only if all"):
+        compare(runs, "few", "nodes")
+    with pytest.raises(SystemExit, match="second was"):
+        main(["report", f"{runs}/few", f"{runs}/a", f"--out={runs}/few-vs-b"])
+
+
+def test_a_method_with_no_sign_claims_none(runs):
+    circuitjax.attribute(tiny.model("llama"), tiny.task(), method="acdc", out=runs / "acdc")
+    main(["report", f"{runs}/acdc"])
+    page = (runs / "acdc/report.html").read_text("utf-8")
+    assert "matter most" in page and "help most" not in page and "Blue helps" not in page
+    assert compare(runs, "acdc", "nodes")["largest"][["first", "second"]].min(axis=None) >= 0

@@ -34,6 +34,7 @@ def run(tmp_path_factory):
 
 def test_the_files_agree_with_the_kernels_called_by_hand(run):
     folder, _, model = run
+    assert "&gt; has only 3 samples" in (folder / "run/report.html").read_text("utf-8")
     saved = np.load(folder / "run/graphs.npz")
     assert saved["roles"].tolist() == ["original", "background", "self"]
     assert saved["skill"].tolist() == ["mine"] * 5 + ["<yours>"] * 3

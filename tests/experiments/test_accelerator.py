@@ -27,7 +27,7 @@ def test_a_model_is_checked_and_timed_and_one_that_cannot_run_is_recorded(tmp_pa
         text=True,
     )
     assert result.stderr.endswith("Failed: absent.\n"), result.stdout + result.stderr
-    found = json.loads((tmp_path / "out/accelerator.json").read_text())["small"]
+    found = json.loads((tmp_path / "out/accelerator.json").read_text())["models"]["small"]
     assert all(
         found[part]["rate"] > 0 for part in ("nodes", "edges", "sweep", "circuits", "search")
     )

@@ -48,6 +48,14 @@ def test_shards_share_a_grid_and_the_tables_say_what_is_missing(tmp_path, monkey
     with pytest.raises(SystemExit, match="Failed: one a, one b"):
         run("--level=edge")
     assert "level was 'node'" in capsys.readouterr().err and len(statuses()) == 4
+    Path("b.csv").rename("away.csv")
+    with pytest.raises(SystemExit, match="Failed: one b, two b"):
+        run("--top=2")
+    assert set(statuses().values()) == {"finished"} and len(pd.read_csv("out/scores.csv")) == 8
+    Path("away.csv").rename("b.csv")
+    Path("out/runs/two_b/evaluation/summary.json").write_text("{")
+    run("--shard_index=0", "--num_shards=2")
+    assert statuses()["two b"] == "waiting"
     with pytest.raises(SystemExit, match="it is 0 to 1"):
         run("--shard_index=2", "--num_shards=2")
     run("--dry_run", "--out=elsewhere")

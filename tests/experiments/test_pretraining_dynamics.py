@@ -77,7 +77,7 @@ def test_checkpoints_are_held_one_at_a_time_and_compiled_once(tmp_path, monkeypa
     )
     assert wide["cannot_do"].iloc[0] == "copy"
     assert len(pd.read_csv("out/tables_14_to_18.csv")) == 6
-    assert {path.stem for path in Path("out/figures").iterdir()} == {"reuse", "accuracy"}
+    assert {path.stem for path in Path("out/figures").glob("*.png")} == {"reuse", "accuracy"}
 
 
 def test_the_card_has_the_papers_checkpoints():

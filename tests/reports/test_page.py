@@ -35,8 +35,9 @@ def test_a_page_is_self_contained_and_text_stays_text(tmp_path):
 
 def test_old_figures_go_and_a_long_table_says_that_it_is_cut(tmp_path):
     write_page(tmp_path, "t", [Section("s", figure=figure(), name="old")])
+    (tmp_path / "figures/mine.pdf").touch()
     page = write_page(tmp_path, "t", [Section("s", table=pd.DataFrame({"n": range(600)}))])
-    assert not list((tmp_path / "figures").iterdir())
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["mine.pdf"]
     assert "the first 500 of 600 rows" in page.read_text(encoding="utf-8")
 
 

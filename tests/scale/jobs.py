@@ -9,8 +9,8 @@ import circuitjax
 from circuitjax import Method, cluster, sharding
 from tests import tiny
 
-# None of these divides by two or four: 7 examples, 5 texts, 3 masks, 25 neurons and 261 tokens.
-SIZES = {"intermediate_size": 25, "vocab_size": 261}
+# None divides by two: 7 examples, 5 texts, 3 masks, 25 neurons, 261 tokens, 1 kv head.
+SIZES = {"intermediate_size": 25, "vocab_size": 261, "num_key_value_heads": 1}
 TASK = tiny.task(7, lengths=(4, 6))
 TEXTS = ["Red", "fox", "Red", "sky", "at", "sea"]
 
@@ -20,7 +20,7 @@ def results(model, out=None):
     how = {"progress": False}
     keep = np.random.default_rng(0).random((3, 10)) < 0.7
     edges = circuitjax.attribute(model, TASK, level="edge", **how, out=out and out / "edges")
-    graphs = circuitjax.prune(model, TEXTS, **how, out=out and out / "graphs")
+    graphs = circuitjax.prune(model, TEXTS, repeat=True, **how, out=out and out / "graphs")
     found = circuitjax.evaluate(model, TASK, edges, num_random=0, **how, out=out and out / "curve")
     acdc = Method("acdc", threshold=0.02)
     return {
@@ -40,7 +40,7 @@ def main(folder, out, shards, port=None, process=0):
     model = circuitjax.load_model(folder, model_shards=int(shards))
     found = results(model, Path(out) / "runs")
     if port:  # A finished run comes from the first process's folder, which the other does not see.
-        again = circuitjax.prune(model, TEXTS, out=Path(out) / "runs/graphs")
+        again = circuitjax.prune(model, TEXTS, repeat=True, out=Path(out) / "runs/graphs")
         np.testing.assert_array_equal(again.deleted, found["graphs"])
     held = model.transformer.blocks.up.weight[...].addressable_shards[0].data.shape
     Path(out).mkdir(exist_ok=True)

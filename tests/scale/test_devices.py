@@ -17,7 +17,6 @@ from tests import tiny
 from tests.scale import jobs
 
 ROOT = Path(__file__).parents[2]
-COMMAND = "-c", "from circuitjax.cli.main import main; main()"
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +29,12 @@ def alone(folder):
     return jobs.results(circuitjax.load_model(folder))
 
 
-def start(devices, *arguments):
+def start(devices, *arguments, cwd=ROOT):
     environment = os.environ | tiny.QUICK_COMPILES
     environment |= {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, **output
+        [sys.executable, *map(str, arguments)], cwd=cwd, env=environment, **output
     )
 
 
@@ -77,29 +76,24 @@ def test_two_processes_with_sharded_weights_give_it_too_and_one_writes(folder, a
     assert json.loads((tmp_path / "0/runs/edges/run.json").read_text())["processes"] == 2
 
 
-def test_a_command_on_two_processes_saves_its_state_and_refuses_together(
-    folder, tmp_path, monkeypatch
-):
-    rows = [f"{i:02}a,{i:02}b, x, y" for i in range(5)]
-    (tmp_path / "pairs.csv").write_text("\n".join(["clean,corrupted,correct,incorrect", *rows]))
+def test_a_grid_on_two_processes_goes_on_when_one_lacks_a_file(folder, tmp_path, monkeypatch):
+    rows = ["clean,corrupted,correct,incorrect", *(f"{i:02}a,{i:02}b, x, y" for i in range(5))]
+    for name in "0/first.csv", "0/second.csv", "1/second.csv":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("\n".join(rows))
     monkeypatch.setenv("CIRCUITJAX_SAVE_EVERY_S", "0")
-
-    def run(*more):
-        flags = f"--model={folder}", f"--data={tmp_path}/pairs.csv", "--batch_size=2", *more
-        place = f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"
-        own = [(f"--process_id={i}", f"--out={tmp_path}/{i}") for i in (0, 1)]
-        return finish(*(start(1, *COMMAND, "attribute", *flags, *place, *each) for each in own))
-
-    first, second = run()
-    assert (first[2], second[2]) == (0, 0), first[1] + second[1]
-    assert "largest" in first[0] and "largest" not in second[0]
-    assert (tmp_path / "0/report.html").exists() and not (tmp_path / "1").exists()
+    flags = f"--models={folder}", "--tasks=first.csv,second.csv", "--batch_size=4", "--out=out"
+    flags += f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2"
+    binary = ROOT / "experiments/attribution_grid.py"
+    each = [start(1, binary, *flags, f"--process_id={i}", cwd=tmp_path / f"{i}") for i in (0, 1)]
+    first, second = finish(*each)
+    assert first[2] and second[2] and "Process 1 could not start" in first[1], first[1] + second[1]
+    assert "1 of 2 cells" in first[0] and "cells" not in second[0]
+    assert (tmp_path / "0/out/report.html").exists() and not (tmp_path / "1/out").exists()
     model = circuitjax.load_model(folder)
-    expected = circuitjax.attribute(model, circuitjax.load_task(model, tmp_path / "pairs.csv"))
-    found = circuitjax.Scores.load(tmp_path / "0").per_example
+    expected = circuitjax.attribute(model, circuitjax.load_task(model, tmp_path / "0/second.csv"))
+    found = circuitjax.Scores.load(next(tmp_path.glob("0/out/runs/*second"))).per_example
     np.testing.assert_allclose(found, expected.per_example, atol=1e-5)
-    first, second = run("--level=edge")
-    assert first[2] and second[2] and "level was 'node'" in first[1]
 
 
 def test_shards_must_divide_the_devices(folder):

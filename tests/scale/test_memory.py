@@ -107,3 +107,13 @@ def test_values_that_are_not_finite_name_their_examples():
         circuitjax.attribute(model, task, level="edge", metric=steep)
     with pytest.raises(circuitjax.InputError, match=r"not finite in rows \[4\]"):
         circuitjax.ablate(model, task, np.ones((1, 10), bool), metric=undefined)
+
+
+def test_a_slurm_jobs_limit_counts(tmp_path, monkeypatch):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/memory.max").write_text("1000\n")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    (tmp_path / "groups").write_text("0::/job/step\n")
+    monkeypatch.setattr(devices, "_GROUPS", tmp_path / "groups")
+    monkeypatch.setattr(devices, "_GROUP_FILES", tmp_path)
+    assert devices.host_memory() == 1000

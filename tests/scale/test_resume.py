@@ -10,6 +10,7 @@ import pytest
 import circuitjax
 from circuitjax.attribution import eap
 from circuitjax.cli.main import main
+from circuitjax.models import hub
 from circuitjax.runs import checkpoints, files
 from tests import tiny
 from tests.scale import stopping
@@ -169,3 +170,27 @@ def test_a_file_of_a_later_format_is_refused_and_left_alone(home, tmp_path, monk
     with pytest.raises(SystemExit, match=r"graphs\.npz has format version 2"):
         main(flags)
     assert (tmp_path / "graphs.npz").exists()
+
+
+@pytest.mark.parametrize(("name", "table"), [("edges", "scores.csv"), ("prune", "graphs.csv")])
+def test_an_edited_table_is_kept_and_costs_no_work(home, tmp_path, monkeypatch, name, table):
+    monkeypatch.setattr("circuitjax.reports.draw.ensure_report", lambda folder: None)
+    flags = [*command(home, name), f"--out={tmp_path}"]
+    main(flags)
+    expected = results(tmp_path)
+    (tmp_path / table).write_text("my notes")
+    monkeypatch.setattr("circuitjax.models.model.Source.load", None)
+    main(flags)
+    assert results(tmp_path) == expected
+    assert (tmp_path / f"{table}.damaged").read_text() == "my notes"
+
+
+def test_one_changed_byte_of_large_local_weights_is_noticed(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(hub, "_REMEMBERED_BYTES", 0)
+    folder = shutil.copytree(home / "model", tmp_path / "model")
+    before = hub.fetch(str(folder), None).commit
+    assert hub.fetch(str(folder), None).commit == before and any((tmp_path / "cache").iterdir())
+    content = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert hub.fetch(str(folder), None).commit != before

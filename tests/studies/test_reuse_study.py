@@ -190,7 +190,7 @@ def test_damaged_files_are_made_again(model, evaluated, tmp_path):
     lot = next((tmp_path / "sums" / "zero_ablations").iterdir())
     for path in (tmp_path / "necessity.csv", tmp_path / "sums" / "scores.npz", lot):
         path.write_bytes(path.read_bytes()[:500])
-    with pytest.warns(InputWarning, match="Computing it again"):
+    with pytest.warns(InputWarning, match="Making it again"):
         study(model, tmp_path)
     assert (tmp_path / "necessity.csv").read_bytes() == table
 
@@ -242,8 +242,8 @@ def test_how_examples_are_split(model, chosen, generated, file):
         ({"top_k": ["ten"]}, "list of numbers"),
         ({"top_k": []}, "top_k is empty"),
         ({"ablation_top_k": [7]}, "ablation_top_k has 7, which top_k lacks"),
-        ({"parts": ["necesity"]}, "parts has 'necesity'"),
-        ({"num_controls": 0}, "at least 1"),
+        ({"parts": ["necesity"]}, "Did you mean necessity"),
+        ({"num_controls": 0}, "1 or more"),
         ({"contrastive": True, "tasks": planted.tasks(["sums"])}, "two or more"),
         ({"tasks": planted.tasks(["sums", "Sums"])}, "Two tasks are named"),
         ({"tasks": planted.tasks(["../sums"])}, "must suit a folder"),

@@ -131,7 +131,7 @@ def test_every_default_skill_has_samples_with_one_bos(smollm_source):
         ("mine", "original,background,self\na,b,c\na,,c\n", "row 3 has no background"),
         ("mine", f"original,background,self\n{'a ' * 2000},b,c\n", "takes at most 1,024"),
         ("icl", "text,answer\na,x\nb,x\n", "two different answers"),
-        ("icl", "text\na\n", "row 2 has no answer"),
+        ("icl", "text\na\n", "no column answer"),
         ("icl", 'text,answer\na,x\nb,"x "\n', "two different answers"),
         ("icl", 'text,answer\na,x\nb," "\n', "blank|has no answer"),
         ("induction", "text\nno repeats\n", "no sample of induction"),

@@ -4,7 +4,7 @@ import re
 import pandas as pd
 import pytest
 
-from circuitjax.errors import InputWarning
+from circuitjax.errors import InputError, InputWarning
 from circuitjax.tasks import choices
 from circuitjax.tasks.load import load_task
 
@@ -78,3 +78,13 @@ def test_published_questions(request, reference_data, source, name):
     model, path = request.getfixturevalue(source), reference_data / "tasks" / f"{name}.jsonl"
     rows = [json.loads(line) for line in path.read_bytes().splitlines()[:100]]
     check(model, load_task(model, path, num_examples=100), rows)
+
+
+def test_answers_that_may_count_from_one_are_not_guessed(smollm_source):
+    rows = [
+        {"question": f"Q{i}?", "choices": ["a", "b"], "answer_index": 1 + i % 2} for i in range(4)
+    ]
+    with pytest.raises(InputError, match="never 0, and in row 2"):
+        load_task(smollm_source, rows)
+    with pytest.raises(InputError, match="no choice has as its label"):
+        load_task(smollm_source, [{"question": "Q?", "choices": ["a", "b"], "answerKey": "1"}])

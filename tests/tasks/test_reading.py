@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from circuitjax.errors import InputError
 from circuitjax.tasks import reading
 from circuitjax.tasks.reading import read_rows
+from circuitjax.tasks.texts import read_texts
 
 COLUMNS = ("clean", "correct")
 ROWS = [
@@ -184,3 +185,27 @@ def test_damage_gives_rows_or_a_message(read, form, place, noise):
     else:
         numbers = [row.number for row in rows]
         assert numbers and numbers == sorted(numbers)
+
+
+@pytest.mark.parametrize(
+    ("content", "texts", "warning"),
+    [
+        ("id\ttext\n1\tab cd\n2\txy\n".encode("utf-16"), ["ab cd", "xy"], None),
+        (b"Text\n\nid,text\n1,hello\n2,world\n", ["hello", "world"], None),
+        (b"id,text\n1,a\ntext,id\nb,2\n", ["a", "b"], None),
+        (b"One, two.\r\n\r\n three\r\n", ["One, two.", " three"], "each line is read as one"),
+        (b'text\n"Hi" she said\n"a, b"\n', ['"Hi" she said', '"a, b"'], "those of row 3"),
+        (b"text\n\xec\xe8\xf0\xe0", ["\xec\xe8\xf0\xe0"], "as UTF-8"),
+    ],
+)
+def test_texts_are_read_by_content_and_a_guess_is_told(tmp_path, recwarn, content, texts, warning):
+    (tmp_path / "texts.txt").write_bytes(content)
+    assert [text for _, text in read_texts(tmp_path / "texts.txt")] == texts
+    assert [warning in str(each.message) for each in recwarn] == [True] * bool(warning)
+
+
+def test_a_text_that_no_tokenizer_takes_is_refused_by_row(tmp_path):
+    for text, cause in ("a\\ud83d", "half of a Unicode"), ("a" * 100_001, "over the limit"):
+        (tmp_path / "texts").write_text(f'{{"text": "a"}}\n{{"text": "{text}"}}\n')
+        with pytest.raises(InputError, match=f"row 2: text .*{cause}"):
+            read_texts(tmp_path / "texts")

@@ -13,7 +13,7 @@ from circuitjax.memory import texts
 from circuitjax.memory.edges import Edges
 from circuitjax.method import Method
 from circuitjax.models import cost
-from circuitjax.models.model import Model, hardware_of
+from circuitjax.models.model import Model, Source, hardware_of
 from circuitjax.pruning import learning, thinning
 from circuitjax.runs import files, saved
 from circuitjax.runs.checkpoints import Checkpoints
@@ -30,6 +30,16 @@ class Found(NamedTuple):
 
     keep: np.ndarray  # bool [texts, E]
     keeps_token: np.ndarray
+
+
+def fits(model: Model | Source, longest: int, count: int) -> list[Fit]:
+    """The memory of the baselines on that many texts."""
+    config, hardware = model.config, hardware_of(model)
+    floats = 6 * Edges.of(config).size * config.d_model + 8 * config.n_heads * config.d_mlp
+    weights = cost.weight_bytes(config, model.dtype, hardware.shards)
+    most, layers = min(hardware.rows // 4 // longest, count), cost.layer_bytes(config)
+    wanted = Fit(f"texts of {longest} tokens", most, weights, layers, 4.0 * longest * floats)
+    return [hardware.fit(wanted, None)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +64,9 @@ class Baselines:
 
     def _groups(self) -> list[list[int]]:
         """Batches of alike lengths. A folder keeps its first plan, which its files follow."""
-        config, lengths = self.model.config, [len(each.clean) for each in self.examples]
-        longest, hardware = max(lengths), hardware_of(self.model)
+        lengths = [len(each.clean) for each in self.examples]
         if not (plan := saved.read(self.folder / "plan.npz")):
-            floats = 6 * Edges.of(config).size * config.d_model + 8 * config.n_heads * config.d_mlp
-            weights = cost.weight_bytes(config, self.model.dtype, hardware.shards)
-            what, rows = f"texts of {longest} tokens", hardware.rows // 4
-            fit = hardware.fit(Fit(what, rows // longest, weights, 0, 4.0 * longest * floats), None)
-            plan = {"most": np.array(fit.batch)}
+            plan = {"most": np.array(fits(self.model, max(lengths), len(lengths))[0].batch)}
             files.write_arrays(self.folder / "plan.npz", **plan)
         by_length = np.argsort(lengths, kind="stable").tolist()
         return batching.even_batches(by_length, int(plan["most"]))

@@ -12,12 +12,11 @@ from circuitjax.models import cards
 from circuitjax.runs import tables as stored
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.grid import Cell, short_names
+from circuitjax.runs.tables import Tables
 from circuitjax.studies.reuse import paper
 
 # Too long to be worth a second copy: they stay in each cell's own folder.
 _UNMERGED = ("members", "ablations")
-
-Tables = dict[str, pd.DataFrame]
 
 
 @dataclasses.dataclass(frozen=True)

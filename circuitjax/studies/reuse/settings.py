@@ -1,10 +1,10 @@
 """The settings of the reuse study, and its two presets."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of, whole
 from circuitjax.method import Method
 
 ABLATION_PARTS = ("necessity", "sufficiency", "cross_task", "selective")
@@ -123,21 +123,21 @@ class ReuseSettings:
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
             if getattr(self, name) is not None:
-                _check_choice(name, getattr(self, name), allowed)
+                one_of(name, getattr(self, name), allowed)
         _ = self.scoring  # Checks its options.
         for part in self.parts:
-            _check_choice("parts", part, PARTS)
+            one_of("parts", part, PARTS)
         for name, least in _LEAST.items():
-            if getattr(self, name) is not None and getattr(self, name) < least:
-                raise InputError(f"{name} is {getattr(self, name)}; it must be at least {least}.")
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name), least)
         for name in ("top_k", "thresholds"):
-            whole = _percentages(name, getattr(self, name))
+            given = _percentages(name, getattr(self, name))
             ablated = _percentages(f"ablation_{name}", getattr(self, f"ablation_{name}"))
-            if not whole:
+            if not given:
                 raise InputError(f"{name} is empty. Give at least one percentage.")
-            if strays := [value for value in ablated if value not in whole]:
+            if strays := [value for value in ablated if value not in given]:
                 raise InputError(f"ablation_{name} has {strays[0]}, which {name} lacks. Add it.")
-            object.__setattr__(self, name, whole)
+            object.__setattr__(self, name, given)
             object.__setattr__(self, f"ablation_{name}", ablated)
         parts = tuple(part for part in PARTS if part in self.parts)
         object.__setattr__(self, "parts", parts)
@@ -160,11 +160,6 @@ class ReuseSettings:
             ablation_top_k=self.ablation_top_k or self.top_k,
             ablation_thresholds=self.ablation_thresholds or self.thresholds,
         )
-
-
-def _check_choice(name: str, value: str, allowed: Collection[str]) -> None:
-    if value not in allowed:
-        raise InputError(f"{name} has {value!r}; use one of {', '.join(allowed)}.")
 
 
 def _percentages(name: str, values: Sequence[float]) -> tuple[float, ...]:

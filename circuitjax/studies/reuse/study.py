@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from circuitjax.devices import Fit
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, warn
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, Source, find_model, model_settings
 from circuitjax.runs import tables as stored
@@ -157,7 +156,7 @@ def _tasks_to_evaluate(tasks: Mapping[str, Task], settings: ReuseSettings) -> li
         return []
     if lacking := [name for name, task in tasks.items() if not task.held_out]:
         message = f"No accuracy or ablation for {', '.join(lacking)}: no examples are held out."
-        warnings.warn(f"{message} Set num_eval.", InputWarning, stacklevel=4)
+        warn(f"{message} Set num_eval.")
     return [name for name in tasks if name not in lacking]
 
 

@@ -3,10 +3,9 @@
 import math
 import random
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, warn
 from circuitjax.studies.skills.samples import Candidate, Sample
 from circuitjax.tokenizer import Tokenizer, Tokens
 
@@ -33,7 +32,7 @@ def candidates(
             f"Every answer starts with the token {tokenizer.decode(list(labels))!r}, and only the "
             "first token is judged, so a wrong label counts as right."
         )
-        warnings.warn(message, InputWarning, stacklevel=1)
+        warn(message)
     rng = random.Random(seed)
     draws = min(_MOST_DRAWS, math.ceil(_ENOUGH / len(rows)))
     for row, (question, answer) in draws * list(zip(rows, examples, strict=True)):

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of, whole
 
 # These search more graphs, and so are done only when asked for.
 SEARCHING_PARTS = ("backgrounds", "strategies")
@@ -62,14 +62,12 @@ class SkillSettings:
     def __post_init__(self) -> None:
         given = [(name, getattr(self, name), allowed) for name, allowed in CHOICES.items()]
         for name, value, allowed in given + [("parts", part, PARTS) for part in self.parts]:
-            if value not in allowed:
-                raise InputError(f"{name} has {value!r}; use one of {', '.join(allowed)}.")
+            one_of(name, value, allowed)
         for name, least in _LEAST.items():
-            if getattr(self, name) is not None and getattr(self, name) < least:
-                raise InputError(f"{name} is {getattr(self, name)}; it must be at least {least}.")
+            if getattr(self, name) is not None:
+                whole(name, getattr(self, name), least)
         for name, size in self.sizes.items():
-            if size < 1:
-                raise InputError(f"sizes has {size} for {name}; it must be at least 1.")
+            whole(f"The size of {name}", size, least=1)
         if self.delta is not None and not 0 <= self.delta < 1:
             raise InputError(f"delta is {self.delta}; it is a share, from 0 to below 1.")
         if self.skill_graph == "paths" and "paths" not in self.parts:

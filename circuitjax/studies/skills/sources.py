@@ -3,17 +3,16 @@
 import dataclasses
 import os
 import random
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
-from circuitjax.errors import InputError, InputWarning, suggestion
+from circuitjax.errors import InputError, warn
 from circuitjax.models.model import Model, Source
 from circuitjax.studies.skills import defaults, icl, induction, previous_token, samples
 from circuitjax.studies.skills.records import ROLES
 from circuitjax.studies.skills.samples import Candidate, Sample, Selection
 from circuitjax.studies.skills.settings import SkillSettings
-from circuitjax.tasks import reading, texts
+from circuitjax.tasks import reading, schemas, texts
+from circuitjax.tasks.sources import name_and_file
 
 _BUILT_EXAMPLES = 20  # A corpus gives far more samples than can be searched.
 
@@ -40,11 +39,12 @@ def read_candidates(
         found[name] = [_with_bos(source, each, settings.bos) for each in distinct.values()]
         if not distinct:
             raise InputError(f"{path or 'The built-in text'} has no sample of {name}.")
-        longest = max(len(text) for each in found[name] for text in each.sample)
-        if longest > source.config.max_positions:
+        longest = max((text for each in found[name] for text in each.sample), key=len)
+        if len(longest) > source.config.max_positions:
             raise InputError(
-                f"{path or name} has a sample of {longest:,} tokens, and the model takes at most "
-                f"{source.config.max_positions:,}."
+                f"{path or name} has a sample of {len(longest):,} tokens, and the model takes "
+                f"at most {source.config.max_positions:,}. "
+                f"It starts {source.tokenizer.decode(longest[:12])!r}."
             )
         if _is_built(name):
             random.Random(settings.seed).shuffle(found[name])
@@ -66,7 +66,7 @@ def choose(
         )
     if len(chosen.right) < wanted:
         message = f"{name} has only {len(chosen.right):,} samples that the model gets right."
-        warnings.warn(message, InputWarning, stacklevel=1)
+        warn(message)
     if name != "induction":
         return chosen
     others = induction.backgrounds(model, [s.original for s in chosen.right], settings.background)
@@ -77,15 +77,7 @@ def choose(
 def _name_and_file(entry: str) -> tuple[str, str | None]:
     if entry in defaults.ROWS:
         return entry, None
-    name, equals, path = entry.partition("=")
-    if equals and name and not Path(entry).exists():
-        return name, path
-    if not Path(entry).expanduser().exists():
-        raise InputError(
-            f"{entry!r} is not a file, or one of the skills {', '.join(defaults.ROWS)}."
-            + suggestion(entry, defaults.ROWS)
-        )
-    return Path(entry).stem, entry
+    return name_and_file(entry, list(defaults.ROWS), "skill")
 
 
 def _is_built(name: str) -> bool:
@@ -111,10 +103,8 @@ def _candidates(
             raise InputError(f"{path}: {error}") from error
     if path is None:
         rows = defaults.ROWS[name]()
-    elif ".txt" in Path(path.lower()).suffixes:
-        rows = [{"text": line} for line in reading.read_lines(path)]
     else:  # A corpus's `label` is not its next token.
-        rows = _read(path, _ALIASES | {"answer": ()}, [["text"]])
+        rows = _read(path, _ALIASES | {"answer": ()}, [["text"]], lines_as="text")
     return (induction if name == "induction" else previous_token).candidates(rows, tokenizer)
 
 
@@ -127,7 +117,7 @@ def _triples(source: Model | Source, path: str) -> list[Candidate]:
         message = (
             f"{path}: the answer {answer!r} has no space before it. Is {' ' + answer!r} meant?"
         )
-        warnings.warn(message, InputWarning, stacklevel=1)
+        warn(message)
     return [
         Candidate(
             Sample(*(encode(row[role]) for role in ROLES)),
@@ -138,12 +128,20 @@ def _triples(source: Model | Source, path: str) -> list[Candidate]:
 
 
 def _read(
-    path: str, columns: Mapping[str, Sequence[str]], needed: Sequence[Sequence[str]]
+    path: str,
+    columns: Mapping[str, Sequence[str]],
+    needed: Sequence[Sequence[str]],
+    lines_as: str | None = None,
 ) -> list[dict[str, str]]:
     """The rows' non-empty cells. Each must have one column of every list in `needed`."""
     names = {alias: name for name, aliases in columns.items() for alias in (*aliases, name)}
-    rows = []
-    for row in reading.read_rows(path, names):
+    rows, table = [], reading.read_rows(path, names, lines_as=lines_as)
+    try:
+        found = dict.fromkeys(names.get(name, name) for row in table for name in row.values)
+        schemas.require(list(found), *needed)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    for row in table:
         cells = {alias: texts.text_cell(path, row, alias) for alias in names}
         rows.append({names[alias]: cell for alias, cell in cells.items() if cell})
         for options in needed:

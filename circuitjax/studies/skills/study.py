@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from circuitjax.devices import Fit
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError, noting, warn
 from circuitjax.memory.edges import PRESETS, Edges
 from circuitjax.memory.graphs import GRAPHS
 from circuitjax.models.model import Model, Source, find_model, model_settings
@@ -66,7 +65,20 @@ def study_skills(
     Returns:
       Tidy frames by name: `skills` has a row for each, and `edges` their graphs.
     """
-    settings, clock = settings or SkillSettings(), Clock()
+    with noting() as notes:
+        return _study(model, skills, settings or SkillSettings(), graphs, out, progress, notes)
+
+
+def _study(
+    model: Model | Source | str | os.PathLike[str] | None,
+    skills: Sequence[str | os.PathLike[str]],
+    settings: SkillSettings,
+    graphs: str | os.PathLike[str] | None,
+    out: str | os.PathLike[str] | None,
+    progress: bool,
+    notes: list[str],
+) -> dict[str, pd.DataFrame]:
+    clock = Clock()
     if bool(skills) == (graphs is not None) or (skills and model is None):
         raise InputError("Give either skills and a model, or graphs.")
     with clock.loading():
@@ -106,12 +118,16 @@ def study_skills(
         if source:
             searcher = Searcher(source, convention, settings, folder, clock, progress)
         records = _records(records, searcher, candidates, run)
+        if run:  # Those about the samples are not given again once their graphs are saved.
+            notes[:] = dict.fromkeys(run.manifest.get("sample_warnings", []) + notes)
+            run.record(sample_warnings=list(notes))
         with clock.computing():
             found = [Skill.find(records, name, settings) for name in records.skills]
             tables = findings.finding_tables(records, found)
         if searcher:
             tables |= _model_tables(searcher, records, found)
         if run:
+            run.record(warnings=notes)
             _write(run, records, found, tables, analysis, clock)
         return tables
 
@@ -207,7 +223,7 @@ def _model_tables(
             tables |= key_circuits.circuit_tables(model, skills, settings)
     for part, needs in (("backgrounds", "induction"), ("strategies", "previous_token")):
         if part in settings.parts and needs not in named:
-            warnings.warn(f"The part {part} needs the skill {needs}.", InputWarning, stacklevel=1)
+            warn(f"The part {part} needs the skill {needs}.")
     if "backgrounds" in settings.parts and "induction" in named:
         tables["backgrounds"] = sensitivity.background_table(searcher, named["induction"])
     if "strategies" in settings.parts and "previous_token" in named:
