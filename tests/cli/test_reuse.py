@@ -59,7 +59,7 @@ def test_a_run_then_the_same_again_then_another_analysis(home, tmp_path, monkeyp
     assert pd.read_csv(tmp_path / "reuse.csv")["top_k"].tolist() == [12.5, 50] * 2
     assert sorted(path.name for path in tmp_path.glob("*.csv")) == ["members.csv", "reuse.csv"]
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "Selective ablation" not in html and len(list((tmp_path / "figures").iterdir())) == 2
+    assert "Selective ablation" not in html and len(list((tmp_path / "figures").glob("*.p*"))) == 2
 
     (tmp_path / "report.html").unlink()
     main(["report", str(tmp_path)])

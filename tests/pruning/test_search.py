@@ -190,7 +190,7 @@ def test_decisions_are_those_of_the_published_graph(gpt2, reference_data):
         ("a", {"order": "widest"}, "breadth1"),
         ("a", {"top_n": 260}, "vocabulary"),
         ("a", {"criterion": "loss_ratio", "top_n": 2}, "top_n needs"),
-        ("a", {"preset": "mine"}, "paper or authors"),
+        ("a", {"preset": "mine"}, "one of paper, authors"),
     ],
 )
 def test_bad_input_is_named(texts, how, cause):
