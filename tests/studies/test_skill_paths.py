@@ -139,7 +139,7 @@ def test_findings_on_planted_graphs(tmp_path):
         ({"roles": None}, "lacks roles"),
         ({"n_layers": None}, "n_layers 12"),
         ({"roles": np.array(["a", "b", "c"])}, "expected original"),
-        ({"senders": "stale"}, "live or layer0"),
+        ({"senders": "stale"}, "one of live, layer0"),
         ({"token_ids": np.zeros((2, 3, 4), int)}, "token_ids has the shape"),
         ({"token_ids": np.zeros((3, 3), int)}, "whole numbers of the shape"),
         ({"error_deleted": np.zeros((1, 2), np.uint8)}, "each wrong sample needs"),
