@@ -54,7 +54,7 @@ def masked_logits(
 
     >>> from circuitjax.models.model import load_model
     >>> model = load_model("distilbert/distilgpt2")
-    >>> masked_logits(model, "New York", np.ones((3, 150, 150))).shape
+    >>> masked_logits(model, "New York", jnp.ones((3, 150, 150))).shape
     (3, 50257)
     """
     tokens_T = jnp.asarray(read_text(model, text))
