@@ -73,6 +73,14 @@ _weigh_narrow.defvjp(
 )
 
 
+def weigh_left(weight_OI: jax.Array, x_I: jax.Array) -> jax.Array:
+    """[O, ...] from [..., I]. A CPU repacks a product's right side on every call, and streams its
+    left, so for a few rows the weight belongs on the left. The barriers keep XLA from swapping."""
+    x_IN = jax.lax.optimization_barrier(x_I.reshape(-1, x_I.shape[-1]).T)
+    y_ON = jax.lax.optimization_barrier(einsum("oi,in->on", weight_OI, x_IN))
+    return y_ON.reshape(-1, *x_I.shape[:-1])
+
+
 class Linear(nnx.Module):
     """x @ weight + bias, with `weight` as [in, out]."""
 

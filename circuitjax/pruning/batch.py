@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax import sharding
+from circuitjax import sharding, threads
+from circuitjax.devices import Hardware
 from circuitjax.memory import forward
 from circuitjax.memory.edges import Edges
-from circuitjax.models.transformer import Transformer
-from circuitjax.pruning import loops, plan, trials
+from circuitjax.models.transformer import Block, Transformer
+from circuitjax.pruning import loops, plan, streamed, trials
 from circuitjax.pruning.criteria import Criterion, Goal
 from circuitjax.pruning.rivals import Vocabulary
+from circuitjax.tasks import batching
 from circuitjax.tasks.packing import padded
 from circuitjax.tokenizer import Tokens
 
@@ -38,11 +41,10 @@ class Batch:
         self._mesh = sharding.mesh_of(transformer)
         self._each = -(-len(texts) // self._mesh.shape[sharding.REPLICAS])
         length = plan.bucket(max(map(len, texts)))
-        self._tokens, self._rows = (
-            self._split(padded(texts, (len(texts), length))),
-            self._each * length,
-        )
-        self._below: tuple[int, forward.Trace] | None = None
+        self._tokens = self._split(padded(texts, (len(texts), length)))
+        self._lanes = plan.lanes(Hardware.of(self._mesh), self._each * length, len(texts))
+        self._rows = -(-self._each // self._lanes) * length
+        self._below: tuple[int, list[tuple[loops.Texts, forward.Trace]]] | None = None
         last_B = self._split(np.array([len(text) - 1 for text in texts], np.int32))
         goal, finite_B = _goal(transformer, self._trace(), last_B, strategy.criterion)
         self._texts = loops.Texts(last_B, goal)
@@ -57,19 +59,26 @@ class Batch:
         index = receiver // self.edges.width
         if self._below is None or self._below[0] != index:
             self._below = None  # Frees the old senders first.
-            self._below = index, self._trace()
-        outputs = loops.prune_receiver(
-            self._transformer,
-            self._middle,
-            self._vocabulary,
-            self._texts,
-            self._below[1],
-            self._split(self.keep),
-            np.int32(receiver),
-            self.strategy.criterion,
-            plan.window(self._rows),
-        )
-        self.keep[:, receiver], steps, full_products = self._fetch(*outputs)
+            self._below = index, self._by_lane((self._texts, self._trace()))
+        copies, keep_BRS = self._copies, self._split(self.keep)
+
+        def prune(lane: tuple[tuple[loops.Texts, forward.Trace], jax.Array]) -> list[np.ndarray]:
+            outputs = loops.prune_receiver(
+                self._transformer,
+                copies and trials.Copies(copies[index - 1], copies[1:-1], copies[-1]),
+                self._vocabulary,
+                *lane[0],
+                lane[1],
+                np.int32(receiver),
+                self.strategy.criterion,
+                plan.window(self._rows),
+            )
+            return self._fetch(*outputs)
+
+        lanes = list(zip(self._below[1], self._by_lane(keep_BRS), strict=True))
+        found = zip(*threads.overlapped(prune, lanes, self._lanes), strict=True)
+        keep_BS, steps, full_products = map(np.concatenate, found)
+        self.keep[:, receiver] = keep_BS[: len(self.texts)]
         return int(steps.max()), int(full_products.max())
 
     def prune_listed(self, stretch_E2: np.ndarray, active_B: np.ndarray) -> None:
@@ -98,8 +107,8 @@ class Batch:
         return slack_B, top_B
 
     @functools.cached_property
-    def _middle(self) -> trials.Middle:
-        return trials.unstack(self._transformer, self._rows)
+    def _copies(self) -> tuple[Block, ...] | None:
+        return streamed.copies(self._transformer, self._rows)
 
     def _trace(self) -> forward.Trace:
         keep_BRS = self._split(self.keep)
@@ -110,11 +119,24 @@ class Batch:
         places = np.arange(self._each * self._mesh.shape[sharding.REPLICAS])
         return sharding.split(self._mesh, x_B[np.minimum(places, len(x_B) - 1)])
 
+    def _by_lane(self, arrays_B: Any) -> list[Any]:
+        """Each lane's share of the texts' arrays, again with the last text repeated."""
+        if self._lanes == 1:
+            return [arrays_B]
+        places = np.arange(batching.round_up(len(self.texts), self._lanes))
+        shares = np.split(np.minimum(places, len(self.texts) - 1), self._lanes)
+        return [_take(arrays_B, share) for share in shares]
+
     def _fetch(self, *arrays: jax.Array) -> list[np.ndarray]:
         return [x_B[: len(self.texts)] for x_B in sharding.fetch(arrays)]
 
 
 _trace = sharding.on_each_replica("tokens_T", "keep_RS", static=["convention"])(forward.trace)
+
+
+@jax.jit
+def _take(arrays_B: Any, places: jax.Array) -> Any:
+    return jax.tree.map(lambda x_B: x_B[places], arrays_B)
 
 
 @sharding.on_each_replica("state", "last_B", static=["criterion"])

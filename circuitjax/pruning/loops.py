@@ -42,7 +42,7 @@ def last_logits(transformer: Transformer, state: Trace, last_B: jax.Array) -> ja
 @on_each_replica("texts", "state", "keep_BRS", static=["criterion", "window"])
 def prune_receiver(
     transformer: Transformer,
-    middle: trials.Middle,
+    copies: trials.Copies | None,
     vocabulary: Vocabulary,
     texts: Texts,
     state: Trace,
@@ -64,7 +64,7 @@ def prune_receiver(
     n_senders = index * edges.width
     resid_BTD, inputs_BRTD = forward.layer_inputs(edges, state, keep_BRS, index)
     final_residual = trials.final_residual(
-        transformer, middle, resid_BTD, inputs_BRTD, texts.last, index, slot
+        transformer, copies, resid_BTD, inputs_BRTD, texts.last, index, slot
     )
     text_B, place_W = jnp.arange(len(texts.last)), jnp.arange(window)
 

@@ -22,7 +22,7 @@ STRETCH = 256
 
 # Products of fewer rows wait for memory, so up to here more rows are nearly free.
 _FREE_ROWS = 32
-_MAX_WINDOW = 8
+_MAX_WINDOW = 16
 _MAX_ROWS = 512
 _MAX_TEXTS = 128
 _MAX_SENDER_BYTES = 2**29
@@ -149,6 +149,11 @@ def fits(config: Config, hardware: Hardware, lengths: Sequence[int], size: int |
         for group in batches(config, hardware, lengths, size)
     ]
     return list(dict.fromkeys(found))
+
+
+def lanes(hardware: Hardware, rows: int, texts: int) -> int:
+    """How many parts of a batch run at once. A CPU's cores wait less on separate loops."""
+    return min(hardware.in_progress, texts) if hardware.is_cpu and rows >= 2 * _FREE_ROWS else 1
 
 
 def window(rows: int) -> int:

@@ -28,9 +28,9 @@ class Vocabulary(NamedTuple):
     """The unembedding, prepared once for a model."""
 
     mean: jax.Array  # [D]: the mean row, which moves all logits alike.
-    centred: jax.Array  # [D, V]
+    centred: jax.Array  # [V, D]
     whiten: jax.Array  # [D, D]: from a step to y, dominant directions first.
-    reach: jax.Array  # [P + 1, V]: each token's exact coordinates, then the norm of its others.
+    reach: jax.Array  # [V, P + 1]: each token's exact coordinates, then the norm of its others.
 
 
 class Anchor(NamedTuple):
@@ -38,28 +38,28 @@ class Anchor(NamedTuple):
 
     normed: jax.Array  # [B, D]
     rows: jax.Array  # [B, n + C, D]: the centred rows of the goal's tokens, then of the rivals.
-    rest: jax.Array  # [B, V]: the centred logits of all other tokens; -inf for those above.
+    rest: jax.Array  # [V, B]: a ceiling on all other tokens' centred logits; -inf for those.
 
 
 @jax.jit
 def prepare(transformer: Transformer) -> Vocabulary:
     """Centres and whitens the unembedding."""
     mean_D = transformer.unembedding.mean(0)
-    centred_DV = (transformer.unembedding - mean_D).T
-    variances_D, axes_DD = jnp.linalg.eigh(layers.einsum("dv,ev->de", centred_DV, centred_DV))
+    centred_VD = transformer.unembedding - mean_D
+    variances_D, axes_DD = jnp.linalg.eigh(layers.einsum("vd,ve->de", centred_VD, centred_VD))
     # Any positive scales give a true bound. The floor keeps flat directions from magnifying error.
     scales_D = jnp.sqrt(jnp.maximum(variances_D, 1e-6 * variances_D[-1] + 1e-30))[::-1]
     axes_DD = axes_DD[:, ::-1]
-    white_DV = layers.einsum("de,dv->ev", axes_DD / scales_D, centred_DV)
-    return Vocabulary(mean_D, centred_DV, axes_DD * scales_D, _shorten(white_DV, axis=0))
+    white_VD = layers.einsum("vd,de->ve", centred_VD, axes_DD / scales_D)
+    return Vocabulary(mean_D, centred_VD, axes_DD * scales_D, _shorten(white_VD))
 
 
 def no_anchor(transformer: Transformer, goal: Goal) -> Anchor:
-    """A stand-in of the right shapes, for `judge` to replace when told that it is stale."""
+    """A stand-in of the right shapes, which the first full product replaces."""
     vocab_size, width = transformer.unembedding.shape
     count, top_n = goal.tokens.shape
-    shapes = (width,), (min(top_n + RIVALS, vocab_size), width), (vocab_size,)
-    return Anchor(*(jnp.zeros((count, *shape), transformer.unembedding.dtype) for shape in shapes))
+    shapes = (count, width), (count, min(top_n + RIVALS, vocab_size), width), (vocab_size, count)
+    return Anchor(*(jnp.zeros(shape, transformer.unembedding.dtype) for shape in shapes))
 
 
 def slack_range(
@@ -72,14 +72,14 @@ def slack_range(
 ) -> tuple[jax.Array, jax.Array]:
     """A lower and an upper bound [B, W] on the slack."""
     near_BWC = layers.einsum("bwd,bcd->bwc", normed_BWD, anchor.rows)
-    near_BWC = _final(transformer, vocabulary, normed_BWD, near_BWC)
+    near_BWC = _final(transformer, vocabulary, normed_BWD[:, :, None], near_BWC)
     own_BWn, rivals_BWC = jnp.split(near_BWC, [criterion.top_n], axis=-1)
     step_BWD = layers.einsum("bwd,de->bwe", normed_BWD - anchor.normed[:, None], vocabulary.whiten)
-    step_BWP = _shorten(step_BWD, axis=-1).at[..., -1].multiply(1 + _ROUNDING)
-    ceiling_BWV = anchor.rest[:, None] + layers.einsum("bwp,pv->bwv", step_BWP, vocabulary.reach)
-    ceiling_BWV = _final(transformer, vocabulary, normed_BWD, ceiling_BWV + _ROUNDING)
+    step_BWP = _shorten(step_BWD).at[..., -1].multiply(1 + _ROUNDING)
+    ceiling_VBW = anchor.rest[..., None] + layers.weigh_left(vocabulary.reach, step_BWP)
+    ceiling_VBW = _final(transformer, vocabulary, normed_BWD, ceiling_VBW)
     least_BW = criterion.pool(rivals_BWC)
-    most_BW = criterion.pool(jnp.stack([least_BW, criterion.pool(ceiling_BWV)], axis=-1))
+    most_BW = criterion.pool(jnp.stack([least_BW, criterion.pool(ceiling_VBW, 0)]), 0)
     return criterion.slack(goal, own_BWn, most_BW), criterion.slack(goal, own_BWn, least_BW)
 
 
@@ -91,10 +91,8 @@ def full_product(
     normed_BWD: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The slack [B, W], and the centred logits [B, W, V] for `anchor_at`."""
-    rows_ND = normed_BWD.reshape(-1, normed_BWD.shape[-1])
-    centred_BWV = layers.einsum("nd,dv->nv", rows_ND, vocabulary.centred)
-    centred_BWV = centred_BWV.reshape(*normed_BWD.shape[:2], -1)
-    logits_BWV = _final(transformer, vocabulary, normed_BWD, centred_BWV)
+    centred_BWV = jnp.moveaxis(layers.weigh_left(vocabulary.centred, normed_BWD), 0, -1)
+    logits_BWV = _final(transformer, vocabulary, normed_BWD[:, :, None], centred_BWV)
     return criterion.exact_slack(goal, logits_BWV), centred_BWV
 
 
@@ -111,21 +109,21 @@ def anchor_at(
     rivals_BC = jax.lax.top_k(others_BV, min(RIVALS, vocab_size - goal.tokens.shape[1]))[1]
     rows_BCD = transformer.unembedding[jnp.concatenate([goal.tokens, rivals_BC], axis=1)]
     rest_BV = others_BV.at[jnp.arange(count)[:, None], rivals_BC].set(-jnp.inf)
-    return Anchor(normed_BD, rows_BCD - vocabulary.mean, rest_BV)
+    return Anchor(normed_BD, rows_BCD - vocabulary.mean, rest_BV.T + _ROUNDING)
 
 
-def _shorten(white: jax.Array, axis: int) -> jax.Array:
+def _shorten(white_D: jax.Array) -> jax.Array:
     """The first P coordinates, then the norm of the others."""
-    exact, others = jnp.split(white, [min(EXACT_DIRECTIONS, white.shape[axis] // 2)], axis=axis)
-    return jnp.concatenate([exact, jnp.linalg.norm(others, axis=axis, keepdims=True)], axis=axis)
+    exact, others = jnp.split(white_D, [min(EXACT_DIRECTIONS, white_D.shape[-1] // 2)], axis=-1)
+    return jnp.concatenate([exact, jnp.linalg.norm(others, axis=-1, keepdims=True)], axis=-1)
 
 
 def _final(
-    transformer: Transformer, vocabulary: Vocabulary, normed_D: jax.Array, centred_C: jax.Array
+    transformer: Transformer, vocabulary: Vocabulary, normed_D: jax.Array, centred: jax.Array
 ) -> jax.Array:
     """The model's logits, up to a shift that no criterion sees. Only a soft-cap needs the mean."""
     cap = transformer.config.logit_cap
     if cap is None:
-        return centred_C
-    raw_C = centred_C + (normed_D * vocabulary.mean).sum(-1, keepdims=True)
-    return jnp.where(jnp.isneginf(centred_C), centred_C, layers.soft_cap(raw_C, cap))
+        return centred
+    raw = centred + (normed_D * vocabulary.mean).sum(-1)
+    return jnp.where(jnp.isneginf(centred), centred, layers.soft_cap(raw, cap))

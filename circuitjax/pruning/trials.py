@@ -5,6 +5,7 @@ trial inputs for each text.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,25 +15,18 @@ from circuitjax.models import layers
 from circuitjax.models.layers import Linear
 from circuitjax.models.transformer import Block, Transformer
 
-# Layers 2..L-2 as arrays of their own, or None to index the stack.
-Middle = tuple[Block, ...] | None
 
-# Indexing the stack in a loop copies a layer on the CPU, which products of fewer rows feel.
-_FEW_ROWS = 256
-_SPARE_BYTES = 2**30
+class Copies(NamedTuple):
+    """The layers that a receiver's trials run through, from `streamed.copies`."""
 
-
-def unstack(transformer: Transformer, rows: int) -> Middle:
-    """Copies of the layers between the first receivers and the last layer, where that pays."""
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(transformer.blocks))
-    if rows >= _FEW_ROWS or size > _SPARE_BYTES or jax.default_backend() != "cpu":
-        return None
-    return tuple(_layer(transformer, i) for i in range(2, transformer.config.n_layers - 1))
+    own: Block
+    middle: tuple[Block, ...]  # Layers 2..L-2.
+    top: Block
 
 
 def final_residual(
     transformer: Transformer,
-    middle: Middle,
+    copies: Copies | None,
     resid_BTD: jax.Array,
     inputs_BRTD: jax.Array,
     last_B: jax.Array,
@@ -44,7 +38,8 @@ def final_residual(
     All that does not depend on that input is computed here, once.
     """
     config = transformer.config
-    block, top = transformer.layer(index), transformer.layer(config.n_layers - 1)
+    block = transformer.layer(index)
+    own, _, top = copies or (block, None, transformer.layer(config.n_layers - 1))
     is_plain, is_mlp = slot < config.n_heads, slot == config.n_heads
     inputs_B1RTD = inputs_BRTD[:, None]
     reading = layer.read(block, inputs_B1RTD)
@@ -61,8 +56,8 @@ def final_residual(
         total = rows(heads_total(trial_BWTD))
 
         def through_mlp() -> jax.Array:
-            own = jnp.where(is_mlp, rows(trial_BWTD), rows(reading.mlp_resid))
-            new_mlp = layer.whole_mlp(block, own, jnp.where(is_mlp, private, total))
+            mlp_resid = jnp.where(is_mlp, rows(trial_BWTD), rows(reading.mlp_resid))
+            new_mlp = layer.whole_mlp(own, mlp_resid, jnp.where(is_mlp, private, total))
             return resid + block.attn_out_norm(plain) + new_mlp
 
         return jax.lax.cond(is_plain, lambda: resid + block.attn_out_norm(total) + mlp, through_mlp)
@@ -71,7 +66,7 @@ def final_residual(
         return x_BWTD[jnp.arange(len(last_B)), :, last_B][:, :, None]
 
     def from_below(trial_BWTD: jax.Array) -> jax.Array:
-        x_BWTD = _between(transformer, middle, index, through_layer(trial_BWTD, lambda x: x))
+        x_BWTD = _between(transformer, copies, index, through_layer(trial_BWTD, lambda x: x))
         x_BW1D = at_last(x_BWTD)
         q, k, v = top.project(x_BWTD, x_BW1D)
         query_at, key_at = last_B[:, None, None], jnp.arange(x_BWTD.shape[2])
@@ -128,19 +123,16 @@ def _heads_total(
 
 
 def _between(
-    transformer: Transformer, middle: Middle, index: jax.Array, x_TD: jax.Array
+    transformer: Transformer, copies: Copies | None, index: jax.Array, x_TD: jax.Array
 ) -> jax.Array:
     """The ordinary blocks above layer `index` and below the last."""
-    if middle is None:
+    if copies is None:
         last = transformer.config.n_layers - 1
         return jax.lax.fori_loop(index + 1, last, lambda i, x: transformer.layer(i)(x), x_TD)
-    for block in middle:
+    for block in copies.middle:
         x_TD = jax.lax.cond(block.index[...] > index, _apply, lambda _, x: x, block, x_TD)
     return x_TD
 
 
 def _apply(block: Block, x_TD: jax.Array) -> jax.Array:
     return block(x_TD)
-
-
-_layer = jax.jit(Transformer.layer)

@@ -1,0 +1,41 @@
+"""Copies of a small model's layers, laid out for a CPU's products of a few rows.
+
+With so few rows, slicing a layer out of the stack and repacking its weights would take as long as
+multiplying by them.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from circuitjax.models import layers
+from circuitjax.models.layers import Linear
+from circuitjax.models.transformer import Block, Transformer
+
+_FEW_ROWS = 256
+_SPARE_BYTES = 2**30
+
+
+class _Streamed(Linear):
+    """`weight` is [out, in]."""
+
+    def __call__(self, x: jax.Array, *, biased: bool = True) -> jax.Array:
+        y = jnp.moveaxis(layers.weigh_left(self.weight[...], x), 0, -1)
+        return y + layers.widen(self.bias[...]) if biased and self.bias is not None else y
+
+
+def copies(transformer: Transformer, rows: int) -> tuple[Block, ...] | None:
+    """Every layer but the first, which receives nothing; or None where copies would not pay."""
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(transformer.blocks))
+    if rows >= _FEW_ROWS or size > _SPARE_BYTES or jax.default_backend() != "cpu":
+        return None
+    return tuple(_copy(transformer, index) for index in range(1, transformer.config.n_layers))
+
+
+@jax.jit
+def _copy(transformer: Transformer, index: jax.Array) -> Block:
+    def turn(part: object) -> object:
+        if not isinstance(part, Linear):
+            return part
+        return _Streamed(part.weight[...].T, None if part.bias is None else part.bias[...])
+
+    return jax.tree.map(turn, transformer.layer(index), is_leaf=lambda x: isinstance(x, Linear))
