@@ -29,7 +29,7 @@ def plan(
     def fit(prefix: int, suffix: int, at_once: int = min(hardware.in_progress, count)) -> Fit:
         wanted = Fit(
             f"{level} scores and prompts of {prefix + suffix} tokens",
-            hardware.rows // hardware.in_progress // suffix,
+            hardware.rows // (2 if level == "edge" else 1) // suffix,
             weights,
             at_once * 1.4 * cost.layer_bytes(config, hardware.shards),
             at_once * _example_bytes(config, level, prefix, suffix, logits),

@@ -100,9 +100,7 @@ class Pairs:
             suffix = max(suffixes[place] for place in places)
             prefixes = {chosen[place]: self.prefix(chosen[place], suffix) for place in places}
             longest = max(map(len, prefixes.values()))
-            members = sorted(prefixes, key=prefixes.__getitem__)  # Alike prefixes share rows.
-            batches = batching.even_batches(members, batch_size(longest, suffix), replicas)
-            rows = max(packing.count_rows([prefixes[i] for i in batch]) for batch in batches)
+            rows, batches = _fewest_rows(prefixes, batch_size(longest, suffix), replicas)
             shape = batching.round_up(rows), batching.round_up(len(batches[0]), multiple), longest
             buckets.append(Bucket(batches, suffix, shape))
         return buckets
@@ -133,3 +131,18 @@ class Pairs:
     def batches(self, buckets: Sequence[Bucket]) -> Iterator[tuple[list[int], PairBatch]]:
         """Each batch's indices and arrays, made when they are needed."""
         return ((each, self.batch(bucket, each)) for bucket in buckets for each in bucket.batches)
+
+
+def _fewest_rows(
+    prefixes: dict[int, Tokens], most: int, replicas: int
+) -> tuple[int, list[list[int]]]:
+    """The rows of the fullest batch, to which all are padded, and the batches.
+
+    Either alike prefixes go together and share rows, or long ones go with short ones.
+    """
+    alike = batching.even_batches(sorted(prefixes, key=prefixes.__getitem__), most, replicas)
+    level = batching.level_batches({i: len(tokens) for i, tokens in prefixes.items()}, alike)
+    return min(
+        (max(packing.count_rows([prefixes[i] for i in batch]) for batch in batches), batches)
+        for batches in (alike, level)
+    )

@@ -50,9 +50,9 @@ class Criterion:
         loss_B, bound = -jax.nn.log_softmax(logits_BV).max(-1), self.loss_bound or 0.0
         return Goal(tokens_Bn, loss_B * bound if self.kind == "loss_ratio" else loss_B + bound)
 
-    def pool(self, logits_C: jax.Array, axis: int = -1) -> jax.Array:
-        """All that matters of the competing logits along an axis. It rises with each of them."""
-        return logits_C.max(axis) if self.kind == "top" else jax.nn.logsumexp(logits_C, axis)
+    def pool(self, logits_C: jax.Array) -> jax.Array:
+        """All that matters of competing logits [..., C]. It rises with each of them."""
+        return logits_C.max(-1) if self.kind == "top" else jax.nn.logsumexp(logits_C, axis=-1)
 
     def slack(self, goal: Goal, own_BWn: jax.Array, others_BW: jax.Array) -> jax.Array:
         """[B, W], from the goal's logits and the pool of the others. It falls as they rise."""

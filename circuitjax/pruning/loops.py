@@ -89,13 +89,13 @@ def prune_receiver(
             return jnp.where(deleted_BW, place_W, 0).max(1)
 
         def in_full() -> tuple[jax.Array, Anchor]:
-            slack_BW, centred_BWV = rivals.full_product(
+            slack_BW, logits_BWV = rivals.full_product(
                 transformer, vocabulary, criterion, texts.goal, normed_BWD
             )
             holds_BW = slack_BW > 0
             at = text_B, newest(holds_BW & standing(holds_BW != guess_B1))
             return holds_BW, rivals.anchor_at(
-                transformer, vocabulary, texts.goal, normed_BWD[at], centred_BWV[at]
+                vocabulary, criterion, texts.goal, normed_BWD[at], logits_BWV[at]
             )
 
         low_BW, high_BW = rivals.slack_range(
@@ -120,7 +120,7 @@ def prune_receiver(
             full_products=walk.full_products + unsure,
         )
 
-    anchor, zero = rivals.no_anchor(transformer, texts.goal), jnp.zeros((), int)
+    anchor, zero = rivals.no_anchor(vocabulary, texts.goal), jnp.zeros((), int)
     start = _Walk(0 * text_B, inputs_BRTD[:, slot], keep_BRS[:, receiver], anchor, zero, zero)
     end = jax.lax.while_loop(lambda walk: in_step((walk.cursor < n_senders).any()), step, start)
     return end.keep, end.steps[None], end.full_products[None]

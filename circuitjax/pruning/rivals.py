@@ -3,22 +3,26 @@
 A full product at one normed residual, the anchor, names the best few rival tokens. Near it, the
 rivals' logits are computed, and every other logit is bounded: with the unembedding centred and
 whitened, token v's logit moves by c_v . y, where y is the whitened step from the anchor. The
-first few coordinates are multiplied out, and Cauchy-Schwarz bounds the rest by |c_v| |y|.
+first few coordinates are multiplied out, and Cauchy-Schwarz bounds the rest by |c_v| |y|. Tokens
+whose coordinates are alike share one such bound, from the box that holds them.
 
-W is a window of candidates, C the rivals and P the exact coordinates.
+W is a window of candidates, C the rivals, P the exact coordinates, G the groups and U their size.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from circuitjax import sharding
 from circuitjax.models import layers
 from circuitjax.models.transformer import Transformer
 from circuitjax.pruning.criteria import Criterion, Goal, in_goal
 
 RIVALS = 128
 EXACT_DIRECTIONS = 15
+GROUP_SIZE = 16
 
 # The bound is widened by this share, and by this many logits, to cover its own rounding.
 _ROUNDING = 1e-3
@@ -30,7 +34,8 @@ class Vocabulary(NamedTuple):
     mean: jax.Array  # [D]: the mean row, which moves all logits alike.
     centred: jax.Array  # [V, D]
     whiten: jax.Array  # [D, D]: from a step to y, dominant directions first.
-    reach: jax.Array  # [V, P + 1]: each token's exact coordinates, then the norm of its others.
+    groups: jax.Array  # [G, U]: all tokens, and padding from V up.
+    boxes: jax.Array  # [2 (P + 1), G]: the most, then the least, of each group's coordinates.
 
 
 class Anchor(NamedTuple):
@@ -38,12 +43,22 @@ class Anchor(NamedTuple):
 
     normed: jax.Array  # [B, D]
     rows: jax.Array  # [B, n + C, D]: the centred rows of the goal's tokens, then of the rivals.
-    rest: jax.Array  # [V, B]: a ceiling on all other tokens' centred logits; -inf for those.
+    rest: jax.Array  # [B, G]: the pool of each group's other tokens.
+
+
+def prepare(transformer: Transformer) -> Vocabulary:
+    """Centres, whitens and groups the unembedding."""
+    mean_D, centred_VD, whiten_DD, *short = _whiten(transformer)
+    tokens_VP, usual_P = sharding.fetch(short)
+    groups_GU = _group(tokens_VP * usual_P)
+    members_GUP = tokens_VP[groups_GU % len(tokens_VP)]
+    boxes_PG = np.hstack([members_GUP.max(1), members_GUP.min(1)]).T
+    return Vocabulary(mean_D, centred_VD, whiten_DD, jnp.asarray(groups_GU), jnp.asarray(boxes_PG))
 
 
 @jax.jit
-def prepare(transformer: Transformer) -> Vocabulary:
-    """Centres and whitens the unembedding."""
+def _whiten(transformer: Transformer) -> tuple[jax.Array, ...]:
+    """Three fields of `Vocabulary`, each token's coordinates, and the sizes of a random step's."""
     mean_D = transformer.unembedding.mean(0)
     centred_VD = transformer.unembedding - mean_D
     variances_D, axes_DD = jnp.linalg.eigh(layers.einsum("vd,ve->de", centred_VD, centred_VD))
@@ -51,15 +66,27 @@ def prepare(transformer: Transformer) -> Vocabulary:
     scales_D = jnp.sqrt(jnp.maximum(variances_D, 1e-6 * variances_D[-1] + 1e-30))[::-1]
     axes_DD = axes_DD[:, ::-1]
     white_VD = layers.einsum("vd,de->ve", centred_VD, axes_DD / scales_D)
-    return Vocabulary(mean_D, centred_VD, axes_DD * scales_D, _shorten(white_VD))
+    return mean_D, centred_VD, axes_DD * scales_D, _shorten(white_VD), _shorten(scales_D)
 
 
-def no_anchor(transformer: Transformer, goal: Goal) -> Anchor:
+def _group(points_VP: np.ndarray) -> np.ndarray:
+    """The leaves [G, U] of a k-d tree: each group is halved along its widest axis."""
+    depth = ((len(points_VP) - 1) // GROUP_SIZE).bit_length()
+    groups_GU = np.arange(-(-len(points_VP) >> depth) << depth)[None]
+    points_VP = points_VP[groups_GU[0] % len(points_VP)]
+    for _ in range(depth):
+        widest_G1 = points_VP[groups_GU].var(1).argmax(1, keepdims=True)
+        order_GU = points_VP[groups_GU, widest_G1].argsort(1, kind="stable")
+        groups_GU = np.take_along_axis(groups_GU, order_GU, 1).reshape(2 * len(groups_GU), -1)
+    return groups_GU.astype(np.int32)
+
+
+def no_anchor(vocabulary: Vocabulary, goal: Goal) -> Anchor:
     """A stand-in of the right shapes, which the first full product replaces."""
-    vocab_size, width = transformer.unembedding.shape
+    vocab_size, width = vocabulary.centred.shape
     count, top_n = goal.tokens.shape
-    shapes = (count, width), (count, min(top_n + RIVALS, vocab_size), width), (vocab_size, count)
-    return Anchor(*(jnp.zeros(shape, transformer.unembedding.dtype) for shape in shapes))
+    shapes = (width,), (min(top_n + RIVALS, vocab_size), width), (len(vocabulary.groups),)
+    return Anchor(*(jnp.zeros((count, *shape), vocabulary.centred.dtype) for shape in shapes))
 
 
 def slack_range(
@@ -72,14 +99,18 @@ def slack_range(
 ) -> tuple[jax.Array, jax.Array]:
     """A lower and an upper bound [B, W] on the slack."""
     near_BWC = layers.einsum("bwd,bcd->bwc", normed_BWD, anchor.rows)
-    near_BWC = _final(transformer, vocabulary, normed_BWD[:, :, None], near_BWC)
+    near_BWC = _final(transformer, vocabulary, normed_BWD, near_BWC)
     own_BWn, rivals_BWC = jnp.split(near_BWC, [criterion.top_n], axis=-1)
-    step_BWD = layers.einsum("bwd,de->bwe", normed_BWD - anchor.normed[:, None], vocabulary.whiten)
+    moved_BWD = normed_BWD - anchor.normed[:, None]
+    step_BWD = layers.einsum("bwd,de->bwe", moved_BWD, vocabulary.whiten)
     step_BWP = _shorten(step_BWD).at[..., -1].multiply(1 + _ROUNDING)
-    ceiling_VBW = anchor.rest[..., None] + layers.weigh_left(vocabulary.reach, step_BWP)
-    ceiling_VBW = _final(transformer, vocabulary, normed_BWD, ceiling_VBW)
+    signed_BWP = jnp.concatenate([jnp.maximum(step_BWP, 0), jnp.minimum(step_BWP, 0)], axis=-1)
+    rise_BWG = layers.einsum("bwp,pg->bwg", signed_BWP, vocabulary.boxes) + _ROUNDING
+    if transformer.config.logit_cap is not None:  # A capped logit moves less, in either direction.
+        rise_BWG = jnp.maximum(rise_BWG + (moved_BWD * vocabulary.mean).sum(-1, keepdims=True), 0)
+    others_BW = criterion.pool(anchor.rest[:, None] + rise_BWG)
     least_BW = criterion.pool(rivals_BWC)
-    most_BW = criterion.pool(jnp.stack([least_BW, criterion.pool(ceiling_VBW, 0)]), 0)
+    most_BW = criterion.pool(jnp.stack([least_BW, others_BW], axis=-1))
     return criterion.slack(goal, own_BWn, most_BW), criterion.slack(goal, own_BWn, least_BW)
 
 
@@ -90,26 +121,27 @@ def full_product(
     goal: Goal,
     normed_BWD: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The slack [B, W], and the centred logits [B, W, V] for `anchor_at`."""
+    """The slack [B, W], and the logits [B, W, V] for `anchor_at`."""
     centred_BWV = jnp.moveaxis(layers.weigh_left(vocabulary.centred, normed_BWD), 0, -1)
-    logits_BWV = _final(transformer, vocabulary, normed_BWD[:, :, None], centred_BWV)
-    return criterion.exact_slack(goal, logits_BWV), centred_BWV
+    logits_BWV = _final(transformer, vocabulary, normed_BWD, centred_BWV)
+    return criterion.exact_slack(goal, logits_BWV), logits_BWV
 
 
 def anchor_at(
-    transformer: Transformer,
     vocabulary: Vocabulary,
+    criterion: Criterion,
     goal: Goal,
     normed_BD: jax.Array,
-    centred_BV: jax.Array,
+    logits_BV: jax.Array,
 ) -> Anchor:
     """An anchor, from one full product for each text."""
-    count, vocab_size = centred_BV.shape
-    others_BV = jnp.where(in_goal(goal, vocab_size), -jnp.inf, centred_BV)
+    count, vocab_size = logits_BV.shape
+    others_BV = jnp.where(in_goal(goal, vocab_size), -jnp.inf, logits_BV)
     rivals_BC = jax.lax.top_k(others_BV, min(RIVALS, vocab_size - goal.tokens.shape[1]))[1]
-    rows_BCD = transformer.unembedding[jnp.concatenate([goal.tokens, rivals_BC], axis=1)]
+    rows_BCD = vocabulary.centred[jnp.concatenate([goal.tokens, rivals_BC], axis=1)]
     rest_BV = others_BV.at[jnp.arange(count)[:, None], rivals_BC].set(-jnp.inf)
-    return Anchor(normed_BD, rows_BCD - vocabulary.mean, rest_BV.T + _ROUNDING)
+    rest_BGU = jnp.take(rest_BV, vocabulary.groups, axis=1, fill_value=-jnp.inf)
+    return Anchor(normed_BD, rows_BCD, criterion.pool(rest_BGU))
 
 
 def _shorten(white_D: jax.Array) -> jax.Array:
@@ -125,5 +157,4 @@ def _final(
     cap = transformer.config.logit_cap
     if cap is None:
         return centred
-    raw = centred + (normed_D * vocabulary.mean).sum(-1)
-    return jnp.where(jnp.isneginf(centred), centred, layers.soft_cap(raw, cap))
+    return layers.soft_cap(centred + (normed_D * vocabulary.mean).sum(-1, keepdims=True), cap)

@@ -1,7 +1,8 @@
 """Examples into a few shapes, so that compilations are few and padding is small."""
 
+import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -44,6 +45,22 @@ def even_batches(indices: Sequence[int], most: int, replicas: int = 1) -> list[l
     """
     count = min(round_up(math.ceil(len(indices) / most), replicas), len(indices))
     return [part.tolist() for part in np.array_split(indices, count)]
+
+
+def level_batches(sizes: Mapping[int, int], like: Sequence[Sequence[int]]) -> list[list[int]]:
+    """The indices in batches as long as those of `like`, whose total sizes are nearly equal.
+
+    >>> level_batches({0: 9, 1: 8, 2: 2, 3: 1}, like=[[0, 1], [2, 3]])
+    [[0, 3], [1, 2]]
+    """
+    batches: list[list[int]] = [[] for _ in like]
+    lightest = [(0, place) for place in range(len(like))]
+    for index in sorted(sizes, key=lambda i: -sizes[i]):
+        total, place = heapq.heappop(lightest)
+        batches[place].append(index)
+        if len(batches[place]) < len(like[place]):
+            heapq.heappush(lightest, (total + sizes[index], place))
+    return batches
 
 
 def rounds(items: Sequence[Item], replicas: int) -> list[Sequence[Item]]:

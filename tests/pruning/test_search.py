@@ -13,6 +13,7 @@ import tqdm
 import circuitjax
 from circuitjax import devices
 from circuitjax.memory.edges import Convention, Edges
+from circuitjax.models import layers
 from circuitjax.pruning import plan, rivals, search
 from circuitjax.pruning.batch import Batch
 from circuitjax.pruning.criteria import Criterion
@@ -132,8 +133,10 @@ def test_later_passes_show_their_progress(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("criterion", [Criterion(), Criterion("loss_increase")], ids=str)
-def test_the_bounds_enclose_the_true_slack(criterion):
-    net = tiny.model("gemma2").transformer
+@pytest.mark.parametrize("cap", [3.0, None])
+def test_the_bounds_enclose_the_true_slack(criterion, cap, monkeypatch):
+    monkeypatch.setattr(rivals, "RIVALS", 8)  # So that the groups decide.
+    net = tiny.model("gemma2", final_logit_softcapping=cap).transformer
     rng = np.random.default_rng(0)
     anchor_BD = rng.standard_normal((3, 16), np.float32)
     near_BWD = anchor_BD[:, None] + np.float32(
@@ -141,15 +144,15 @@ def test_the_bounds_enclose_the_true_slack(criterion):
     )
 
     @jax.jit
-    def slacks(net):
-        vocabulary = rivals.prepare(net)
+    def slacks(net, vocabulary):
         goal = criterion.goal(anchor_BD @ net.unembedding.T)
-        _, centred = rivals.full_product(net, vocabulary, criterion, goal, anchor_BD[:, None])
-        anchor = rivals.anchor_at(net, vocabulary, goal, anchor_BD, centred[:, 0])
-        exact = criterion.exact_slack(goal, 3 * jax.numpy.tanh(near_BWD @ net.unembedding.T / 3))
+        _, logits = rivals.full_product(net, vocabulary, criterion, goal, anchor_BD[:, None])
+        anchor = rivals.anchor_at(vocabulary, criterion, goal, anchor_BD, logits[:, 0])
+        raw = layers.einsum("bwd,vd->bwv", near_BWD, net.unembedding)
+        exact = criterion.exact_slack(goal, cap * jax.numpy.tanh(raw / cap) if cap else raw)
         return exact, *rivals.slack_range(net, vocabulary, criterion, goal, anchor, near_BWD)
 
-    exact, low, high = slacks(net)
+    exact, low, high = slacks(net, rivals.prepare(net))
     assert (low <= exact + 1e-5).all() and (exact <= high + 1e-5).all()
     assert (low[:, 0] > exact[:, 0] - 0.01).all()
 
