@@ -2,8 +2,8 @@
 
 Usage: python experiments/benchmark.py --out=DIR [--suites=attribution,sweep] [--peers=DIR]
 
-Each case runs in a process of its own, on the CPU, one after another: keep the machine quiet.
-DIR gets benchmark.csv, benchmark.json and each case's log. The exit status is non-zero if a case
+Each case runs in a process of its own, one after another: keep the machine quiet. DIR gets
+benchmark.csv, benchmark.json, a chart and each case's log. The exit status is non-zero if a case
 fails or disagrees with circuitjax. The baselines need the `torch` extra.
 """
 
@@ -12,16 +12,19 @@ import sys
 from pathlib import Path
 
 from absl import flags
-from benchmarks import cases
+from benchmarks import cases, suites
 
 from circuitjax.cli import binary, options
+from circuitjax.errors import InputError
 
 
 def define(values: flags.FlagValues) -> None:
     """The flags."""
     options.define_out(values, required=True)
-    flags.DEFINE_list("suites", list(cases.SUITES), "The suites to run.", values)
-    names = ", ".join(case.name for case in cases.all_cases(cases.Sizes()))
+    about = f"The suites to run. There are also: {', '.join(suites.ON_REQUEST)}."
+    flags.DEFINE_list("suites", list(suites.SUITES), about, values)
+    flags.DEFINE_enum("device", "cpu", ["cpu", "cuda"], "Of circuitjax and the hooks.", values)
+    names = ", ".join(case.name for case in suites.all_cases(cases.Sizes()))
     about = f"Run only these, with the cases that they are checked against. Of: {names}."
     flags.DEFINE_list("cases", [], about, values)
     about = (
@@ -36,13 +39,18 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     """Runs the chosen cases and prints their table."""
+    import jax
     from benchmarks import results, runner
 
+    if values.device != "cpu" and (values.peers or "profile" in values.suites):
+        raise InputError("The peers and the profile run on the CPU only: leave out --device.")
+    jax.config.update("jax_platforms", "cpu")  # This process leaves the device to the cases.
     names = [size.name for size in dataclasses.fields(cases.Sizes)]
     sizes = cases.Sizes(**{name: getattr(values, name) for name in names})
     peers = Path(values.peers).expanduser().resolve() if values.peers else None
-    chosen = cases.choose(sizes, values.suites, values.cases, with_peers=peers is not None)
-    outcomes = runner.run_cases(chosen, sizes, Path(values.out).expanduser().resolve(), peers)
+    chosen = suites.choose(sizes, values.suites, values.cases, with_peers=peers is not None)
+    out = Path(values.out).expanduser().resolve()
+    outcomes = runner.run_cases(chosen, sizes, out, peers, values.device)
     print(results.summary(outcomes))
     failed = [outcome.case.name for outcome in outcomes if outcome.error]
     if failed:

@@ -25,11 +25,13 @@ def plan(
     weights = cost.weight_bytes(config, model.dtype, hardware.shards)
     count = len(pairs.examples)
     logits = 0 if pairs.metric.name == "logit_diff" else pairs.widths[0]
+    # A CPU copies and repacks the weights for each batch, and a node's rows take little memory.
+    rows = hardware.rows // (1 if hardware.is_cpu and level == "node" else hardware.in_progress)
 
     def fit(prefix: int, suffix: int, at_once: int = min(hardware.in_progress, count)) -> Fit:
         wanted = Fit(
             f"{level} scores and prompts of {prefix + suffix} tokens",
-            hardware.rows // (2 if level == "edge" else 1) // suffix,
+            rows // suffix,
             weights,
             at_once * 1.4 * cost.layer_bytes(config, hardware.shards),
             at_once * _example_bytes(config, level, prefix, suffix, logits),
@@ -52,7 +54,7 @@ def plan(
 def attribution_flops(config: Config, examples: Sequence[Example], level: str) -> float:
     """The weight and edge products that the logit difference needs, with no padding."""
     pairs = Pairs(examples, Metric("logit_diff"))
-    suffixes = [pairs.suffix_length(index) for index in range(len(examples))]
+    suffixes = pairs.suffix_lengths
     shared = packing.count_rows([pairs.prefix(*each) for each in enumerate(suffixes)])
     flops = cost.forward_flops(config, shared, 0)
     flops += 3 * cost.forward_flops(config, sum(suffixes), len(examples))

@@ -63,21 +63,23 @@ class Pairs:
         resolved.check(config.vocab_size)
         return cls(task.examples, resolved)
 
-    def sequences(self, index: int) -> tuple[Tokens, Tokens]:
-        """The clean and the corrupted run's tokens."""
-        example = self.examples[index]
-        continuation = self.metric.continuation(example)
-        return example.clean + continuation, example.corrupted + continuation
+    @functools.cached_property
+    def sequences(self) -> list[tuple[Tokens, Tokens]]:
+        """The clean and the corrupted run's tokens, for each example."""
+        fed = zip(self.examples, map(self.metric.continuation, self.examples), strict=True)
+        return [(example.clean + tokens, example.corrupted + tokens) for example, tokens in fed]
 
-    def suffix_length(self, index: int) -> int:
+    @functools.cached_property
+    def suffix_lengths(self) -> list[int]:
         """The tokens from the first difference on. Before it, every score is exactly zero."""
-        example = self.examples[index]
-        start = min(packing.common_length(example.clean, example.corrupted), len(example.clean) - 1)
-        return len(self.sequences(index)[0]) - (0 if self.whole else start)
+        return [
+            len(clean) - (0 if self.whole else packing.common_length(e.clean[:-1], e.corrupted))
+            for e, (clean, _) in zip(self.examples, self.sequences, strict=True)
+        ]
 
     def prefix(self, index: int, suffix: int) -> Tokens:
         """All but the last `suffix` tokens: a short suffix takes tokens before it takes pads."""
-        return self.sequences(index)[0][:-suffix]
+        return self.sequences[index][0][:-suffix]
 
     def plan(
         self,
@@ -94,7 +96,7 @@ class Pairs:
         its own, and a batch is padded to a `multiple`.
         """
         chosen = range(len(self.examples)) if only is None else only
-        suffixes = [self.suffix_length(index) for index in chosen]
+        suffixes = [self.suffix_lengths[index] for index in chosen]
         buckets = []
         for places in batching.length_buckets(suffixes, compile_cost):
             suffix = max(suffixes[place] for place in places)
@@ -115,7 +117,7 @@ class Pairs:
         size, suffix = bucket.prefix_shape[1], bucket.suffix
         examples = [self.examples[index] for index in indices]
         prefixes = [self.prefix(index, suffix) for index in indices]
-        clean, corrupted = zip(*map(self.sequences, indices), strict=True)
+        clean, corrupted = zip(*(self.sequences[index] for index in indices), strict=True)
         read_at = [
             [position - len(prefix) for position in self.metric.positions(example)]
             for example, prefix in zip(examples, prefixes, strict=True)

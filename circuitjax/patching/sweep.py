@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from circuitjax import display, sharding
+from circuitjax import display, sharding, threads
 from circuitjax.devices import Fit
 from circuitjax.errors import InputError, one_of
 from circuitjax.method import ABLATIONS
@@ -21,6 +21,9 @@ from circuitjax.patching.questions import QuestionBatch, Questions
 from circuitjax.runs.progress import progress_bar
 from circuitjax.tasks import batching, metrics, packing
 from circuitjax.tasks.task import Example, Task, check_finite
+
+# Some masks, some examples, and their padded outcomes.
+_Part = tuple[Sequence[int], list[int], tuple[np.ndarray, ...]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,21 +92,27 @@ def ablate(
     neurons = masks_MLC.shape[2] > model.config.n_heads + 1
     asked = Questions(task.examples, metrics.resolve(metric, task), ablation == "counterfactual")
     plans, mesh = plan(model, asked, batch_size), sharding.mesh_of(model.transformer)
-    constant = _means(model, asked, plans, neurons) if ablation == "mean" else None
-    stand_ins = sharding.deal(mesh, [constant or zeros(model.config, neurons)])
+    mean = _means(model, asked, plans, neurons) if ablation == "mean" else None
+    constant = sharding.deal(mesh, [mean or zeros(model.config, neurons)])
+    width = hardware_of(model).in_progress
+
+    def jobs() -> Iterator[Iterator[_Part]]:
+        """Each round's masks, in as many stretches as run at once."""
+        for groups, batches, fold in _rounds(model, asked, plans):
+            dealt, stand_ins = sharding.deal(mesh, batches), constant
+            if ablation == "counterfactual":
+                stand_ins = kernels.record(model.transformer, dealt.packed, neurons=neurons)
+            calls = batching.rounds(range(len(masks_MLC)), fold)
+            for stretch in batching.rounds(calls, -(-len(calls) // width) or 1):
+                yield _sweep(model, asked, groups, dealt, stand_ins, masks_MLC, stretch, fold)
 
     shape = len(masks_MLC), len(task.examples)
     results = np.empty(shape, np.float32), np.empty(shape, bool), np.empty(shape, bool)
     with progress_bar(math.prod(shape), "ablations", " evaluations", show=progress) as bar:
-        for groups, batches, fold in _rounds(model, asked, plans):
-            dealt = sharding.deal(mesh, batches)
-            if ablation == "counterfactual":
-                stand_ins = kernels.record(model.transformer, dealt.packed, neurons=neurons)
-            for masks, by_replica in _sweep(model, asked, dealt, stand_ins, masks_MLC, fold):
-                for indices, outcomes in zip(groups, by_replica, strict=False):
-                    for result, outcome in zip(results, outcomes, strict=True):
-                        result[masks[:, None], indices] = outcome[: len(masks), : len(indices)]
-                    bar.update(len(masks) * len(indices))
+        for masks, indices, outcomes in threads.interleaved(jobs(), width):
+            for result, outcome in zip(results, outcomes, strict=True):
+                result[np.ix_(masks, indices)] = outcome[: len(masks), : len(indices)]
+            bar.update(len(masks) * len(indices))
     check_finite(task.examples, np.isfinite(results[0]).all(0), "The metric is")
     return Outcomes(*(result[original] for result in results))
 
@@ -162,8 +171,8 @@ def plan(model: Model | Source, asked: Questions, batch_size: int | None) -> lis
             f"ablations and prompts of {length} tokens",
             int(1.5 * hardware.rows / rows_each),
             cost.weight_bytes(config, model.dtype, hardware.shards),
-            cost.layer_bytes(config, hardware.shards),
-            4.0 * floats,
+            hardware.in_progress * cost.layer_bytes(config, hardware.shards),
+            hardware.in_progress * 4.0 * floats,
         )
         fit = hardware.fit(wanted, batch_size and min(batch_size, len(members)))
         groups = batching.even_batches(members, fit.batch, hardware.replicas)
@@ -185,18 +194,19 @@ def _rounds(
 def _sweep(
     model: Model,
     asked: Questions,
+    groups: Sequence[list[int]],
     batch: QuestionBatch,
     stand_ins: kernels.StandIns,
     masks_MLC: np.ndarray,
+    calls: Sequence[Sequence[int]],
     fold: int,
-) -> Iterator[tuple[np.ndarray, list[tuple[np.ndarray, ...]]]]:
-    """Runs all masks, `fold` at a time. Yields their indices and each replica's outcomes."""
+) -> Iterator[_Part]:
+    """Runs each call's masks, at most `fold`, on every replica's group of examples."""
     config, mesh = model.config, sharding.mesh_of(model.transformer)
     rows = len(batch.packed.tokens) // mesh.shape[sharding.REPLICAS]
     streams = sharding.zeros(mesh, (config.n_layers, fold, rows, config.d_model))
     before = None
-    for first in range(0, len(masks_MLC), fold):
-        masks = np.arange(first, min(first + fold, len(masks_MLC)))
+    for masks in calls:
         keep_MLC = masks_MLC[np.pad(masks, (0, fold - len(masks)), mode="edge")]
         start = 0 if before is None else (keep_MLC != before).any((0, 2)).argmax()
         streams, outcomes = kernels.ablate_batch(
@@ -209,7 +219,8 @@ def _sweep(
             metric=asked.metric,
         )
         before = keep_MLC
-        yield masks, sharding.collect(mesh, outcomes)
+        for indices, found in zip(groups, sharding.collect(mesh, outcomes), strict=False):
+            yield masks, indices, found
 
 
 def zeros(config: Config, neurons: bool = False) -> kernels.StandIns:

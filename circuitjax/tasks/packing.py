@@ -54,8 +54,12 @@ def count_rows(sequences: Sequence[Sequence[Hashable]]) -> int:
 
 def common_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
     """How many tokens two sequences share at their start."""
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
+    length = 0
+    for a, b in zip(first, second, strict=False):
+        if a != b:
+            break
+        length += 1
+    return length
 
 
 def padded(

@@ -5,25 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.attribution.planning import attribution_flops
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, load_model
 from circuitjax.scores import Scores
 from circuitjax.studies.attribute import attribute
 
-from . import timing, workload
+from . import counts, timing, workload
 
 
-def nodes(count: int, repeats: int) -> dict[str, Any]:
+def nodes(**how: Any) -> dict[str, Any]:
     """Per-example node scores."""
-    scores, values = _measure(load_model(workload.MODEL), "node", count, repeats)
+    _, scores, values = _measure("node", **how)
     return values | {"rows": scores.per_example}
 
 
-def edges(count: int, repeats: int) -> dict[str, Any]:
+def edges(**how: Any) -> dict[str, Any]:
     """Mean edge scores. Their sum for each source is checked against the node scores."""
-    model = load_model(workload.MODEL)
-    scores, values = _measure(model, "edge", count, repeats)
+    model, scores, values = _measure("edge", **how)
     sources, _ = graph_of(model.config).edges
     return values | {"mean": np.bincount(sources, weights=scores.mean)[1:]}  # 0 is `input`.
 
@@ -44,10 +42,19 @@ def edge_reference(count: int) -> dict[str, Any]:
     return {"examples": count, "rows": scores.per_example}
 
 
-def _measure(model: Model, level: str, count: int, repeats: int) -> tuple[Scores, dict[str, Any]]:
-    task = workload.load_pairs(model, count)
-    score = functools.partial(attribute, model, task, level=level, progress=False)
+def _measure(
+    level: str,
+    count: int,
+    repeats: int,
+    pairs: str = "ioi",
+    copies: int = 1,
+    model: str = workload.MODEL,
+    dtype: str = "float32",
+) -> tuple[Model, Scores, dict[str, Any]]:
+    loaded = load_model(model, dtype=dtype)
+    task = workload.load_pairs(loaded, count, pairs, copies)
+    score = functools.partial(attribute, loaded, task, level=level, progress=False)
     # The warm-up is a whole pass, since batch shapes depend on all the pairs.
     scores, rates = timing.measure_compiled(score, score, count, repeats)
-    gflops = attribution_flops(model.config, task.examples, level) / rates["pass_s"] / 1e9
-    return scores, {"examples": count, **rates, "useful_gflops": gflops}
+    needs = counts.attribution(loaded, task, level)
+    return loaded, scores, {"examples": count, **rates, **needs.values(count, rates["pass_s"])}

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 from . import timing
-from .workload import N_HEADS, N_LAYERS, Workload, random_masks
+from .workload import N_HEADS, N_LAYERS, Workload, random_masks, torch_device
 
-BATCH_SIZE = 32
+BATCH_SIZE = 32 if torch_device() == "cpu" else 512
 SWEEP_BATCH_SIZE = 64
 
 # Called with a layer's number and an activation; returns what the model goes on with.
@@ -27,29 +27,29 @@ def load(folder: str) -> torch.nn.Module:
     model = transformers.GPT2Model.from_pretrained(
         folder, dtype=torch.float32, activation_function="gelu_pytorch_tanh", use_cache=False
     )
-    return model.eval().requires_grad_(False)
+    return model.eval().requires_grad_(False).to(torch_device())
 
 
 def node_scores(model: torch.nn.Module, pairs: Workload, count: int) -> np.ndarray:
     """(corrupted - clean) . gradient for the first pairs: [count, components]."""
     arrays = (pairs.clean_BT, pairs.corrupted_BT, pairs.answers_B2)
-    batches = zip(*(torch.tensor(array[:count]).split(BATCH_SIZE) for array in arrays), strict=True)
-    return torch.cat([_batch_scores(model, *batch) for batch in batches]).numpy()
+    batches = _batches([array[:count] for array in arrays], BATCH_SIZE)
+    return torch.cat([_batch_scores(model, *batch) for batch in batches]).cpu().numpy()
 
 
 @torch.inference_mode()
 def zero_ablation(model: torch.nn.Module, pairs: Workload, keep: np.ndarray) -> np.ndarray:
     """The logit difference under each of the masks [masks, components]: [masks, examples]."""
-    return torch.stack([_ablated(model, pairs, mask) for mask in keep]).numpy()
+    return torch.stack([_ablated(model, pairs, mask) for mask in keep]).cpu().numpy()
 
 
-def nodes(count: int, repeats: int) -> dict[str, Any]:
+def nodes(count: int, repeats: int, pairs: str = "ioi") -> dict[str, Any]:
     """Times per-example node scores."""
-    pairs = Workload.read(count)
-    model = load(pairs.folder)
+    work = Workload.read(count, pairs)
+    model = load(work.folder)
     scores, rates = timing.measure(
-        lambda: node_scores(model, pairs, count),
-        lambda: node_scores(model, pairs, BATCH_SIZE),
+        lambda: node_scores(model, work, count),
+        lambda: node_scores(model, work, BATCH_SIZE),
         count,
         repeats,
     )
@@ -68,6 +68,10 @@ def sweep(count: int, repeats: int, masks: int, first_layer: int = 0) -> dict[st
         repeats,
     )
     return {"examples": count, "masks": masks, **rates, "rows": metric}
+
+
+def _batches(arrays: list[np.ndarray], size: int) -> Iterator[tuple[torch.Tensor, ...]]:
+    return zip(*(torch.tensor(x, device=torch_device()).split(size) for x in arrays), strict=True)
 
 
 def _batch_scores(
@@ -108,8 +112,7 @@ def _ablated(model: torch.nn.Module, pairs: Workload, keep: np.ndarray) -> torch
     def zero_mlp(layer: int, output_BTD: torch.Tensor) -> torch.Tensor:
         return output_BTD if by_layer[layer, N_HEADS] else output_BTD.zero_()
 
-    arrays = (pairs.clean_BT, pairs.answers_B2)
-    batches = zip(*(torch.tensor(array).split(SWEEP_BATCH_SIZE) for array in arrays), strict=True)
+    batches = _batches([pairs.clean_BT, pairs.answers_B2], SWEEP_BATCH_SIZE)
     with _hooked(model, zero_heads, zero_mlp):
         return torch.cat([_logit_difference(model, *batch) for batch in batches])
 

@@ -1,40 +1,50 @@
-"""The machine's best float32 matrix rate, which makes rates on different machines comparable."""
+"""The machine's best matrix rate and its memory's speed, which put other rates in proportion."""
 
 import functools
+import statistics
 import timeit
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-SHAPES = ((512, 768, 3072), (1024, 768, 3072), (2048, 2048, 2048))
+from .workload import torch_device
+
+CPU_SHAPES = ((512, 768, 3072), (1024, 768, 3072), (2048, 2048, 2048))
+GPU_SHAPES = ((8192, 768, 3072), (8192, 8192, 8192))
+_MOVED_FLOATS = 2**27
 
 
-def xla() -> dict[str, Any]:
-    """Through a compiled product."""
+def xla(dtype: str = "float32") -> dict[str, Any]:
+    """Through a compiled product that sums in float32, and a compiled pass over an array."""
     import jax
+    import jax.numpy as jnp
 
-    product = jax.jit(functools.partial(jax.numpy.matmul, precision="highest"))
-    rates = _best_rates(
-        jax.device_put, lambda left, right: product(left, right).block_until_ready()
-    )
-    return rates | {"device": jax.devices()[0].device_kind}
+    how: dict[str, Any] = {"precision": "highest", "preferred_element_type": jnp.float32}
+    product = jax.jit(functools.partial(jnp.matmul, **how))
+    rates = _rates(lambda x: jnp.asarray(x, dtype), lambda *x: product(*x).block_until_ready())
+    held, negate = [jnp.ones(_MOVED_FLOATS)], jax.jit(jnp.negative, donate_argnums=0)
+    trials = timeit.repeat(lambda: held.append(negate(held.pop()).block_until_ready()), number=1)
+    moved = 2 * 4 * _MOVED_FLOATS / min(trials) / 1e9
+    return rates | {"gb_per_s": moved, "device": jax.devices()[0].device_kind}
 
 
 def pytorch() -> dict[str, Any]:
     """Through `torch.matmul`."""
     import torch
 
-    return _best_rates(torch.tensor, torch.matmul) | {"threads": torch.get_num_threads()}
+    place = functools.partial(torch.tensor, device=torch_device())
+    rates = _rates(place, lambda *x: torch.matmul(*x)[0, 0].item())
+    return rates | {"threads": torch.get_num_threads()}
 
 
-def _best_rates(place: Callable[..., Any], multiply: Callable[..., Any]) -> dict[str, Any]:
-    """GFLOP/s of each shape, and of the best. Taking the fastest trial leaves out the warm-up."""
+def _rates(place: Callable[..., Any], multiply: Callable[..., Any]) -> dict[str, Any]:
+    """GFLOP/s of the fastest trial. The best shape's median shows how quiet the machine is."""
     generator = np.random.default_rng(0)
-    rates = {}
-    for rows, inner, columns in SHAPES:
+    rates = []
+    for rows, inner, columns in CPU_SHAPES if torch_device() == "cpu" else GPU_SHAPES:
         left = place(generator.standard_normal((rows, inner), np.float32))
         right = place(generator.standard_normal((inner, columns), np.float32))
-        trials = timeit.repeat(functools.partial(multiply, left, right), number=3, repeat=8)
-        rates[f"{rows}x{inner}x{columns}"] = 3 * 2 * rows * inner * columns / min(trials) / 1e9
-    return {"gflops": max(rates.values()), "gflops_by_shape": rates}
+        trials = timeit.repeat(functools.partial(multiply, left, right), number=3, repeat=12)
+        rates.append([3 * 2 * rows * inner * columns / seconds / 1e9 for seconds in trials])
+    return {"gflops": max(map(max, rates)), "median_gflops": max(map(statistics.median, rates))}

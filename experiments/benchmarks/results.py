@@ -10,7 +10,7 @@ import pandas as pd
 
 from circuitjax.runs import files
 
-from .cases import PEAK, Case
+from .cases import Case
 
 TOLERANCE = 2e-4
 
@@ -21,6 +21,7 @@ _COLUMNS = {
     "per second": "{rate:.4g}",
     "spread": "{rate_low:.4g} to {rate_high:.4g}",
     "of peak": "{share_of_peak:.0%}",
+    "padding": "{padding:.0%}",
     "compile s": "{compile_s:.1f}",
     "peak GB": "{peak_gb:.2f}",
     "difference": "{difference:.1e}",
@@ -61,7 +62,7 @@ def checked(outcome: Outcome, reference: Outcome) -> Outcome:
 
 
 def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Adds `speedup` over each baseline and `share_of_peak`. A failed case is in no ratio."""
+    """Adds `speedup` over baselines, `share_of_peak` and `growth`. A failed case is in none."""
     sound = {outcome.case.name: outcome.values for outcome in outcomes if not outcome.error}
 
     def ratios(case: Case) -> Iterator[tuple[str, Any]]:
@@ -69,8 +70,10 @@ def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
         baselines = [name for name in case.baselines if name in sound]
         if "rate" in values and baselines:
             yield "speedup", {name: values["rate"] / sound[name]["rate"] for name in baselines}
-        if "useful_gflops" in values and PEAK in sound:
-            yield "share_of_peak", values["useful_gflops"] / sound[PEAK]["gflops"]
+        if "useful_gflops" in values and case.peak in sound:
+            yield "share_of_peak", values["useful_gflops"] / sound[case.peak]["gflops"]
+        if values and (tenth := sound.get(case.tenth or "")):
+            yield "growth", {name: values[name] / tenth[name] for name in ("pass_s", "peak_gb")}
 
     return [
         dataclasses.replace(outcome, values={**outcome.values, **dict(ratios(outcome.case))})
@@ -116,6 +119,12 @@ def summary(outcomes: Sequence[Outcome]) -> str:
         f"{outcome.case.name} is {ratio:.2f} times as fast as {baseline}"
         for outcome in rated
         for baseline, ratio in outcome.values.get("speedup", {}).items()
+    ]
+    speedups += [
+        f"{outcome.case.name} takes {growth['pass_s']:.1f} times the time of {outcome.case.tenth}, "
+        f"and {growth['peak_gb']:.2f} times the memory"
+        for outcome in rated
+        if (growth := outcome.values.get("growth"))
     ]
     errors = [
         f"{outcome.case.name} FAILED. {outcome.error}" for outcome in outcomes if outcome.error

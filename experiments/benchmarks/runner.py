@@ -17,7 +17,7 @@ import psutil
 from circuitjax.errors import InputError
 from circuitjax.runs import files
 
-from . import peers, results, workload
+from . import chart, peers, results, workload
 from .cases import Case, Sizes
 from .results import Outcome
 
@@ -26,35 +26,47 @@ TORCH_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000
 
 
 def run_cases(
-    cases: Sequence[Case], sizes: Sizes, out: Path, peer_folder: Path | None = None
+    cases: Sequence[Case],
+    sizes: Sizes,
+    out: Path,
+    peer_folder: Path | None = None,
+    device: str = "cpu",
 ) -> list[Outcome]:
-    """Writes benchmark.csv, benchmark.json and logs/. A case that fails does not stop the rest."""
+    """Writes benchmark.csv, .json and .png, and logs/. A failed case does not stop the rest."""
     if (out / "benchmark.json").exists():
         raise InputError(f"{out} already holds a benchmark. Change --out, or remove that folder.")
-    about = {"sizes": dataclasses.asdict(sizes), "machine": machine()}
+    about = {"sizes": dataclasses.asdict(sizes), "machine": machine(), "device": device}
     outcomes: dict[str, Outcome] = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        workload.write(scratch / "workload.npz", max(sizes.num_examples, sizes.sweep_examples))
+        count = max(sizes.num_examples, sizes.sweep_examples, sizes.hard_examples)
+        workload.write(scratch / "workload.npz", count)
         (out / "logs").mkdir(parents=True, exist_ok=True)
         for number, case in enumerate(cases, 1):
             print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
-            outcome = run_case(case, scratch, out / "logs" / f"{case.name}.log", peer_folder)
+            log = out / "logs" / f"{case.name}.log"
+            outcome = run_case(case, scratch, log, peer_folder, device)
             if case.reference and not outcome.error:
                 outcome = results.checked(outcome, outcomes[case.reference])
             if outcome.error:
                 print(f"  {outcome.error}", file=sys.stderr)
             outcomes[case.name] = outcome
             results.save(out, results.with_ratios(list(outcomes.values())), about)
+    if figure := chart.draw(list(outcomes.values())):
+        figure.savefig(out / "benchmark.png", dpi=110)
     return results.with_ratios(list(outcomes.values()))
 
 
-def run_case(case: Case, scratch: Path, log: Path, peer_folder: Path | None = None) -> Outcome:
+def run_case(
+    case: Case, scratch: Path, log: Path, peer_folder: Path | None, device: str
+) -> Outcome:
     """Runs one case, from an empty compilation cache."""
     stem = scratch / case.name
     environment = {
-        "JAX_PLATFORMS": "cpu",  # Where the baselines run.
         **os.environ,
+        "JAX_PLATFORMS": device,
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # A case can start a command on the same device.
+        workload.DEVICE_VARIABLE: device,
         **({} if case.environment == "jax" else TORCH_SETTINGS),
         "JAX_COMPILATION_CACHE_DIR": f"{stem}.compiled",
         workload.VARIABLE: str(scratch / "workload.npz"),
@@ -65,7 +77,7 @@ def run_case(case: Case, scratch: Path, log: Path, peer_folder: Path | None = No
             python = Path(sys.executable)
             if case.is_peer and peer_folder:
                 python = peers.interpreter(peer_folder, case.environment, file)
-            start = time.perf_counter()
+            start, stolen = time.perf_counter(), _stolen()
             subprocess.run(
                 [str(python), *arguments],
                 cwd=Path(__file__).parents[1],
@@ -80,7 +92,13 @@ def run_case(case: Case, scratch: Path, log: Path, peer_folder: Path | None = No
         return Outcome(case, error=f"Exit status {error.returncode}: {last_line}")
     result = json.loads(Path(f"{stem}.json").read_text())
     values = result["values"] | {"process_s": seconds}
+    values["stolen_share"] = (_stolen() - stolen) / seconds / (os.cpu_count() or 1)
     return Outcome(case, values, files.read_arrays(Path(f"{stem}.npz")), result["versions"])
+
+
+def _stolen() -> float:
+    """The CPU seconds that a hypervisor has given to other guests."""
+    return getattr(psutil.cpu_times(), "steal", 0.0)
 
 
 def machine() -> dict[str, Any]:

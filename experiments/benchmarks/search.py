@@ -16,7 +16,7 @@ from circuitjax.pruning.batch import Batch
 from circuitjax.runs.folder import read_manifest
 from circuitjax.tokenizer import Tokens
 
-from . import timing, workload
+from . import counts, timing, workload
 
 # Its tokens, two at a time, are the texts.
 PASSAGE = (
@@ -42,13 +42,12 @@ def many_texts(count: int) -> dict[str, Any]:
         flags = [f"--model={workload.MODEL}", f"--out={out}", *(f"--text={t}" for t in texts)]
         seconds, peak_gb = timing.command(["prune", *flags])
         graphs, phases = Graphs.load(out), read_manifest(Path(out))["timing"]
-    flops = plan.pass_flops(source.config, plan.Strategy(), [2] * len(texts))
     least, median, most = np.quantile(graphs.edges_kept, [0, 0.5, 1]).tolist()
     return {
         "texts": len(texts),
         "seconds_per_graph": seconds / len(texts),
         **phases,
-        "useful_gflops": flops / seconds / 1e9,
+        **counts.search(source, len(texts), 2).values(len(texts), seconds),
         "share_keeping_token": float(graphs.keeps_token.mean()),
         "edges_kept": {"least": least, "median": median, "most": most},
         "peak_gb": peak_gb,
@@ -78,7 +77,7 @@ def long_texts(count: int, tokens: int) -> dict[str, Any]:
     """Memory, from each kind of step of a search. It does not depend on how many are taken."""
     model = load_model(workload.MODEL)
     passage = model.tokenizer.encode(PASSAGE)
-    batch = _batch(model, [passage[i : i + tokens] for i in range(count)])
+    batch = start_batch(model, [passage[i : i + tokens] for i in range(count)])
     for receiver in (25, 262, 287):
         batch.prune_receiver(receiver)
     slack, _ = batch.verify()
@@ -90,7 +89,7 @@ def token_scaling() -> dict[str, Any]:
     model = load_model(workload.MODEL)
     passage, seconds = model.tokenizer.encode(PASSAGE), {}
     for length in (2, 10, 30, 100):
-        batch = _batch(model, [passage[:length]])
+        batch = start_batch(model, [passage[:length]])
         batch.prune_receiver(SAMPLED_RECEIVERS[0] + 1)  # Compiles.
         start = time.perf_counter()
         for receiver in SAMPLED_RECEIVERS:
@@ -100,5 +99,6 @@ def token_scaling() -> dict[str, Any]:
     return {"seconds": seconds, "seconds_per_token": per_token}
 
 
-def _batch(model: Model, texts: list[Tokens]) -> Batch:
+def start_batch(model: Model, texts: list[Tokens]) -> Batch:
+    """Texts before their first step."""
     return Batch(model.transformer, rivals.prepare(model.transformer), plan.Strategy(), texts)

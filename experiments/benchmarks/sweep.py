@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from circuitjax.models.model import load_model
-from circuitjax.patching.sweep import ablate, sweep_flops
+from circuitjax.patching.sweep import ablate
 
-from . import timing, workload
+from . import counts, timing, workload
 
 WARM_UP_MASKS = 2  # Compiled shapes do not depend on the number of masks.
 
@@ -26,7 +26,6 @@ def sweep(
         repeats,
     )
     values = {"examples": count, "masks": len(keep), "distinct_masks": masks, **rates}
-    if first_layer == 0:  # `sweep_flops` counts every layer.
-        flops = masks * sweep_flops(model.config, task.examples)
-        values["useful_gflops"] = flops / rates["pass_s"] / 1e9
+    if first_layer == 0:  # The count takes no layer from the mask before.
+        values |= counts.sweep(model, task, keep[:masks]).values(masks * count, rates["pass_s"])
     return values | {"rows": outcomes.metric[-masks:]}

@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from circuitjax.tasks.task import Task
 
 MODEL = "openai-community/gpt2"
+GROUPED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS = Path(__file__).resolve().parents[1] / "data" / "ioi1024.csv"
 N_LAYERS, N_HEADS = 12, 12
 VARIABLE = "CIRCUITJAX_BENCHMARK_WORKLOAD"
+DEVICE_VARIABLE = "CIRCUITJAX_BENCHMARK_DEVICE"
+OTHER_START = 198  # GPT-2's newline, which starts a corrupted prompt that shares nothing.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,20 +32,47 @@ class Workload:
     edges: list[str]
 
     @classmethod
-    def read(cls, count: int) -> Self:
-        """The first pairs of the file that the runner wrote with `write`."""
+    def read(cls, count: int, kind: str = "ioi") -> Self:
+        """The first pairs of the file that the runner wrote. `kind` is as in `load_pairs`."""
         with np.load(os.environ[VARIABLE]) as saved:
             pairs = (saved[name][:count] for name in ("clean", "corrupted", "answers"))
             clean_BT, corrupted_BT, answers_B2 = pairs
+            if kind == "apart":
+                corrupted_BT[:, 0] = OTHER_START
             nodes, edges = saved["nodes"].tolist(), saved["edges"].tolist()
             return cls(str(saved["folder"]), clean_BT, corrupted_BT, answers_B2, nodes, edges)
 
 
-def load_pairs(model: "Model | Source", count: int) -> "Task":
-    """The first pairs, as circuitjax takes them."""
+def torch_device() -> str:
+    """Where the baselines run."""
+    return os.environ.get(DEVICE_VARIABLE, "cpu")
+
+
+def load_pairs(model: "Model | Source", count: int, kind: str = "ioi", copies: int = 1) -> "Task":
+    """The first pairs, as circuitjax takes them, with each prompt said `copies` times.
+
+    `kind` is `"ioi"`; `"apart"`, the same with another first token in each corrupted prompt, so
+    that a pair shares no prefix; or `"arc"`, questions of mixed lengths.
+    """
     from circuitjax.tasks.load import load_task
 
-    return load_task(model, PAIRS, num_examples=count, bos="always")
+    if kind == "arc":
+        folder = os.environ.get("CIRCUITJAX_REFERENCE_DATA")
+        source = f"{folder}/tasks/arc_easy_test.jsonl" if folder else "arc_easy"
+        return load_task(model, source, num_examples=count)
+    if model.name != MODEL:  # The file's answers are GPT-2's tokens.
+        return load_task(model, "ioi", num_examples=count)
+    task = load_task(model, PAIRS, num_examples=count, bos="always")
+    start = (OTHER_START,) * (kind == "apart")
+    examples = [
+        dataclasses.replace(
+            each,
+            clean=each.clean * copies,
+            corrupted=start + (each.corrupted * copies)[len(start) :],
+        )
+        for each in task.examples
+    ]
+    return dataclasses.replace(task, examples=tuple(examples))
 
 
 def write(path: Path, count: int) -> None:

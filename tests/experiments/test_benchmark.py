@@ -4,15 +4,20 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from circuitjax.attribution import eap
 from circuitjax.errors import InputError
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import find_model
-from experiments.benchmarks import cases, results, runner, workload
+from circuitjax.patching.pairs import Pairs
+from circuitjax.patching.sweep import sweep_flops
+from circuitjax.tasks.task import Example, Task
+from experiments.benchmarks import chart, counts, profile, results, runner, suites, workload
 from experiments.benchmarks.cases import Case, Sizes
 from experiments.benchmarks.results import Outcome
+from tests import tiny
 
 ROWS = np.arange(12.0).reshape(4, 3)
-CASES = {case.name: case for case in cases.all_cases(Sizes())}
+CASES = {case.name: case for case in suites.all_cases(Sizes())}
 
 
 def check(**arrays):
@@ -61,15 +66,15 @@ def test_ratios_leave_out_a_baseline_that_disagrees():
 
 
 def test_chosen_cases_bring_their_references():
-    chosen = cases.choose(Sizes(), cases.SUITES, ["lens_edges"], with_peers=True)
+    chosen = suites.choose(Sizes(), suites.SUITES, ["lens_edges"], with_peers=True)
     assert [case.name for case in chosen] == ["peak_xla", "edge_reference", "lens_edges"]
-    chosen = cases.choose(Sizes(), ["attribution"], [], with_peers=False)
+    chosen = suites.choose(Sizes(), ["attribution"], [], with_peers=False)
     assert {case.environment for case in chosen} == {"jax", "torch"}
     assert {case.suite for case in chosen} == {"machine", "attribution"}
     with pytest.raises(InputError, match="--peers"):
-        cases.choose(Sizes(), cases.SUITES, ["lens_edges"], with_peers=False)
+        suites.choose(Sizes(), suites.SUITES, ["lens_edges"], with_peers=False)
     with pytest.raises(InputError, match="no suite 'sweeps'"):
-        cases.choose(Sizes(), ["sweeps"], [], with_peers=False)
+        suites.choose(Sizes(), ["sweeps"], [], with_peers=False)
 
 
 @pytest.mark.parametrize("first_layer", [0, 6])
@@ -116,3 +121,62 @@ def test_the_hooks_give_the_reference_scores_and_ablations(data):
     keep = np.array([~np.isin(names, ablated["components"]) for ablated in sets])
     metric = [ablated["logit_diff"][:2] for ablated in sets]
     np.testing.assert_allclose(hooks.zero_ablation(model, pairs, keep), metric, rtol=0, atol=2e-4)
+
+
+def test_growth_and_each_dtypes_own_peak():
+    outcomes = results.with_ratios(
+        [
+            Outcome(CASES["peak_xla"], {"gflops": 400.0}),
+            Outcome(CASES["peak_bfloat16"], {"gflops": 800.0}),
+            Outcome(CASES["bfloat16"], {"useful_gflops": 200.0}),
+            Outcome(CASES["many_masks_tenth"], {"rate": 1, "pass_s": 2.0, "peak_gb": 1.0}),
+            Outcome(CASES["many_masks"], {"rate": 1, "pass_s": 19.0, "peak_gb": 1.1}),
+        ]
+    )
+    assert outcomes[2].values["share_of_peak"] == 0.25
+    assert "9.5 times the time of many_masks_tenth, and 1.10 times" in results.summary(outcomes)
+    chosen = suites.choose(Sizes(), [], ["bfloat16", "hooks_nodes"], with_peers=False)
+    assert {"peak_bfloat16", "nodes"} < {case.name for case in chosen}
+
+
+def test_hard_pairs_share_nothing_and_are_the_same_for_the_hooks(tmp_path, monkeypatch):
+    source = find_model(workload.MODEL)
+    workload.write(tmp_path / "pairs.npz", 3)
+    monkeypatch.setenv(workload.VARIABLE, str(tmp_path / "pairs.npz"))
+    ours, theirs = workload.load_pairs(source, 3, "apart"), workload.Workload.read(3, "apart")
+    assert [list(each.corrupted) for each in ours.examples] == theirs.corrupted_BT.tolist()
+    for copies in 1, 10:
+        task = workload.load_pairs(source, 3, "apart", copies)
+        assert Pairs.of(source.config, task, None).suffix_lengths == [15 * copies] * 3
+
+
+def test_padding_and_ablated_parts_are_not_useful_work():
+    model = tiny.model("gpt2")
+    examples = [Example((1,) * size, (2,) * size, (3,), (4,)) for size in (2, 6)]
+    task = Task("two", tuple(examples))
+    assert counts.attribution(model, task, "node").padding == pytest.approx(4 / 12)
+    nothing, intact = (counts.sweep(model, task, np.full((1, 10), kept)) for kept in (False, True))
+    assert nothing.flops == pytest.approx(2 * 2 * 16 * tiny.VOCAB)
+    assert intact.flops == sweep_flops(model.config, examples)
+
+
+def test_the_chart_has_only_tools_that_agree():
+    def outcome(name, rate, error=""):
+        return Outcome(
+            CASES[name], dict.fromkeys(("rate", "rate_low", "rate_high"), rate), error=error
+        )
+
+    ours = [outcome("edges", 40), outcome("sweep", 100), outcome("lens_edges", 1, "It differs.")]
+    assert chart.draw(ours) is None
+    (panel,) = chart.draw([*ours, outcome("auto_circuit_edges", 2)]).axes
+    assert [label.get_text() for label in panel.get_yticklabels()] == ["circuitjax", "auto-circuit"]
+    assert [bar.get_width() for bar in panel.patches] == [40, 2]
+
+
+def test_the_profile_knows_each_kind_of_product():
+    model, task = tiny.model("gpt2"), tiny.task(2)
+    pairs = Pairs.of(model.config, task, None)
+    ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda *_: 2))
+    kernel = eap.score_batch.lower(model.transformer, batch, metric=pairs.metric, level="edge")
+    kinds = set(profile.kinds_of(kernel.compile().as_text()).values())
+    assert {"edge_products", "attention_products", "weight_products", "elementwise"} <= kinds

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import circuitjax
+from circuitjax import devices
 from circuitjax.models.graphs import graph_of
 from circuitjax.patching import ablation, questions, sweep
 from circuitjax.tasks.metrics import Metric
@@ -83,7 +84,9 @@ def test_one_compilation_for_each_length_bucket_whatever_the_masks():
     assert len(traces) == 2
 
 
-def test_equal_masks_and_shared_lower_layers_are_not_run_again(monkeypatch):
+@pytest.mark.parametrize(("at_once", "expected"), [(1, [0, 1, 2, 3]), (2, [0, 0, 1, 3])])
+def test_equal_masks_and_shared_lower_layers_are_not_run_again(monkeypatch, at_once, expected):
+    monkeypatch.setattr(devices.Hardware, "in_progress", at_once)
     kernel, starts = ablation.ablate_batch, []
 
     def spy(*arguments, **options):
@@ -94,7 +97,7 @@ def test_equal_masks_and_shared_lower_layers_are_not_run_again(monkeypatch):
     keep = np.ones((6, 4, 5), bool)
     keep[[0, 3], 2, 0] = keep[[1, 4], 3, 1] = keep[5, 1, 4] = False
     circuitjax.ablate(tiny.model("llama", 4), tiny.task(), keep.reshape(6, -1), batch_size=5)
-    assert starts == [0, 3, 2, 1]
+    assert sorted(starts) == expected
 
 
 def test_mean_ablation_leaves_padding_out(monkeypatch):

@@ -14,7 +14,8 @@ import circuitjax
 from circuitjax import devices
 from circuitjax.memory.edges import Convention, Edges
 from circuitjax.models import layers
-from circuitjax.pruning import plan, rivals, search
+from circuitjax.models.model import hardware_of
+from circuitjax.pruning import plan, rivals, search, streamed
 from circuitjax.pruning.batch import Batch
 from circuitjax.pruning.criteria import Criterion
 from tests import tiny
@@ -155,6 +156,17 @@ def test_the_bounds_enclose_the_true_slack(criterion, cap, monkeypatch):
     exact, low, high = slacks(net, rivals.prepare(net))
     assert (low <= exact + 1e-5).all() and (exact <= high + 1e-5).all()
     assert (low[:, 0] > exact[:, 0] - 0.01).all()
+
+
+def test_lanes_give_the_graphs_of_one_loop(monkeypatch):
+    model, texts = tiny.model("llama", layers=3), [f"{number:03} is" for number in range(11)]
+    assert plan.lanes(hardware_of(model), 11 * 6, 11) == 2 or jax.default_backend() != "cpu"
+    found = circuitjax.prune(model, texts, progress=False)
+    monkeypatch.setattr(plan, "lanes", lambda *_: 1)
+    monkeypatch.setattr(streamed, "copies", lambda *_: None)
+    expected = circuitjax.prune(model, texts, progress=False)
+    np.testing.assert_array_equal(found.deleted, expected.deleted)
+    assert len(np.unique(found.deleted, axis=0)) > 5
 
 
 def test_decisions_are_those_of_the_published_graph(gpt2, reference_data):

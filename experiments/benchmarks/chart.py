@@ -1,0 +1,54 @@
+"""circuitjax beside the other tools, as a figure."""
+
+from collections.abc import Sequence
+
+from matplotlib.figure import Figure
+
+from circuitjax.reports import style
+
+from .results import Outcome
+
+_PANELS = {
+    "nodes": "Node scores, examples/s",
+    "edges": "Edge scores, examples/s",
+    "sweep": "Ablation sweep, evaluations/s",
+    "circuits": "Edge circuits, evaluations/s",
+}
+_TOOLS = {
+    "torch": "PyTorch hooks",
+    "transformer_lens": "TransformerLens",
+    "auto_circuit": "auto-circuit",
+}
+
+
+def draw(outcomes: Sequence[Outcome]) -> Figure | None:
+    """A panel for each job that another tool did too, with whiskers for the range of the passes."""
+    sound = {each.case.name: each for each in outcomes if "rate" in each.values and not each.error}
+    groups = {}
+    for name in _PANELS.keys() & sound:
+        rivals = [sound[other] for other in sound[name].case.baselines if other in sound]
+        if rivals := [each for each in rivals if each.case.environment in _TOOLS]:
+            groups[name] = [sound[name], *sorted(rivals, key=lambda each: -each.values["rate"])]
+    if not groups:
+        return None
+    heights = [len(groups[name]) for name in _PANELS if name in groups]
+    figure = Figure((7, 0.26 * sum(heights) + 0.4 * len(heights)), layout="constrained")
+    panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
+    for panel, name in zip(panels, (name for name in _PANELS if name in groups), strict=True):
+        for place, each in enumerate(groups[name]):
+            rate, low, high = (each.values[key] for key in ("rate", "rate_low", "rate_high"))
+            panel.barh(place, rate, color=style.GREY if place else style.BLUE)
+            panel.hlines(place, low, high, color=style.BLACK, linewidth=1)
+            text = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+            panel.annotate(text, (high, place), (4, 0), textcoords="offset points", va="center")
+        labels = [_label(name, each) for each in groups[name]]
+        panel.set_yticks(range(len(labels)), labels)
+        panel.set_title(_PANELS[name], loc="left", fontsize=10, fontweight="bold")
+        panel.set(xticks=[], xmargin=0.1, ylim=(len(labels) - 0.5, -0.5))
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    return figure
+
+
+def _label(job: str, outcome: Outcome) -> str:
+    tool = _TOOLS.get(outcome.case.environment, "circuitjax")
+    return tool + " (nodes only)" * (job == "edges" and outcome.case.name == "hooks_nodes")

@@ -1,0 +1,215 @@
+"""Every case of the benchmark, by suite."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from circuitjax.errors import InputError
+
+from . import workload
+from .cases import NARROW_PEAK, PEAK, Case, Sizes
+
+SUITES = ("attribution", "sweep", "hard", "growth", "circuits", "search")
+ON_REQUEST = ("profile", "paths")
+
+
+def all_cases(sizes: Sizes) -> list[Case]:
+    """Every case, each after its reference."""
+    machine = [
+        Case("machine", PEAK, "peak.xla"),
+        Case("machine", NARROW_PEAK, "peak.xla", {"dtype": "bfloat16"}),
+        Case("machine", "peak_torch", "peak.pytorch", environment="torch"),
+    ]
+    return [
+        *machine,
+        *_attribution(sizes),
+        *_sweep(sizes),
+        *_hard(sizes),
+        *_growth(sizes),
+        *_circuits(sizes),
+        *_search(sizes),
+        *_profile(),
+        *_paths(),
+    ]
+
+
+def choose(
+    sizes: Sizes, suites: Sequence[str], names: Sequence[str], *, with_peers: bool
+) -> list[Case]:
+    """The named cases, or else the suites', with their references and the machine's peak."""
+    cases = all_cases(sizes)
+    _check_known("suite", suites, SUITES + ON_REQUEST)
+    _check_known("case", names, [case.name for case in cases])
+    if names:
+        asked = [case for case in cases if case.name in names]
+        if not with_peers and any(case.is_peer for case in asked):
+            raise InputError("A peer's case needs --peers=DIR, a folder for its environment.")
+    else:
+        asked = [case for case in cases if case.suite in ("machine", *suites)]
+        asked = [case for case in asked if with_peers or not case.is_peer]
+    needed = {PEAK, *(case.name for case in asked)}
+    for case in 2 * cases[::-1]:  # A reference can have one of its own.
+        if case.name in needed:
+            needed |= {name for name in (case.reference, case.peak) if name}
+    return [case for case in cases if case.name in needed]
+
+
+def _check_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"There is no {kind} {name!r}. Choose from {', '.join(known)}.")
+
+
+def _attribution(sizes: Sizes) -> list[Case]:
+    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
+        return Case("attribution", name, function, arguments, **rest)
+
+    whole = {"count": sizes.num_examples, "repeats": sizes.repeats}
+    tenth = whole | {"count": max(1, sizes.num_examples // 10)}
+    hooks = whole | {"count": min(sizes.hooks_examples, sizes.num_examples)}
+    few = whole | {"count": min(sizes.peer_examples, sizes.num_examples)}
+    fewest = {"count": max(1, few["count"] // 8), "repeats": 1}
+    return [
+        case(
+            "nodes",
+            "attribution.nodes",
+            whole,
+            baselines=("hooks_nodes", "lens_nodes"),
+            tenth="nodes_tenth",
+        ),
+        case(
+            "edges",
+            "attribution.edges",
+            whole,
+            reference="nodes",
+            baselines=("hooks_nodes", "lens_edges", "auto_circuit_edges"),
+            tenth="edges_tenth",
+        ),
+        case("hooks_nodes", "hooks.nodes", hooks, environment="torch", reference="nodes"),
+        case("nodes_tenth", "attribution.nodes", tenth),
+        case("edges_tenth", "attribution.edges", tenth),
+        case("edge_reference", "attribution.edge_reference", {"count": few["count"]}),
+        case("lens_nodes", "lens.nodes", few, environment="transformer_lens", reference="nodes"),
+        case(
+            "lens_edges",
+            "lens.edges",
+            fewest,
+            environment="transformer_lens",
+            reference="edge_reference",
+        ),
+        case(
+            "auto_circuit_edges",
+            "auto_circuit.edges",
+            few,
+            environment="auto_circuit",
+            reference="edge_reference",
+        ),
+        case("first_result", "startup.first_result", {"count": min(16, sizes.num_examples)}),
+        case("readme_command", "startup.readme_command", {}),
+    ]
+
+
+def _sweep(sizes: Sizes) -> list[Case]:
+    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
+        common = {"count": sizes.sweep_examples, "repeats": sizes.repeats}
+        return Case("sweep", name, function, {**common, **arguments}, **rest)
+
+    whole = {"masks": sizes.num_masks}
+    few = {"masks": min(sizes.hooks_masks, sizes.num_masks)}
+    equal = {"masks": max(1, sizes.num_masks // 4), "copies": 4, "repeats": 1}
+    upper = {"first_layer": 6, "repeats": 1}
+    return [
+        case("sweep", "sweep.sweep", whole, baselines=("hooks_sweep",)),
+        case("hooks_sweep", "hooks.sweep", few, environment="torch", reference="sweep"),
+        case("sweep_equal", "sweep.sweep", equal, reference="sweep", baselines=("sweep",)),
+        case("sweep_upper", "sweep.sweep", whole | upper, baselines=("sweep",)),
+        case(
+            "hooks_sweep_upper",
+            "hooks.sweep",
+            {"masks": min(2, sizes.num_masks), **upper},
+            environment="torch",
+            reference="sweep_upper",
+        ),
+    ]
+
+
+def _hard(sizes: Sizes) -> list[Case]:
+    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
+        common = {"count": sizes.hard_examples, "repeats": sizes.repeats}
+        return Case("hard", name, function, {**common, **arguments}, **rest)
+
+    apart = {"count": max(1, sizes.hard_examples // 2), "pairs": "apart"}
+    hooks = ("hooks_apart",)
+    return [
+        case("apart", "attribution.nodes", apart, baselines=hooks),
+        case("apart_edges", "attribution.edges", apart, reference="apart", baselines=hooks),
+        case("hooks_apart", "hooks.nodes", apart, environment="torch", reference="apart"),
+        case("mixed_lengths", "attribution.nodes", {"pairs": "arc"}),
+        case("grouped_query", "attribution.nodes", {"model": workload.GROUPED_MODEL}),
+        case("bfloat16", "attribution.nodes", {"dtype": "bfloat16"}, peak=NARROW_PEAK),
+    ]
+
+
+def _growth(sizes: Sizes) -> list[Case]:
+    """For the examples, see `nodes_tenth` and `edges_tenth`."""
+
+    def both(name: str, function: str, size: str, least: int, **arguments: Any) -> list[Case]:
+        arguments |= {"count": min(16, sizes.sweep_examples), "repeats": 1}
+        return [
+            Case("growth", f"{name}_tenth", function, arguments | {size: least}),
+            Case("growth", name, function, arguments | {size: 10 * least}, tenth=f"{name}_tenth"),
+        ]
+
+    return [
+        *both("long_pairs", "attribution.edges", "copies", 1, pairs="apart"),
+        *both("many_masks", "sweep.sweep", "masks", 8),
+    ]
+
+
+def _profile() -> list[Case]:
+    works = ("nodes", "edges", "bfloat16", "sweep", "search")
+    return [Case("profile", f"profile_{w}", "profile.shares", {"work": w}) for w in works]
+
+
+def _circuits(sizes: Sizes) -> list[Case]:
+    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
+        return Case("circuits", name, function, arguments, **rest)
+
+    swept = {"count": sizes.sweep_examples, "repeats": 1}
+    few = swept | {"count": min(sizes.peer_examples, sizes.sweep_examples)}
+    quarter = {"count": max(1, sizes.num_examples // 4), "repeats": sizes.repeats}
+    return [
+        case(
+            "circuits",
+            "circuits.circuits",
+            swept,
+            baselines=("plain_forward", "auto_circuit_circuits"),
+        ),
+        case("plain_forward", "circuits.plain_forward", quarter),
+        case(
+            "auto_circuit_circuits",
+            "auto_circuit.circuits",
+            few,
+            environment="auto_circuit",
+            reference="circuits",
+        ),
+        case("eap", "attribution.edges", quarter, baselines=("eap_ig",)),
+        case("eap_ig", "attribution.integrated_edges", quarter | {"repeats": 1}),
+    ]
+
+
+def _search(sizes: Sizes) -> list[Case]:
+    return [
+        Case("search", "many_texts", "search.many_texts", {"count": sizes.num_texts}),
+        Case("search", "one_text", "search.one_text"),
+        Case("search", "plain_search", "search.plain_search", extrapolated=True),
+        Case("search", "long_texts", "search.long_texts", {"count": 8, "tokens": 30}),
+        Case("search", "token_scaling", "search.token_scaling"),
+    ]
+
+
+def _paths() -> list[Case]:
+    return [
+        Case("paths", "paths", "paths.resampled", {"count": 40_000, "flags": ["--nocluster"]}),
+        Case("paths", "clustered_paths", "paths.resampled", {"count": 40_000, "flags": []}),
+        Case("paths", "refusal", "paths.refusal", {"count": 40_000}),
+    ]
