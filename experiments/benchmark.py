@@ -42,13 +42,13 @@ def run(values: flags.FlagValues) -> None:
     import jax
     from benchmarks import results, runner
 
-    if values.device != "cpu" and (values.peers or "profile" in values.suites):
-        raise InputError("The peers and the profile run on the CPU only: leave out --device.")
     jax.config.update("jax_platforms", "cpu")  # This process leaves the device to the cases.
     names = [size.name for size in dataclasses.fields(cases.Sizes)]
     sizes = cases.Sizes(**{name: getattr(values, name) for name in names})
     peers = Path(values.peers).expanduser().resolve() if values.peers else None
     chosen = suites.choose(sizes, values.suites, values.cases, with_peers=peers is not None)
+    if values.device != "cpu" and any(case.is_peer or case.suite == "profile" for case in chosen):
+        raise InputError("The peers and the profile run on the CPU only: leave out --device.")
     out = Path(values.out).expanduser().resolve()
     outcomes = runner.run_cases(chosen, sizes, out, peers, values.device)
     print(results.summary(outcomes))

@@ -144,7 +144,8 @@ def _fewest_rows(
     """
     alike = batching.even_batches(sorted(prefixes, key=prefixes.__getitem__), most, replicas)
     level = batching.level_batches({i: len(tokens) for i, tokens in prefixes.items()}, alike)
-    return min(
-        (max(packing.count_rows([prefixes[i] for i in batch]) for batch in batches), batches)
-        for batches in (alike, level)
-    )
+
+    def fullest(batches: list[list[int]]) -> int:
+        return max(packing.count_rows([prefixes[index] for index in batch]) for batch in batches)
+
+    return min((fullest(alike), alike), (fullest(level), level), key=lambda each: each[0])

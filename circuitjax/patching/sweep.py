@@ -103,7 +103,8 @@ def ablate(
             if ablation == "counterfactual":
                 stand_ins = kernels.record(model.transformer, dealt.packed, neurons=neurons)
             calls = batching.rounds(range(len(masks_MLC)), fold)
-            for stretch in batching.rounds(calls, -(-len(calls) // width) or 1):
+            calls_each = max(1, math.ceil(len(calls) / width))
+            for stretch in batching.rounds(calls, calls_each):
                 yield _sweep(model, asked, groups, dealt, stand_ins, masks_MLC, stretch, fold)
 
     shape = len(masks_MLC), len(task.examples)

@@ -60,22 +60,24 @@ class Batch:
         if self._below is None or self._below[0] != index:
             self._below = None  # Frees the old senders first.
             self._below = index, self._by_lane((self._texts, self._trace()))
-        copies, keep_BRS = self._copies, self._split(self.keep)
+        copies = trials.Copies.of(self._copies, index) if self._copies else None
 
         def prune(lane: tuple[tuple[loops.Texts, forward.Trace], jax.Array]) -> list[np.ndarray]:
+            (texts, state), keep_BRS = lane
             outputs = loops.prune_receiver(
                 self._transformer,
-                copies and trials.Copies(copies[index - 1], copies[1:-1], copies[-1]),
+                copies,
                 self._vocabulary,
-                *lane[0],
-                lane[1],
+                texts,
+                state,
+                keep_BRS,
                 np.int32(receiver),
                 self.strategy.criterion,
                 plan.window(self._rows),
             )
             return self._fetch(*outputs)
 
-        lanes = list(zip(self._below[1], self._by_lane(keep_BRS), strict=True))
+        lanes = list(zip(self._below[1], self._by_lane(self._split(self.keep)), strict=True))
         found = zip(*threads.overlapped(prune, lanes, self._lanes), strict=True)
         keep_BS, steps, full_products = map(np.concatenate, found)
         self.keep[:, receiver] = keep_BS[: len(self.texts)]

@@ -12,6 +12,7 @@ from circuitjax.errors import InputError, one_of
 from circuitjax.memory.edges import Convention, Edges
 from circuitjax.models import cost
 from circuitjax.models.config import Config
+from circuitjax.pruning import streamed
 from circuitjax.pruning.criteria import Criterion
 from circuitjax.runs.progress import duration
 
@@ -104,11 +105,14 @@ def fit(config: Config, hardware: Hardware, padded: int, size: int | None) -> Fi
     scale = 1 if hardware.is_cpu else _ACCELERATOR_SCALE
     max_rows = scale * min(_MAX_ROWS, _MAX_SENDER_BYTES // token_bytes)
     layers = cost.layer_bytes(config, hardware.shards) * 3
+    table = 4 * config.vocab_size * config.d_model / hardware.shards
+    stack = 2 * cost.token_flops(config)
+    copies = stack * (hardware.is_cpu and stack <= streamed.MOST_BYTES)
     wanted = Fit(
         f"texts of {padded} tokens",
         min(scale * _MAX_TEXTS, max_rows // padded),
         cost.weight_bytes(config, "float32", hardware.shards),
-        layers + 12 * config.vocab_size * config.d_model / hardware.shards,
+        layers + table + max(2 * table, copies),
         padded * (2 * token_bytes + 16 * config.n_heads * (config.d_mlp + padded))
         + 16 * config.vocab_size,
     )

@@ -106,7 +106,9 @@ def slack_range(
     step_BWP = _shorten(step_BWD).at[..., -1].multiply(1 + _ROUNDING)
     signed_BWP = jnp.concatenate([jnp.maximum(step_BWP, 0), jnp.minimum(step_BWP, 0)], axis=-1)
     rise_BWG = layers.einsum("bwp,pg->bwg", signed_BWP, vocabulary.boxes) + _ROUNDING
-    if transformer.config.logit_cap is not None:  # A capped logit moves less, in either direction.
+    if (
+        transformer.config.logit_cap is not None
+    ):  # A capped logit rises no faster, but may not fall.
         rise_BWG = jnp.maximum(rise_BWG + (moved_BWD * vocabulary.mean).sum(-1, keepdims=True), 0)
     others_BW = criterion.pool(anchor.rest[:, None] + rise_BWG)
     least_BW = criterion.pool(rivals_BWC)

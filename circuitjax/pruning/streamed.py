@@ -12,7 +12,7 @@ from circuitjax.models.layers import Linear
 from circuitjax.models.transformer import Block, Transformer
 
 _FEW_ROWS = 256
-_SPARE_BYTES = 2**30
+MOST_BYTES = 2**30
 
 
 class _Streamed(Linear):
@@ -26,7 +26,7 @@ class _Streamed(Linear):
 def copies(transformer: Transformer, rows: int) -> tuple[Block, ...] | None:
     """Every layer but the first, which receives nothing; or None where copies would not pay."""
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(transformer.blocks))
-    if rows >= _FEW_ROWS or size > _SPARE_BYTES or jax.default_backend() != "cpu":
+    if rows >= _FEW_ROWS or size > MOST_BYTES or jax.default_backend() != "cpu":
         return None
     return tuple(_copy(transformer, index) for index in range(1, transformer.config.n_layers))
 

@@ -23,6 +23,11 @@ class Copies(NamedTuple):
     middle: tuple[Block, ...]  # Layers 2..L-2.
     top: Block
 
+    @classmethod
+    def of(cls, blocks: tuple[Block, ...], index: int) -> "Copies":
+        """For a receiver in the layer `index`. `blocks` starts at layer 1."""
+        return cls(blocks[index - 1], blocks[1:-1], blocks[-1])
+
 
 def final_residual(
     transformer: Transformer,

@@ -1,5 +1,6 @@
 """circuitjax's attribution, through its public function and with its default batch size."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -40,6 +41,15 @@ def edge_reference(count: int) -> dict[str, Any]:
     task = workload.load_pairs(model, count)
     scores = attribute(model, task, level="edge", per_example=True, progress=False)
     return {"examples": count, "rows": scores.per_example}
+
+
+def alone(count: int, pairs: str = "ioi", model: str = workload.MODEL) -> dict[str, Any]:
+    """The node scores of the first two of `count` pairs, untimed: no padding, nothing shared."""
+    loaded = load_model(model)
+    task = workload.load_pairs(loaded, count, pairs)
+    singles = [dataclasses.replace(task, examples=(each,)) for each in task.examples[:2]]
+    rows = [attribute(loaded, single, progress=False).mean for single in singles]
+    return {"examples": len(rows), "rows": np.stack(rows)}
 
 
 def _measure(

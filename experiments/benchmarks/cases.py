@@ -35,8 +35,9 @@ class Case:
         as the array `rows`, or as `mean`, the mean of the first `examples` rows.
       environment: `jax` or `torch` for this interpreter, or the name of a peer.
       reference: The case whose `rows` this one must reproduce.
+      tolerance: By how much they may differ.
       baselines: The cases whose rates this one's is divided by.
-      peak: The case whose matrix rate this one's is a share of.
+      peaks: The cases of whose best matrix rate this one's is a share.
       tenth: The case that is this one with a tenth of the examples, tokens or masks.
       extrapolated: Whether its times are scaled up from a sample.
     """
@@ -47,8 +48,9 @@ class Case:
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     environment: str = "jax"
     reference: str | None = None
+    tolerance: float = 2e-4
     baselines: tuple[str, ...] = ()
-    peak: str = PEAK
+    peaks: tuple[str, ...] = (PEAK, "peak_torch")
     tenth: str | None = None
     extrapolated: bool = False
 

@@ -1,5 +1,6 @@
-"""What a job needs: its arithmetic, and the bytes that its batches must move through memory."""
+"""What a job needs: its arithmetic, and an estimate of the bytes that its batches move."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from circuitjax.patching import sweep as sweeping
 from circuitjax.patching.pairs import Pairs
 from circuitjax.patching.questions import Questions
 from circuitjax.pruning import plan
-from circuitjax.tasks import packing
+from circuitjax.tasks import batching, packing
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Task
 
@@ -21,20 +22,19 @@ class Needs(NamedTuple):
 
     flops: float
     bytes: float
-    padding: float = 0.0  # The share of the token passes that the job does not need.
+    padding: float | None = None  # The share of token passes that it does not need, if counted.
 
     def values(self, units: int, seconds: float) -> dict[str, float]:
         """What a case reports."""
         return {
             "gflop_each": self.flops / units / 1e9,
             "mb_each": self.bytes / units / 1e6,
-            "padding": self.padding,
             "useful_gflops": self.flops / seconds / 1e9,
-        }
+        } | ({} if self.padding is None else {"padding": self.padding})
 
 
 def attribution(model: Model, task: Task, level: str) -> Needs:
-    """Each pass of a batch reads the layers. What it keeps is written once and read once."""
+    """Each pass of a batch reads the layers. Its planned memory is written once and read once."""
     pairs = Pairs.of(model.config, task, None)
     buckets, fits = planning.plan(model, pairs, level, None)
     layers = cost.token_flops(model.config) / 2 * model.transformer.embedding.dtype.itemsize
@@ -51,21 +51,35 @@ def attribution(model: Model, task: Task, level: str) -> Needs:
 
 
 def sweep(model: Model, task: Task, keep_MC: np.ndarray) -> Needs:
-    """An ablated head or MLP needs nothing. Each call of the kernel reads all the weights."""
-    config = model.config
+    """Nothing is needed for an ablated part, or for layers up to which two masks are alike.
+
+    Each call of the kernel reads all the weights.
+    """
+    config, asked = model.config, Questions(task.examples, Metric("logit_diff"))
+    rows = packing.count_rows(asked.sequences(range(len(task.examples))))
+    layer = cost.token_flops(config) / config.n_layers
     mlp = 2.0 * (2 + config.gated) * config.d_model * config.d_mlp
-    head = (cost.token_flops(config) / config.n_layers - mlp) / config.n_heads
-    ablated_M = ~keep_MC @ np.tile([*[head] * config.n_heads, mlp], config.n_layers)
-    logits = 2.0 * len(task.examples) * config.vocab_size * config.d_model
-    layers = sweeping.sweep_flops(config, task.examples) - logits
-    flops = (layers * (1 - ablated_M / cost.token_flops(config)) + logits).sum()
-    buckets = sweeping.plan(model, Questions(task.examples, Metric("logit_diff")), None)
-    calls = sum(len(each.groups) * -(-len(keep_MC) // each.fold) for each in buckets)
-    return Needs(float(flops), calls * cost.weight_bytes(config, model.dtype))
+    shares_C = np.array([*[(layer - mlp) / config.n_heads] * config.n_heads, mlp]) / layer
+    whole_L = np.full(config.n_layers, rows * layer)
+    whole_L[-1] = cost.forward_flops(config, rows, len(task.examples)) - whole_L[1:].sum()
+    keep_MLC = keep_MC.reshape(len(keep_MC), config.n_layers, -1)
+    flops = len(keep_MC) * 2.0 * len(task.examples) * config.vocab_size * config.d_model
+    for index, whole in enumerate(whole_L):
+        flops += whole * (np.unique(keep_MLC[:, : index + 1], axis=0)[:, -1] @ shares_C).sum()
+    calls = run = 0
+    for groups, fold, _ in sweeping.plan(model, asked, None):
+        for _, batch in asked.batches(groups):
+            calls += math.ceil(len(keep_MC) / fold)
+            run += batching.round_up(len(keep_MC), fold) * len(batch.packed.tokens)
+    moved = calls * cost.weight_bytes(config, model.dtype)
+    return Needs(float(flops), moved, 1 - len(keep_MC) * rows / run)
 
 
 def search(source: Source, texts: int, length: int) -> Needs:
-    """Each step of each lane reads the weights above its receiver, once for all of its rows."""
+    """Each step of each lane reads the weights above its receiver, once for all of its rows.
+
+    Candidates tried in vain and products with the whole vocabulary are not counted.
+    """
     config = source.config
     flops = plan.pass_flops(config, plan.Strategy(), [length] * texts)
     rows = -(-texts // plan.lanes(source.hardware, texts * length, texts)) * length

@@ -13,10 +13,9 @@ import torch
 import transformers
 
 from . import timing
-from .workload import N_HEADS, N_LAYERS, Workload, random_masks, torch_device
+from .workload import N_HEADS, N_LAYERS, Workload, device, random_masks
 
-BATCH_SIZE = 32 if torch_device() == "cpu" else 512
-SWEEP_BATCH_SIZE = 64
+BATCH_SIZE, SWEEP_BATCH_SIZE = (32, 64) if device() == "cpu" else (512, 1024)
 
 # Called with a layer's number and an activation; returns what the model goes on with.
 Hook = Callable[[int, torch.Tensor], torch.Tensor]
@@ -27,7 +26,7 @@ def load(folder: str) -> torch.nn.Module:
     model = transformers.GPT2Model.from_pretrained(
         folder, dtype=torch.float32, activation_function="gelu_pytorch_tanh", use_cache=False
     )
-    return model.eval().requires_grad_(False).to(torch_device())
+    return model.eval().requires_grad_(False).to(device())
 
 
 def node_scores(model: torch.nn.Module, pairs: Workload, count: int) -> np.ndarray:
@@ -40,7 +39,10 @@ def node_scores(model: torch.nn.Module, pairs: Workload, count: int) -> np.ndarr
 @torch.inference_mode()
 def zero_ablation(model: torch.nn.Module, pairs: Workload, keep: np.ndarray) -> np.ndarray:
     """The logit difference under each of the masks [masks, components]: [masks, examples]."""
-    return torch.stack([_ablated(model, pairs, mask) for mask in keep]).cpu().numpy()
+    folds = torch.tensor(~keep, device=device()).split(
+        max(1, SWEEP_BATCH_SIZE // len(pairs.clean_BT))
+    )
+    return torch.cat([_ablated(model, pairs, gone_MC) for gone_MC in folds]).cpu().numpy()
 
 
 def nodes(count: int, repeats: int, pairs: str = "ioi") -> dict[str, Any]:
@@ -71,7 +73,7 @@ def sweep(count: int, repeats: int, masks: int, first_layer: int = 0) -> dict[st
 
 
 def _batches(arrays: list[np.ndarray], size: int) -> Iterator[tuple[torch.Tensor, ...]]:
-    return zip(*(torch.tensor(x, device=torch_device()).split(size) for x in arrays), strict=True)
+    return zip(*(torch.tensor(x, device=device()).split(size) for x in arrays), strict=True)
 
 
 def _batch_scores(
@@ -101,20 +103,27 @@ def _batch_scores(
     return torch.cat(scores, dim=1)
 
 
-def _ablated(model: torch.nn.Module, pairs: Workload, keep: np.ndarray) -> torch.Tensor:
-    by_layer = keep.reshape(N_LAYERS, N_HEADS + 1)
+def _ablated(model: torch.nn.Module, pairs: Workload, gone_MC: torch.Tensor) -> torch.Tensor:
+    """Some masks as one batch: [masks, examples]."""
+    count, gone_MLC = len(gone_MC), gone_MC.unflatten(1, (N_LAYERS, -1))
 
-    def zero_heads(layer: int, heads_BTD: torch.Tensor) -> torch.Tensor:
-        for head in np.flatnonzero(~by_layer[layer, :N_HEADS]):
-            heads_BTD.unflatten(2, (N_HEADS, -1))[:, :, head] = 0
-        return heads_BTD
+    def zero(parts: slice) -> Hook:
+        def hook(layer: int, x_BTD: torch.Tensor) -> torch.Tensor:
+            gone_MP = gone_MLC[:, layer, parts]
+            x_MNPK = x_BTD.view(count, -1, gone_MP.shape[1], x_BTD.shape[2] // gone_MP.shape[1])
+            x_MNPK.mul_(~gone_MP[:, None, :, None])
+            return x_BTD
 
-    def zero_mlp(layer: int, output_BTD: torch.Tensor) -> torch.Tensor:
-        return output_BTD if by_layer[layer, N_HEADS] else output_BTD.zero_()
+        return hook
 
-    batches = _batches([pairs.clean_BT, pairs.answers_B2], SWEEP_BATCH_SIZE)
-    with _hooked(model, zero_heads, zero_mlp):
-        return torch.cat([_logit_difference(model, *batch) for batch in batches])
+    with _hooked(model, zero(slice(N_HEADS)), zero(slice(N_HEADS, None))):
+        parts = [
+            _logit_difference(model, tokens_BT.repeat(count, 1), answers_B2.repeat(count, 1))
+            for tokens_BT, answers_B2 in _batches(
+                [pairs.clean_BT, pairs.answers_B2], SWEEP_BATCH_SIZE
+            )
+        ]
+    return torch.cat([part.view(count, -1) for part in parts], dim=1)
 
 
 def _logit_difference(

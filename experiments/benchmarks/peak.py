@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .workload import torch_device
+from .workload import device
 
 CPU_SHAPES = ((512, 768, 3072), (1024, 768, 3072), (2048, 2048, 2048))
 GPU_SHAPES = ((8192, 768, 3072), (8192, 8192, 8192))
@@ -33,7 +33,7 @@ def pytorch() -> dict[str, Any]:
     """Through `torch.matmul`."""
     import torch
 
-    place = functools.partial(torch.tensor, device=torch_device())
+    place = functools.partial(torch.tensor, device=device())
     rates = _rates(place, lambda *x: torch.matmul(*x)[0, 0].item())
     return rates | {"threads": torch.get_num_threads()}
 
@@ -42,7 +42,7 @@ def _rates(place: Callable[..., Any], multiply: Callable[..., Any]) -> dict[str,
     """GFLOP/s of the fastest trial. The best shape's median shows how quiet the machine is."""
     generator = np.random.default_rng(0)
     rates = []
-    for rows, inner, columns in CPU_SHAPES if torch_device() == "cpu" else GPU_SHAPES:
+    for rows, inner, columns in CPU_SHAPES if device() == "cpu" else GPU_SHAPES:
         left = place(generator.standard_normal((rows, inner), np.float32))
         right = place(generator.standard_normal((inner, columns), np.float32))
         trials = timeit.repeat(functools.partial(multiply, left, right), number=3, repeat=12)

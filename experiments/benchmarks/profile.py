@@ -20,17 +20,15 @@ from circuitjax.studies.attribute import attribute
 
 from . import search, workload
 
-# The first pattern that an instruction's name, or the source of a product in it, matches.
-_KINDS = {
+# A product's kind is the first whose pattern is in its `einsum`.
+_PRODUCTS = {
     "edge_products": r"sx,\.\.\.rx->",
     "head_products": r"hnk,h(kd|dk)->",
     "attention_products": r"gjts",
     "weight_products": r"ni,io->|oi,in->|d,vd->",
-    "other_products": r"dot_general",
-    "slices": r"^(dynamic-)?slice|^convert_bitcast",
-    "copies": r"^\S*(transpose|copy|concatenate|broadcast|update-slice|gather)",
-    "elementwise": r"",
+    "other_products": r"",
 }
+_ARITHMETIC = re.compile(r"f32\S* (add|subtract|multiply|divide|exponential|tanh|rsqrt|reduce)\(")
 _CONTROL = re.compile(r"while|cond|call")
 
 
@@ -45,6 +43,7 @@ def shares(work: str) -> dict[str, float]:
         for module in executable.hlo_modules()
     ]
     kinds = {module.name: kinds_of(module.to_string()) for module in modules}
+    shapes = collections.Counter(module.name for module in modules)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             run()
@@ -53,8 +52,10 @@ def shares(work: str) -> dict[str, float]:
     for event in (e for plane in profile.planes for line in plane.lines for e in line.events):
         stats = dict(event.stats)
         if "hlo_op" in stats and not _CONTROL.match(event.name):
+            if shapes[stats["hlo_module"]] > 1 and event.duration_ns > 1e6:
+                raise RuntimeError(f"Two shapes of {stats['hlo_module']} cannot be told apart.")
             spent[kinds[stats["hlo_module"]][stats["hlo_op"]]] += event.duration_ns
-    return {kind: spent[kind] / sum(spent.values()) for kind in _KINDS if kind in spent}
+    return {kind: each / sum(spent.values()) for kind, each in sorted(spent.items())}
 
 
 def kinds_of(hlo: str) -> dict[str, str]:
@@ -63,9 +64,12 @@ def kinds_of(hlo: str) -> dict[str, str]:
     kinds = {}
     for name, line in re.findall(r"^ +(?:ROOT )?%(\S+) = (.*)", hlo, re.MULTILINE):
         called = re.search(r"calls=%([^\s,]+)", line)
-        products = re.findall(r' dot\(.*op_name="(.*?)"', bodies[called[1]] if called else line)
-        text = " ".join([name, *products])
-        kinds[name] = next(kind for kind, pattern in _KINDS.items() if re.search(pattern, text))
+        body = bodies[called[1]] if called else line
+        if product := re.search(r'\] ?\S* dot\((?:.*op_name="(.*?)")?', body):
+            source = product[1] or ""
+            kinds[name] = next(k for k, pattern in _PRODUCTS.items() if re.search(pattern, source))
+        else:
+            kinds[name] = "elementwise" if _ARITHMETIC.search(body) else "copies"
     return kinds
 
 

@@ -12,8 +12,6 @@ from circuitjax.runs import files
 
 from .cases import Case
 
-TOLERANCE = 2e-4
-
 # The table's headings, each with the template of its cells.
 _COLUMNS = {
     "examples": "{examples}",
@@ -56,9 +54,10 @@ def checked(outcome: Outcome, reference: Outcome) -> Outcome:
     difference = float(np.abs(found - expected).max())
     if not np.isfinite(difference):
         return dataclasses.replace(outcome, error=f"Its scores or those of {name} are not finite.")
-    error = f"It differs from {name} by {difference:.1e}, and the limit is {TOLERANCE:.0e}."
+    limit = outcome.case.tolerance
+    error = f"It differs from {name} by {difference:.1e}, and the limit is {limit:.0e}."
     values = {**outcome.values, "difference": difference}
-    return dataclasses.replace(outcome, values=values, error=error * (difference > TOLERANCE))
+    return dataclasses.replace(outcome, values=values, error=error * (difference > limit))
 
 
 def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
@@ -70,8 +69,8 @@ def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
         baselines = [name for name in case.baselines if name in sound]
         if "rate" in values and baselines:
             yield "speedup", {name: values["rate"] / sound[name]["rate"] for name in baselines}
-        if "useful_gflops" in values and case.peak in sound:
-            yield "share_of_peak", values["useful_gflops"] / sound[case.peak]["gflops"]
+        if "useful_gflops" in values and (peaks := [sound[n] for n in case.peaks if n in sound]):
+            yield "share_of_peak", values["useful_gflops"] / max(each["gflops"] for each in peaks)
         if values and (tenth := sound.get(case.tenth or "")):
             yield "growth", {name: values[name] / tenth[name] for name in ("pass_s", "peak_gb")}
 

@@ -40,17 +40,18 @@ def many_texts(count: int) -> dict[str, Any]:
     texts = [text for text in pairs if len(source.tokenizer.encode(text)) == 2][:count]
     with tempfile.TemporaryDirectory() as out:
         flags = [f"--model={workload.MODEL}", f"--out={out}", *(f"--text={t}" for t in texts)]
-        seconds, peak_gb = timing.command(["prune", *flags])
-        graphs, phases = Graphs.load(out), read_manifest(Path(out))["timing"]
+        seconds, _ = timing.command(["prune", *flags])
+        graphs, manifest = Graphs.load(out), read_manifest(Path(out))
+    if not graphs.keeps_token.all():
+        raise RuntimeError("A graph does not keep its text's token.")
     least, median, most = np.quantile(graphs.edges_kept, [0, 0.5, 1]).tolist()
     return {
         "texts": len(texts),
         "seconds_per_graph": seconds / len(texts),
-        **phases,
+        **manifest["timing"],
         **counts.search(source, len(texts), 2).values(len(texts), seconds),
-        "share_keeping_token": float(graphs.keeps_token.mean()),
         "edges_kept": {"least": least, "median": median, "most": most},
-        "peak_gb": peak_gb,
+        "peak_gb": manifest["memory"]["peak_gb"],
     }
 
 

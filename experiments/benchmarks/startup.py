@@ -1,6 +1,6 @@
 """How long a user waits for `circuitjax attribute`, from the start of its process.
 
-Each command runs twice, into new folders: `cold` fills the compilation cache, and `warm` reads it.
+Each run has a new folder. `cold` fills the compilation cache, and the `warm` ones read it.
 """
 
 import contextlib
@@ -25,23 +25,24 @@ _MOMENTS = {
 }
 
 
-def first_result(count: int) -> dict[str, Any]:
+def first_result(count: int, repeats: int) -> dict[str, Any]:
     """Edge scores of a few pairs."""
-    return _twice(f"--data={PAIRS}", "--bos=always", f"--num_examples={count}")
+    return _cold_and_warm(repeats, f"--data={PAIRS}", "--bos=always", f"--num_examples={count}")
 
 
-def readme_command() -> dict[str, Any]:
+def readme_command(repeats: int) -> dict[str, Any]:
     """The README's command."""
-    return _twice("--task=ioi")
+    return _cold_and_warm(repeats, "--task=ioi")
 
 
-def _twice(*flags: str) -> dict[str, Any]:
+def _cold_and_warm(repeats: int, *flags: str) -> dict[str, Any]:
     program = [sys.executable, "-c", "from circuitjax.cli.main import main; main()"]
     command = [*program, "attribute", f"--model={MODEL}", "--level=edge", *flags]
-    values: dict[str, Any] = {}
-    for cache in ("cold", "warm"):
+    runs = []
+    for _ in range(1 + repeats):
         with tempfile.TemporaryDirectory() as out:
-            values[cache] = _watch([*command, f"--out={out}"])
+            runs.append(_watch([*command, f"--out={out}"]))
+    values = {"cold": runs[0], "warm": sorted(runs[1:], key=lambda run: run["end_s"])}
     unit = 1024 if sys.platform == "linux" else 1
     return values | {"peak_gb": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 1e9}
 

@@ -11,6 +11,9 @@ from .cases import NARROW_PEAK, PEAK, Case, Sizes
 SUITES = ("attribution", "sweep", "hard", "growth", "circuits", "search")
 ON_REQUEST = ("profile", "paths")
 
+# bfloat16 keeps eight bits of each factor, and the largest scores are about 10.
+_NARROW_TOLERANCE = 0.5
+
 
 def all_cases(sizes: Sizes) -> list[Case]:
     """Every case, each after its reference."""
@@ -49,7 +52,7 @@ def choose(
     needed = {PEAK, *(case.name for case in asked)}
     for case in 2 * cases[::-1]:  # A reference can have one of its own.
         if case.name in needed:
-            needed |= {name for name in (case.reference, case.peak) if name}
+            needed |= {name for name in (case.reference, case.peaks[0]) if name}
     return [case for case in cases if case.name in needed]
 
 
@@ -103,8 +106,10 @@ def _attribution(sizes: Sizes) -> list[Case]:
             environment="auto_circuit",
             reference="edge_reference",
         ),
-        case("first_result", "startup.first_result", {"count": min(16, sizes.num_examples)}),
-        case("readme_command", "startup.readme_command", {}),
+        case(
+            "first_result", "startup.first_result", whole | {"count": min(16, sizes.num_examples)}
+        ),
+        case("readme_command", "startup.readme_command", {"repeats": sizes.repeats}),
     ]
 
 
@@ -137,15 +142,29 @@ def _hard(sizes: Sizes) -> list[Case]:
         common = {"count": sizes.hard_examples, "repeats": sizes.repeats}
         return Case("hard", name, function, {**common, **arguments}, **rest)
 
+    def checked(name: str, **arguments: Any) -> list[Case]:
+        arguments["count"] = sizes.hard_examples
+        alone = Case("hard", f"{name}_alone", "attribution.alone", arguments, reference=name)
+        return [case(name, "attribution.nodes", arguments), alone]
+
+    few = {"count": max(1, sizes.hard_examples // 8)}
     apart = {"count": max(1, sizes.hard_examples // 2), "pairs": "apart"}
     hooks = ("hooks_apart",)
     return [
         case("apart", "attribution.nodes", apart, baselines=hooks),
         case("apart_edges", "attribution.edges", apart, reference="apart", baselines=hooks),
         case("hooks_apart", "hooks.nodes", apart, environment="torch", reference="apart"),
-        case("mixed_lengths", "attribution.nodes", {"pairs": "arc"}),
-        case("grouped_query", "attribution.nodes", {"model": workload.GROUPED_MODEL}),
-        case("bfloat16", "attribution.nodes", {"dtype": "bfloat16"}, peak=NARROW_PEAK),
+        *checked("mixed_lengths", pairs="arc"),
+        case("mixed_sweep", "sweep.sweep", few | {"pairs": "arc", "masks": 4}),
+        *checked("grouped_query", model=workload.GROUPED_MODEL),
+        case(
+            "bfloat16",
+            "attribution.nodes",
+            {"count": min(sizes.hard_examples, sizes.num_examples), "dtype": "bfloat16"},
+            reference="nodes",
+            tolerance=_NARROW_TOLERANCE,
+            peaks=(NARROW_PEAK,),
+        ),
     ]
 
 

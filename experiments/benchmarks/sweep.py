@@ -13,11 +13,11 @@ WARM_UP_MASKS = 2  # Compiled shapes do not depend on the number of masks.
 
 
 def sweep(
-    count: int, repeats: int, masks: int, copies: int = 1, first_layer: int = 0
+    count: int, repeats: int, masks: int, copies: int = 1, first_layer: int = 0, pairs: str = "ioi"
 ) -> dict[str, Any]:
     """Zero ablation under `masks` distinct masks, each given `copies` times."""
     model = load_model(workload.MODEL)
-    task = workload.load_pairs(model, count)
+    task = workload.load_pairs(model, count, pairs)
     keep = np.tile(workload.random_masks(masks, first_layer), (copies, 1))
     outcomes, rates = timing.measure_compiled(
         lambda: ablate(model, task, keep, progress=False),
@@ -26,6 +26,5 @@ def sweep(
         repeats,
     )
     values = {"examples": count, "masks": len(keep), "distinct_masks": masks, **rates}
-    if first_layer == 0:  # The count takes no layer from the mask before.
-        values |= counts.sweep(model, task, keep[:masks]).values(masks * count, rates["pass_s"])
+    values |= counts.sweep(model, task, keep[:masks]).values(masks * count, rates["pass_s"])
     return values | {"rows": outcomes.metric[-masks:]}

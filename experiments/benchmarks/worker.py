@@ -9,12 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
+from . import workload
+
 _LIBRARIES = ("circuitjax", "jax", "jaxlib", "numpy", "torch", "transformers")
 _PEERS = ("transformer_lens", "auto_circuit")
 
 
 def peak_bytes() -> int:
-    """This process's peak resident memory."""
+    """This process's peak memory: on a GPU if it uses one, and else resident."""
+    if workload.device() != "cpu":
+        if "jax" in sys.modules:
+            return sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"]
+        return sys.modules["torch"].cuda.max_memory_allocated()
     if sys.platform == "linux":  # There, `ru_maxrss` starts at the parent's size.
         lines = Path("/proc/self/status").read_text().splitlines()
         return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:"))

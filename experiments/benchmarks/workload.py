@@ -43,8 +43,8 @@ class Workload:
             return cls(str(saved["folder"]), clean_BT, corrupted_BT, answers_B2, nodes, edges)
 
 
-def torch_device() -> str:
-    """Where the baselines run."""
+def device() -> str:
+    """Where the cases run: `cpu` or `cuda`."""
     return os.environ.get(DEVICE_VARIABLE, "cpu")
 
 

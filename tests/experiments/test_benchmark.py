@@ -6,6 +6,7 @@ import pytest
 
 from circuitjax.attribution import eap
 from circuitjax.errors import InputError
+from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import find_model
 from circuitjax.patching.pairs import Pairs
@@ -157,7 +158,10 @@ def test_padding_and_ablated_parts_are_not_useful_work():
     assert counts.attribution(model, task, "node").padding == pytest.approx(4 / 12)
     nothing, intact = (counts.sweep(model, task, np.full((1, 10), kept)) for kept in (False, True))
     assert nothing.flops == pytest.approx(2 * 2 * 16 * tiny.VOCAB)
-    assert intact.flops == sweep_flops(model.config, examples)
+    assert intact.flops == pytest.approx(sweep_flops(model.config, examples))
+    top_apart = np.arange(10) != np.array([[5], [6]])
+    both, one = (counts.sweep(model, task, keep).flops for keep in (top_apart, top_apart[:1]))
+    assert 2 * one - both == pytest.approx(8 * cost.token_flops(model.config) / 2)
 
 
 def test_the_chart_has_only_tools_that_agree():
@@ -179,4 +183,10 @@ def test_the_profile_knows_each_kind_of_product():
     ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda *_: 2))
     kernel = eap.score_batch.lower(model.transformer, batch, metric=pairs.metric, level="edge")
     kinds = set(profile.kinds_of(kernel.compile().as_text()).values())
-    assert {"edge_products", "attention_products", "weight_products", "elementwise"} <= kinds
+    assert {
+        "edge_products",
+        "attention_products",
+        "weight_products",
+        "elementwise",
+        "copies",
+    } <= kinds
