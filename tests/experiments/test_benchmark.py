@@ -161,7 +161,8 @@ def test_padding_and_ablated_parts_are_not_useful_work():
     assert intact.flops == pytest.approx(sweep_flops(model.config, examples))
     top_apart = np.arange(10) != np.array([[5], [6]])
     both, one = (counts.sweep(model, task, keep).flops for keep in (top_apart, top_apart[:1]))
-    assert 2 * one - both == pytest.approx(8 * cost.token_flops(model.config) / 2)
+    first_layer = 6 * cost.token_flops(model.config) / 2  # The short prompt starts the long one.
+    assert 2 * one - both == pytest.approx(first_layer)
 
 
 def test_the_chart_has_only_tools_that_agree():
