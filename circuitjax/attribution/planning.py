@@ -41,7 +41,11 @@ def plan(
     # A token of padding goes through three passes.
     compile_cost = hardware.compile_flops / cost.token_flops(config) / 3
     buckets = pairs.plan(
-        compile_cost, lambda *sizes: fit(*sizes).batch, replicas=hardware.replicas, only=only
+        compile_cost,
+        lambda *sizes: fit(*sizes).batch,
+        replicas=hardware.replicas,
+        only=only,
+        prefix_cost=100 / config.d_model,  # Attention grows with the width, and weights its square.
     )
     at_once = min(hardware.in_progress, sum(len(bucket.batches) for bucket in buckets))
     fits = [

@@ -89,18 +89,25 @@ class Pairs:
         replicas: int = 1,
         multiple: int = 1,
         only: Sequence[int] | None = None,
+        prefix_cost: float = 0,
     ) -> list[Bucket]:
         """Buckets, longest first, of all examples or `only` some.
 
         `batch_size(prefix, suffix)` gives the most in a batch. Each of `replicas` gets batches of
-        its own, and a batch is padded to a `multiple`.
+        its own, and a batch is padded to a `multiple`. Attention pads every prefix to the bucket's
+        longest; a position of that costs `prefix_cost`, in tokens of a suffix's padding.
         """
         chosen = range(len(self.examples)) if only is None else only
-        suffixes = [self.suffix_lengths[index] for index in chosen]
+        groups = _by_length(chosen, self.suffix_lengths, compile_cost)
+        if prefix_cost:
+            lengths = [len(clean) for clean, _ in self.sequences]
+            groups = [
+                g for each in groups for g in _by_length(each, lengths, compile_cost / prefix_cost)
+            ]
         buckets = []
-        for places in batching.length_buckets(suffixes, compile_cost):
-            suffix = max(suffixes[place] for place in places)
-            prefixes = {chosen[place]: self.prefix(chosen[place], suffix) for place in places}
+        for members in groups:
+            suffix = max(self.suffix_lengths[index] for index in members)
+            prefixes = {index: self.prefix(index, suffix) for index in members}
             longest = max(map(len, prefixes.values()))
             rows, batches = _fewest_rows(prefixes, batch_size(longest, suffix), replicas)
             shape = batching.round_up(rows), batching.round_up(len(batches[0]), multiple), longest
@@ -133,6 +140,11 @@ class Pairs:
     def batches(self, buckets: Sequence[Bucket]) -> Iterator[tuple[list[int], PairBatch]]:
         """Each batch's indices and arrays, made when they are needed."""
         return ((each, self.batch(bucket, each)) for bucket in buckets for each in bucket.batches)
+
+
+def _by_length(members: Sequence[int], lengths: Sequence[int], cost: float) -> list[list[int]]:
+    buckets = batching.length_buckets([lengths[index] for index in members], cost)
+    return [[members[place] for place in places] for places in buckets]
 
 
 def _fewest_rows(

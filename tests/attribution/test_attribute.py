@@ -12,6 +12,8 @@ from circuitjax import devices
 from circuitjax.attribution import eap
 from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
+from circuitjax.patching.pairs import Pairs
+from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example, Task
 from tests import oracles, tiny
 
@@ -62,6 +64,15 @@ def test_several_buckets_keep_the_input_order(llama, monkeypatch):
     apart = circuitjax.attribute(llama, task)
     assert len(shapes) > 1
     np.testing.assert_allclose(apart.per_example, together.per_example, atol=1e-5)
+
+
+def test_a_few_long_prefixes_get_a_bucket_of_their_own():
+    starts = [(index,) * (60 if index == 3 else 2 + index % 2) for index in range(20)]
+    pairs = Pairs([Example((*s, 1), (*s, 2), (3,), (4,)) for s in starts], Metric("logit_diff"))
+    assert len(pairs.plan(50, lambda *_: 8)) == 1
+    long, short = pairs.plan(50, lambda *_: 8, prefix_cost=0.1)
+    assert long.batches == [[3]] and short.prefix_shape[2] == 3
+    assert sorted(index for batch in short.batches for index in batch) == [0, 1, 2, *range(4, 20)]
 
 
 def test_one_layer_and_pairs_that_differ_at_the_first_token(tmp_path):
