@@ -18,7 +18,7 @@ class Sizes:
     num_examples: int = _size(1024, "Pairs that circuitjax scores.")
     hooks_examples: int = _size(256, "Pairs that the PyTorch hooks score.")
     peer_examples: int = _size(16, "Pairs for a peer; TransformerLens's edges take an eighth.")
-    repeats: int = _size(3, "Timed passes of an attribution case or a sweep.")
+    repeats: int = _size(3, "Timed passes of each case but the searches.")
     sweep_examples: int = _size(64, "Pairs in a sweep.")
     num_masks: int = _size(64, "Masks in circuitjax's sweeps.")
     hooks_masks: int = _size(8, "Masks in the PyTorch sweep.")

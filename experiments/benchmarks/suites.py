@@ -70,7 +70,7 @@ def _attribution(sizes: Sizes) -> list[Case]:
     tenth = whole | {"count": max(1, sizes.num_examples // 10)}
     hooks = whole | {"count": min(sizes.hooks_examples, sizes.num_examples)}
     few = whole | {"count": min(sizes.peer_examples, sizes.num_examples)}
-    fewest = {"count": max(1, few["count"] // 8), "repeats": 1}
+    fewest = whole | {"count": max(1, few["count"] // 8)}
     return [
         case(
             "nodes",
@@ -120,8 +120,8 @@ def _sweep(sizes: Sizes) -> list[Case]:
 
     whole = {"masks": sizes.num_masks}
     few = {"masks": min(sizes.hooks_masks, sizes.num_masks)}
-    equal = {"masks": max(1, sizes.num_masks // 4), "copies": 4, "repeats": 1}
-    upper = {"first_layer": 6, "repeats": 1}
+    equal = {"masks": max(1, sizes.num_masks // 4), "copies": 4}
+    upper = {"first_layer": 6}
     return [
         case("sweep", "sweep.sweep", whole, baselines=("hooks_sweep",)),
         case("hooks_sweep", "hooks.sweep", few, environment="torch", reference="sweep"),
@@ -172,7 +172,7 @@ def _growth(sizes: Sizes) -> list[Case]:
     """For the examples, see `nodes_tenth` and `edges_tenth`."""
 
     def both(name: str, function: str, size: str, least: int, **arguments: Any) -> list[Case]:
-        arguments |= {"count": min(16, sizes.sweep_examples), "repeats": 1}
+        arguments |= {"count": min(16, sizes.sweep_examples), "repeats": sizes.repeats}
         return [
             Case("growth", f"{name}_tenth", function, arguments | {size: least}),
             Case("growth", name, function, arguments | {size: 10 * least}, tenth=f"{name}_tenth"),
@@ -193,7 +193,7 @@ def _circuits(sizes: Sizes) -> list[Case]:
     def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
         return Case("circuits", name, function, arguments, **rest)
 
-    swept = {"count": sizes.sweep_examples, "repeats": 1}
+    swept = {"count": sizes.sweep_examples, "repeats": sizes.repeats}
     few = swept | {"count": min(sizes.peer_examples, sizes.sweep_examples)}
     quarter = {"count": max(1, sizes.num_examples // 4), "repeats": sizes.repeats}
     return [
@@ -212,7 +212,7 @@ def _circuits(sizes: Sizes) -> list[Case]:
             reference="circuits",
         ),
         case("eap", "attribution.edges", quarter, baselines=("eap_ig",)),
-        case("eap_ig", "attribution.integrated_edges", quarter | {"repeats": 1}),
+        case("eap_ig", "attribution.integrated_edges", quarter),
     ]
 
 
