@@ -10,7 +10,7 @@ from typing import Any
 
 import huggingface_hub
 import huggingface_hub.utils
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from circuitjax.errors import InputError
 from circuitjax.models import families, weights
@@ -81,6 +81,8 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
                 revision=revision,
                 allow_patterns=list(patterns),
                 ignore_patterns=["*/*"],
+                # Some versions of the client ask the hub for a commit's files even when offline.
+                local_files_only=constants.HF_HUB_OFFLINE,
                 tqdm_class=_SlowOnlyBar,
             )
         )
@@ -101,6 +103,8 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
         ) from error
     except OSError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0].replace(": None", "")
+        if constants.HF_HUB_OFFLINE:
+            cause = "it is not cached in full, and HF_HUB_OFFLINE is set."
         raise InputError(
             f"Cannot download {model}: {cause}\nCheck its name, the network and your access "
             "(`hf auth login`), or download it elsewhere and give its folder."

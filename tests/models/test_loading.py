@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 import circuitjax
 from circuitjax.models import families
@@ -160,6 +160,18 @@ def test_the_hubs_refusals_say_what_to_do(monkeypatch, error, message):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(circuitjax.InputError, match=message):
         circuitjax.load_model("a/b", revision="v2")
+
+
+def test_offline_a_model_loads_from_a_cache_that_another_tool_filled(saved, tmp_path, monkeypatch):
+    commit, cached = "a" * 40, tmp_path / "models--a--b"
+    shutil.copytree(saved, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_weights(circuitjax.load_model("a/b"), circuitjax.load_model(saved))
+    with pytest.raises(circuitjax.InputError, match=r"Cannot download a/c.*HF_HUB_OFFLINE"):
+        circuitjax.load_model("a/c")
 
 
 def test_a_head_of_its_own_under_a_tied_config_is_refused(tmp_path):
