@@ -247,7 +247,10 @@ class Transformer(nnx.Module):
         if tokens_C is None:
             raw = layers.weigh("...d,vd->...v", normed_D, self.unembedding)
         else:
-            raw = (normed_D[..., None, :] * widen_rows(self.unembedding, tokens_C)).sum(-1)
+            # A sum near -100, as GPT-2's are, can be off by 1e-4. Here all tokens share that error.
+            rows_CD, normed_1D = widen_rows(self.unembedding, tokens_C), normed_D[..., None, :]
+            first_1D = rows_CD[..., :1, :]
+            raw = (normed_1D * first_1D).sum(-1) + (normed_1D * (rows_CD - first_1D)).sum(-1)
         return layers.soft_cap(raw, self.config.logit_cap)
 
 

@@ -26,3 +26,14 @@ def test_the_gradient_of_a_bfloat16_product():
         gradient(x, weight.astype("bfloat16")), gradient(x, weight), strict=True
     ):
         np.testing.assert_allclose(np.float32(narrow), wide, atol=0.02 * np.abs(wide).max())
+
+
+def test_a_logit_difference_is_free_of_the_rounding_of_gpt2s_offset(gpt2):
+    net, encode = gpt2.transformer, gpt2.tokenizer.encode
+    final, _ = net.parts(np.array(encode("When Mary and John went out, John gave a drink to")))
+    names = np.array(encode(" Mary John"))
+    found = np.asarray(jax.jit(Transformer.logits)(net, final, np.tile(names, (len(final), 1))))
+    exact = np.asarray(net.final_norm(final), np.float64) @ np.asarray(net.unembedding[names]).T
+    assert exact.min() < -90
+    np.testing.assert_allclose(found, exact, rtol=0, atol=5e-4)
+    np.testing.assert_allclose(np.diff(found), np.diff(exact), rtol=0, atol=3e-5)
