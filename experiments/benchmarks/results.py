@@ -60,6 +60,17 @@ def checked(outcome: Outcome, reference: Outcome) -> Outcome:
     return dataclasses.replace(outcome, values=values, error=error * (difference > limit))
 
 
+def best_round(earlier: Outcome | None, latest: Outcome) -> Outcome:
+    """The faster measurement of a peak, with the GFLOP/s of all so far as `rounds`."""
+    if earlier and earlier.error:
+        return earlier
+    if latest.error:
+        return latest
+    rounds = [*(earlier.values["rounds"] if earlier else []), latest.values["gflops"]]
+    best = earlier if earlier and rounds[-1] < max(rounds) else latest
+    return dataclasses.replace(best, values={**best.values, "rounds": rounds})
+
+
 def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Adds `speedup` over baselines, `share_of_peak` and `growth`. A failed case is in none."""
     sound = {outcome.case.name: outcome.values for outcome in outcomes if not outcome.error}

@@ -17,7 +17,7 @@ import psutil
 from circuitjax.errors import InputError
 from circuitjax.runs import files
 
-from . import chart, peers, results, workload
+from . import chart, peers, results, suites, workload
 from .cases import Case, Sizes
 from .results import Outcome
 
@@ -42,14 +42,17 @@ def run_cases(
         count = max(sizes.num_examples, sizes.sweep_examples, sizes.hard_examples)
         workload.write(scratch / "workload.npz", count)
         (out / "logs").mkdir(parents=True, exist_ok=True)
-        for number, case in enumerate(cases, 1):
-            print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
+        turns = suites.schedule(cases)
+        for number, case in enumerate(turns, 1):
+            print(f"[{number}/{len(turns)}] {case.name}", file=sys.stderr)
             log = out / "logs" / f"{case.name}.log"
             outcome = run_case(case, scratch, log, peer_folder, device)
             if case.reference and not outcome.error:
                 outcome = results.checked(outcome, outcomes[case.reference])
             if outcome.error:
                 print(f"  {outcome.error}", file=sys.stderr)
+            if case.suite == "machine":
+                outcome = results.best_round(outcomes.get(case.name), outcome)
             outcomes[case.name] = outcome
             results.save(out, results.with_ratios(list(outcomes.values())), about)
     if figure := chart.draw(list(outcomes.values())):

@@ -1,5 +1,6 @@
 """Every case of the benchmark, by suite."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -54,6 +55,15 @@ def choose(
         if case.name in needed:
             needed |= {name for name in (case.reference, case.peaks[0]) if name}
     return [case for case in cases if case.name in needed]
+
+
+def schedule(cases: Sequence[Case]) -> list[Case]:
+    """The cases, with the peaks again after each suite: a machine's speed drifts."""
+    peaks = [case for case in cases if case.suite == "machine"]
+    turns: list[Case] = []
+    for suite, members in itertools.groupby(cases, lambda case: case.suite):
+        turns += [*members, *(peaks if suite in SUITES else [])]
+    return turns
 
 
 def _check_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:

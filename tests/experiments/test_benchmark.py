@@ -66,6 +66,18 @@ def test_ratios_leave_out_a_baseline_that_disagrees():
         assert part in printed
 
 
+def test_the_peak_is_the_best_of_rounds_between_the_suites():
+    chosen = suites.choose(Sizes(), suites.SUITES, ["nodes", "sweep"], with_peers=False)
+    turns = [case.name for case in suites.schedule(chosen)]
+    assert turns == ["peak_xla", "nodes", "peak_xla", "sweep", "peak_xla"]
+    best = None
+    for gflops in 130, 170, 150:
+        best = results.best_round(best, Outcome(CASES["peak_xla"], {"gflops": gflops}))
+    assert best.values == {"gflops": 170, "rounds": [130, 170, 150]}
+    failed = Outcome(CASES["peak_xla"], error="Killed")
+    assert results.best_round(results.best_round(best, failed), best).error == "Killed"
+
+
 def test_chosen_cases_bring_their_references():
     chosen = suites.choose(Sizes(), suites.SUITES, ["lens_edges"], with_peers=True)
     assert [case.name for case in chosen] == ["peak_xla", "edge_reference", "lens_edges"]
