@@ -25,7 +25,7 @@ _PRODUCTS = {
     "edge_products": r"sx,\.\.\.rx->",
     "head_products": r"hnk,h(kd|dk)->",
     "attention_products": r"gjts",
-    "weight_products": r"ni,io->|oi,in->|d,vd->",
+    "weight_products": r"n[io],io->|oi,in->|d,vd->",
     "other_products": r"",
 }
 _ARITHMETIC = re.compile(r"f32\S* (add|subtract|multiply|divide|exponential|tanh|rsqrt|reduce)\(")
