@@ -103,7 +103,7 @@ def _download(model: str, revision: str | None, patterns: tuple[str, ...]) -> Pa
         ) from error
     except OSError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0].replace(": None", "")
-        if constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE and isinstance(error, FileNotFoundError):
             cause = "it is not cached in full, and HF_HUB_OFFLINE is set."
         raise InputError(
             f"Cannot download {model}: {cause}\nCheck its name, the network and your access "

@@ -28,6 +28,16 @@ _PRODUCTS = {
     "weight_products": r"n[io],io->|oi,in->|d,vd->",
     "other_products": r"",
 }
+# The count and the kind of pairs that are scored. More of ARC's would compile in several shapes.
+_PAIRS = {
+    "nodes": (256, "ioi"),
+    "edges": (128, "ioi"),
+    "bfloat16": (256, "ioi"),
+    "apart": (64, "apart"),
+    "apart_edges": (32, "apart"),
+    "mixed_lengths": (24, "arc"),
+    "grouped_query": (64, "ioi"),
+}
 _ARITHMETIC = re.compile(r"f32\S* (add|subtract|multiply|divide|exponential|tanh|rsqrt|reduce)\(")
 _CONTROL = re.compile(r"while|cond|call")
 
@@ -74,8 +84,9 @@ def kinds_of(hlo: str) -> dict[str, str]:
 
 
 def _work(name: str) -> Callable[[], object]:
-    """Two batches, two masks or one receiver of the cases that have these names."""
-    model = load_model(workload.MODEL, dtype="bfloat16" if name == "bfloat16" else "float32")
+    """A few batches, two masks or one receiver of the cases that have these names."""
+    source = workload.GROUPED_MODEL if name == "grouped_query" else workload.MODEL
+    model = load_model(source, dtype="bfloat16" if name == "bfloat16" else "float32")
     if name == "sweep":
         task, keep = workload.load_pairs(model, 64), workload.random_masks(2)
         return functools.partial(ablate, model, task, keep, progress=False)
@@ -88,6 +99,6 @@ def _work(name: str) -> Callable[[], object]:
             batch.prune_receiver(190)  # In layer 7, near the middle of the work.
 
         return prune
-    task = workload.load_pairs(model, 128 if name == "edges" else 256)
-    level = "edge" if name == "edges" else "node"
+    task = workload.load_pairs(model, *_PAIRS[name])
+    level = "edge" if name.endswith("edges") else "node"
     return functools.partial(attribute, model, task, level=level, progress=False)

@@ -62,8 +62,6 @@ def checked(outcome: Outcome, reference: Outcome) -> Outcome:
 
 def best_round(earlier: Outcome | None, latest: Outcome) -> Outcome:
     """The faster measurement of a peak, with the GFLOP/s of all so far as `rounds`."""
-    if earlier and earlier.error:
-        return earlier
     if latest.error:
         return latest
     rounds = [*(earlier.values["rounds"] if earlier else []), latest.values["gflops"]]
@@ -74,13 +72,15 @@ def best_round(earlier: Outcome | None, latest: Outcome) -> Outcome:
 def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Adds `speedup` over baselines, `share_of_peak` and `growth`. A failed case is in none."""
     sound = {outcome.case.name: outcome.values for outcome in outcomes if not outcome.error}
+    failed = {outcome.case.name for outcome in outcomes if outcome.error}
 
     def ratios(case: Case) -> Iterator[tuple[str, Any]]:
         values = sound.get(case.name, {})
         baselines = [name for name in case.baselines if name in sound]
         if "rate" in values and baselines:
             yield "speedup", {name: values["rate"] / sound[name]["rate"] for name in baselines}
-        if "useful_gflops" in values and (peaks := [sound[n] for n in case.peaks if n in sound]):
+        peaks = [sound[name] for name in case.peaks if name in sound]
+        if "useful_gflops" in values and peaks and not failed.intersection(case.peaks):
             yield "share_of_peak", values["useful_gflops"] / max(each["gflops"] for each in peaks)
         if values and (tenth := sound.get(case.tenth or "")):
             yield "growth", {name: values[name] / tenth[name] for name in ("pass_s", "peak_gb")}

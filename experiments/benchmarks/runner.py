@@ -45,6 +45,8 @@ def run_cases(
         turns = suites.schedule(cases)
         for number, case in enumerate(turns, 1):
             print(f"[{number}/{len(turns)}] {case.name}", file=sys.stderr)
+            if case.name in outcomes and outcomes[case.name].error:
+                continue  # A peak that failed keeps its log.
             log = out / "logs" / f"{case.name}.log"
             outcome = run_case(case, scratch, log, peer_folder, device)
             if case.reference and not outcome.error:

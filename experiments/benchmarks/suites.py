@@ -195,7 +195,8 @@ def _growth(sizes: Sizes) -> list[Case]:
 
 
 def _profile() -> list[Case]:
-    works = ("nodes", "edges", "bfloat16", "sweep", "search")
+    hard = ("apart", "apart_edges", "mixed_lengths", "grouped_query", "bfloat16")
+    works = ("nodes", "edges", "sweep", "search", *hard)
     return [Case("profile", f"profile_{w}", "profile.shares", {"work": w}) for w in works]
 
 

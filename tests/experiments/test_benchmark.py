@@ -75,7 +75,12 @@ def test_the_peak_is_the_best_of_rounds_between_the_suites():
         best = results.best_round(best, Outcome(CASES["peak_xla"], {"gflops": gflops}))
     assert best.values == {"gflops": 170, "rounds": [130, 170, 150]}
     failed = Outcome(CASES["peak_xla"], error="Killed")
-    assert results.best_round(results.best_round(best, failed), best).error == "Killed"
+    assert results.best_round(best, failed).error == "Killed"
+    others = (
+        Outcome(CASES["peak_torch"], {"gflops": 9}),
+        Outcome(CASES["nodes"], {"useful_gflops": 8}),
+    )
+    assert "share_of_peak" not in results.with_ratios([failed, *others])[2].values
 
 
 def test_chosen_cases_bring_their_references():
