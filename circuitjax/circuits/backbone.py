@@ -1,4 +1,7 @@
-"""Chooses which edges to draw: the largest ones, with the paths that join them to both ends."""
+"""Chooses which edges to draw: the largest ones, with the paths that join them to both ends.
+
+A node may be at a place, as in `m0@S2`. There is then an input at each place.
+"""
 
 import math
 import re
@@ -13,33 +16,44 @@ INPUT, LOGITS = "input", "logits"
 class Arc(NamedTuple):
     """An edge between two nodes. `kind` is the input of a head that it enters: q, k, v or none.
 
-    An arc with no `score` leads from a shared key-value head to one of its query heads.
+    An arc with no `score` is one that no circuit removes: it leads from keys or values to a head
+    that attends to them. `part` is the edge's name, if that does not follow from its ends.
     """
 
     source: str
     target: str
     kind: str
     score: float | None
+    part: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.source}->{self.target}" + (f"<{self.kind}>" if self.kind else "")
+        return self.part or f"{self.source}->{self.target}" + (self.kind and f"<{self.kind}>")
 
     @property
     def strength(self) -> float:
         return math.inf if self.score is None else abs(self.score)
 
 
+def label(node: str) -> str:
+    """A node's name without its place, and without the input of a head that it stands for.
+
+    >>> label("a3.h0<v>@S2")
+    'a3.h0'
+    """
+    return node.partition("@")[0].partition("<")[0]
+
+
 def depth(node: str) -> float:
-    """The order of a node's sublayer, from the input to the logits.
+    """The order of a node's sublayer, from the input to the logits. Keys and values precede heads.
 
     >>> [depth(node) for node in ("input", "resid.3.f9", "a3.kv0", "a3.h0", "m3.n7", "logits")]
     [0, 6.25, 6.5, 7, 8, inf]
     """
-    if found := re.match(r"(resid\.|a|m)(\d+)(\.kv)?", node):
+    if found := re.match(r"(resid\.|a|m)(\d+)(\.kv|\.h\d+<)?", node):
         offset = {"resid.": 0.25, "a": 0.5 if found[3] else 1, "m": 2}[found[1]]
         return 2 * int(found[2]) + offset
-    return 0 if node == INPUT else math.inf
+    return 0 if label(node) == INPUT else math.inf
 
 
 def arcs_of(names: Sequence[str], scores: Sequence[float], shape: Shape) -> list[Arc]:
@@ -67,10 +81,10 @@ def growing(arcs: Sequence[Arc]) -> Iterator[list[Arc]]:
     into = _strongest_paths(sorted(arcs, key=lambda arc: depth(arc.target)), INPUT)
     out_of = _strongest_paths(sorted(arcs, key=lambda arc: -depth(arc.source)), LOGITS)
     chosen: dict[Arc, None] = {}
-    joined = {INPUT, LOGITS}
+    joined = {node for arc in arcs for node in arc[:2] if label(node) in (INPUT, LOGITS)}
     for arc in arcs:
-        is_fed = arc.source == INPUT or arc.source in into
-        is_read = arc.target == LOGITS or arc.target in out_of
+        is_fed = arc.source in joined or arc.source in into
+        is_read = arc.target in joined or arc.target in out_of
         if arc in chosen or arc.score is None or not (is_fed and is_read):
             continue
         path, first, last = [arc], arc.source, arc.target
@@ -85,12 +99,24 @@ def growing(arcs: Sequence[Arc]) -> Iterator[list[Arc]]:
         yield list(chosen)
 
 
+def subgraphs(arcs: Sequence[Arc], counts: Sequence[int]) -> list[list[Arc]]:
+    """For each count, the largest of `growing` that has no more edges, or else the smallest."""
+    found: dict[int, list[Arc]] = {}
+    for subgraph in growing(arcs):
+        size = sum(arc.score is not None for arc in subgraph)
+        found |= {count: subgraph for count in counts if size <= count or count not in found}
+        if size >= max(counts):
+            break
+    return list({len(subgraph): subgraph for subgraph in found.values()}.values())
+
+
 def _strongest_paths(arcs: Sequence[Arc], start: str) -> dict[str, Arc]:
     """For each node that `start` reaches, the last arc of its strongest path from there.
 
     From the logits, arcs are followed backward. They must come in the order of their far ends.
     """
-    strengths, last = {start: math.inf}, {}
+    strengths = {node: math.inf for arc in arcs for node in arc[:2] if label(node) == start}
+    last = {}
     for arc in arcs:
         near, far = arc[:2] if start == INPUT else arc[1::-1]
         if near in strengths and min(strengths[near], arc.strength) > strengths.get(far, -1):

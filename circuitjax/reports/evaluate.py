@@ -17,7 +17,7 @@ from circuitjax.circuits.scores import Scores
 from circuitjax.commands import evidence
 from circuitjax.errors import InputError
 from circuitjax.intervals import describe
-from circuitjax.reports import diagram, kept_circuit, style
+from circuitjax.reports import diagram, diagram_figure, kept_circuit, place_circuit, style
 from circuitjax.reports.page import Section, write_page
 from circuitjax.runs.folder import read_manifest
 
@@ -175,14 +175,17 @@ def _circuit_section(
             circuit.level, names.astype(str), values.astype(float), shape=shape, kept=kept
         )
         circuit = Circuit.of(listed)
-    figure, drawn = kept_circuit.figure_of(circuit, signed) or (None, 0)
+    drawing = kept_circuit.drawing_of(circuit, signed)
+    figure = diagram_figure.figure_of(drawing, signed=signed) if drawing else None
     is_scored, parts = bool(circuit.scores[circuit.kept].any()), _parts(summary, circuit.places)
     text = f"The circuit keeps {summary['circuit']['kept']:,} of {summary['parts']:,} {parts}."
-    if 0 < drawn < circuit.size:
-        text += f" The figure shows only {drawn:,} of them"
+    if drawing and drawing["count"] < circuit.size:
+        text += f" The figure shows only {drawing['count']:,} of them"
         text += ", chosen by their absolute scores." if is_scored else "."
-    if figure and not circuit.places:
+    if drawing:
         text += f" {diagram.caption(circuit.level, signed=signed, scored=is_scored)}"
+    if drawing and drawing["columns"]:
+        text += f" {place_circuit.caption(drawing, place_word(circuit.places))}"
     text += " circuit.json holds the whole circuit. In that file, a helpful part is positive."
     return Section("The circuit", text, circuit.to_frame(), figure, "circuit")
 

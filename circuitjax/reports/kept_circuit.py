@@ -1,14 +1,14 @@
-"""The figure of a `Circuit`, for the report of `evaluate` and for `Circuit.plot`."""
+"""The drawing of a `Circuit`, for the report of `evaluate` and for `Circuit.plot`."""
 
 import dataclasses
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from circuitjax.circuits import patterns
 from circuitjax.circuits.circuit import Circuit, kept_scores
 from circuitjax.circuits.place_scores import Placed
-from circuitjax.circuits.scores import largest
-from circuitjax.reports import diagram, diagram_figure, place_circuit
+from circuitjax.reports import diagram, place_circuit
+from circuitjax.reports.diagram_layout import Drawing
 
 MOST_DRAWN = 60
 
@@ -18,20 +18,28 @@ def tells_signs(circuit: Circuit) -> bool:
     return bool(circuit.oriented and (circuit.scores > 0).any())
 
 
-def figure_of(circuit: Circuit, signed: bool, most: int = MOST_DRAWN) -> tuple[Figure, int] | None:
-    """The figure of up to `most` kept parts, and how many it shows. None if it would show none."""
+def drawing_of(circuit: Circuit, signed: bool, most: int = MOST_DRAWN) -> Drawing | None:
+    """A drawing of up to `most` kept parts, with their `count`. None if it would show none."""
     if not circuit.size:
         return None
+    if circuit.level == "edge" and patterns.may_overlap(circuit.places):
+        circuit = _without_places(circuit)
     kept = kept_scores(circuit)
     kept = kept if signed else dataclasses.replace(kept, mean=-np.abs(kept.mean))
-    if circuit.places and not circuit.dictionaries:
-        order = largest(kept.mean, most)
-        parts = [_placed(str(kept.names[i]), float(kept.mean[i])) for i in order]
-        places = dataclasses.replace(kept, spans=np.array(circuit.places))
-        return place_circuit.figure_of(places, parts, signed=signed), len(parts)
-    for drawing in diagram.drawings(kept, [most]):
-        return diagram_figure.figure_of(drawing, signed=signed), drawing["count"]
-    return None
+    if not circuit.places:
+        return next(iter(diagram.drawings(kept, [most])), None)
+    order = diagram.candidates(kept, np.arange(len(kept.mean)))
+    parts = [_placed(str(kept.names[i]), float(kept.mean[i])) for i in order]
+    texts = dict.fromkeys(circuit.places, "")
+    return place_circuit.drawing_of(parts, circuit.shape, texts, most, max(2, most))
+
+
+def _without_places(circuit: Circuit) -> Circuit:
+    """Only a task tells whether `END` and `-1` are one token, so such edges are drawn whole."""
+    by_place = len(circuit.places), -1
+    kept, scores = circuit.kept.reshape(by_place), circuit.scores.reshape(by_place)
+    whole = (kept * scores).sum(0)
+    return dataclasses.replace(circuit, kept=kept.max(0), scores=whole, places=())
 
 
 def _placed(name: str, score: float) -> Placed:

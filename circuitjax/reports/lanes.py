@@ -1,7 +1,7 @@
 """Places a graph's nodes in rows, as Sugiyama's method does.
 
 An edge gets a lane of its own in every row that it crosses. It bends only between two rows, so it
-never passes behind a node.
+never passes behind a node. Each place has a column, and an edge's lanes are in its source's.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from circuitjax.circuits.backbone import LOGITS, Arc, depth
+from circuitjax.circuits.backbone import Arc, depth
 
 # A node's name, or an arc and the row in which it has a lane.
 Slot = Hashable
@@ -20,12 +20,18 @@ _SWEEPS = 12
 _LANE_WIDTH, _MARGIN = 4.5, 7.0  # In points. The margin is around a node.
 
 
+def place_of(node: str) -> str:
+    """What follows the `@` in a node's name, if it has one."""
+    return node.partition("@")[2]
+
+
 def rows_of(arcs: Sequence[Arc]) -> dict[str, int]:
-    """Each node's row, from 0 at the bottom: the highest that is below all that it feeds."""
-    below = {LOGITS: 0}
+    """Each node's row: 0 if nothing feeds it, and else the highest below all that it feeds."""
+    below: dict[str, int] = defaultdict(int)
     for arc in sorted(arcs, key=lambda arc: -depth(arc.source)):
-        below[arc.source] = max(below.get(arc.source, 0), below[arc.target] + 1)
-    return {node: max(below.values()) - count for node, count in below.items()}
+        below[arc.source] = max(below[arc.source], below[arc.target] + 1)
+    top, fed = max(below.values()), {arc.target for arc in arcs}
+    return {node: top - count if node in fed else 0 for node, count in below.items()}
 
 
 def route(arc: Arc, rows: Mapping[str, int]) -> list[Slot]:
@@ -35,37 +41,56 @@ def route(arc: Arc, rows: Mapping[str, int]) -> list[Slot]:
 
 
 def arrange(
-    arcs: Sequence[Arc], rows: Mapping[str, int], widths: Mapping[str, float]
-) -> dict[Slot, float]:
-    """The x of each slot's middle, in points. `widths` are the nodes'.
+    arcs: Sequence[Arc],
+    rows: Mapping[str, int],
+    widths: Mapping[str, float],
+    columns: Mapping[str, float],
+) -> tuple[dict[Slot, float], list[float]]:
+    """The x of each slot's middle and of the columns' borders, in points.
 
-    Each sweep sorts every row by where its slots' neighbours are, which leaves few crossings.
+    `widths` are the nodes', and `columns` has the least width of each place. Each sweep sorts every
+    row by where its slots' neighbours are, which leaves few crossings.
     """
-    lines: list[dict[Slot, float]] = [{} for _ in range(rows[LOGITS] + 1)]
+    cells: dict[tuple[int, str], dict[Slot, float]] = defaultdict(dict)
+    for node, row in rows.items():
+        cells[row, place_of(node)][node] = widths[node] + _MARGIN
     lower: dict[Slot, list[Slot]] = defaultdict(list)
     upper: dict[Slot, list[Slot]] = defaultdict(list)
     for arc in arcs:
         slots = route(arc, rows)
-        for row, slot in enumerate(slots, rows[arc.source]):
-            lines[row][slot] = widths[slot] + _MARGIN if isinstance(slot, str) else _LANE_WIDTH
+        for row, lane in enumerate(slots[1:-1], rows[arc.source] + 1):
+            cells[row, place_of(arc.source)][lane] = _LANE_WIDTH
         for under, over in itertools.pairwise(slots):
             lower[over].append(under)
             upper[under].append(over)
-    both = {slot: lower[slot] + upper[slot] for line in lines for slot in line}
-    x = dict.fromkeys(both, 0.0)
+    needed = dict(columns)
+    for (_, place), cell in cells.items():
+        needed[place] = max(needed[place], sum(cell.values()) + _MARGIN)
+    borders = [0.0, *itertools.accumulate(needed.values())]
+    sides = dict(zip(columns, itertools.pairwise(borders), strict=True))
+    x = {slot: sum(sides[place]) / 2 for (_, place), cell in cells.items() for slot in cell}
+    both = {slot: lower[slot] + upper[slot] for slot in x}
+    for arc in arcs:
+        if place_of(arc.source) != place_of(arc.target):  # It rises straight, and then crosses.
+            own = route(arc, rows)[1:-1]
+            both |= dict.fromkeys(own, own)
     for sweep in range(2 * _SWEEPS):
         is_upward = sweep % 2
         neighbours = both if sweep >= _SWEEPS else lower if is_upward else upper
-        for line in lines if is_upward else reversed(lines):
-            near = {slot: neighbours[slot] or [slot] for slot in line}
-            x |= _packed({s: sum(map(x.__getitem__, n)) / len(n) for s, n in near.items()}, line)
-    return x
+        for row, place in sorted(cells, reverse=not is_upward):
+            near = {slot: neighbours[slot] or [slot] for slot in cells[row, place]}
+            wanted = {slot: sum(map(x.__getitem__, n)) / len(n) for slot, n in near.items()}
+            x |= _packed(wanted, cells[row, place], *sides[place])
+    return x, borders
 
 
-def _packed(wanted: Mapping[Slot, float], widths: Mapping[Slot, float]) -> dict[Slot, float]:
-    """The positions nearest to those wanted at which no two slots overlap."""
+def _packed(
+    wanted: Mapping[Slot, float], widths: Mapping[Slot, float], left: float, right: float
+) -> dict[Slot, float]:
+    """The positions nearest to those wanted at which no slot overlaps another or a border."""
     order = sorted(wanted, key=wanted.__getitem__)
     widths_X = np.array([widths[slot] for slot in order])
     touching_X = widths_X.cumsum() - widths_X / 2
     shifts_X = isotonic_regression([wanted[slot] for slot in order] - touching_X).x
+    shifts_X = shifts_X.clip(left + _MARGIN / 2, right - _MARGIN / 2 - widths_X.sum())
     return dict(zip(order, (touching_X + shifts_X).tolist(), strict=True))

@@ -1,200 +1,170 @@
-"""A circuit laid out by place: places across, layers up, and each part in its cell."""
+"""A circuit by place: each place is a column, and edges lead from its input to the logits."""
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.patches import FancyArrowPatch
-
-from circuitjax.circuits import display
-from circuitjax.circuits.backbone import depth
-from circuitjax.circuits.graph import ends_of
+from circuitjax.choices import OTHER
+from circuitjax.circuits import backbone, patterns
+from circuitjax.circuits.backbone import LOGITS, Arc
+from circuitjax.circuits.graph import Shape, ends_of
 from circuitjax.circuits.place_scores import Placed
-from circuitjax.circuits.scores import Scores
-from circuitjax.reports import place_labels, style
+from circuitjax.reports import diagram_layout, lanes, place_labels
+from circuitjax.reports.diagram_layout import Drawing
 
-Box = tuple[str, str]  # A node, or a neuron, and its place.
-Point = tuple[float, float]
+MOST_PLACES = 12
 
-_KINDS = {
-    "q": (style.GREEN, "Query"),
-    "k": (style.PINK, "Key"),
-    "v": (style.ORANGE, "Value"),
-    "": ("#555555", "Into an MLP or the logits"),
-}
-_ARCS = {"q": 0.5, "k": 0.85, "v": -0.5}  # How far a link bends up, in rows.
-_BENDS = np.array([-0.05, 0.05, -0.12, 0.12, -0.2, 0.2, -0.3, 0.3, -0.45, 0.45])
-_MORE_BEND = {"q": -0.04, "k": 0.0, "v": 0.04, "": 0.0}  # Parts the edges between two nodes.
-_GOLDEN = (5**0.5 - 1) / 2
-_MOST_ABREAST = 6
-_MOST_EMPTY = 20
-_EMPTY_WIDTH = 0.4
+_ATTENDED = "attended"  # Stands for a whole span, and has no box.
+_QUERY_SHARE = 5  # At most one in so many lines is a query's attention to a span.
 
 
-def figure_of(scores: Scores, parts: Sequence[Placed], *, signed: bool = True) -> Figure:
-    """Draws these parts of scores by place, which are in order of size."""
-    assert scores.spans is not None
-    boxes = list(dict.fromkeys(box for part in parts for box in _ends(part)))
-    used = {place for _, place in boxes}
-    shown = [i for i, x in enumerate(scores.spans) if x in used or len(scores.spans) <= _MOST_EMPTY]
-    has_edges = scores.level == "edge"
-    at, borders, rows = _layout(boxes, scores.spans[shown].tolist(), leaning=has_edges)
-    row_inches = 0.4 if has_edges else 0.26
-    box_inches = 0.2 + 0.062 * max(len(node) for node, _ in boxes)
-    height = max(y for _, y in at.values()) + 1
-    size = max(6.0, 0.8 + box_inches * borders[-1]), 1.2 + row_inches * height
-    figure, axes = style.panel(*size)
-    axes.set(xlim=(0, borders[-1]), ylim=(-0.7, height - 0.2))
-    for left, right in zip(borders[::2], borders[1::2], strict=False):
-        axes.axvspan(left, right, color="#f2f2f2", linewidth=0, zorder=0)
-    place_labels.name_places(axes, scores, shown, ((borders[:-1] + borders[1:]) / 2).tolist())
-    axes.set_yticks(list(rows.values()), [_row_name(row) for row in rows])
-    aspect = row_inches * borders[-1] / (size[0] - 0.8)
-    looks, legend = _draw_edges(axes, parts, at, aspect) if has_edges else _node_looks(parts)
-    for box, (x, y) in at.items():
-        frame = {"boxstyle": "round,pad=0.25", "facecolor": "white"} | looks[box]
-        axes.text(x, y, box[0], size=7.5, ha="center", va="center", bbox=frame, zorder=3)
-    for index, left, right in zip(shown, borders, borders[1:], strict=False):
-        if scores.spans[index] in used:
-            name = place_labels.legible(scores.spans[index], int(8 * (right - left)))
-            middle, look = (left + right) / 2, place_labels.font()
-            axes.text(middle, height - 0.1, name, size=9, ha="center", va="bottom", **look)
-    if any(part.score for part in parts):
-        legend += _score_legend(parts, has_edges, signed)
-    figure.legend(handles=legend, loc="outside upper center", ncols=3, **style.LEGEND)
-    return figure
+def drawing_of(
+    parts: Sequence[Placed],
+    shape: Shape,
+    texts: Mapping[str, str],
+    count: int,
+    most_places: int = MOST_PLACES,
+) -> Drawing | None:
+    """Up to `count` of the `parts`, which are in order of size. None if no edge is on a path.
 
-
-def _ends(part: Placed) -> list[Box]:
-    if part.origin is not None:
-        head = part.part.partition("<")[0]
-        return [(head, part.origin), (head, part.place)]
-    return [(node, part.place) for node in ends_of(part.part)[:2] if node]
-
-
-def _row_name(row: float) -> str:
-    """What the row of a `depth` holds.
-
-    >>> [_row_name(depth(node)) for node in ("input", "a3.kv0", "a3.h0", "m3.n7", "logits")]
-    ['Input', 'Keys, values 3', 'Heads 3', 'MLP 3', 'Logits']
+    `texts` has every place in its order, with one example's text there or with "".
     """
-    if row in (0, math.inf):
-        return "Logits" if row else "Input"
-    kind = "MLP" if row % 2 == 0 else "Heads" if row % 2 == 1 else "Keys, values"
-    return f"{kind} {math.ceil(row / 2) - 1}"
+    places, strongest = _sorted(texts), _strongest(parts)[:most_places]
+    in_order = OTHER not in places and not patterns.may_overlap(places)
+    parts = [x for x in parts if {x.place, x.origin or x.place} <= set(strongest)]
 
+    def columns(used: Iterable[str]) -> dict[str, str]:
+        shown = set(places if len(places) <= MOST_PLACES else used)
+        return {x: place_labels.caption(x, texts[x]) for x in places if x in shown}
 
-def _kind(part: Placed) -> str:
-    return part.part.partition("<")[2].rstrip(">")
-
-
-def _layout(
-    boxes: Sequence[Box], places: Sequence[str], *, leaning: bool
-) -> tuple[dict[Box, Point], np.ndarray, dict[float, float]]:
-    """Each box's x and y, the x of the borders between places, and each sublayer's y.
-
-    A box takes one unit each way. A crowded cell wraps onto more lines.
-    """
-    cells: dict[tuple[float, str], list[Box]] = defaultdict(list)
-    for box in boxes:
-        cells[depth(box[0]), box[1]].append(box)
-    widths, lines = (
-        dict.fromkeys(places, _EMPTY_WIDTH),
-        dict.fromkeys(sorted(r for r, _ in cells), 1),
-    )
-    for (row, place), cell in cells.items():
-        widths[place] = max(widths[place], min(len(cell), _MOST_ABREAST) + 0.4)
-        lines[row] = max(lines[row], -(-len(cell) // _MOST_ABREAST))
-    borders = np.cumsum([0, *widths.values()])
-    bottoms = dict(zip(lines, np.cumsum([0, *lines.values()]).tolist(), strict=False))
-    at = {}
-    for (row, place), cell in cells.items():
-        abreast = min(len(cell), _MOST_ABREAST)
-        # Rows lean different ways, so that an edge seldom runs behind a box.
-        lean = row * _GOLDEN % 1 if leaning and math.isfinite(row) else 0.5
-        left = borders[places.index(place)] + (widths[place] - abreast) * lean
-        for index, box in enumerate(cell):
-            line, column = divmod(index, abreast)
-            at[box] = left + column + 0.5, bottoms[row] + line
-    return at, borders, bottoms
-
-
-def _width(part: Placed, parts: Sequence[Placed]) -> float:
-    reach = max(abs(each.score) for each in parts)  # It is 0 in a circuit that was built by hand.
-    return 0.3 + 3.2 * (abs(part.score) / reach) ** 0.5 if reach else 1.0
-
-
-def _node_looks(parts: Sequence[Placed]) -> tuple[dict[Box, dict[str, Any]], list[Line2D]]:
-    looks = {
-        (x.part, x.place): {"edgecolor": display.colour(x.score), "linewidth": _width(x, parts)}
-        for x in parts
+    if not any("->" in part.part or part.origin for part in parts):
+        scores = {part.name: part.score for part in parts[:count]}
+        used = [*map(lanes.place_of, scores), places[-1]]
+        drawing = diagram_layout.of_nodes(scores, shape, columns(used), in_order=in_order)
+        return drawing | {"count": len(scores)}
+    if not (arcs := _joined(parts, shape, places if in_order else (), count)):
+        return None
+    used = [lanes.place_of(node) for arc in arcs for node in arc[:2]]
+    drawing = diagram_layout.of_edges(arcs, columns=columns(used))
+    boxes = [x | {"dotted": _is_reader(x["name"])} for x in drawing["boxes"]]
+    return drawing | {
+        "boxes": [box for box in boxes if not box["name"].startswith(_ATTENDED)],
+        "lines": [x | {"dashed": x["ends"][0].startswith(_ATTENDED)} for x in drawing["lines"]],
+        "count": sum(arc.score is not None for arc in arcs),
     }
-    if not any(part.score for part in parts):
-        return {box: {} for box in looks}, [Line2D([], [], color=style.BLACK, label="A kept part")]
-    return looks, []
 
 
-def _score_legend(parts: Sequence[Placed], has_edges: bool, signed: bool) -> list[Line2D]:
-    """An edge shows its sign by its dashes, since its colour is the input that it enters."""
-    text = f"Absolute score {abs(parts[0].score):.3g} (square-root scale)"
-    looks: dict[str, dict[str, Any]] = {
-        text: {"color": style.BLACK, "linewidth": _width(parts[0], parts)}
-    }
-    if signed:
-        looks["Helps the task"] = {"color": style.BLACK if has_edges else style.BLUE}
-        looks["Works against it"] = (
-            {"color": style.BLACK, "linestyle": "--"} if has_edges else {"color": style.RED}
+def caption(drawing: Drawing, word: str) -> str:
+    """How to read the columns, each of which is a `word`, such as a span."""
+    text = f"Each {word} has a column."
+    if any(box.get("dotted") for box in drawing["boxes"]):
+        text += (
+            f" A dotted box is a head's keys or values at that {word}. The arrow out of it leads "
+            f"to the {word} at which the head attends to them and writes its output."
         )
-    return [Line2D([], [], label=name, **look) for name, look in looks.items()]
+    if any(line.get("dashed") for line in drawing["lines"]):
+        text += (
+            " A dashed line rises from a span that a head attends to. Its score is the effect of "
+            "the head's query on its attention to that span."
+        )
+    return text
 
 
-def _clear_bend(start: Point, end: Point, boxes: list[Point], aspect: float, more: float) -> float:
-    """The least bend of those with which an edge runs behind the fewest boxes.
+def _sorted(places: Iterable[str]) -> list[str]:
+    """A circuit that was built by hand has its positions in the order in which they were named."""
+    places = list(places)
+    positions = sorted(filter(patterns.is_position, places), key=lambda x: (int(x) < 0, int(x)))
+    return [positions.pop(0) if patterns.is_position(x) else x for x in places]
 
-    Points are complex here. matplotlib's `arc3` is a quadratic curve, whose control point is
-    `bend` times the edge's length to the right of its middle.
+
+def _strongest(parts: Sequence[Placed]) -> list[str]:
+    """The places in order of their largest part, after one where the logits are read."""
+    last = [part.place for part in parts if part.part.endswith(LOGITS)][:1]
+    return list(dict.fromkeys([*last, *(x for p in parts for x in (p.place, p.origin) if x)]))
+
+
+def _joined(parts: Sequence[Placed], shape: Shape, order: Sequence[str], count: int) -> list[Arc]:
+    """The largest edges with the paths that join them to both ends, then their heads' queries.
+
+    A head attends to no later place in `order`, which is empty if the order is not known.
     """
-    first, last, *others = (complex(x, y * aspect) for x, y in (start, end, *boxes))
-    bends_X, along_Y = _BENDS + more, np.linspace(0, 1, 60)
-    bulges_XY = -2j * np.outer(bends_X, along_Y * (1 - along_Y))
-    gaps_XYZ = (first + (last - first) * (along_Y + bulges_XY))[..., None] - others
-    is_behind_XYZ = (abs(gaps_XYZ.real) < 0.4) & (abs(gaps_XYZ.imag) < 0.3 * aspect)
-    return float(bends_X[is_behind_XYZ.any(1).sum(1).argmin()])
+    has_links = any(part.origin for part in parts)
+    queries = [_arc(x) for x in parts[:count] if x.origin and x.part.endswith("<q>")]
+    del queries[count // _QUERY_SHARE :]
+    arcs = [_arc(x) for x in parts if not (x.origin and x.part.endswith("<q>"))]
+    arcs = _through_shared_heads(arcs, shape)
+    arcs += _attention(arcs, shape, order, has_links)
+    for chosen in backbone.subgraphs(arcs, [count - len(queries)]):
+        heads = {arc.target for arc in chosen}
+        return _shortened(chosen) + [arc for arc in queries if arc.target in heads]
+    return []
 
 
-def _draw_edges(
-    axes: Axes, parts: Sequence[Placed], at: dict[Box, Point], aspect: float
-) -> tuple[dict[Box, dict[str, Any]], list[Line2D]]:
-    """Returns the boxes' looks and the legend. `aspect` is a row's height in widths of a box."""
-    for part in reversed(parts):
-        start, end = (at[box] for box in _ends(part))
-        look: dict[str, Any] = {"color": _KINDS[_kind(part)][0], "linewidth": _width(part, parts)}
-        look |= {"linestyle": "-" if part.score <= 0 else (0, (2, 1.5)), "capstyle": "butt"}
-        if part.origin is None:
-            bend = _clear_bend(start, end, list(at.values()), aspect, _MORE_BEND[_kind(part)])
-            look |= {
-                "arrowstyle": "-|>",
-                "mutation_scale": 7,
-                "shrinkB": 8,
-                "alpha": 0.6,
-                "zorder": 1,
-            }
-        else:
-            bend = -2 * aspect * _ARCS[_kind(part)] / (end[0] - start[0])
-            look |= {"arrowstyle": "-|>", "mutation_scale": 9, "shrinkB": 17, "zorder": 2}
-        arc = f"arc3,rad={bend}"
-        axes.add_patch(FancyArrowPatch(start, end, connectionstyle=arc, gid=part.name, **look))
-    # The other boxes are heads that only read keys or values at their place.
-    writing = {_ends(part)[part.origin is not None] for part in parts}
-    writing |= {_ends(part)[1] for part in parts if _kind(part) in ("q", "")}
-    looks = {
-        box: {"linewidth": 0.8} if box in writing else {"edgecolor": style.GREY, "linestyle": ":"}
-        for box in at
+def _arc(placed: Placed) -> Arc:
+    """Keys and values are nodes of their own, since a head reads them from other places."""
+    if placed.origin is None:
+        source, target, kind = ends_of(placed.part)
+        target += f"<{kind}>" if kind in ("k", "v") else ""
+    else:
+        target, kind = backbone.label(placed.part), placed.part[-2]
+        source = _ATTENDED if kind == "q" else placed.part
+    source, target = f"{source}@{placed.origin or placed.place}", f"{target}@{placed.place}"
+    return Arc(source, target, kind, placed.score, placed.name)
+
+
+def _is_reader(node: str) -> bool:
+    return "<" in node.partition("@")[0]
+
+
+def _heads_of(reader: str, shape: Shape) -> list[str]:
+    """The heads that attend to these keys or values."""
+    layer, is_shared, index = backbone.label(reader).partition(".kv")
+    if not is_shared:
+        return [layer]
+    group = shape.n_heads // shape.n_kv_readers
+    return [f"{layer}.h{group * int(index) + head}" for head in range(group)]
+
+
+def _through_shared_heads(arcs: Sequence[Arc], shape: Shape) -> list[Arc]:
+    """An edge between spans names its query head, and starts at the keys that this head shares."""
+    shared = {
+        arc.target.replace(backbone.label(arc.target), head, 1): arc.target
+        for arc in arcs
+        if _is_reader(arc.target)
+        for head in _heads_of(arc.target, shape)
     }
-    legend = [Line2D([], [], color=colour, label=name) for colour, name in _KINDS.values()]
-    return looks, legend
+    return [arc._replace(source=shared.get(arc.source, arc.source)) for arc in arcs]
+
+
+def _attention(
+    arcs: Sequence[Arc], shape: Shape, order: Sequence[str], has_links: bool
+) -> list[Arc]:
+    """Arcs from keys and values to their heads. With edges between spans, only within a span."""
+    writing = defaultdict(list)
+    for node in dict.fromkeys(arc.source for arc in arcs if not _is_reader(arc.source)):
+        writing[backbone.label(node)].append(node)
+    rank = {place: index for index, place in enumerate(order)}
+
+    def is_seen(reader: str, head: str) -> bool:
+        key, query = lanes.place_of(reader), lanes.place_of(head)
+        return key == query if has_links else rank.get(key, 0) <= rank.get(query, 0)
+
+    return [
+        Arc(reader, node, kind, None)
+        for reader, kind in {x.target: x.kind for x in arcs if _is_reader(x.target)}.items()
+        for head in _heads_of(reader, shape)
+        for node in writing[head]
+        if is_seen(reader, node)
+    ]
+
+
+def _shortened(arcs: Sequence[Arc]) -> list[Arc]:
+    """Keys or values that only their own head at their own place attends to need no box."""
+    leaving = defaultdict(list)
+    for arc in arcs:
+        leaving[arc.source].append(arc)
+    own = {
+        node: out.target
+        for node, (out, *others) in leaving.items()
+        if not others and out.target == node.replace(f"<{out.kind}>", "", 1)
+    }
+    return [x._replace(target=own.get(x.target, x.target)) for x in arcs if x.source not in own]

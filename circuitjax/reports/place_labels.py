@@ -40,6 +40,11 @@ def font() -> dict[str, Any]:
     return {"fontfamily": list(_installed())}
 
 
+def caption(place: str, text: str) -> str:
+    """One example's text at a place, if there is one, over the place's name."""
+    return f"{legible(quoted(text))}\n{legible(place)}" if text else legible(place)
+
+
 def name_places(axes: Axes, scores: Scores, shown: Sequence[int], at: Sequence[float]) -> None:
     """Labels the x axis with some places, given by index."""
     assert scores.spans is not None

@@ -14,12 +14,12 @@ from circuitjax.circuits.place_scores import (
     top_within,
 )
 from circuitjax.circuits.scores import Scores, largest, scored_parts
-from circuitjax.reports import place_circuit, place_labels, place_maps
+from circuitjax.reports import diagram, diagram_figure, place_circuit, place_labels, place_maps
+from circuitjax.reports.diagram_layout import Drawing
 from circuitjax.reports.page import Section
 
 _LISTED = 50
-_DRAWN_NODES, _DRAWN_EDGES, _DRAWN_LINKS = 40, 64, 20
-_DRAWN_PLACES = 12
+_DRAWN_NODES, _DRAWN_EDGES = 30, 60
 _NAMED = 3
 _COLOURS = "Blue helps the task, and red works against it. The colour scale is not linear."
 
@@ -116,32 +116,30 @@ def _heads_by_place(scores: Scores) -> list[str]:
     return found
 
 
+def circuit_drawing(scores: Scores) -> Drawing | None:
+    """The largest parts at their places. None if no edge is on a path to the logits."""
+    assert scores.spans is not None and scores.shape is not None
+    parts = [*top_within(scores, diagram.CANDIDATES), *top_between(scores, diagram.CANDIDATES)]
+    texts = [""] * len(scores.spans) if scores.span_texts is None else scores.span_texts.tolist()
+    places = dict(zip(scores.spans.tolist(), texts, strict=True))
+    count = _DRAWN_EDGES if scores.level == "edge" else _DRAWN_NODES
+    return place_circuit.drawing_of(_by_size(parts), scores.shape, places, count)
+
+
 def _circuit(scores: Scores, word: str) -> Section:
-    within = top_within(scores, _DRAWN_EDGES if scores.level == "edge" else _DRAWN_NODES)
-    between = top_between(scores, _DRAWN_LINKS)
-    parts = _by_size([*within, *between])
-    used = list(dict.fromkeys(place for x in parts for place in (x.place, x.origin) if place))
-    text = f"The largest {scores.level}s, each at its {word} and layer."
-    if left_out := set(used[_DRAWN_PLACES:]):
-        parts = [x for x in parts if not left_out & {x.place, x.origin}]
-        text += f" Only the {_DRAWN_PLACES} {word}s with the largest of them are drawn."
-    if scores.level != "edge":
-        text += " A thicker frame is a larger score."
-    else:
-        text += (
-            " Edges run upward, and a wider line is a larger score. A head in a dotted frame reads "
-            f"keys or values at that {word}, and may write its output at a later one."
-        )
-    if between:
-        text += (
-            " Sideways arrows are the largest edges between spans: a head at the arrow's tip "
-            "attends to the span at its tail. The colour tells whether the query, key or value "
-            "matters."
-        )
-    elif scores.between_spans is None:
-        text += " With --level=edge --by=span, a gradient method also shows edges between spans."
-    figure = place_circuit.figure_of(scores, parts)
-    return Section(f"The circuit by {word}", text, None, figure, "circuit_by_place")
+    assert scores.spans is not None
+    title = f"The circuit by {word}"
+    if not (drawing := circuit_drawing(scores)):
+        return Section(title, "No scored edge is on a path from the input to the logits.")
+    text = f"The largest {scores.level}s."
+    if scores.level == "edge":
+        text = "The largest edges, with the strongest paths that join them to both ends."
+    text += f" {diagram.caption(scores.level, signed=True)} {place_circuit.caption(drawing, word)}"
+    if len(scores.spans) > (most := place_circuit.MOST_PLACES):
+        text += f" Only parts at the {most} {word}s with the largest scores are drawn."
+    if scores.between_spans is None:
+        text += " With --level=edge --by=span, a gradient method also scores edges between spans."
+    return Section(title, text, None, diagram_figure.figure_of(drawing), "circuit_by_place")
 
 
 def _by_size(parts: Sequence[Placed]) -> list[Placed]:

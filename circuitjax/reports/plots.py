@@ -49,10 +49,11 @@ def of_scores(scores: Scores, kind: str | None) -> Figure:
 
 def of_circuit(circuit: Circuit, top_n: int) -> Figure:
     top_n = check_integer("top_n", top_n, 1, _MOST_DRAWN)
-    if drawn := kept_circuit.figure_of(circuit, kept_circuit.tells_signs(circuit), top_n):
+    signed = kept_circuit.tells_signs(circuit)
+    if drawing := kept_circuit.drawing_of(circuit, signed, top_n):
         if loose := circuit.size - circuit.connected().size:
             warn(f"Of the kept edges, {loose:,} are on no path from the input to the logits.")
-        return drawn[0]
+        return diagram_figure.figure_of(drawing, signed=signed)
     raise InputError(_NO_PATH if circuit.size else "This circuit keeps nothing. Use `select`.")
 
 

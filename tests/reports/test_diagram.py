@@ -1,14 +1,16 @@
 """The drawn circuit, checked on its figure: what is joined to what, and what crosses what."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
-from matplotlib.patches import FancyBboxPatch, PathPatch
 
 from circuitjax import Circuit, InputError, InputWarning, Scores
+from circuitjax.circuits.backbone import label
 from circuitjax.circuits.graph import Shape
 from circuitjax.circuits.parts import Edges, Neurons, Nodes
+from tests.reports.drawn import assert_clear, assert_joined, drawn, ends
 
 SHAPE = Shape(n_layers=6, n_heads=4, n_kv_readers=4, d_model=8, parallel=False)
 
@@ -18,40 +20,16 @@ def random_scores(parts, seed=0):
     return Scores(parts.level, parts.names, mean, shape=parts.graph.shape)
 
 
-def drawn(figure):
-    """Each box's bounds, and each line's name with points along it."""
-    artists, along = figure.axes[0].get_children(), np.linspace(0.02, 0.98, 25)
-    boxes = {x.get_gid(): x.get_bbox() for x in artists if isinstance(x, FancyBboxPatch)}
-    lines = [
-        (x.get_gid(), np.vstack([piece(along) for piece, _ in x.get_path().iter_bezier()][1:]))
-        for x in artists
-        if isinstance(x, PathPatch)
-    ]
-    return boxes, lines
-
-
-def reached(start, pairs):
-    found = {start}
-    while more := {far for near, far in pairs if near in found} - found:
-        found |= more
-    return found
-
-
 @pytest.mark.parametrize("n_kv_readers", [4, 2])
 @pytest.mark.parametrize("seed", range(3))
 def test_edges_join_the_input_to_the_logits_and_pass_behind_no_box(n_kv_readers, seed):
     scores = random_scores(Edges(SHAPE._replace(n_kv_readers=n_kv_readers).graph), seed)
     figure = scores.plot("circuit")
-    boxes, lines = drawn(figure)
-    names = [name for name, _ in lines]
-    pairs = [name.partition("<")[0].split("->") for name in names]
-    assert reached("input", pairs) == reached("logits", [p[::-1] for p in pairs]) == set(boxes)
+    assert_clear(figure)
+    assert_joined(figure)
+    names = ends(figure)
+    assert all(name.partition("<")[0] == "->".join(pair) for name, pair in names.items())
     assert 30 <= sum(name in scores for name in names) <= 40 and set(scores.top(3)) <= set(names)
-    for (_, points), (source, target) in zip(lines, pairs, strict=True):
-        assert not any(box.count_contains(points) for box in boxes.values())
-        assert boxes[source].padded(2).contains(*points[0])
-        assert boxes[target].padded(7).contains(*points[-1])
-    assert all(box.count_overlaps(list(boxes.values())) == 1 for box in boxes.values())
     labels = [text.get_text() for text in figure.axes[0].texts]
     for kind in "qkv":
         assert labels.count(kind) == len({n.split("->")[1] for n in names if f"<{kind}>" in n})
@@ -99,3 +77,65 @@ def test_a_parallel_block_is_one_row_and_a_crowded_row_is_cut():
     scores = dataclasses.replace(random_scores(parts), mean=-1 / np.arange(1, parts.size + 1))
     boxes, _ = drawn(scores.plot("circuit"))
     assert boxes["a0.h0"].y0 == boxes["m0.n0"].y0 == boxes["12 more"].y0
+
+
+@pytest.mark.parametrize("n_kv_readers", [4, 2])
+@pytest.mark.parametrize("places", [("IO", "S2", "END"), ("-3", "-2", "-1")])
+@pytest.mark.parametrize("seed", range(2))
+def test_edges_by_place_are_joined_and_never_lead_to_an_earlier_place(n_kv_readers, places, seed):
+    shape = SHAPE._replace(n_kv_readers=n_kv_readers)
+    parts = Edges(shape.graph, places, has_links="END" in places)
+    names, scores = parts.names, np.random.default_rng(seed).standard_cauchy(parts.size)
+    is_last = np.strings.endswith(names, f"@{places[-1]}")
+    kept = (np.strings.find(names, "->logits") < 0) | is_last
+    for early, late in itertools.combinations(places, 2):
+        kept &= ~np.strings.endswith(names, f"@{late}->{early}")
+    circuit = Circuit("edge", shape, kept, scores, places=places).connected()
+    figure = circuit.plot()
+    assert_clear(figure)
+    assert_joined(figure)
+    lines = ends(figure)
+    scored = set(lines) & set(names[circuit.kept])
+    assert 40 <= len(scored) <= 60 and not (set(lines) - scored) & set(names)
+    steps = set()
+    for name, (source, target) in lines.items():
+        first, last = (places.index((box or target).partition("@")[2]) for box in (source, target))
+        steps.add(np.sign(last - first))
+        if name in scored and "->" in name.partition("@")[0]:  # An edge within one place.
+            assert name.partition("<")[0].partition("@")[0] == f"{label(source)}->{label(target)}"
+            assert name.partition("@")[2] == places[first] == places[last]
+    assert steps == {0, 1}
+
+
+def test_keys_that_only_their_own_place_reads_need_no_box():
+    parts = Edges(SHAPE.graph, ("-2", "-1"))
+    empty = Circuit(
+        "edge", SHAPE, np.zeros(parts.size, bool), np.zeros(parts.size), True, parts.places
+    )
+    path = ["input->a0.h0<k>@-1", "input->a0.h0<v>@-2", "a0.h0->logits@-1"]
+    assert set(ends(empty.keeping(path).plot()).values()) == {
+        ("input@-1", "a0.h0@-1"),
+        ("input@-2", "a0.h0<v>@-2"),
+        ("a0.h0<v>@-2", "a0.h0@-1"),
+        ("a0.h0@-1", "logits@-1"),
+    }
+
+
+def test_edges_at_places_that_may_be_one_token_are_drawn_whole():
+    parts = Edges(SHAPE.graph, ("END", "-1"))
+    empty = Circuit(
+        "edge", SHAPE, np.zeros(parts.size, bool), np.zeros(parts.size), True, parts.places
+    )
+    figure = empty.keeping(["input->m0@END", "m0->logits@-1"]).plot()
+    assert set(ends(figure)) == {"input->m0", "m0->logits"}
+
+
+@pytest.mark.parametrize(("last", "logits"), [("END", ["END"]), ("OTHER", ["IO", "S2", "OTHER"])])
+def test_nodes_by_place_hang_on_their_places_streams(last, logits):
+    parts = Nodes(SHAPE.graph, ("IO", "S2", last))
+    scores = np.random.default_rng(0).standard_cauchy(parts.size)
+    circuit = Circuit("node", SHAPE, np.ones(parts.size, bool), scores, places=parts.places)
+    figure = (circuit := circuit.select(top_n=25)).plot()
+    assert_clear(figure)
+    ends_of_streams = [f"input@{x}" for x in parts.places] + [f"logits@{x}" for x in logits]
+    assert set(drawn(figure)[0]) == {*circuit.names[circuit.kept], *ends_of_streams}

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.colors import to_hex
-from matplotlib.patches import FancyArrowPatch
+from matplotlib.patches import PathPatch
 
 from circuitjax import Circuit, Scores
 from circuitjax.circuits.graph import Graph
@@ -18,6 +18,7 @@ from circuitjax.circuits.parts import parts_of
 from circuitjax.commands.compare_runs import compare_runs
 from circuitjax.reports import attribute, draw, estimates, page, place_labels, places, style
 from circuitjax.reports import compare_runs as comparison
+from tests.reports import drawn
 
 RUNS = Path(__file__).parents[1] / "data/releases/814adfa/finished"
 GRAPH = Graph(n_layers=2, n_heads=2, n_kv_readers=2, d_mlp=3, d_model=8)
@@ -146,34 +147,26 @@ def test_any_text_stays_text(tmp_path):
     assert place_labels.legible("東") in ("東", "\\u6771") and place_labels.legible("é") == "é"
 
 
-def test_parts_and_edges_are_in_their_spans():
-    figure = sections(linked())["circuit_by_place"].figure
-    (axes,) = figure.axes
-    middles = np.array(axes.get_xticks())
-    heights = dict(zip(axes.get_yticks(), labels(axes.get_yticklabels()), strict=True))
-    boxes = {
-        (text.get_text(), SPANS[abs(middles - x).argmin()]): heights[y]
-        for text in axes.texts
-        if text.get_bbox_patch()
-        for x, y in [text.get_position()]
+def test_the_circuit_follows_values_from_span_to_span_and_leaves_out_loose_edges():
+    scores = linked()
+    scores.between_spans[0, 2, 1, 0, 0] = 0.7
+    section = sections(scores)["circuit_by_place"]
+    drawn.assert_clear(section.figure)
+    assert drawn.ends(section.figure) == {
+        "input->m0@S2": ("input@S2", "m0@S2"),
+        "m0->a1.h0<v>@S2": ("m0@S2", "a1.h0<v>@S2"),
+        "a1.h0<v>@S2->END": ("a1.h0<v>@S2", "a1.h0@END"),
+        "a1.h0<q>@IO->END": (None, "a1.h0@END"),
+        "a1.h0->logits@END": ("a1.h0@END", "logits@END"),
     }
-    assert boxes == {
-        ("input", "S2"): "Input",
-        ("m0", "S2"): "MLP 0",
-        ("a1.h1", "S2"): "Heads 1",
-        **{("a1.h0", span): "Heads 1" for span in SPANS},
-        ("logits", "END"): "Logits",
-    }
-    edges = {x.get_gid(): x for x in axes.patches if isinstance(x, FancyArrowPatch)}
-    assert set(edges) == {*EDGES, "a1.h0<v>@S2->END", "a1.h0<k>@IO->END"}
-    legend = {x.get_label(): x.get_color() for x in figure.legends[0].legend_handles}
-    for name, kind, helps in [
-        ("a1.h0<v>@S2->END", "Value", True),
-        ("a1.h0<k>@IO->END", "Key", False),
-        ("m0->a1.h1<q>@S2", "Query", False),
-    ]:
-        assert to_hex(edges[name].get_edgecolor()) == legend[kind]
-        assert (edges[name].get_linestyle() == "-") == helps
+    (axes,) = section.figure.axes
+    lines = {x.get_gid(): x for x in axes.patches if isinstance(x, PathPatch)}
+    query, value = lines["a1.h0<q>@IO->END"], lines["a1.h0<v>@S2->END"]
+    assert [to_hex(x.get_edgecolor()) for x in (query, value)] == [style.RED, style.BLUE]
+    assert query.get_linestyle() != value.get_linestyle() and "A dashed line" in section.text
+    assert {"“ tIO”\nIO", "q", "v"} <= set(labels(axes.texts))
+    loose = placed({"m0->m1@S2": -1}, "edge")
+    assert "No scored edge is on a path" in "".join(x.text for x in places.sections(loose, "Score"))
 
 
 def test_a_spot_check_tells_top_from_random_and_names_what_disagrees():

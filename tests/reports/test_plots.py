@@ -4,10 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_hex
+from matplotlib.patches import PathPatch
 
 import circuitjax
 from circuitjax import Circuit, Graphs, InputError
+from circuitjax.circuits.display import HELPS
 from tests import tiny
+from tests.reports import drawn
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
 
@@ -70,3 +74,15 @@ def test_a_prompt_graph_names_its_largest_neurons():
     neurons = [text for text in texts(found.plot(top_n=5)) if ".n" in text]
     assert neurons == [name.partition("@")[0] for name in largest]
     assert "logit" in texts(found.plot(1)) and len(found.to_frame()) == 2
+    figure, names, weights = found.plot(), graph.names.tolist(), graph.matrix()
+    drawn.assert_clear(figure)
+    drawn.assert_joined(figure)
+    signs = {
+        (line.get_gid(), to_hex(line.get_edgecolor()) == HELPS)
+        for line in figure.axes[0].patches
+        if isinstance(line, PathPatch) and line.get_gid().count(".n") == 2
+    }
+    for name, is_blue in signs:
+        source, target = map(names.index, name.split("->"))
+        assert (weights[target, source] > 0) == is_blue
+    assert len(signs) > 5
