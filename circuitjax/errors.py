@@ -31,11 +31,15 @@ class InputWarning(UserWarning):
     """Input that can be used, but is probably not what was meant."""
 
 
-def warn(message: str) -> None:
+class Caution(InputWarning):
+    """A reason to doubt a study's findings. Its command prints it beside them instead."""
+
+
+def warn(message: str, kind: type[InputWarning] = InputWarning) -> None:
     """Gives an `InputWarning`. Inside `noting`, the message is also added to its list."""
     if (notes := _NOTES.get()) is not None and message not in notes:
         notes.append(message)
-    warnings.warn(message, InputWarning, stacklevel=2)
+    warnings.warn(message, kind, stacklevel=2)
 
 
 @contextlib.contextmanager

@@ -7,12 +7,14 @@ Run it again with another --top_k, --thresholds or --parts: saved scores and abl
 """
 
 import dataclasses
+import warnings
 from typing import TYPE_CHECKING
 
 from absl import flags
 
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer, flags_of
+from circuitjax.errors import Caution
 from circuitjax.studies.reuse.settings import CHOICES, LEAST, ReuseSettings
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.reports import reuse_answer, reuse_findings
 
     source = loading.find_model(values)
+    warnings.simplefilter("ignore", Caution)
     if tables := loading.run_or_plan(values, source, job_of(values, source, settings)):
         said = [*reuse_answer.answer(tables), *reuse_findings.findings(tables)]
         options.print_findings(said, reuse_findings.cautions(tables))

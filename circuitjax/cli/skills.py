@@ -5,11 +5,13 @@ circuitjax skills --model=distilbert/distilgpt2 --skills=previous_token --out=ru
 Run it again with another --delta or other --parts: the saved graphs are used again.
 """
 
+import warnings
+
 from absl import flags
 
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer, flags_of
-from circuitjax.errors import InputError
+from circuitjax.errors import Caution, InputError
 from circuitjax.studies.skills.settings import CHOICES, LEAST, SkillSettings
 
 _SETTINGS = flags_of(SkillSettings, CHOICES, LEAST)
@@ -55,6 +57,7 @@ def run(values: flags.FlagValues) -> None:
         loading.run_or_plan(values, source, Prune(source, texts, Strategy(), settings.batch_size))
         return
     job = SkillStudy.of(source, values.skills, settings, values.graphs)
+    warnings.simplefilter("ignore", Caution)
     if tables := loading.run_or_plan(values, source, job):
         said = [*skill_findings.answer(tables), *skill_findings.findings(tables)]
         options.print_findings(said, skill_findings.cautions(tables))

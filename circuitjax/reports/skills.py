@@ -84,7 +84,9 @@ def _validation(tables: Tables) -> Iterator[Section]:
         figure = charts.bars(both, "of_skill", "value", "removed", "skill", label=label)
         text = (
             "Each panel's samples lose, from the full graph, the edges of the skill named below "
-            "it, or as many random edges between the same layers. The changes are in the "
+            "it, or as many random edges between the same layers. Where a skill has over half the "
+            "edges between two layers, the random ones include some of its own, and so understate "
+            "the difference. The changes are in the "
             "probability of the model's token, and beyond_random is change - random_change."
         )
         yield Section("Removal from the full graph", text, table, figure, "full_removal")

@@ -158,7 +158,7 @@ class Encoder:
             warnings.setdefault(
                 "no space",
                 f'the answer "{text}" has no space before it, so its tokens are '
-                f'{self._show(found)}. You probably mean " {text}", which is {intended}',
+                f'{self._show(found)}. If it starts a word, write " {text}", which is {intended}',
             )
         elif typed.endswith(" ") and answer.startswith(" "):
             warnings.setdefault("spaces", self._doubled_space(found))

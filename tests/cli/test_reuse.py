@@ -34,13 +34,17 @@ def outgoing_magnitudes(model, task, metric):
     return np.stack([np.bincount(sources, np.abs(row))[1:] for row in scores.per_example])
 
 
-def test_a_run_then_the_same_again_then_another_analysis(home, tmp_path, monkeypatch, capsys):
+def test_a_run_then_the_same_again_then_another_analysis(
+    home, tmp_path, monkeypatch, capsys, recwarn
+):
     flags = ["--top_k=30", "--thresholds=50,100", "--num_controls=2"]
     reuse(home, tmp_path, *flags)
     said = capsys.readouterr()
     assert "evaluations" in said.err and "it is: 007" in " ".join(said.out.split())
 
     manifest = json.loads((tmp_path / "run.json").read_text())
+    printed = {line for line in manifest["warnings"] if line in " ".join(said.out.split())}
+    assert printed and not printed & {str(each.message) for each in recwarn}
     assert manifest["finished"] and manifest["num_examples"] == {"007": 8, "=$x$ _b_": 8}
     assert manifest["metric"]["007"] == "logit_diff"
     assert set(manifest["timing"]) == {"load_s", "compile_s", "compute_s"}

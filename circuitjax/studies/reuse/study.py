@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from circuitjax.errors import InputError, warn
+from circuitjax.errors import Caution, InputError, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods import dictionary_quality
 from circuitjax.models.model import Model, as_model, model_settings
@@ -199,7 +199,7 @@ class ReuseStudy(TablesJob):
         if len(compared) > 1 and len(names) > 1:
             tables["variants"] = variant_table(compared, evidence)
         for caution in cautions(tables):
-            warn(caution)
+            warn(caution, Caution)
         return tables
 
     def save(self, run: Run, result: Tables) -> Tables:

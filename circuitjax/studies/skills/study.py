@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from circuitjax.commands.prune import Prune, check_searchable
-from circuitjax.errors import InputError, noting, warn
+from circuitjax.errors import Caution, InputError, noting, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.memory.edges import PRESETS, MemoryEdges
 from circuitjax.memory.graphs import GRAPHS
@@ -184,7 +184,7 @@ class SkillStudy(TablesJob):
         if searcher:
             tables |= _model_tables(searcher, records, self._found)
         for caution in cautions(tables):
-            warn(caution)
+            warn(caution, Caution)
         return tables
 
     def save(self, run: Run, result: Tables) -> Tables:
