@@ -207,7 +207,8 @@ class Model:
             def seen(source):
                 moved = share(f"{source}->{reader}")
                 own = sources[source]
-                return own + moved * (other[source] - own) if np.any(moved) else own
+                is_moved = isinstance(moved, np.ndarray) or moved
+                return own + moved * (other[source] - own) if is_moved else own
 
             stream = seen("input") + sum(seen(f"m{index}") for index in range(layers_with_mlps))
             for layer in self.layers[:layers_with_heads]:

@@ -18,12 +18,17 @@ SPANS = span_task.task()
 TEXTS = ["Red", "fox", "Red", "sky", "at", "sea"]
 
 
-def results(model, out=None):
-    """Arrays by name. Those that can be are saved in folders under `out`."""
+def results(model, out=None, *, every_job=True):
+    """Arrays by name. Those that can be are saved in folders under `out`.
+
+    Without `every_job`, it runs the two whose kernels are written apart for a CPU.
+    """
     how = {"progress": False}
     keep = np.random.default_rng(0).random((3, 10)) < 0.7
     edges = circuitjax.attribute(model, TASK, level="edge", **how, out=out and out / "edges")
     graphs = circuitjax.prune(model, TEXTS, repeat=True, **how, out=out and out / "graphs")
+    if not every_job:
+        return {"edges": edges.mean, "graphs": graphs.deleted}
     found = circuitjax.evaluate(model, TASK, edges, num_random=0, **how, out=out and out / "curve")
     acdc = Method("acdc", threshold=0.02)
     spans = circuitjax.attribute(
@@ -67,7 +72,8 @@ def main(folder, out, shards, port=None, process=0):
         cluster.join(f"127.0.0.1:{port}", 2, int(process))
     tuning.ACCELERATOR = dataclasses.replace(tuning.ACCELERATOR, host_stacking_bytes=0)
     model = circuitjax.load_model(folder, model_shards=int(shards))
-    found = results(model, Path(out) / "runs")
+    is_accelerator = model.transformer.tuning.name == "accelerator"
+    found = results(model, Path(out) / "runs", every_job=is_accelerator or not port)
     if port:  # A finished run comes from the first process's folder, which the other does not see.
         again = circuitjax.prune(model, TEXTS, repeat=True, out=Path(out) / "runs/graphs")
         np.testing.assert_array_equal(again.deleted, found["graphs"])

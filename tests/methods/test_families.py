@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import circuitjax
+from circuitjax.circuits.parts import Edges
 from circuitjax.hardware import tuning
 from circuitjax.methods.gradients import planning
 from circuitjax.models.graphs import graph_of
@@ -18,7 +21,8 @@ from circuitjax.tasks.task import Example, Task
 from circuitjax.tasks.tokens import common_length
 from tests import numpy_model, oracles, tiny
 
-TASK = tiny.task(count=6, answer_tokens=(1, 3))
+SHORT = Example((7, 8, 9, 4, 2), (7, 8, 1, 5, 2), (3,), (6,), row=7)
+TASK = Task("random", (*tiny.task(count=6, answer_tokens=(1, 3)).examples, SHORT))
 
 
 @pytest.fixture(scope="module")
@@ -77,15 +81,33 @@ def gradient(keep, net, clean, corrupted, at, answers):
     return logits[answers[0]] - logits[answers[1]]
 
 
-# By layer, by tiles of parts of an example, and by tiles of two or more examples.
-@pytest.mark.parametrize(
-    ("both", "tile_tokens"), tiny.families_with(None, 4, 25), indirect=["both"]
-)
-def test_edge_scores_are_the_mask_gradient_and_sum_to_node_scores(both, tile_tokens, monkeypatch):
-    monkeypatch.setattr(planning, "tile_tokens", lambda model: tile_tokens)
-    model, _ = both
+@pytest.fixture(scope="module")
+def edge_scores(load):
+    """A CPU scores edges by layer, and an accelerator by tiles of tokens."""
+
+    @functools.cache
+    def score(family, tile_tokens):
+        model = tiny.retuned(load(family)[0], tuning.ACCELERATOR if tile_tokens else tuning.CPU)
+        with mock.patch.object(planning, "tile_tokens", lambda model: tile_tokens):
+            return circuitjax.attribute(model, TASK, level="edge", per_example=True)
+
+    return score
+
+
+# By layer, and by tiles: in turn, those of parts of an example and those of two or more examples.
+_TILES = dict(zip(tiny.FAMILIES, itertools.cycle([4, 25])))
+EDGE_CASES = [
+    (family, _TILES[family] if is_tiled else None)
+    for family, is_tiled in tiny.families_with(False, True)
+]
+
+
+@pytest.mark.parametrize(("family", "tile_tokens"), EDGE_CASES)
+def test_edge_scores_are_the_mask_gradient_and_sum_to_node_scores(
+    family, tile_tokens, load, edge_scores
+):
+    model, edges = load(family)[0], edge_scores(family, tile_tokens)
     graph = graph_of(model.config)
-    edges = circuitjax.attribute(model, TASK, level="edge", per_example=True)
     for example, scores in zip(TASK.examples, edges.per_example, strict=True):
         i = common_length(example.correct, example.incorrect)
         runs = [np.resize(x + example.correct, 12) for x in (example.clean, example.corrupted)]
@@ -99,28 +121,31 @@ def test_edge_scores_are_the_mask_gradient_and_sum_to_node_scores(both, tile_tok
     np.testing.assert_allclose(sums, nodes.per_example, atol=1e-4)
 
 
-@pytest.mark.oracle
-@pytest.mark.parametrize(
-    ("both", "record"),
-    tiny.families_with(tuning.ACCELERATOR, tuning.CPU),
-    indirect=["both"],
-    ids=tiny.name_of,
-)
-def test_each_edge_is_a_finite_difference_of_the_numpy_model(both, record):
-    """The hooks vouch only for a source's sum. This holds its split among q, k, v and the rest."""
-    model, step = tiny.retuned(both[0], record), 1e-5
-    plain, example = numpy_model.Model(model), Example((7, 8, 9, 4, 2), (7, 8, 1, 5, 2), (3,), (6,))
-    scores = circuitjax.attribute(model, Task("one", (example,)), level="edge")
-    other = plain.patch_edges(example.corrupted, lambda edge: 0)[1]
+@functools.cache
+def finite_differences(load, family):
+    """The score of each edge for the pair `SHORT`."""
+    model, step = load(family)[0], 1e-5
+    plain = numpy_model.Model(model)
+    other = plain.patch_edges(SHORT.corrupted, lambda edge: 0)[1]
 
     def metric(name, moved):
-        logits = plain.patch_edges(example.clean, lambda edge: moved * (edge == name), other)[0]
+        logits = plain.patch_edges(SHORT.clean, lambda edge: moved * (edge == name), other)[0]
         return logits[3] - logits[6]
 
-    expected = np.array([(metric(n, step) - metric(n, -step)) / (2 * step) for n in scores.names])
+    names = Edges(graph_of(model.config)).names.tolist()
+    return np.array([(metric(name, step) - metric(name, -step)) / (2 * step) for name in names])
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(("family", "tile_tokens"), EDGE_CASES)
+def test_each_edge_is_a_finite_difference_of_the_numpy_model(
+    family, tile_tokens, load, edge_scores
+):
+    """The hooks vouch only for a source's sum. This holds its split among q, k, v and the rest."""
+    scores, expected = edge_scores(family, tile_tokens), finite_differences(load, family)
     for kind in "qkv":
         assert np.abs(expected[np.strings.endswith(scores.names, f"<{kind}>")]).max() > 0.003
-    np.testing.assert_allclose(scores.mean, expected, atol=1e-4)
+    np.testing.assert_allclose(scores.per_example[-1], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("both", ["llama"], indirect=True)

@@ -60,21 +60,21 @@ def results(out):
 
 
 @functools.cache
-def unbroken(home, name):
-    out = home / f"{name}_unbroken"
-    status, errors, changes = stopping.run(command(home, name), out)
+def unbroken(home, name, run):
+    out = home / f"{name}_unbroken_{run.__name__}"
+    status, errors, changes = run(command(home, name), out)
     assert status == 0, errors
     return results(out), changes
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_command_killed_again_and_again_ends_with_the_same_bytes(home, tmp_path, name):
-    expected, changes = unbroken(home, name)
+@pytest.mark.parametrize(
+    ("name", "run"), [*((name, stopping.run_here) for name in COMMANDS), ("edges", stopping.run)]
+)
+def test_a_command_killed_again_and_again_ends_with_the_same_bytes(home, tmp_path, name, run):
+    expected, changes = unbroken(home, name, run)
     moment, kills = changes // (KILLS + 1) + 1, 0
     while True:
-        status, errors, last = stopping.run(
-            command(home, name), tmp_path / "run", "SIGKILL", moment
-        )
+        status, errors, last = run(command(home, name), tmp_path / "run", "SIGKILL", moment)
         if status != -signal.SIGKILL:
             break
         moment, kills = moment + 1, kills + 1  # So that the kills fall at other places in a save.
@@ -84,7 +84,7 @@ def test_a_command_killed_again_and_again_ends_with_the_same_bytes(home, tmp_pat
 
 
 def test_signals_and_a_full_disk_stop_a_run_with_a_message_and_lose_nothing(home, tmp_path):
-    expected, changes = unbroken(home, "edges")
+    expected, changes = unbroken(home, "edges", stopping.run)
     for fault, moment, wanted in [
         ("SIGINT", changes // 3, 130),
         ("SIGTERM", changes // 3, 143),
