@@ -65,6 +65,7 @@ def pytest_collection_modifyitems(items):
 def no_download_in_a_quick_test(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if request.node.get_closest_marker("quick"):
+            assert not {"gpt2", "smollm_source"} & set(request.fixturenames)
             patch.setattr(constants, "HF_HUB_OFFLINE", True)
             patch.setattr(constants, "HF_HUB_CACHE", str(tmp_path_factory.getbasetemp() / "empty"))
         yield
@@ -84,7 +85,11 @@ def room_for_more_kernels():
     if maps.exists() and maps.read_bytes().count(b"\n") > 12_000:
         jax.clear_caches()
         gc.unfreeze()
-    # JAX's caches hold millions of objects, which every collection of garbage would visit again.
+
+
+@pytest.fixture(autouse=True)
+def older_objects_frozen():
+    """JAX's caches hold millions of objects, which every collection would visit again."""
     gc.collect()
     gc.freeze()
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import tokenizers
 
+from circuitjax.hardware import tuning
 from circuitjax.models import families, shapes, tokenizer
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokenizer
@@ -113,6 +114,8 @@ SETTINGS = {
 FAMILIES = tuple(SETTINGS)
 # These add only rotations, windows and weight layouts to the layers of the other families.
 _DERIVED = ("gemma3", "olmo3", "mistral", "smollm3", "phi3")
+# Each family is on one of the two paths, and both paths have each kind of norm and of attention.
+RECORDS = dict(zip(FAMILIES, itertools.cycle([tuning.CPU, tuning.ACCELERATOR])))
 
 
 def families_with(*variants):

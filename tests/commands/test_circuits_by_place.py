@@ -11,7 +11,7 @@ from scipy import special
 import circuitjax
 from circuitjax import Circuit, InputError, ablate, attribute, evaluate, patch, path_patch
 from tests import place_oracles, span_task, tiny
-from tests.methods.test_places import PLACES, RECORDS, TASK, both
+from tests.methods.test_places import PLACES, TASK, both
 
 
 def by_token(example, keep_PE, places=PLACES):
@@ -74,7 +74,7 @@ def test_hand_made_circuits_may_mix_spans_and_positions_from_either_end(tmp_path
 @pytest.mark.oracle
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_circuit_of_edges_and_links_matches_the_plain_model(family):
-    model, task = tiny.retuned(tiny.model(family), RECORDS[family]), TASK
+    model, task = tiny.retuned(tiny.model(family), tiny.RECORDS[family]), TASK
     circuit = Circuit.from_names(model, ["*@B->END", "*@ANSWER"], task)
     kept = np.random.default_rng(1).random(len(circuit.kept))
     is_link = np.array(["->" in name.partition("@")[2] for name in circuit.names])

@@ -1,17 +1,19 @@
+import importlib
 import json
-import os
-import subprocess
-import sys
+import pickle
+import pkgutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 import circuitjax
+from circuitjax.cli import binary
+from experiments import gpu_benchmark
 from experiments.benchmarks.gpu import agreement, checkpoint, jobs, parts, processes, program
 from tests import tiny
 
-BINARY = Path(__file__).parents[2] / "experiments" / "gpu_benchmark.py"
 SMALL = tiny.settings("gpt2", layers=3, vocab_size=1000, n_head=2)
 LARGE = {name: x for name, x in tiny.settings("llama").items() if name != "rope_scaling"}
 
@@ -52,19 +54,33 @@ backend_config={"known_trip_count":{"n":"3"}}
 """
 
 
-def test_every_part_runs_offline(tmp_path):
+@pytest.fixture
+def fewer_processes(monkeypatch):
+    """Only the steps that change or restrict their process get one. The others share imports."""
+    monkeypatch.syspath_prepend(Path(gpu_benchmark.__file__).parent)
+    for name, value in tiny.QUICK_COMPILES.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    apart = importlib.import_module("benchmarks.gpu.processes").run
+
+    def run(function, *arguments, environment):
+        if function in ("ours.loading", "ours.readme_command", "agreement.against_the_cpu"):
+            return apart(function, *arguments, environment=environment)
+        step = pkgutil.resolve_name(f"benchmarks.gpu.{function}")
+        return (pickle.loads(pickle.dumps(x)) for x in step(*pickle.loads(pickle.dumps(arguments))))
+
+    monkeypatch.setattr("benchmarks.gpu.processes.run", run)
+
+
+def test_every_part_runs_offline(tmp_path, monkeypatch, fewer_processes):
+    monkeypatch.chdir(tmp_path)
     for name, settings in ("small", SMALL), ("large", LARGE):
         lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
         (tmp_path / f"{name}.toml").write_text("\n".join(['model = "none/x"', "[config]", *lines]))
     flags = "--small_model=small.toml", "--large_model=large.toml", "--seconds=0", "--repeats=1"
-    result = subprocess.run(
-        [sys.executable, BINARY, *flags, "--dtype=float32", "--out=out"],
-        cwd=tmp_path,
-        env=os.environ | tiny.QUICK_COMPILES | {"HF_HUB_OFFLINE": "1"},
-        capture_output=True,
-        text=True,
+    binary.run(
+        "", gpu_benchmark.define, gpu_benchmark.run, [*flags, "--dtype=float32", "--out=out"]
     )
-    assert result.returncode == 0, result.stdout + result.stderr
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["gpu_benchmark.json"]
     saved = json.loads((tmp_path / "out/gpu_benchmark.json").read_text())["rows"]
     rows = {row["name"]: row["values"] for row in saved}

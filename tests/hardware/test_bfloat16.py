@@ -34,22 +34,20 @@ def error(found, expected):
     return np.linalg.norm(np.subtract(found, expected)) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(("family", "level"), tiny.families_with("node", "edge"))
 def test_scores_are_within_twice_the_error_of_hugging_faces_own_bfloat16(
-    family, tmp_path, cudnn_calls
+    family, level, tmp_path, cudnn_calls
 ):
     model, reference = loaded(family, tmp_path)
     expected = [oracles.scores(reference, example) for example in TASK.examples]
     theirs = [oracles.scores(reference.bfloat16(), example) for example in TASK.examples]
-    limit = 2 * error(theirs, expected)
-    assert error(circuitjax.attribute(model, TASK).per_example, expected) < limit < 0.1
-    edges = circuitjax.attribute(model, TASK, level="edge", per_example=True).per_example
-    sources = graph_of(model.config).edges[0]
-    assert error([np.bincount(sources, row)[1:] for row in edges], expected) < limit
-    wide = circuitjax.attribute(
-        circuitjax.load_model(tmp_path), TASK, level="edge", per_example=True
-    )
-    assert error(edges, wide.per_example) < limit
+    limit, how = 2 * error(theirs, expected), {"level": level, "per_example": True}
+    found = circuitjax.attribute(model, TASK, **how).per_example
+    if level == "edge":
+        wide = circuitjax.attribute(circuitjax.load_model(tmp_path), TASK, **how)
+        assert error(found, wide.per_example) < limit
+        found = [np.bincount(graph_of(model.config).edges[0], row)[1:] for row in found]
+    assert error(found, expected) < limit < 0.1
     assert bool(cudnn_calls) == (family != "gemma2")  # cuDNN has no soft-cap.
 
 

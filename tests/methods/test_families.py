@@ -36,24 +36,26 @@ def load(tmp_path_factory):
     return load
 
 
-@pytest.fixture(params=tiny.FAMILIES)
-def both(request, load):
-    return load(request.param)
+@functools.cache
+def hooked(load, family):
+    """Each example's node scores, by PyTorch hooks."""
+    return [oracles.scores(load(family)[1], example) for example in TASK.examples]
 
 
 @pytest.mark.oracle
-def test_node_scores_match_hooks(both):
-    model, reference = both
-    expected = [oracles.scores(reference, example) for example in TASK.examples]
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_node_scores_match_hooks_and_finite_differences(family, load):
+    model, reference = load(family)
+    expected = hooked(load, family)
     scores = circuitjax.attribute(model, TASK, batch_size=4)
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose(scores.per_example, expected, atol=1e-4)
     np.testing.assert_allclose(scores.mean, np.mean(expected, axis=0), atol=1e-4)
+    slopes = node_differences(reference, TASK.examples[0])
+    np.testing.assert_allclose(scores.per_example[0], slopes, atol=2e-3 * np.abs(slopes).max())
 
 
-def test_node_scores_agree_with_finite_differences(both):
-    model, reference = both
-    example, step = TASK.examples[0], 1e-2
+def node_differences(reference, example, step=1e-2):
     corrupted = oracles.run(reference, example.corrupted + example.correct)[1]
     slopes = []
     for site, other in corrupted.items():
@@ -70,8 +72,7 @@ def test_node_scores_agree_with_finite_differences(both):
                 return oracles.measure("logit_diff", logits, example).item()
 
             slopes.append((moved(step) - moved(-step)) / (2 * step))
-    scores = circuitjax.attribute(model, TASK, batch_size=4).per_example[0]
-    np.testing.assert_allclose(scores, slopes, atol=2e-3 * np.abs(slopes).max())
+    return slopes
 
 
 @jax.jit
@@ -117,14 +118,13 @@ def test_edge_scores_are_the_mask_gradient_and_sum_to_node_scores(
         np.testing.assert_allclose(scores, -np.asarray(expected)[graph.edges], atol=1e-4)
 
     sums = [np.bincount(graph.edges[0], scores)[1:] for scores in edges.per_example]
-    nodes = circuitjax.attribute(model, TASK, batch_size=4)
-    np.testing.assert_allclose(sums, nodes.per_example, atol=1e-4)
+    np.testing.assert_allclose(sums, hooked(load, family), atol=1e-4)
 
 
 @functools.cache
 def finite_differences(load, family):
     """The score of each edge for the pair `SHORT`."""
-    model, step = load(family)[0], 1e-5
+    model, step = load(family)[0], 1e-7
     plain = numpy_model.Model(model)
     other = plain.patch_edges(SHORT.corrupted, lambda edge: 0)[1]
 
@@ -133,7 +133,7 @@ def finite_differences(load, family):
         return logits[3] - logits[6]
 
     names = Edges(graph_of(model.config)).names.tolist()
-    return np.array([(metric(name, step) - metric(name, -step)) / (2 * step) for name in names])
+    return (np.array([metric(name, step) for name in names]) - metric("", 0)) / step
 
 
 @pytest.mark.oracle
@@ -148,10 +148,9 @@ def test_each_edge_is_a_finite_difference_of_the_numpy_model(
     np.testing.assert_allclose(scores.per_example[-1], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("both", ["llama"], indirect=True)
 @pytest.mark.parametrize("tile_tokens", [3, 20])
-def test_tiles_that_do_not_divide_the_batch_count_each_token_once(both, tile_tokens, monkeypatch):
-    model, task = both[0], tiny.task(count=5, lengths=(7, 7), seed=1)
+def test_tiles_that_do_not_divide_the_batch_count_each_token_once(load, tile_tokens, monkeypatch):
+    model, task = load("llama")[0], tiny.task(count=5, lengths=(7, 7), seed=1)
     assert max(Pairs.of(model, task, None).suffix_lengths) == 7
     expected = circuitjax.attribute(model, task, level="edge", per_example=True)
     monkeypatch.setattr(planning, "tile_tokens", lambda model: tile_tokens)
@@ -160,10 +159,10 @@ def test_tiles_that_do_not_divide_the_batch_count_each_token_once(both, tile_tok
     np.testing.assert_allclose(summed.mean, expected.mean, atol=1e-5)
 
 
-@pytest.mark.parametrize("both", ["gpt2", "gemma2"], indirect=True)
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 @pytest.mark.parametrize(("level", "metric"), [("neuron", "logprob"), ("node", "prob_diff")])
-def test_other_levels_and_metrics_match_hooks(both, level, metric):
-    model, reference = both
+def test_other_levels_and_metrics_match_hooks(family, level, metric, load):
+    model, reference = load(family)
     sets = {"correct_set": tuple(range(100)), "incorrect_set": tuple(range(100, 130))}
     examples = tuple(dataclasses.replace(example, **sets) for example in TASK.examples)
     task = dataclasses.replace(TASK, examples=examples)

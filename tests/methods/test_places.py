@@ -10,7 +10,6 @@ import pytest
 import circuitjax
 from circuitjax import InputError, InputWarning, Method, attribute
 from circuitjax.circuits import spot_checks
-from circuitjax.hardware import tuning
 from circuitjax.models.model import find_model
 from circuitjax.tasks.task import Example, Task
 from tests import place_oracles, span_task, tiny
@@ -18,14 +17,12 @@ from tests import place_oracles, span_task, tiny
 CARDS = Path(__file__).parents[2] / "models"
 TASK = span_task.task()
 PLACES = [*span_task.SPANS, "ANSWER"]
-# Each family is on one of the two paths, and both paths have each kind of norm and of attention.
-RECORDS = dict(zip(tiny.FAMILIES, itertools.cycle([tuning.CPU, tuning.ACCELERATOR])))
 
 
 def both(family, folder):
     reference = tiny.hugging_face(family)
     model = circuitjax.load_model(tiny.save(reference, folder))
-    return tiny.retuned(model, RECORDS[family]), reference.double()
+    return tiny.retuned(model, tiny.RECORDS[family]), reference.double()
 
 
 @pytest.mark.oracle
@@ -48,7 +45,7 @@ def test_parts_and_the_stream_match_hooks(family, tmp_path):
 @pytest.mark.oracle
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_edges_within_and_between_spans_match_brute_force(family):
-    model = tiny.retuned(tiny.model(family), RECORDS[family])
+    model = tiny.retuned(tiny.model(family), tiny.RECORDS[family])
     found = attribute(model, TASK, level="edge", by="span", per_example=True)
     plain = [place_oracles.Edges(model, example) for example in TASK.examples]
     where = [place_oracles.at_places(each.example, PLACES, each.fed) for each in plain]

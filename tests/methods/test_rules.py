@@ -17,7 +17,7 @@ TASK = Task("one", (EXAMPLE,))
 
 
 def plain_edge_scores(model, names, method):
-    rules, step = numpy_model.Rules(method), 1e-5
+    rules, step = numpy_model.Rules(method), 1e-7
     other = numpy_model.Model(model).patch_edges(EXAMPLE.corrupted, lambda edge: 0)[1]
     linear = numpy_model.Model(model, rules)
     linear.patch_edges(EXAMPLE.clean, lambda edge: 0)
@@ -27,15 +27,13 @@ def plain_edge_scores(model, names, method):
         logits = linear.patch_edges(EXAMPLE.clean, lambda edge: moved * (edge == name), other)[0]
         return logits[3] - logits[6]
 
-    return np.array([(metric(name, step) - metric(name, -step)) / (2 * step) for name in names])
+    return (np.array([metric(name, step) for name in names]) - metric("", 0)) / step
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize(
-    ("family", "record"), tiny.families_with(tuning.CPU, tuning.ACCELERATOR), ids=tiny.name_of
-)
-def test_edges_match_the_plain_rules_and_sum_to_nodes(family, record):
-    model = tiny.retuned(tiny.model(family), record)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_edges_match_the_plain_rules_and_sum_to_nodes(family):
+    model = tiny.retuned(tiny.model(family), tiny.RECORDS[family])
     edges = circuitjax.attribute(model, TASK, level="edge", method="relp")
     expected = plain_edge_scores(model, edges.names, "relp")
     for kind in "qkv":

@@ -18,7 +18,7 @@ from circuitjax.passes.sweep import sweep
 from circuitjax.runs.workspace import Workspace
 from tests import oracles, tiny
 
-TASK = tiny.task(count=4)
+TASK, ROWS = tiny.task(count=4), np.arange(4)
 
 
 @pytest.fixture
@@ -26,18 +26,27 @@ def rng():
     return np.random.default_rng(0)
 
 
-def plain_logits(model, keep_E):
+@jax.jit
+def plain_logits(net, keep_E):
     """[examples, V], from whole sequences."""
-    graph, patched = graph_of(model.config), jax.jit(patch_edges)
+    graph = graph_of(net.config)
     keep = jnp.ones((graph.n_sources, graph.n_readers)).at[graph.edges].set(keep_E)
-    runs = [[np.resize(x, 9) for x in (e.clean, e.corrupted)] for e in TASK.examples]
-    each = zip(runs, TASK.examples, strict=True)
-    return jnp.stack([patched(model.transformer, *run, keep)[len(e.clean) - 1] for run, e in each])
+    runs = np.array([[np.resize(x, 9) for x in (e.clean, e.corrupted)] for e in TASK.examples])
+    logits = jax.vmap(lambda run: patch_edges(net, *run, keep))(runs)
+    return logits[ROWS, np.array([len(e.clean) - 1 for e in TASK.examples])]
 
 
-def plain(model, keep_E):
-    each = zip(plain_logits(model, keep_E), TASK.examples, strict=True)
-    return jnp.stack([logits[e.correct[0]] - logits[e.incorrect[0]] for logits, e in each])
+@jax.jit
+def plain_with_gradient(net, keep_E, weights):
+    """Each example's logit difference, and the gradient of their weighted sum."""
+    correct, incorrect = np.array([(e.correct[0], e.incorrect[0]) for e in TASK.examples]).T
+
+    def differences(keep_E):
+        logits = plain_logits(net, keep_E)
+        return logits[ROWS, correct] - logits[ROWS, incorrect]
+
+    values, back = jax.vjp(differences, keep_E)
+    return values, back(weights)[0]
 
 
 def test_circuits_match_eap_ig_on_gpt2(gpt2, data):
@@ -58,10 +67,10 @@ def test_values_and_gradients_match_the_plain_pass(family, rng):
         rng.random(4, np.float32),
     )
     found, back = jax.vjp(lambda keep: circuitjax.patch(model, TASK, keep, batch_size=2), keep)
-    expected, plain_back = jax.vjp(lambda keep: plain(model, keep), keep)
+    expected, slopes = plain_with_gradient(model.transformer, keep, weights)
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert np.abs(back(weights)[0]).max() > 0.01
-    np.testing.assert_allclose(back(weights)[0], plain_back(weights)[0], atol=1e-4)
+    np.testing.assert_allclose(back(weights)[0], slopes, atol=1e-4)
 
 
 @pytest.mark.parametrize(("level", "shared_kv"), [("edge", False), ("edge", True), ("node", False)])
@@ -119,7 +128,9 @@ def test_kl_and_a_sweep_that_restarts_from_upper_layers(rng):
         batch_size=3,
     )
     found = Workspace().run(sweep("", patcher, masks.__getitem__, len(masks)))["values"]
-    probs = special.softmax([np.float64(plain_logits(model, keep)) for keep in masks], axis=-1)
+    probs = special.softmax(
+        [np.float64(plain_logits(model.transformer, keep)) for keep in masks], axis=-1
+    )
     assert found[1:].min() > 1e-4
     np.testing.assert_allclose(found, special.rel_entr(probs[0], probs).sum(-1), atol=1e-5)
 
