@@ -47,12 +47,14 @@ def label(node: str) -> str:
 def depth(node: str) -> float:
     """The order of a node's sublayer, from the input to the logits. Keys and values precede heads.
 
-    >>> [depth(node) for node in ("input", "resid.3.f9", "a3.kv0", "a3.h0", "m3.n7", "logits")]
-    [0, 6.25, 6.5, 7, 8, inf]
+    >>> [depth(node) for node in ("input", "resid.3.f9", "a3.kv0", "a3.h0", "resid.3.mid.f9")]
+    [0, 6.25, 6.5, 7, 7.5]
+    >>> depth("m3.n7"), depth("logits")
+    (8, inf)
     """
-    if found := re.match(r"(resid\.|a|m)(\d+)(\.kv|\.h\d+<)?", node):
-        offset = {"resid.": 0.25, "a": 0.5 if found[3] else 1, "m": 2}[found[1]]
-        return 2 * int(found[2]) + offset
+    if found := re.match(r"(resid\.|a|m)(\d+)(\.mid|\.kv|\.h\d+<)?", node):
+        offsets = {"resid.": 1.5 if found[3] else 0.25, "a": 0.5 if found[3] else 1, "m": 2}
+        return 2 * int(found[2]) + offsets[found[1]]
     return 0 if label(node) == INPUT else math.inf
 
 

@@ -226,8 +226,9 @@ class Scores:
 
         Args:
           kind: `"heads"` maps the scores by layer and head, and `"places"` by layer and place.
-            `"bars"` shows the 20 largest, and `"circuit"` draws the largest as a graph. The default
-            is `"places"` if the scores have any, `"bars"` for features, and otherwise `"heads"`.
+            `"bars"` shows the 20 largest, and `"circuit"` draws the largest as a graph.
+            `"circuit_by_place"` gives that graph a column for each place. The default is `"places"`
+            if the scores have any, `"bars"` for features, and otherwise `"heads"`.
         """
         from circuitjax.reports import plots
 

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 _SEARCHED_EXAMPLES = 8
 _SEARCHES = " and ".join(name for name, row in METHODS.items() if row.is_search)
-_PAIRS_HELP = f"{options.PAIRS['num_examples'].help} {_SEARCHES} generate {_SEARCHED_EXAMPLES}."
+_PAIRS_HELP = (
+    f"{options.PAIRS['num_examples'].help} For {_SEARCHES} on a built-in task, the default is "
+    f"{_SEARCHED_EXAMPLES}."
+)
 
 FLAGS = {
     **options.MODEL,

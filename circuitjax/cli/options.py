@@ -66,7 +66,7 @@ CHAT = {
 DICTIONARY = Flag(
     str,
     "A sparse autoencoder's folder, here or on the hub, or a local folder of several. Repeat it "
-    "for more sites. Any of ,site=m3 ,centre=true and ,scale=2.5 may follow the path.",
+    "for more sites. Options follow the path, as in PATH,site=m3,centre=true,scale=2.5.",
     repeated=True,
 )
 

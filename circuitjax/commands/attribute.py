@@ -82,7 +82,7 @@ def attribute(
         `"exact"`; or a `Method`, which also holds its options.
       metric: `"logit_diff"`, `"logprob"`, `"prob_diff"`, `"kl"`, or a JAX function
         `(logits [V], correct_id, incorrect_id) -> scalar`, which is read at the token where the
-        answers part. By default the task's own, and `"kl"` for `acdc`.
+        answers differ. By default the task's own, and `"kl"` for `acdc`.
       per_example: Whether to keep each example's scores, where the method has them. By default,
         only for nodes and features.
       shared_kv: At edge level, one k and one v reader for each kv head, not for each query head.

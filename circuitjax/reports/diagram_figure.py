@@ -16,7 +16,8 @@ from circuitjax.reports.diagram_layout import Drawing
 
 DASHES = (0, (2.5, 1.5))
 
-_LEAST_WIDTH, _LEGEND_HEIGHT, _CAPTION_HEIGHT = 380, 46, 28  # In points.
+_LEAST_WIDTH, _CAPTION_HEIGHT = 380, 28  # In points.
+_LEGEND_ROW, _LEGEND_KEY, _LEGEND_LETTER = 13, 42, 4.4
 
 
 def figure_of(drawing: Drawing, *, signed: bool = True) -> Figure:
@@ -27,9 +28,13 @@ def figure_of(drawing: Drawing, *, signed: bool = True) -> Figure:
 def with_legend(drawing: Drawing, legend: Sequence[Line2D]) -> Figure:
     """One point of the drawing is one point on paper."""
     left, bottom, right, top = drawing["bounds"]
-    spare = max(0, _LEAST_WIDTH - (right - left)) / 2
+    legend = [*legend, *(Line2D([], [], linewidth=0, label=note) for note in drawing["notes"])]
+    letters, rows = [len(str(entry.get_label())) for entry in legend], (len(legend) + 1) // 2
+    longest = max(letters[:rows]) + max(letters[rows:], default=0)
+    least = max(_LEAST_WIDTH, 2 * _LEGEND_KEY + _LEGEND_LETTER * longest)
+    spare = max(0, least - (right - left)) / 2
     left, right = left - spare, right + spare
-    bottom -= _LEGEND_HEIGHT + _CAPTION_HEIGHT * bool(drawing["columns"])
+    bottom -= _LEGEND_ROW * (max(3, rows) + 0.5) + _CAPTION_HEIGHT * bool(drawing["columns"])
     figure = style.NotebookFigure(((right - left) / 72, (top - bottom) / 72))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(left, right), ylim=(bottom, top))
     axes.set_axis_off()

@@ -5,8 +5,8 @@ With `columns`, a node such as `m0@S2` stands in the column of its place.
 """
 
 import itertools
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ Columns = Mapping[str, str]  # The caption under each place, from left to right.
 
 _MOST_ABREAST = 8
 _ROW, _BOX_HEIGHT, _PORT, _GAP = 46.0, 20.0, 5.5, 8.0
+_CROSSING = 5.0  # The height that a row gains for each edge from another column.
 _ONE_COLUMN = {"": ""}
 
 
@@ -40,6 +41,9 @@ def of_edges(
     }
     least = {place: _text_width(caption) for place, caption in columns.items()}
     x, borders = lanes.arrange(arcs, rows, widths, least)
+    crossing = Counter(rows[a.target] for a in arcs if len(set(map(lanes.place_of, a[:2]))) > 1)
+    steps = (_ROW + _CROSSING * min(crossing[row], 10) for row in range(1, max(rows.values()) + 1))
+    y = [0.0, *itertools.accumulate(steps)]
     across = {arc: [x[slot] for slot in lanes.route(arc, rows)] for arc in arcs}
     starts: dict[Arc, float] = {}
     ends: dict[Arc, float] = {}
@@ -57,12 +61,12 @@ def of_edges(
             for each in groups
             if each[0].kind
         ]
-        boxes.append(_box(node, x[node], _ROW * row, widths[node], labels=labels))
+        boxes.append(_box(node, x[node], y[row], widths[node], labels=labels))
     reach, lines = max((abs(arc.score or 0) for arc in arcs), default=0), []
     for arc in reversed(arcs):
         stops = [starts[arc], *across[arc][1:-1], ends[arc]]
         points = [
-            [at, _ROW * row + side * _BOX_HEIGHT / 2]
+            [at, y[row] + side * _BOX_HEIGHT / 2]
             for row, at in enumerate(stops, rows[arc.source])
             for side in (-1, 1)
         ][1:-1]
@@ -75,12 +79,13 @@ def of_nodes(
     scores: Mapping[str, float],
     shape: Shape,
     columns: Columns = _ONE_COLUMN,
+    read: Collection[str] = ("",),
     *,
     in_order: bool = True,
 ) -> Drawing:
     """Each sublayer's parts stand in a row beside the residual stream of their place.
 
-    Of columns that are `in_order` of the prompt, only the last has logits, and a head also reads
+    The places in `read` have logits. If the columns are `in_order` of the prompt, a head also reads
     the streams to its left.
     """
 
@@ -96,7 +101,7 @@ def of_nodes(
         stream, at = borders[-1] + margin, place and f"@{place}"
         right = max(stream + margin, borders[-1] + _text_width(caption))
         boxes.append(_box(INPUT + at, stream, 0, _box_width(INPUT)))
-        if not in_order or len(borders) == len(columns):
+        if place in read:
             boxes.append(_box(LOGITS + at, stream, top, _box_width(LOGITS)))
         lines.append(_stream([[stream, half], [stream, top - half]]) | {"stroke": 2.0})
         own = sorted((name for name in scores if lanes.place_of(name) == place), key=depth)
@@ -169,7 +174,7 @@ def _framed(
         )
         if place
     ]
-    return {"bounds": bounds, "boxes": boxes, "lines": lines, "columns": bands}
+    return {"bounds": bounds, "boxes": boxes, "lines": lines, "columns": bands, "notes": []}
 
 
 def _with_arrow(points: list[list[float]], stroke: float) -> dict[str, Any]:

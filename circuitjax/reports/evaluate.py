@@ -87,7 +87,9 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
         found.append(_circuit(summary, parts))
     found += [no_curve] if no_curve else _areas(summary, parts)
     if places:
-        found.append(_counting(summary["level"], places))
+        found.append(
+            _counting(summary["level"], places, "sizes" if no_curve else "sizes, CPR and CMD")
+        )
     if not no_curve and summary["level"] == "feature":
         found.append(
             f"The curve's sizes are shares of the {summary['scored_parts']:,} {parts} that have a "
@@ -102,7 +104,7 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
                 "changes nothing, as before the prompts differ"
             )
         found.append(
-            f"{scored}. The curve takes the others in the order of their names, so its later "
+            f"{scored}. The curve adds the others in an arbitrary order, so its later "
             "points, CPR and CMD say little."
         )
     if summary["circuit"]["faithfulness_low"] is None:
@@ -119,11 +121,11 @@ def _parts(summary: Mapping[str, Any], places: Sequence[str]) -> str:
     return f"{summary['level']}s by {place_word(places)}" if places else f"{summary['level']}s"
 
 
-def _counting(level: str, places: Sequence[str]) -> str:
+def _counting(level: str, places: Sequence[str], measures: str) -> str:
     word = place_word(places)
     return (
-        f"Each {level} counts once for each {word}, and there are {len(places):,}. So sizes, CPR "
-        f"and CMD cannot be compared with those of a circuit of whole {level}s."
+        f"Each {level} counts once for each {word}, and there are {len(places):,}. So {measures} "
+        f"cannot be compared with those of a circuit of whole {level}s."
     )
 
 
@@ -147,11 +149,16 @@ def _areas(summary: Mapping[str, Any], parts: str) -> list[str]:
 def _circuit(summary: Mapping[str, Any], parts: str) -> str:
     circuit = summary["circuit"]
     requested = circuit["requested"]
-    asked = "" if requested == circuit["kept"] else f" ({requested:,} requested)"
+    asked = ""
+    if requested != circuit["kept"]:
+        asked = f" (of the {requested:,} requested, those on a path from the input to the logits)"
+    has_interval = circuit["faithfulness_low"] is not None
+    brackets = " Brackets give 95% intervals over the examples." if has_interval else ""
     return (
         f"{_origin(circuit)} keeps {circuit['kept']:,} of {summary['parts']:,} "
         f"{parts}{asked}. Its faithfulness is "
         f"{describe(circuit, 'faithfulness', '.3f')}, where 1 is the model and 0 the empty circuit."
+        f"{brackets}"
     )
 
 
@@ -192,7 +199,7 @@ def _circuit_section(
 
 def curves(curve: pd.DataFrame, summary: Mapping[str, Any], places: Sequence[str]) -> Figure:
     """Faithfulness against size, with a line for each ranking."""
-    figure, axes = style.panel(6.0, 3.4)
+    figure, axes = style.panel(6.0, 3.8)
     for index, (ranking, label) in enumerate(_LINES.items()):
         line = curve[(curve["ranking"] == ranking) & (curve["requested"] > 0)]
         look = style.series(index)
@@ -207,5 +214,5 @@ def curves(curve: pd.DataFrame, summary: Mapping[str, Any], places: Sequence[str
     axes.axhline(1, linestyle="--", **style.GUIDE)
     label = f"{_parts(summary, places).capitalize()} requested (log scale)"
     axes.set(xscale="log", xlabel=label, ylabel="Faithfulness")
-    axes.legend(**style.LEGEND)
+    figure.legend(loc="outside upper center", ncols=2, **style.LEGEND)
     return figure

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from circuitjax.circuits.attribution_graph import AttributionGraph
 from circuitjax.circuits.influence import Thresholds
 from circuitjax.commands.explain import GRAPH
-from circuitjax.reports import neuron_graph, style
+from circuitjax.reports import neuron_figure, neuron_graph, style
 from circuitjax.reports.page import Section, write_page
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.tables import read_tables
@@ -17,6 +17,7 @@ from circuitjax.runs.tables import read_tables
 MOST_GRAPHS = 12
 _MOST_ROWS = 100
 _QUOTED_PERCENT = 95
+_STILL_NEURONS = 20
 _TESTS = {
     "probability": ("Nothing zeroed", style.GREY),
     "random_probability": ("Random neurons zeroed", style.ORANGE),
@@ -30,7 +31,7 @@ def write(folder: Path) -> None:
     summary, neurons, reuse = tables["summary"], tables["neurons"], tables["reuse"]
     count = len(summary)
     graphs = (AttributionGraph.load(folder / GRAPH.format(i)) for i in range(count)[:MOST_GRAPHS])
-    which = ""
+    first_graph, which = AttributionGraph.load(folder / GRAPH.format(0)), ""
     if count > MOST_GRAPHS:
         which = (
             f" These are the first {MOST_GRAPHS} of {count:,} graphs. The folders graphs and "
@@ -46,6 +47,12 @@ def write(folder: Path) -> None:
             "positive and orange is negative. Click a node for its inputs, its outputs and the "
             f"tokens whose logits it raises directly.{which}",
             graphs=neuron_graph.layout(graphs, Thresholds(**manifest["pruning"]), neurons),
+        ),
+        Section(
+            "A figure of the graph" if count == 1 else "A figure of the first graph",
+            "The neurons of largest absolute attribution, each with its strongest edges.",
+            figure=neuron_figure.figure_of(first_graph, _STILL_NEURONS),
+            name="graph",
         ),
         Section(
             "Ablation in the real model",
@@ -88,8 +95,8 @@ def findings(summary: pd.DataFrame, neurons: pd.DataFrame, reuse: pd.DataFrame) 
         f"{mean.share_graph:z.0%} of the target's value, its logit minus the mean logit. "
         f"Biases give {mean.share_bias:z.0%}, and all other neurons {mean.share_rest:z.0%}.",
         f"Pruning by influence keeps {_counted(mean.neurons_drawn, 'neuron')} and "
-        f"{_counted(mean.edges_drawn, 'edge')}. With the tokens, what it keeps gives "
-        f"{mean.share_drawn:z.0%}.",
+        f"{_counted(mean.edges_drawn, 'edge')}. Those neurons and the tokens give "
+        f"{mean.share_drawn:z.0%} of the target's value.",
         f"Zeroing the {helpful} in the real model takes the target's{means} probability from "
         f"{mean.probability:.3g} to {mean.ablated_probability:.3g}. Zeroing "
         f"{'a random one' if is_one else 'as many random ones'} gives "

@@ -1,6 +1,8 @@
 """The drawing of a `Circuit`, for the report of `evaluate` and for `Circuit.plot`."""
 
 import dataclasses
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -26,12 +28,23 @@ def drawing_of(circuit: Circuit, signed: bool, most: int = MOST_DRAWN) -> Drawin
         circuit = _without_places(circuit)
     kept = kept_scores(circuit)
     kept = kept if signed else dataclasses.replace(kept, mean=-np.abs(kept.mean))
-    if not circuit.places:
-        return next(iter(diagram.drawings(kept, [most])), None)
-    order = diagram.candidates(kept, np.arange(len(kept.mean)))
-    parts = [_placed(str(kept.names[i]), float(kept.mean[i])) for i in order]
-    texts = dict.fromkeys(circuit.places, "")
-    return place_circuit.drawing_of(parts, circuit.shape, texts, most, max(2, most))
+    if circuit.places:
+        order = diagram.candidates(kept, np.arange(len(kept.mean)))
+        parts = [_placed(str(kept.names[i]), float(kept.mean[i])) for i in order]
+        parts = _in_order(parts, circuit.places)
+        texts, most_places = dict.fromkeys(circuit.places, ""), max(place_circuit.MOST_PLACES, most)
+        drawing = place_circuit.drawing_of(parts, circuit.shape, texts, most, most_places)
+    else:
+        drawing = next(iter(diagram.drawings(kept, [most])), None)
+    if drawing and drawing["count"] < circuit.size:
+        drawing["notes"].append(f"{drawing['count']:,} of {circuit.size:,} kept parts are drawn")
+    return drawing
+
+
+def _in_order(parts: list[Placed], places: Sequence[str]) -> list[Placed]:
+    """Among equal scores, parts that are kept at few places come first, and then later places."""
+    spread = Counter(each.part for each in parts)
+    return sorted(parts, key=lambda x: (-abs(x.score), spread[x.part], -places.index(x.place)))
 
 
 def _without_places(circuit: Circuit) -> Circuit:

@@ -36,6 +36,8 @@ def figure_of(graph: AttributionGraph, top_n: int) -> Figure:
     for box, node in zip(drawing["boxes"], shown, strict=True):
         if graph.neuron[node] >= 0:
             box |= {"colour": display.colour(-graph.attribution[node]), "stroke": 1.2}
+    if len(tokens) < len(graph.tokens):
+        drawing["notes"].append(f"{len(tokens)} of {len(graph.tokens):,} tokens are drawn")
     drawing["bounds"][3] += _TITLE_HEIGHT
     figure = diagram_figure.with_legend(drawing, _legend(drawing))
     target = place_labels.legible(place_labels.quoted(graph.target_text))

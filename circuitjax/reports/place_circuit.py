@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from circuitjax.choices import OTHER
+from circuitjax.choices import ANSWER, OTHER
 from circuitjax.circuits import backbone, patterns
 from circuitjax.circuits.backbone import LOGITS, Arc
 from circuitjax.circuits.graph import Shape, ends_of
@@ -14,7 +14,7 @@ from circuitjax.reports.diagram_layout import Drawing
 MOST_PLACES = 12
 
 _ATTENDED = "attended"  # Stands for a whole span, and has no box.
-_QUERY_SHARE = 5  # At most one in so many lines is a query's attention to a span.
+_QUERY_SHARE = 5  # One in so many lines is kept free for a query's attention to a span.
 
 
 def drawing_of(
@@ -29,19 +29,22 @@ def drawing_of(
     `texts` has every place in its order, with one example's text there or with "".
     """
     places, strongest = _sorted(texts), _strongest(parts)[:most_places]
-    in_order = OTHER not in places and not patterns.may_overlap(places)
+    order, read = _order_of(places)
     parts = [x for x in parts if {x.place, x.origin or x.place} <= set(strongest)]
+    parts = [x for x in parts if x.score or x.place in read or not x.part.endswith(LOGITS)]
 
     def columns(used: Iterable[str]) -> dict[str, str]:
-        shown = set(places if len(places) <= MOST_PLACES else used)
+        shown = {*used, *(order if len(places) <= MOST_PLACES else ())}
         return {x: place_labels.caption(x, texts[x]) for x in places if x in shown}
 
     if not any("->" in part.part or part.origin for part in parts):
         scores = {part.name: part.score for part in parts[:count]}
-        used = [*map(lanes.place_of, scores), places[-1]]
-        drawing = diagram_layout.of_nodes(scores, shape, columns(used), in_order=in_order)
+        shown = columns([*map(lanes.place_of, scores), *(read if order else ())])
+        drawing = diagram_layout.of_nodes(scores, shape, shown, read, in_order=bool(order))
+        if not order and len(shown) > 1:
+            drawing["notes"].append("The order of the places is not known")
         return drawing | {"count": len(scores)}
-    if not (arcs := _joined(parts, shape, places if in_order else (), count)):
+    if not (arcs := _joined(parts, shape, order, count)):
         return None
     used = [lanes.place_of(node) for arc in arcs for node in arc[:2]]
     drawing = diagram_layout.of_edges(arcs, columns=columns(used))
@@ -61,6 +64,8 @@ def caption(drawing: Drawing, word: str) -> str:
             f" A dotted box is a head's keys or values at that {word}. The arrow out of it leads "
             f"to the {word} at which the head attends to them and writes its output."
         )
+    if any(not line["name"] for line in drawing["lines"]):
+        text += " A head reads every residual stream that the line under it crosses."
     if any(line.get("dashed") for line in drawing["lines"]):
         text += (
             " A dashed line rises from a span that a head attends to. Its score is the effect of "
@@ -73,7 +78,22 @@ def _sorted(places: Iterable[str]) -> list[str]:
     """A circuit that was built by hand has its positions in the order in which they were named."""
     places = list(places)
     positions = sorted(filter(patterns.is_position, places), key=lambda x: (int(x) < 0, int(x)))
-    return [positions.pop(0) if patterns.is_position(x) else x for x in places]
+    places = [positions.pop(0) if patterns.is_position(x) else x for x in places]
+    return sorted(places, key=lambda place: place != OTHER)
+
+
+def _order_of(places: list[str]) -> tuple[list[str], list[str]]:
+    """The places whose order in the prompt is known, and those at which the logits may be read.
+
+    `OTHER` stands for all the rest where no task has listed its spans.
+    """
+    named = [place for place in places if place != OTHER]
+    from_end = [place for place in named if patterns.is_position(place) and int(place) < 0]
+    if patterns.may_overlap(places) or (OTHER in places and not from_end):
+        return [], places
+    if from_end and "-1" not in named:
+        return named, [OTHER, ANSWER]
+    return named, named[-2:] if named[-1] == ANSWER else named[-1:]
 
 
 def _strongest(parts: Sequence[Placed]) -> list[str]:
@@ -89,13 +109,14 @@ def _joined(parts: Sequence[Placed], shape: Shape, order: Sequence[str], count: 
     """
     has_links = any(part.origin for part in parts)
     queries = [_arc(x) for x in parts[:count] if x.origin and x.part.endswith("<q>")]
-    del queries[count // _QUERY_SHARE :]
+    reserved = min(len(queries), count // _QUERY_SHARE)
     arcs = [_arc(x) for x in parts if not (x.origin and x.part.endswith("<q>"))]
     arcs = _through_shared_heads(arcs, shape)
     arcs += _attention(arcs, shape, order, has_links)
-    for chosen in backbone.subgraphs(arcs, [count - len(queries)]):
-        heads = {arc.target for arc in chosen}
-        return _shortened(chosen) + [arc for arc in queries if arc.target in heads]
+    for chosen in backbone.subgraphs(arcs, [count - reserved]):
+        heads, size = {x.target for x in chosen}, sum(x.score is not None for x in chosen)
+        room = max(0, count - size)
+        return _shortened(chosen) + [arc for arc in queries if arc.target in heads][:room]
     return []
 
 
@@ -146,7 +167,7 @@ def _attention(
 
     def is_seen(reader: str, head: str) -> bool:
         key, query = lanes.place_of(reader), lanes.place_of(head)
-        return key == query if has_links else rank.get(key, 0) <= rank.get(query, 0)
+        return key == query if has_links else rank.get(key, 0) <= rank.get(query, len(rank))
 
     return [
         Arc(reader, node, kind, None)

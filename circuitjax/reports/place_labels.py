@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 
+from circuitjax.circuits.patterns import is_position
 from circuitjax.circuits.scores import Scores
 from circuitjax.reports import style
 
@@ -42,7 +43,9 @@ def font() -> dict[str, Any]:
 
 def caption(place: str, text: str) -> str:
     """One example's text at a place, if there is one, over the place's name."""
-    return f"{legible(quoted(text))}\n{legible(place)}" if text else legible(place)
+    if text:
+        return f"{legible(quoted(text))}\n{legible(place)}"
+    return f"position\n{place}" if is_position(place) else legible(place)
 
 
 def name_places(axes: Axes, scores: Scores, shown: Sequence[int], at: Sequence[float]) -> None:

@@ -32,7 +32,8 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
     every = np.arange(len(scores.spans))
     text = (
         f"The score at each layer and {word}: of the residual stream that enters the layer, of its "
-        f"MLP, and of its heads, summed. {_COLOURS} Each map has its own. {_sums(scores)}The text "
+        f"MLP, and of its heads, summed. {_COLOURS} Each map has its own colour scale. "
+        f"{_sums(scores)}The text "
         "on the axis is one example's, and the table has it in full. Other examples may have other "
         f"words at a {word}."
     )

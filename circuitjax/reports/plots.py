@@ -28,21 +28,23 @@ _NO_PATH = "No edge is on a path from the input to the logits, so there is nothi
 def of_scores(scores: Scores, kind: str | None) -> Figure:
     has_nodes = scores.shape is not None and not scores.dictionaries
     kind = kind or ("bars" if not has_nodes else "heads" if scores.spans is None else "places")
-    one_of("kind", kind, ("bars", "heads", "places", "circuit"))
+    one_of("kind", kind, ("bars", "heads", "places", "circuit", "circuit_by_place"))
     if kind == "bars":
         return score_figures.bars(scores)
     if not has_nodes:
         raise InputError('Features and the scores of `by_place()` have only the kind "bars".')
     if kind == "heads":
         return score_figures.node_map(scores)
+    if kind in ("places", "circuit_by_place") and scores.spans is None:
+        raise InputError('These scores have no places. Pass by="position" or by="span".')
     if kind == "places":
-        if scores.spans is None:
-            raise InputError('These scores have no places. Pass by="position" or by="span".')
         return places.layer_figure(scores, score_figures.label_of(scores))
     if not scores.mean.any():
         raise InputError("Every score is 0, so there is no circuit to draw.")
     count = diagram.USUAL_EDGES if scores.level == "edge" else diagram.USUAL_NODES
-    for drawing in diagram.drawings(scores, [count]):
+    is_whole = kind == "circuit"
+    drawings = diagram.drawings(scores, [count]) if is_whole else [places.circuit_drawing(scores)]
+    for drawing in filter(None, drawings):
         return diagram_figure.figure_of(drawing, signed=is_signed(scores.method))
     raise InputError(_NO_PATH)
 

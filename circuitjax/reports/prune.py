@@ -51,8 +51,8 @@ def _each_graph(graphs: Graphs) -> Iterator[Section]:
     for index in drawn:
         edges = graphs.edges(index)
         text = (
-            f"Edges run upward, and a receiver of more than "
-            f"{KEY_EDGES} shows how many. The table lists every edge by its receiver, whose layer "
+            f"Edges run upward. A node with more than {KEY_EDGES} incoming edges is orange, and "
+            "shows their number. The table lists every edge by its receiver, whose layer "
             "and circuit are its index in Chen et al. (2024)."
         )
         by_receiver = edges.groupby(["receiver", "receiver_layer", "receiver_circuit"], sort=False)

@@ -163,7 +163,7 @@ def _composition(tables: Tables, where: Where) -> Iterator[Section]:
 
 
 def _at(where: Where) -> str:
-    return f"Any figure is at K = {where['top_k']:g}% and P = {where['threshold']:g}%."
+    return f"The figures use K = {where['top_k']:g}% and P = {where['threshold']:g}%."
 
 
 def _shown(table: pd.DataFrame, where: Where, value: str, *panels: str) -> pd.DataFrame:

@@ -78,7 +78,7 @@ def _of_set(tables: Tables, row: Row) -> Iterator[str]:
     if is_at_floor(effect):
         yield "Random sets remove the ability too, so this cannot show a need for its own set."
     elif not is_needed:
-        yield "That does not show a need for its own set."
+        yield "These examples do not show that its own set matters more than a random one."
 
 
 _SUBJECTS = {

@@ -19,6 +19,12 @@ _MOST_GROWTH = 1000
 # The sign-flip test needs about this many examples to differ, however narrow the interval is.
 _LEAST_DIFFERING = 8
 _FLOOR = 0.05
+_MEANINGS = {
+    "Necessity": "how much more it hurts to remove the shared set than a matched random set, as a "
+    "share of the intact model's accuracy",
+    "Specificity": "how much more accuracy a task loses without its own shared set than without "
+    "the other tasks' sets, on a scale of 0 to 1",
+}
 
 
 def focus(tables: Tables) -> tuple[float, float]:
@@ -53,8 +59,7 @@ def findings(tables: Tables) -> list[str]:
         f"intervals, it is: {reuse}."
     ]
     if "necessity" in plain:
-        more = "Removing the shared set hurts more than removing a matched random set"
-        outcomes = [f"{more}, by this share of the accuracy,", "It hurts less than a random set"]
+        outcomes = ["Removing it hurts more than a random set", "It hurts less than one"]
         verdicts = _verdicts("Necessity", plain["necessity"], "necessity", ".2f", outcomes)
         verdicts += _needed(tables, plain["necessity"], "necessity")
         said.append(verdicts + _reused(_informative(plain["necessity"], "necessity")))
@@ -105,7 +110,7 @@ def _verdicts(topic: str, table: pd.DataFrame, name: str, spec: str, outcomes: l
     sentences = [
         f"{lead} for {_each(rows[chosen], name, spec)}." for lead, chosen in groups if any(chosen)
     ]
-    return " ".join([f"{topic}.", *sentences])
+    return " ".join([f"{topic} is {_MEANINGS[topic]}.", *sentences])
 
 
 def _signs(rows: pd.DataFrame, name: str) -> tuple[pd.Series, pd.Series]:
@@ -185,7 +190,7 @@ def _specificity(tables: Tables, table: pd.DataFrame, num_tasks: int) -> str:
             f"Specificity: undecided, as no task but {rows['task'].iloc[0]} has both a shared set "
             "and a model that can do it."
         )
-    more = "A task's own shared set costs it this much more accuracy than the other tasks' sets"
+    more = "A task's own set costs it more"
     said = _verdicts("Specificity", table, "gap", "+.2f", [more, "Its own set costs it less"])
     said += _needed(tables, table, "gap")
     if len(rows) and (unable := num_tasks - table["can_do"].sum()):

@@ -14,16 +14,19 @@ from circuitjax.studies.skills.findings import KEY_EDGES
 def skill_graph(edges: pd.DataFrame, n_layers: int, n_heads: int) -> Figure:
     """Layers upward and circuits across. A dot's area is the edges that it receives."""
     width = 2 * n_heads + 1
-    figure, axes = style.panel(min(1.5 + 0.3 * width, 10), min(1.5 + 0.45 * n_layers, 8))
+    figure, axes = style.panel(np.clip(1.5 + 0.3 * width, 6, 10), min(1.5 + 0.45 * n_layers, 8))
     names = [f"{end}_{axis}" for end in ("sender", "receiver") for axis in ("circuit", "layer")]
     segments = edges[names].to_numpy().reshape(-1, 2, 2)
     alpha = float(np.clip(6 / np.sqrt(len(edges)), 0.04, 0.8))
     axes.add_collection(LineCollection(list(segments), colors=style.BLUE, lw=0.6, alpha=alpha))
     senders = np.unique(segments[:, 0], axis=0)
-    axes.scatter(senders[:, 0], senders[:, 1], s=6, color=style.BLACK, zorder=2)
+    axes.scatter(senders[:, 0], senders[:, 1], 6, style.BLACK, label="Only sends", zorder=2)
     places, counts = np.unique(segments[:, 1], axis=0, return_counts=True)
     is_key, sizes = counts > KEY_EDGES, np.minimum(14 + 6 * counts, 260)
-    kinds = {"receiver": (~is_key, style.SKY), "key receiver": (is_key, style.ORANGE)}
+    kinds = {
+        f"Receives 1 to {KEY_EDGES} edges": (~is_key, style.SKY),
+        "Receives more (a key receiver)": (is_key, style.ORANGE),
+    }
     for label, (chosen, colour) in kinds.items():
         if chosen.any():
             dots = axes.scatter(places[chosen, 0], places[chosen, 1], sizes[chosen], color=colour)
@@ -34,8 +37,8 @@ def skill_graph(edges: pd.DataFrame, n_layers: int, n_heads: int) -> Figure:
         axes.axvline(border, color=style.GREY, linewidth=0.5, linestyle=":")
     axes.set(xlim=(0.3, width + 0.7), ylim=(-0.5, n_layers - 0.5), yticks=range(n_layers))
     name_circuits(axes, n_heads)
-    axes.set_ylabel("Layer")
-    figure.legend(loc="outside upper center", ncols=2, markerscale=0.7, **style.LEGEND)
+    axes.set_ylabel("Layer (edges run upward)")
+    figure.legend(loc="outside upper center", ncols=3, markerscale=0.7, **style.LEGEND)
     return figure
 
 

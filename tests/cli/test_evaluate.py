@@ -62,7 +62,7 @@ def test_the_files_follow_mibs_definitions(setup, tmp_path, monkeypatch, capsys)
     assert summary["random_cpr"] < summary["cpr"] and (curve.requested == 77).sum() == 3
     exported = Circuit.load(tmp_path / "circuit.json")
     np.testing.assert_array_equal(exported.kept, circuit.select(top_n=60).connected().kept)
-    assert f"keeps {exported.size} of {count} edges (60 requested)" in " ".join(
+    assert f"keeps {exported.size} of {count} edges (of the 60 requested" in " ".join(
         capsys.readouterr().out.split()
     )
     assert "CMD is" in (tmp_path / "report.html").read_text()

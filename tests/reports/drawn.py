@@ -6,7 +6,7 @@ from matplotlib.patches import FancyBboxPatch, PathPatch, Rectangle
 
 def drawn(figure):
     """Each box's bounds, and each line's name with points along it."""
-    artists, along = figure.axes[0].get_children(), np.linspace(0.02, 0.98, 25)
+    artists, along = figure.axes[0].get_children(), np.linspace(0.005, 0.995, 25)
     boxes = {x.get_gid(): x.get_bbox() for x in artists if isinstance(x, FancyBboxPatch)}
     lines = [
         (x.get_gid(), np.vstack([piece(along) for piece, _ in x.get_path().iter_bezier()][1:]))

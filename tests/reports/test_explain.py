@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -66,5 +67,6 @@ def test_the_page_stops_growing_with_the_texts(tmp_path, monkeypatch):
         explain(model, texts, top_n=20, batch_size=20, out=out, progress=False)
         page = draw.write_report(out).read_text("utf-8")
         assert f"the first {MOST_GRAPHS} of {count} graphs" in page
-        sizes.append(len(page) - len(page.split("base64,")[1].split('"')[0]))  # Less the figure.
+        assert (out / "figures/graph.pdf").exists()
+        sizes.append(len(re.sub('base64,[^"]*', "", page)))  # Less the figures.
     assert sizes[1] < 1.02 * sizes[0]

@@ -31,9 +31,9 @@ def sections(monkeypatch, folder):
 def test_findings_follow_the_evidence(monkeypatch):
     tables = run(monkeypatch, level="neuron")
     _, necessity, sufficiency, overlap, specificity, variant = reuse_findings.findings(tables)
-    assert necessity.startswith("Necessity. Undecided for sums 0.00 (-0.10 to 0.10), names")
+    assert "accuracy. Undecided for sums 0.00 (-0.10 to 0.10), names" in necessity
     assert necessity.endswith("pulls necessity towards 0: sums 2 of 2, names 2 of 2.")
-    assert specificity.startswith("Specificity. Undecided for sums")
+    assert specificity.startswith("Specificity is") and ". Undecided for sums" in specificity
     assert "hard" not in necessity + sufficiency + specificity
     assert "Jaccard index is 1.00" in overlap and "or 1.00 with their head and MLP" in overlap
     assert variant.startswith("Neuron circuits are more specific than those of heads and MLPs")
