@@ -28,6 +28,11 @@ def inability(summary: Mapping[str, Any]) -> str | None:
 
 def why_no_curve(summary: Mapping[str, Any]) -> str | None:
     """Why the curves and their areas say nothing about what was evaluated, if they do not."""
+    if not summary["scored_parts"] and summary["circuit"]["origin"] == "given":
+        return (
+            "The given circuit has no scores to rank parts by, so only its own faithfulness is "
+            "reported, and no curve."
+        )
     if not summary["scored_parts"]:
         return "There are no scores, or all are 0, so there is no ranking and no curve to report."
     if not summary["circuit"].get("follows_scores", True):

@@ -22,13 +22,6 @@ _SOURCE = (
 _UNABLE_NOTE = "\N{DAGGER} marks a task that the model cannot do."
 _FLAG_NOTE = f"{_UNABLE_NOTE} \N{EMPTY SET} marks an empty set. Vertical lines are 95% intervals."
 DROPS = {"own_drop": "own", "other_drop": "others'"}
-_MADE_OF = {
-    "plain": "heads and MLPs",
-    "neuron": "heads and neurons",
-    "feature": "features",
-    "span": "by span",
-    "unrelated": "unrelated word",
-}
 _GROUPS = {
     "core": "shared core",
     "task_only": "task only",
@@ -65,7 +58,7 @@ def labelled(table: pd.DataFrame) -> pd.DataFrame:
     if "threshold" in table:
         labels["P"] = table["threshold"].map("{:g}%".format)
     if "circuits" in table:
-        labels["made_of"] = table["circuits"].replace(_MADE_OF)
+        labels["made_of"] = table["circuits"].replace(reuse_members.MADE_OF)
     if "task" in table:
         labels["marked"] = table["task"]
     if "can_do" in table:

@@ -10,6 +10,15 @@ from circuitjax.reports import reuse_answer, style
 from circuitjax.reports.page import Section
 from circuitjax.runs.tables import Tables
 
+# What a report calls each value of the tables' column `circuits`.
+MADE_OF = {
+    "plain": "heads and MLPs",
+    "neuron": "heads and neurons",
+    "feature": "features",
+    "span": "by span",
+    "unrelated": "unrelated word",
+}
+
 _MOST_LISTED = 200
 _MOST_COLUMNS = 4
 
@@ -20,7 +29,8 @@ def section(
     """`sizes` has the model's `n_layers` and `n_heads`. Older runs lack them."""
     if (table := reuse_answer.members(tables, top_k, threshold)).empty:
         return None
-    groups = table.groupby(["task", "circuits"], sort=False)["component"]
+    kinds = table["circuits"].replace(MADE_OF).rename("kind")
+    groups = table.groupby(["task", kinds], sort=False)["component"]
     lists = groups.agg(size="size", members=lambda x: reuse_answer.listed([*x], _MOST_LISTED))
     text = (
         f"The components that are in at least {threshold:g}% of a task's circuits, where an "

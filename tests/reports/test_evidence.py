@@ -104,7 +104,7 @@ def test_a_hand_made_circuit_has_only_its_own_faithfulness(scores, kind):
     }
     found, said, warned = evaluated(dataclasses.replace(made, scores=values[kind]))
     assert "keeps 3 of" in said and "faithfulness is" in said and warned in said and warned
-    assert "CPR" not in said + found._repr_html_()
+    assert "CPR" not in said + found._repr_html_() and "only its own faithfulness" in warned
     assert np.isnan(found.cpr) == (kind == "none") == (found.summary["cmd"] is None)
 
 

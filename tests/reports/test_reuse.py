@@ -108,6 +108,7 @@ def test_the_report_opens_with_the_components_and_maps_them(monkeypatch, tmp_pat
     assert "against 64% for random sets. " in said
     shared = sections(monkeypatch, tmp_path)["members"]
     assert shared.table["members"][:3].tolist() == [f"a0.h{i}, m0 and m1" for i in range(3)]
+    assert shared.table["kind"][0] == "heads and MLPs"
     points = shared.figure.axes[1].collections[0].get_offsets()
     assert points.tolist() == [[1, 0], [4.5, 0], [4.5, 1]]
 
