@@ -51,6 +51,8 @@ class Scores:
       metric: The name of the metric.
       clean: [examples], the metric on the clean prompts. Only gradient methods give it.
       corrupted: [examples], the metric of the same answers on the corrupted prompts. Likewise.
+      conservation_error: [examples], for `secant`: the input's score less the change in the metric.
+        It is 0 up to rounding, unless the pairs are aligned.
       method: The name of the method.
       shape: The sizes of the model.
       kept: [parts], the circuit that the method chose, if it chose one.
@@ -118,6 +120,7 @@ class Scores:
     fires_on: np.ndarray | None = None
     fires_on_activation: np.ndarray | None = None
     promotes: np.ndarray | None = None
+    conservation_error: np.ndarray | None = None
 
     def __repr__(self) -> str:
         where = "" if self.spans is None else f" at {display.counted(len(self.spans), 'place')}"
@@ -284,6 +287,7 @@ class Scores:
             "metric",
             "clean",
             "corrupted",
+            "conservation_error",
             "method",
             "estimate_method",
             "num_parts",

@@ -13,10 +13,13 @@ if TYPE_CHECKING:
 # factor of 2, or the wrong sign. An error under `_SMALL` of the largest true effect does not count.
 _FAR = 0.5
 _SMALL = 0.1
+# A share of the whole change differs in size from a part's own effect, so it disagrees only if
+# their ranks are this share of the checked parts apart.
+_FAR_RANKS = 0.5
 _NAMED = 3
 
 
-def table(scores: Scores) -> "pd.DataFrame":
+def table(scores: Scores, *, by_rank: bool) -> "pd.DataFrame":
     """Each checked part's `name`, `estimate`, `exact` effect, `is_top` and `disagrees`."""
     import pandas as pd
 
@@ -25,26 +28,39 @@ def table(scores: Scores) -> "pd.DataFrame":
     estimate_E = pd.Series(flat.mean, flat.names)[scores.checked].to_numpy()
     exact_E = scores.checked_exact
     error_E, size_E = np.abs(estimate_E - exact_E), np.maximum(abs(estimate_E), abs(exact_E))
-    disagrees_E = (error_E > _FAR * size_E) & (error_E > _SMALL * np.abs(exact_E).max())
+    is_far_E = error_E > _FAR * size_E
+    if by_rank:
+        own_E, true_E = (pd.Series(x).rank(pct=True).to_numpy() for x in (estimate_E, exact_E))
+        is_far_E = np.abs(own_E - true_E) >= _FAR_RANKS
+    disagrees_E = is_far_E & (error_E > _SMALL * np.abs(exact_E).max())
     columns = {"name": scores.checked, "estimate": estimate_E, "exact": exact_E}
     return pd.DataFrame(columns | {"is_top": scores.checked_is_top, "disagrees": disagrees_E})
 
 
-def finding(scores: Scores) -> str:
-    found = table(scores)
-    n_top, error = found["is_top"].sum(), (found["estimate"] - found["exact"]).abs().mean()
-    correlation = ""
-    if found[["estimate", "exact"]].nunique().min() > 2:
-        correlation = f", and their correlation is {found['estimate'].corr(found['exact']):.2f}"
-    return (
-        f"The {n_top:,} top parts and {len(found) - n_top:,} random ones were patched exactly. The "
-        f"scores of {scores.method} are off by {error:.3g} on average{correlation}."
-    )
+def rule(*, by_rank: bool) -> str:
+    """What it means that a score disagrees, as the end of a sentence."""
+    if by_rank:
+        return "ranks at least half of the checked parts away from its exact effect"
+    return "has the wrong sign or is off by more than a factor of 2"
 
 
-def concern(scores: Scores) -> str | None:
+def finding(scores: Scores, *, by_rank: bool) -> str:
+    found = table(scores, by_rank=by_rank)
+    n_top, both = found["is_top"].sum(), found[["estimate", "exact"]]
+    text = f"The {n_top:,} top parts and {len(found) - n_top:,} random ones were patched exactly."
+    if not by_rank:
+        error = (found["estimate"] - found["exact"]).abs().mean()
+        text += f" The scores of {scores.method} are off by {error:.3g} on average."
+    if both.nunique().min() > 2:
+        correlation = both.corr("spearman" if by_rank else "pearson").iloc[0, 1]
+        kind = "rank correlation" if by_rank else "correlation"
+        text += f" The {kind} of {scores.method}'s scores with those effects is {correlation:.2f}."
+    return text
+
+
+def concern(scores: Scores, *, by_rank: bool) -> str | None:
     """A warning that names the worst estimates, if any disagrees with exact patching."""
-    found = table(scores)
+    found = table(scores, by_rank=by_rank)
     wrong = found[found["disagrees"]]
     if wrong.empty:
         return None
@@ -52,9 +68,7 @@ def concern(scores: Scores) -> str | None:
     listed = ", ".join(
         f"{row.name} ({row.estimate:+.3g} against {row.exact:+.3g})" for row in worst.itertuples()
     )
-    other = "eap_ig" if scores.method == "relp" else "relp"
     return (
-        f"For {len(wrong):,} of {len(found):,} checked parts, {scores.method} has the wrong sign "
-        f"or is off by more than a factor of 2 from exact patching. The worst: {listed}. Try the "
-        f"method {other}, or exact."
+        f"For {len(wrong):,} of {len(found):,} checked parts, the score by {scores.method} "
+        f"{rule(by_rank=by_rank)}. The worst: {listed}. The method exact gives each part's effect."
     )

@@ -53,6 +53,7 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.circuits.parts import Edges, Nodes, Stream
     from circuitjax.circuits.scores import by_node, is_stream
     from circuitjax.cli import loading
+    from circuitjax.reports.attribute import method_findings
 
     source = loading.find_model(values)
     job = job_of(values, method, source, name)
@@ -67,6 +68,8 @@ def run(values: flags.FlagValues) -> None:
     if scores := loading.run_or_plan(values, source, job):
         sums = dict(zip(nodes, by_node(scores).ravel()[node_indices], strict=True)) if nodes else {}
         _print(scores, values.top, values.show, sums)
+        if findings := method_findings(scores, is_aligned=job.scorer.pairs.is_aligned):
+            print("", *findings, sep="\n")
         del job, source  # This frees the weights before the report is drawn.
         loading.report(values, "The scores")
 
@@ -109,10 +112,6 @@ def _print(scores: "Scores", count: int, named: list[str], sums: dict[str, float
             print(f"  {name}  {sums[name]:+.4f} (the node's score: the sum of its outgoing edges)")
         else:
             print(f"  {name}  {scores[name]:+.4f}" if name in scores else f"  {name}  not scored")
-    if any(x is not None for x in (scores.kept, scores.estimate, scores.checked)):
-        from circuitjax.reports.attribute import method_findings
-
-        print("", *method_findings(scores), sep="\n")
 
 
 def _print_top(scores: "Scores", count: int, where: str) -> None:

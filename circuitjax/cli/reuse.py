@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from circuitjax.models.model import LazyModel
     from circuitjax.studies.reuse.study import ReuseStudy
 
+_METHOD = options.method_flag(CHOICES["method"])
 _SETTINGS = flags_of(ReuseSettings, CHOICES, LEAST) | {
-    "method": options.method_flag(CHOICES["method"]),
+    "method": _METHOD._replace(
+        default=str, help=f"{_METHOD.help} By default secant, or eap under a preset."
+    ),
     "ig_steps": options.METHOD_OPTIONS["ig_steps"],
     "ig_over": options.METHOD_OPTIONS["ig_over"],
     "dictionary": options.DICTIONARY._replace(

@@ -23,7 +23,7 @@ from circuitjax.methods import dictionary_quality, feature_tokens
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.scorer import Scorer, scorer_for
 from circuitjax.methods.spot_check import SpotCheck
-from circuitjax.methods.table import Method, row_of
+from circuitjax.methods.table import Method, is_share, row_of
 from circuitjax.models import cost
 from circuitjax.models.dictionaries import load
 from circuitjax.models.graphs import graph_of
@@ -52,7 +52,7 @@ def attribute(
     task: Task,
     *,
     level: str = "node",
-    method: str | Method = "eap",
+    method: str | Method = "secant",
     metric: str | MetricFunction | None = None,
     per_example: bool | None = None,
     shared_kv: bool = False,
@@ -65,20 +65,21 @@ def attribute(
 ) -> Scores:
     """Scores every node, edge, neuron or feature. **A part that helps the task is negative.**
 
-    By default this is attribution patching (EAP). With a the part's activation and m the metric,
+    With a the part's activation, each example's score is, summed over positions,
 
-        score = (a(corrupted) - a(clean)) . dm/da on the clean run
+        score = (a(corrupted) - a(clean)) . g
 
-    for each example, summed over positions: the first-order effect of corrupting that part (Li and
-    Subramani 2026, Appendix B). A node's score is the sum of its outgoing edges', and an MLP's is
-    the sum of its neurons' unless its output is normed.
+    where g comes from one backward pass from the metric. By default that pass follows the secants
+    between the two runs, and a score is the part's share of the whole change in the metric. The
+    method `"exact"` gives the effect of corrupting the part alone. A node's score is the sum of its
+    outgoing edges', and an MLP's is the sum of its neurons' unless its output is normed.
 
     Args:
       model: From `load_model`, or what it takes.
       task: From `load_task`.
       level: `"node"` (heads and MLPs), `"edge"`, `"neuron"` (heads and MLP neurons) or
         `"feature"` (the features and the error of each `dictionary`).
-      method: A name from the table in docs/circuits.md, such as `"eap"`, `"eap_ig"` or
+      method: A name from the table in docs/circuits.md, such as `"secant"`, `"eap"` or
         `"exact"`; or a `Method`, which also holds its options.
       metric: `"logit_diff"`, `"logprob"`, `"prob_diff"`, `"kl"`, or a JAX function
         `(logits [V], correct_id, incorrect_id) -> scalar`, which is read at the token where the
@@ -222,7 +223,8 @@ class Attribute(Job[Scores]):
             scores = dataclasses.replace(scores, **quality, **tokens)
         if self.checker:
             scores = self.checker.checked(scores, run / STATE)
-        if scores.checked is not None and (concern := spot_checks.concern(scores)):
+        by_rank = is_share(scores.method)
+        if scores.checked is not None and (concern := spot_checks.concern(scores, by_rank=by_rank)):
             warn(concern)
         return self._with_settings(scores)
 
@@ -230,7 +232,7 @@ class Attribute(Job[Scores]):
         result.save(run.result(SCORES))
         for name, table in _tables(result):
             storage.write_table(run.result(name), table)
-        meaning = f"{row_of(self.method.name).meaning}; a helpful part is negative"
+        meaning = f"{row_of(self.method.name).meaning}. A helpful part is negative."
         run.record(
             conventions={"score": meaning, "ranking": "absolute"},
             task=self.task.name,

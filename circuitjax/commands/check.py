@@ -110,7 +110,7 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
         Edges(graph): np.transpose(graph.edges),
     }
     for parts, places in entries.items():
-        scorer = scorer_for(model, pairs, parts, Method(), per_example=False, batch_size=None)
+        scorer = scorer_for(model, pairs, parts, Method("eap"), per_example=False, batch_size=None)
         scores_E = scorer.score(Workspace()).mean
         chosen = largest(scores_E, 4)
         error = _error(

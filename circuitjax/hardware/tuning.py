@@ -60,9 +60,8 @@ class Tuning:
       minute_flops: Roughly the arithmetic that the device does in a minute.
       float32_slowdown: How many times less than those two it does with float32 weights.
       peak_product_size: The side of a square product that reaches the device's peak rate.
-      bfloat16_activations: With bfloat16 weights, whether attention and the products of edges run
-        in bfloat16 too, and q, k, v, z and the MLP's hidden layer are stored in it.
-      cudnn_attention: Whether that attention is cuDNN's fused kernel, if the family allows it.
+      bfloat16_activations: With bfloat16 weights, whether the products of edges and of attention's
+        values run in bfloat16 too, and v, z and the MLP's hidden layer are stored in it.
       pins_layer_slices: Whether a barrier keeps the slicing of a bfloat16 layer inside its loop.
       host_stacking_bytes: The largest weight whose layers the host transposes and stacks. The
         device does that for a larger one, which repays compiling a kernel for it.
@@ -80,7 +79,6 @@ class Tuning:
     float32_slowdown: float
     peak_product_size: int
     bfloat16_activations: bool
-    cudnn_attention: bool
     pins_layer_slices: bool
     host_stacking_bytes: float
     edge_tile_bytes: float | None
@@ -107,7 +105,6 @@ CPU = Tuning(
     float32_slowdown=1,
     peak_product_size=1024,
     bfloat16_activations=False,
-    cudnn_attention=False,
     pins_layer_slices=True,
     host_stacking_bytes=math.inf,
     edge_tile_bytes=None,
@@ -132,7 +129,6 @@ ACCELERATOR = Tuning(
     float32_slowdown=15,
     peak_product_size=8192,
     bfloat16_activations=True,
-    cudnn_attention=False,
     pins_layer_slices=False,
     host_stacking_bytes=2**27,
     edge_tile_bytes=4e9,
@@ -146,9 +142,6 @@ ACCELERATOR = Tuning(
         bounds_logits=False,
     ),
 )
-
-# One NVIDIA card of the Ampere generation or later.
-CUDA = dataclasses.replace(ACCELERATOR, cudnn_attention=True)
 
 # Only XLA's GPU compiler reads these. BUILD_NOTES.md gives the reason for each.
 GPU_COMPILER_OPTIONS = {
@@ -164,12 +157,7 @@ def for_mesh(mesh: Mesh) -> Tuning:
         records = {each.name: each for each in (CPU, ACCELERATOR)}
         one_of(VARIABLE, name, records)
         return records[name]
-    device = mesh.local_devices[0]
-    if device.platform == "cpu":
-        return CPU
-    is_nvidia = "cuda" in device.client.platform_version
-    has_cudnn_attention = is_nvidia and float(device.compute_capability) >= 8
-    return CUDA if has_cudnn_attention and mesh.size == 1 else ACCELERATOR
+    return CPU if mesh.local_devices[0].platform == "cpu" else ACCELERATOR
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:

@@ -114,7 +114,7 @@ class _Attention:
 
     def attend(self, block: Block, raw: Qkv, edit_pattern: Edit | None = None) -> jax.Array:
         q, k, v = block.queries(raw[0], self.at_BT), block.keys(raw[1], self.at_BT), raw[2]
-        k, v = self.new = k.astype(block.activation_dtype), v.astype(block.activation_dtype)
+        k, v = self.new = k, v.astype(block.activation_dtype)
         if self.past is not None:
             layer = block.index[...]
             if self.past[0].shape[3] == block.config.n_heads:

@@ -4,9 +4,10 @@ import dataclasses
 
 from circuitjax.methods.eap import Eap
 from circuitjax.methods.relp import Relp
+from circuitjax.models.rules import halved
 
 
 class AttnLrp(Eap):
     """RelP's rules, and attention's two products share their gradient between their factors."""
 
-    rules = dataclasses.replace(Relp.rules, half_attention=True)
+    rule = dataclasses.replace(Relp.rule, match=halved, mix=halved)

@@ -11,14 +11,13 @@ import numpy as np
 from circuitjax.circuits.features import Features
 from circuitjax.circuits.parts import Edges, Parts
 from circuitjax.hardware.sharding import on_each_replica
-from circuitjax.methods.gradients.batch import BatchScorer, BatchScores, Found, Scoring
+from circuitjax.methods.gradients.batch import BatchScorer, BatchScores, Found, Scoring, changes_at
 from circuitjax.methods.gradients.edge_rows import EdgeRows
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.table import Method
-from circuitjax.models import layers
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes.pairs import PairBatch
-from circuitjax.passes.suffix import SuffixPass
+from circuitjax.passes.suffix import Result, SuffixPass
 from circuitjax.passes.taps import Offset
 
 
@@ -55,19 +54,19 @@ def score_batch(
     output moves alone and serves that sublayer's parts, and so does the stream into each layer.
     For features, what moves is a dictionary's site: all its features and its error together.
     """
-    run = SuffixPass.after_prefix(net, batch, may_fuse=True)
+    run = SuffixPass.after_prefix(net, batch)
     clean_BTD, n_layers = run.embed(batch.clean), net.config.n_layers
-    clean_BAD, clean = run(clean_BTD, scoring.compared_sites)
-    corrupted_BTD, corrupted_BAD, corrupted = run.run_corrupted(scoring.compared_sites)
-    targets = scoring.metric.aimed(batch.targets, functools.partial(net.logits, clean_BAD))
+    clean = run(clean_BTD, scoring.compared_sites)
+    corrupted = Result(*run.run_corrupted(scoring.compared_sites)[1:])
+    targets = scoring.metric.aimed(batch.targets, functools.partial(net.logits, clean.final))
     scorer = BatchScorer(run, scoring, targets)
-    changes = {site: layers.widen(corrupted[site]) - clean[site] for site in scoring.changed_sites}
-    input_change_BTD = corrupted_BTD - clean_BTD
+    changes = changes_at(scoring.changed_sites, clean, corrupted)
     by_sublayer = method.ig_over == "activations"
     # What moves has a number: 0 is the input, and these are each layer's sites.
     movers = {site: 1 + kind * n_layers + np.arange(n_layers) for kind, site in enumerate(changes)}
     served = Found(
         _movers_of_parts(scoring.parts, movers),
+        0,
         movers["resid"] if scoring.parts.places else None,
         movers["z"].reshape(-1, 1, 1, 1, 1) if scoring.parts.has_links else None,
     )
@@ -80,10 +79,8 @@ def score_batch(
             )
             for site, movers_L in (movers.items() if by_sublayer else ())
         }
-        resid_BTD = clean_BTD + jnp.where(moved == 0, share, 0) * input_change_BTD
-        found, _ = scorer.scores(
-            resid_BTD, input_change_BTD, changes, other_is_activation=False, offsets=offsets
-        )
+        resid_BTD = clean_BTD + jnp.where(moved == 0, share, 0) * scorer.input_change
+        found = scorer.scores(resid_BTD, changes, offsets)[0]
         if not by_sublayer:
             return found
         return jax.tree.map(lambda x, by: jnp.where(by == moved, x, 0), found, served)
@@ -100,9 +97,7 @@ def score_batch(
         lambda x: jnp.zeros(x.shape, clean_BTD.dtype), jax.eval_shape(found_at, (0, shares[0]))
     )
     mean = jax.tree.map(lambda x: x / len(shares), jax.lax.scan(add, zeros, points)[0])
-    scores = scorer.rows(mean, edge_rows, clean, corrupted)
-    clean_B, corrupted_B = scorer.measure(clean_BAD), scorer.measure(corrupted_BAD)
-    return BatchScores(scores, clean_B, corrupted_B, clean_BAD[:, 0])
+    return scorer.results(mean, clean, corrupted, edge_rows)
 
 
 def _movers_of_parts(parts: Parts, movers: Mapping[str, np.ndarray]) -> Any:

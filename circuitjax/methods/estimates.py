@@ -1,6 +1,5 @@
 """A gradient method's scores, as the starting point of a method that runs masks."""
 
-import abc
 import functools
 from collections.abc import Collection
 
@@ -12,7 +11,8 @@ from circuitjax.hardware import sharding, tuning
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.scorer import MaskScorer, scorer_for
-from circuitjax.methods.table import Method
+from circuitjax.methods.table import METHODS, Method
+from circuitjax.models import layers
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.masked import BatchMetric, Masked
 
@@ -20,13 +20,15 @@ from circuitjax.passes.masked import BatchMetric, Masked
 class EstimatingScorer(MaskScorer):
     """A method on masks that first ranks the parts by a gradient method."""
 
-    @abc.abstractmethod
-    def estimate_by(self) -> tuple[str, int | None]:
-        """The name of that method, and its batch size."""
+    @property
+    def estimate_batch_size(self) -> int | None:
+        return self.batch_size
 
     @functools.cached_property
     def estimator(self) -> GradientScorer:
-        name, batch_size = self.estimate_by()
+        name, batch_size = self.method.estimated_by, self.estimate_batch_size
+        if self.pairs.metric.name == "kl" and METHODS[name].is_local:
+            name = "eap_ig"
         problem = self.model, self.pairs, self.parts, Method(name)
         return scorer_for(
             *problem, per_example=False, batch_size=batch_size, dictionaries=self.dictionaries
@@ -49,10 +51,8 @@ class EstimatingScorer(MaskScorer):
         if self.method.ablation == "counterfactual":
             scores = self.estimator.score(driver)
             return scores.mean if scores.by_span is None else scores.by_span.ravel()
-        net, mean_E = (
-            self.model.transformer.with_rules(self.estimator.rules),
-            np.zeros(self.parts.size),
-        )
+        net = layers.with_steps(self.model.transformer, self.estimator.rule)
+        mean_E = np.zeros(self.parts.size)
         for indices, batch in self.patcher.batches():
             masked, metric = self.patcher.prepare(batch)
             (scores_E,) = mask_scores(

@@ -21,10 +21,6 @@ _DEFAULT_COUNT = 100
 class Exact(EstimatingScorer):
     """Patches the parts whose estimates are largest."""
 
-    def estimate_by(self) -> tuple[str, int | None]:
-        is_flat_on_clean_run = self.pairs.metric.name == "kl"
-        return "eap_ig" if is_flat_on_clean_run else self.method.against, self.batch_size
-
     @property
     def count(self) -> int:
         """How many parts are patched."""

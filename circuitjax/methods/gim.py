@@ -1,7 +1,16 @@
 """Gradient interaction modifications (Edin et al., 2025), with the authors' default rules."""
 
+import jax
+
 from circuitjax.methods.eap import Eap
-from circuitjax.models.rules import Rules
+from circuitjax.models.rules import Rule, Step, constant, halved
+
+_TEMPERATURE = 2
+
+
+def _softened(step: Step) -> jax.Array:
+    """The softmax's Jacobian at the logits divided by the temperature, and not itself divided."""
+    return _TEMPERATURE * step.function(step.inputs[0] / _TEMPERATURE)
 
 
 class Gim(Eap):
@@ -10,4 +19,4 @@ class Gim(Eap):
     The MLP's activation keeps its ordinary gradient.
     """
 
-    rules = Rules(constant_norms=True, half_gate=True, half_attention=True, softmax_temperature=2)
+    rule = Rule(divisor=constant, gate=halved, match=halved, mix=halved, softmax=_softened)

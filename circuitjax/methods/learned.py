@@ -36,7 +36,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over [0, 1) in any run
 
 
 class Learned(EstimatingScorer):
-    """Starts from EAP-IG's ranking. `batch_size` is the training's, and changes the result."""
+    """Starts from an estimate's ranking. `batch_size` is the training's, and changes the result."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", self.batch_size or _TRAINING_BATCH)
@@ -48,8 +48,9 @@ class Learned(EstimatingScorer):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"batch_size": self.batch_size}
 
-    def estimate_by(self) -> tuple[str, int | None]:
-        return "eap_ig", None
+    @property
+    def estimate_batch_size(self) -> None:
+        return None
 
     @property
     def differentiates_masks(self) -> bool:

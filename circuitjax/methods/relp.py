@@ -1,7 +1,7 @@
 """Relevance patching (Rezaei Jafari et al., 2025), with the authors' default rules."""
 
 from circuitjax.methods.eap import Eap
-from circuitjax.models.rules import Rules
+from circuitjax.models.rules import Rule, constant, halved, through_origin
 
 
 class Relp(Eap):
@@ -10,4 +10,4 @@ class Relp(Eap):
     The attention pattern and any soft-caps keep their ordinary gradient.
     """
 
-    rules = Rules(constant_norms=True, identity_activation=True, half_gate=True)
+    rule = Rule(divisor=constant, activation=through_origin, gate=halved)

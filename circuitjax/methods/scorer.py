@@ -137,6 +137,12 @@ def scorer_for(
     if isinstance(parts, Features) and not row.scores_features:
         able = ", ".join(name for name, each in METHODS.items() if each.scores_features)
         raise InputError(f"{method.name} has no scores of features. These do: {able}.")
+    if row.is_local and pairs.metric.name == "kl":
+        raise InputError(
+            f"{method.name} cannot use the metric kl: it takes the gradient on the clean run, "
+            "where KL from the clean run is at its minimum, so every score would be 0. Use the "
+            "method secant, or another metric."
+        )
     if row.is_search and batch_size:
         raise InputError(f"{method.name} runs all the examples at once: leave out batch_size.")
     kind = pkgutil.resolve_name(f"{__package__}.{row.scorer}")

@@ -20,6 +20,10 @@ class MethodRow:
       summary: What it is, for `--help`.
       meaning: What a part's score is, for reports and `run.json`.
       options: The fields of `Method` that it reads.
+      is_local: Whether it takes the metric's gradient on the clean run alone, where kl is flat.
+      is_share: Whether a score is a share of the whole change, and no estimate of the effect of
+        corrupting one part.
+      against_masks: The gradient method that it starts from where there is no corrupted run.
       uses_masks: Whether it runs the model under masks. The others only take gradients.
       is_search: Whether it tries the parts one by one, on all the examples at once.
       is_signed: Whether its scores tell help from harm, and not only how much a part matters.
@@ -34,6 +38,9 @@ class MethodRow:
     summary: str
     meaning: str
     options: tuple[str, ...] = ()
+    is_local: bool = False
+    is_share: bool = False
+    against_masks: str = "eap"
     uses_masks: bool = False
     is_search: bool = False
     is_signed: bool = True
@@ -45,16 +52,26 @@ class MethodRow:
 
 
 METHODS = {
+    "secant": MethodRow(
+        "secant:Secant",
+        "one backward pass along the secants between the two runs",
+        "the part's share of the whole change in the metric, from the clean to the corrupted "
+        "prompt. The method exact gives the effect of corrupting the part alone",
+        is_share=True,
+    ),
     "eap": MethodRow(
         "eap:Eap",
         "attribution patching",
         "a first-order estimate of the change in the metric when the part alone is corrupted",
+        is_local=True,
     ),
     "eap_ig": MethodRow(
         "eap_ig:EapIg",
         "attribution patching with integrated gradients",
-        "an estimate of the change in the metric when the part is corrupted, from the mean "
-        "gradient on runs between the clean and the corrupted one",
+        "about the part's share of the whole change in the metric, from the mean gradient on runs "
+        "between the clean and the corrupted one. The method exact gives the effect of corrupting "
+        "the part alone",
+        is_share=True,
         options=("ig_steps", "ig_over"),
     ),
     "relp": MethodRow(
@@ -62,18 +79,21 @@ METHODS = {
         "relevance patching",
         "an estimate of the change in the metric when the part alone is corrupted, from a gradient "
         "that follows the rules of layer-wise relevance propagation",
+        is_local=True,
     ),
     "attnlrp": MethodRow(
         "attnlrp:AttnLrp",
         "attention-aware relevance",
         "the part's relevance to the change in the metric, from a gradient that follows the rules "
         "of attention-aware layer-wise relevance propagation",
+        is_local=True,
     ),
     "gim": MethodRow(
         "gim:Gim",
         "gradient interaction modifications",
         "the part's relevance to the change in the metric, from a gradient with constant norms, a "
         "softened softmax, and products that share their gradient between their factors",
+        is_local=True,
     ),
     "exact": MethodRow(
         "exact:Exact",
@@ -108,7 +128,8 @@ METHODS = {
         "learned:Learned",
         "a mask learned by gradient descent",
         "-1 / rank, where rank is the part's place in the learned ranking",
-        options=("objective", "sparsity", "train_steps", "seed", "ablation"),
+        options=("objective", "sparsity", "train_steps", "seed", "against", "ablation"),
+        against_masks="eap_ig",
         uses_masks=True,
         is_signed=False,
         scores_examples=False,
@@ -154,17 +175,24 @@ def is_signed(name: str) -> bool:
     return name not in METHODS or METHODS[name].is_signed
 
 
+def is_share(name: str | None) -> bool:
+    """Whether scores are shares of the whole change, to compare with exact ones only by rank."""
+    return name in METHODS and METHODS[name].is_share
+
+
 @dataclasses.dataclass(frozen=True)
 class Method:
     """How `attribute` scores. An option of another method is refused.
 
     Attributes:
-      name: A name from the table of methods in docs/circuits.md, such as `eap` or `exact`.
+      name: A name from the table of methods in docs/circuits.md, such as `secant` or `exact`.
       ig_steps: For `eap_ig`, the number of points at which the gradient is taken, up to a million.
       ig_over: For `eap_ig`, what moves from corrupted to clean: the `inputs`, or the `activations`
         of one sublayer at a time, which costs far more.
       top_n: For `exact`, how many parts to patch. By default all nodes, or 100 finer parts.
-      against: For `exact`, the gradient method that picks those parts and is compared with it.
+      against: The gradient method that picks those parts for `exact`, and that `learned` starts
+        from. By default `secant`. With another `ablation` there is no corrupted run, and the
+        default is `eap` for `exact` and `eap_ig` for `learned`.
       threshold: For `acdc`, a part is removed if that adds less than this to the circuit's distance
         from the model.
       objective: For `learned`, whether to `match` the model's metric or to `maximize` the metric.
@@ -180,12 +208,12 @@ class Method:
     {'method': 'eap_ig', 'ig_steps': 10, 'ig_over': 'inputs'}
     """
 
-    name: str = "eap"
+    name: str = "secant"
     _: dataclasses.KW_ONLY
     ig_steps: int = 5
     ig_over: str = "inputs"
     top_n: int | None = None
-    against: str = "eap"
+    against: str | None = None
     threshold: float = 0.01
     objective: str = "match"
     sparsity: float | None = None
@@ -198,7 +226,13 @@ class Method:
     def __post_init__(self) -> None:
         options = row_of(self.name).options
         for name, allowed in CHOICES.items():
-            one_of(name, getattr(self, name), allowed)
+            if (name, getattr(self, name)) != ("against", None):
+                one_of(name, getattr(self, name), allowed)
+        if self.against == "secant" and self.ablation != "counterfactual":
+            raise InputError(
+                f"secant needs a corrupted run, and the ablation {self.ablation} has none. Leave "
+                "out against."
+            )
         for name in "senders", "receivers":
             if not isinstance(getattr(self, name), str):
                 raise InputError(f"Give {name} as one text, with commas between the names.")
@@ -230,7 +264,13 @@ class Method:
         """Whether each example has scores of its own."""
         return METHODS[self.name].scores_examples
 
+    @property
+    def estimated_by(self) -> str:
+        """`against`, or its default."""
+        has_corrupted_run = self.ablation == "counterfactual"
+        return self.against or ("secant" if has_corrupted_run else METHODS[self.name].against_masks)
+
     def settings(self) -> dict[str, Any]:
         """Its name and its own options, as JSON values."""
-        options = METHODS[self.name].options
-        return {"method": self.name} | {name: getattr(self, name) for name in options}
+        values = vars(self) | {"against": self.estimated_by}
+        return {"method": self.name} | {name: values[name] for name in METHODS[self.name].options}

@@ -1,7 +1,8 @@
 """The one layer, with its named sites.
 
-A pass runs it with its own way to attend, and with pure functions that edit some sites. Each step
-is also a method, for the few passes whose mathematics needs a layer body of their own.
+A pass runs it with its own way to attend, and with pure functions that edit some sites. Its
+nonlinear steps are named too, so that a backward rule can wrap them (`models/rules.py`). Its
+pieces are methods, for the few passes whose mathematics needs a layer body of their own.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from circuitjax.hardware.tuning import Tuning
 from circuitjax.models import attention, layers
 from circuitjax.models.config import Config
 from circuitjax.models.layers import Linear, Norm
-from circuitjax.models.rules import Rules
+from circuitjax.models.rules import GRADIENT, Steps
 
 SITES = (
     "resid",  # [..., D]: the residual stream that enters the layer.
@@ -81,7 +82,7 @@ class Causal:
     def attend(self, block: "Block", raw: Qkv, edit_pattern: Edit | None = None) -> jax.Array:
         (q, k, v), key_at = raw, jnp.arange(raw[1].shape[-3])
         if len(key_at) == 1 and not edit_pattern:  # A lone token needs no q and no k.
-            return block.ungroup(block.rules.mixed(v))
+            return block.ungroup(v)
         query_at = key_at if self.query_at is None else self.query_at
         qkv = block.queries(q, query_at), block.keys(k, key_at), v
         return block.attend(qkv, query_at, key_at, edit_pattern)
@@ -95,9 +96,10 @@ class Block(nnx.Module):
             return Linear(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
 
         def norm(name: str) -> Norm:
-            return Norm(config, weights.get(f"{name}.weight"), weights.get(f"{name}.bias"))
+            return Norm(name, config, weights.get(f"{name}.weight"), weights.get(f"{name}.bias"))
 
-        self.config, self.tuning, self.rules = config, tuning, Rules()
+        self.config, self.tuning = config, tuning
+        self.step: Steps = GRADIENT
         self.index = nnx.Variable(jax.device_put(np.arange(config.n_layers, dtype=np.int32)))
         self.attn_in_norm, self.attn_out_norm = norm("attn_in_norm"), norm("attn_out_norm")
         self.q, self.k, self.v, self.out = linear("q"), linear("k"), linear("v"), linear("out")
@@ -108,7 +110,7 @@ class Block(nnx.Module):
 
     @property
     def activation_dtype(self) -> np.dtype:
-        """The dtype of attention's products, and of stored q, k, v, z and hidden MLP values."""
+        """The dtype of stored values, z and hidden MLP values. Queries and keys stay float32."""
         dtype = self.out.weight.dtype
         return dtype if self.tuning.bfloat16_activations else jnp.promote_types(dtype, jnp.float32)
 
@@ -145,7 +147,7 @@ class Block(nnx.Module):
 
         resid_D = site("resid", resid_D)
         query_D = attender.query_rows(resid_D)
-        q, k, v = self.project(resid_D, query_D)
+        q, k, v = self.project(resid_D, attender.query_rows)
         edit_pattern = functools.partial(site, "pattern") if "pattern" in used else None
         z_HK = site(
             "z", attender.attend(self, (site("q", q), site("k", k), site("v", v)), edit_pattern)
@@ -163,13 +165,12 @@ class Block(nnx.Module):
         bias_TD = norm.share(jnp.broadcast_to(self.out.offset(), total_TD.shape), total_TD)
         return LayerOutputs(norm.share(heads_THD, total_TD[..., None, :]), bias_TD, sites["mlp"])
 
-    def project(self, resid_D: jax.Array, query_D: jax.Array) -> Qkv:
-        """Raw q [..., H, K] of the rows `query_D`, and raw k and v [..., G, K] of all rows."""
+    def project(self, resid_D: jax.Array, query_rows: Edit) -> Qkv:
+        """Raw q [..., H, K] of the `query_rows`, and raw k and v [..., G, K] of all rows."""
         normed_D = self.attn_in_norm(resid_D)
-        normed_query_D = normed_D if query_D is resid_D else self.attn_in_norm(query_D)
         return (
-            self.split(self._read(self.q, normed_query_D)),
-            self.split(self._read(self.k, normed_D)),
+            self.split(self.q(query_rows(normed_D).astype(self.activation_dtype))),
+            self.split(self.k(normed_D.astype(self.activation_dtype))),
             self.split(self._read(self.v, normed_D)),
         )
 
@@ -217,50 +218,32 @@ class Block(nnx.Module):
         self, q_THK: jax.Array, k_UGK: jax.Array, query_at_T: jax.Array, key_at_U: jax.Array
     ) -> jax.Array:
         """Attention probabilities [..., H, T, U]. A query sees keys at or before its position."""
-        return self.rules.softmax(self.attention_logits(q_THK, k_UGK, query_at_T, key_at_U))
+        return self.softmax(self.attention_logits(q_THK, k_UGK, query_at_T, key_at_U))
+
+    def softmax(self, logits_U: jax.Array) -> jax.Array:
+        return self.step("attention.softmax", jax.nn.softmax, logits_U)
 
     def attention_logits(
         self, q_THK: jax.Array, k_UGK: jax.Array, query_at_T: jax.Array, key_at_U: jax.Array
     ) -> jax.Array:
         """The softmax's input [..., H, T, U], scaled and capped. It is `MASKED` at unseen keys."""
         config = self.config
-        logits_HTU = attention.match_keys(q_THK, k_UGK, self.activation_dtype)
+        logits_HTU = self.step("attention.match", attention.match_keys, q_THK, k_UGK)
         logits_HTU *= config.attention_scale
         if config.scale_by_inverse_layer:
             logits_HTU /= (self.index[...] + 1).astype(logits_HTU.dtype)
         visible_1TU = self._visible(query_at_T, key_at_U)[..., None, :, :]
-        logits_HTU = layers.soft_cap(logits_HTU, config.attention_cap)
+        logits_HTU = layers.capped(self.step, "attention", logits_HTU, config.attention_cap)
         return jnp.where(visible_1TU, logits_HTU, MASKED)
 
     def attend(
-        self,
-        qkv: Qkv,
-        query_at_T: jax.Array,
-        key_at_U: jax.Array,
-        edit_pattern: Edit | None = None,
-        *,
-        may_fuse: bool = False,
+        self, qkv: Qkv, query_at_T: jax.Array, key_at_U: jax.Array, edit_pattern: Edit | None = None
     ) -> jax.Array:
-        """Attention-weighted values z [..., T, H, K], from finished queries and keys.
-
-        cuDNN's kernel does not follow every `jax.vmap`, so `may_fuse` is for passes that no user's
-        code transforms. With it, as many queries as keys must be the same, rising positions.
-        """
-        config, dtype, rules = self.config, self.activation_dtype, self.rules
-        q_THK, k_UGK, v_UGK = rules.matched(qkv[0]), rules.matched(qkv[1]), rules.mixed(qkv[2])
-        n_queries, n_keys = q_THK.shape[-3], k_UGK.shape[-3]
-        has_kernel = self.tuning.cudnn_attention and dtype == jnp.bfloat16
-        is_fused = may_fuse and has_kernel and attention.can_fuse(config) and n_queries > 1
-        if edit_pattern or rules.changes_softmax or not is_fused:  # The fused one forms no pattern.
-            pattern_HTU = self.pattern(q_THK, k_UGK, query_at_T, key_at_U)
-            pattern_HTU = edit_pattern(pattern_HTU) if edit_pattern else pattern_HTU
-            return attention.mix_values(pattern_HTU, v_UGK, dtype)
-        if config.scale_by_inverse_layer:
-            q_THK /= (self.index[...] + 1).astype(q_THK.dtype)
-        is_causal = n_queries == n_keys and not config.windows
-        visible_TU = None if is_causal else self._visible(query_at_T, key_at_U)
-        q_THK, k_UGK, v_UGK = (x.astype(dtype) for x in (q_THK, k_UGK, v_UGK))
-        return attention.fused(q_THK, k_UGK, v_UGK, visible_TU, config.attention_scale)
+        """Attention-weighted values z [..., T, H, K], from finished queries and keys."""
+        pattern_HTU = self.pattern(qkv[0], qkv[1], query_at_T, key_at_U)
+        pattern_HTU = edit_pattern(pattern_HTU) if edit_pattern else pattern_HTU
+        mix = functools.partial(attention.mix_values, dtype=self.activation_dtype)
+        return self.step("attention.mix", mix, pattern_HTU, qkv[2])
 
     def _visible(self, query_at_T: jax.Array, key_at_U: jax.Array) -> jax.Array:
         """Which keys each query sees [..., T, U]: those up to its own, inside any window."""
@@ -287,10 +270,12 @@ class Block(nnx.Module):
         """The inputs of the MLP's last projection [..., F]."""
         normed_D = self.mlp_in_norm(mlp_in_D)
         up_F = self._read(self.up, normed_D, biased=biased)
+        activation = layers.ACTIVATIONS[self.config.activation]
         if self.gate is None:
-            return self.rules.activate(self.config.activation, up_F)
+            return self.step("mlp.activation", activation, up_F)
         gate_F = self._read(self.gate, normed_D, biased=biased)
-        return self.rules.gated(self.rules.activate(self.config.activation, gate_F), up_F)
+        gate_F = self.step("mlp.activation", activation, gate_F)
+        return self.step("mlp.gate", jnp.multiply, gate_F, up_F)
 
     def mlp(self, mlp_in_D: jax.Array, edit_neurons: Edit = lambda x: x) -> jax.Array:
         """What the MLP adds to the stream."""

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +14,28 @@ from jax.typing import DTypeLike
 
 from circuitjax.hardware.devices import matmul_precision
 from circuitjax.models.config import Config, Rotary, ScaledRotary
-from circuitjax.models.rules import Rules
+from circuitjax.models.rules import GRADIENT, Steps
 
-# Names the results of weight products, for a backward pass to keep.
-PRODUCT = "product"
+# Names what a backward pass keeps, such as the results of weight products. It recomputes the rest.
+KEPT = "kept"
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+Module = TypeVar("Module", bound=nnx.Module)
+
+
+def with_steps(module: Module, steps: Steps) -> Module:
+    """The same weights, not copied, whose nonlinear steps are run by `steps`, such as a rule."""
+    module = jax.tree.map(lambda weight: weight, module)
+    for _, each in nnx.iter_modules(module):
+        if hasattr(each, "step"):
+            each.step = steps
+    return module
 
 
 def widen(x: jax.Array) -> jax.Array:
@@ -98,7 +118,7 @@ class Linear(nnx.Module):
     ) -> jax.Array:
         """The product is written to memory in the dtype `stored_as`, and widened as it is read."""
         rows = weigh("nx,xy->ny", x.reshape(-1, x.shape[-1]), self.weight[...], stored_as)
-        y = widen(checkpoint_name(rows, PRODUCT)).reshape(*x.shape[:-1], -1)
+        y = widen(checkpoint_name(rows, KEPT)).reshape(*x.shape[:-1], -1)
         return y + self.offset() if biased else y
 
     def offset(self) -> jax.Array:
@@ -112,14 +132,17 @@ class Norm(nnx.Module):
     """Layer norm or RMS norm of the last axis. With no gain it is the identity."""
 
     def __init__(
-        self, config: Config, gain: jax.Array | None = None, bias: jax.Array | None = None
+        self, name: str, config: Config, gain: jax.Array | None, bias: jax.Array | None
     ) -> None:
-        self.config, self.rules = config, Rules()
+        self.name, self.config = name, config
+        self.step: Steps = GRADIENT
         self.gain = None if gain is None else nnx.Param(gain)
         self.bias = None if bias is None else nnx.Param(bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.share(x, x)
+        if self.gain is None:
+            return x
+        y = self.scaled(self.centre(x), self.scale(x)) * self.gains()
         return y if self.bias is None else y + widen(self.bias[...])
 
     def share(self, part: jax.Array, whole: jax.Array) -> jax.Array:
@@ -134,8 +157,13 @@ class Norm(nnx.Module):
 
     def scale(self, x: jax.Array) -> jax.Array:
         """What the centred `x` is multiplied by, before the gains: [..., 1]."""
-        variance = jnp.square(self.centre(x)).mean(-1, keepdims=True)
-        return self.rules.norm_scale(jax.lax.rsqrt(variance + self.config.norm_eps))
+        variance = self.step(f"{self.name}.square", jnp.square, self.centre(x))
+        variance = variance.mean(-1, keepdims=True) + self.config.norm_eps
+        return self.step(f"{self.name}.divisor", jax.lax.rsqrt, variance)
+
+    def scaled(self, centred: jax.Array, scale: jax.Array) -> jax.Array:
+        """Their product, as a step."""
+        return self.step(f"{self.name}.scale", jnp.multiply, centred, scale)
 
     def gains(self) -> jax.Array:
         """The factor on each feature. The identity has none."""
@@ -146,6 +174,11 @@ class Norm(nnx.Module):
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
     """Squeezes `x` into (-cap, cap)."""
     return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def capped(step: Steps, name: str, x: jax.Array, cap: float | None) -> jax.Array:
+    """`soft_cap` as a step of the part with this name."""
+    return x if cap is None else step(f"{name}.cap", functools.partial(soft_cap, cap=cap), x)
 
 
 def rotate(config: Config, layer: jax.Array, x_HK: jax.Array, positions: jax.Array) -> jax.Array:

@@ -1,81 +1,139 @@
-"""Backward rules: changes to the gradient at a layer's sites, which leave every value as it is."""
+"""Backward rules: other gradients for the nonlinear steps, which leave every value as it is.
+
+The model runs each such step by name, as in `step("mlp.activation", f, x)`. What follows the last
+dot is the step's kind, and a `Rule` has a wrapper for any kind whose gradient it changes.
+"""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-Elementwise = Callable[[jax.Array], jax.Array]
+Function = Callable[..., jax.Array]
+
+# Takes a step's name, its function and that function's inputs, and gives its result.
+Steps = Callable[..., jax.Array]
+
+# The inputs of one run's steps, by the steps' names.
+Inputs = Mapping[str, tuple[jax.Array, ...]]
 
 
-def _gelu_tanh_ratio(x: jax.Array) -> jax.Array:
-    return (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+class Step(NamedTuple):
+    """What a wrapper is given.
+
+    Attributes:
+      other: The same step's inputs on the corrupted run, if that runs beside this one.
+      dtype: The dtype in which to keep an array for the backward pass.
+    """
+
+    function: Function
+    inputs: tuple[jax.Array, ...]
+    other: tuple[jax.Array, ...]
+    dtype: DTypeLike
 
 
-# Each activation f, and f(x) / x in a form that is defined at 0.
-_ACTIVATIONS: dict[str, tuple[Elementwise, Elementwise]] = {
-    "gelu": (functools.partial(jax.nn.gelu, approximate=False), jax.scipy.special.ndtr),
-    "gelu_tanh": (functools.partial(jax.nn.gelu, approximate=True), _gelu_tanh_ratio),
-    "relu": (jax.nn.relu, lambda x: x > 0),
-    "silu": (jax.nn.silu, jax.nn.sigmoid),
-}
+# Gives a function of a step's inputs, whose gradient takes the place of the step's own.
+Wrapper = Callable[[Step], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
-    """The rules that a model's gradient follows. With none set, it is the ordinary gradient.
+class Rule:
+    """A wrapper for each kind of step. A kind that has none keeps its ordinary gradient.
 
     Attributes:
-      constant_norms: Every norm's divisor is a constant. A layer norm's centring is not.
-      identity_activation: The slope of the MLP's activation f is f(x) / x, in place of f'(x).
-      half_gate: A gated MLP's product sends half its gradient to each of its two factors.
-      constant_pattern: The attention pattern is a constant, so queries and keys get no gradient.
-      half_attention: Each of attention's two products halves the gradient of both its factors.
-        Queries and keys then get a quarter of their gradient, and values get half.
-      softmax_temperature: The softmax's Jacobian is taken at the pattern of the attention scores
-        divided by this number, and is not itself divided by it.
+      square: In a norm, the square of its centred input.
+      divisor: In a norm, 1 / sqrt of the mean square.
+      scale: In a norm, the product of its centred input and that number.
+      match: The products of queries and keys.
+      cap: A soft-cap, of attention's logits or of the final ones.
+      softmax: Attention's softmax.
+      mix: The product of the attention pattern and the values.
+      activation: The MLP's activation function.
+      gate: A gated MLP's product of its two halves.
+      probabilities: In a metric, the softmax of the logits.
+      logsumexp: In a metric, a log-sum-exp over the last axis.
+      function: A user's metric, from logits [B, V] to [B].
+      conserves: Whether every step's map takes the change of its input between the two runs to the
+        change of its output. The input's score is then the whole change in the metric.
     """
 
-    constant_norms: bool = False
-    identity_activation: bool = False
-    half_gate: bool = False
-    constant_pattern: bool = False
-    half_attention: bool = False
-    softmax_temperature: float = 1
+    square: Wrapper | None = None
+    divisor: Wrapper | None = None
+    scale: Wrapper | None = None
+    match: Wrapper | None = None
+    cap: Wrapper | None = None
+    softmax: Wrapper | None = None
+    mix: Wrapper | None = None
+    activation: Wrapper | None = None
+    gate: Wrapper | None = None
+    probabilities: Wrapper | None = None
+    logsumexp: Wrapper | None = None
+    function: Wrapper | None = None
+    conserves: bool = False
 
-    @property
-    def changes_softmax(self) -> bool:
-        return self.constant_pattern or self.softmax_temperature != 1
+    def __call__(self, name: str, function: Function, *inputs: jax.Array) -> jax.Array:
+        """Runs a step, with no other run beside it."""
+        return self._run({name: ()}, jnp.float32, name, function, *inputs)
 
-    def norm_scale(self, scale: jax.Array) -> jax.Array:
-        return jax.lax.stop_gradient(scale) if self.constant_norms else scale
+    def against(self, other: Inputs, dtype: DTypeLike = jnp.float32) -> Steps:
+        """The same rule, whose wrappers see what `recorder` found on the corrupted run."""
+        return functools.partial(self._run, other, dtype)
 
-    def activate(self, activation: str, x: jax.Array) -> jax.Array:
-        function, ratio = _ACTIVATIONS[activation]
-        if not self.identity_activation:
-            return function(x)
-        return differentiated_as(function(x), jax.lax.stop_gradient(ratio(x)) * x)
+    def _run(
+        self, other: Inputs, dtype: DTypeLike, name: str, function: Function, *inputs: jax.Array
+    ) -> jax.Array:
+        if (wrapper := getattr(self, name.rpartition(".")[2])) is None:
+            return function(*inputs)
+        surrogate = wrapper(Step(function, inputs, jax.lax.stop_gradient(other[name]), dtype))
+        return differentiated_as(function(*jax.lax.stop_gradient(inputs)), surrogate)
 
-    def gated(self, gate: jax.Array, up: jax.Array) -> jax.Array:
-        return differentiated_as(gate * up, gate * up / 2) if self.half_gate else gate * up
 
-    def matched(self, query_or_key: jax.Array) -> jax.Array:
-        x = query_or_key
-        return differentiated_as(x, x / 4) if self.half_attention else x
+GRADIENT = Rule()
 
-    def mixed(self, values: jax.Array) -> jax.Array:
-        return differentiated_as(values, values / 2) if self.half_attention else values
 
-    def softmax(self, logits: jax.Array) -> jax.Array:
-        pattern, temperature = jax.nn.softmax(logits), self.softmax_temperature
-        if self.constant_pattern:
-            return jax.lax.stop_gradient(pattern)
-        if temperature == 1:
-            return pattern
-        return differentiated_as(pattern, temperature * jax.nn.softmax(logits / temperature))
+def recorder(seen: dict[str, tuple[jax.Array, ...]]) -> Steps:
+    """Runs steps as they are, and puts their inputs in `seen`."""
+
+    def record(name: str, function: Function, *inputs: jax.Array) -> jax.Array:
+        seen[name] = inputs
+        return function(*inputs)
+
+    return record
+
+
+def constant(step: Step) -> jax.Array:
+    """No gradient passes."""
+    return jax.lax.stop_gradient(step.function(*step.inputs))
+
+
+def halved(step: Step) -> jax.Array:
+    """A product shares its gradient between its two factors."""
+    return step.function(*step.inputs) / 2
+
+
+def through_origin(step: Step) -> jax.Array:
+    """The slope of an activation f is f(x) / x."""
+    (x,) = step.inputs
+    return secant_slope(step.function, x, jnp.zeros_like(x)) * x
+
+
+def secant_slope(function: Function, a: jax.Array, b: jax.Array) -> jax.Array:
+    """(f(b) - f(a)) / (b - a) of an elementwise f, as a constant.
+
+    Where b is near a, the quotient would be mostly rounding, so it is f' at their midpoint. The
+    switch is where both are about equally good: 1% apart in float32, for an error near 1e-5.
+    """
+    a, b = jax.lax.stop_gradient((a, b))
+    middle = (a + b) / 2
+    is_near = jnp.abs(b - a) <= 2 * float(jnp.finfo(a.dtype).eps) ** (1 / 3) * jnp.abs(middle)
+    _, derivative = jax.jvp(function, (middle,), (jnp.ones_like(middle),))
+    return jnp.where(
+        is_near, derivative, (function(b) - function(a)) / jnp.where(is_near, 1, b - a)
+    )
 
 
 @jax.custom_jvp

@@ -12,7 +12,7 @@ from circuitjax.models import layers
 from circuitjax.models.block import Block, LayerOutputs
 from circuitjax.models.config import Config
 from circuitjax.models.layers import Norm
-from circuitjax.models.rules import Rules
+from circuitjax.models.rules import GRADIENT, Steps
 
 
 class Transformer(nnx.Module):
@@ -21,10 +21,13 @@ class Transformer(nnx.Module):
     def __init__(self, config: Config, weights: Mapping[str, jax.Array], tuning: Tuning) -> None:
         """`weights` has the names and shapes of `weight_shapes(config)`."""
         self.config = config
+        self.step: Steps = GRADIENT
         self.embedding = nnx.Param(weights["embedding"])
         self.positions = None if config.rotary else nnx.Param(weights["positions"])
         self.blocks = Block(config, weights, tuning)
-        self.final_norm = Norm(config, weights["final_norm.weight"], weights.get("final_norm.bias"))
+        self.final_norm = Norm(
+            "final_norm", config, weights["final_norm.weight"], weights.get("final_norm.bias")
+        )
         self.head = None if config.tied else nnx.Param(weights["head"])
 
     @property
@@ -36,14 +39,6 @@ class Transformer(nnx.Module):
         """The same weights, not copied, under another tuning record."""
         net = jax.tree.map(lambda weight: weight, self)
         net.blocks.tuning = tuning
-        return net
-
-    def with_rules(self, rules: Rules) -> "Transformer":
-        """The same weights, not copied, whose gradient follows these backward rules."""
-        net = jax.tree.map(lambda weight: weight, self)
-        for _, module in nnx.iter_graph(net):
-            if isinstance(module, Block | Norm):
-                module.rules = rules
         return net
 
     def __call__(self, tokens_T: jax.Array) -> jax.Array:
@@ -101,7 +96,7 @@ class Transformer(nnx.Module):
             rows_CD, normed_1D = widen_rows(self.unembedding, tokens_C), normed_D[..., None, :]
             first_1D = rows_CD[..., :1, :]
             raw = (normed_1D * first_1D).sum(-1) + (normed_1D * (rows_CD - first_1D)).sum(-1)
-        return layers.soft_cap(raw, self.config.logit_cap)
+        return layers.capped(self.step, "logits", raw, self.config.logit_cap)
 
 
 def widen_rows(table: jax.Array, rows: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """Safetensors files to a `Transformer`. Beyond an adapter, only layouts and dtypes change."""
 
-import dataclasses
 import functools
 import json
 import math
@@ -9,14 +8,13 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from circuitjax.errors import InputError, warn
 from circuitjax.hardware import tuning
-from circuitjax.models import attention, cudnn_probe, shapes, stacking, tensors
+from circuitjax.models import shapes, stacking, tensors
 from circuitjax.models.adapters import Adapter, end_keys
 from circuitjax.models.config import Config
 from circuitjax.models.families import FAMILIES
@@ -111,9 +109,6 @@ def read_transformer(
             weights[name] = place(weight, config, np.dtype(dtype), mesh)
     for tensor in sorted(checks, key=str):
         checks[tensor].result()
-    would_fuse = tuned.cudnn_attention and dtype == jnp.bfloat16 and attention.can_fuse(config)
-    if would_fuse and not cudnn_probe.works(config):
-        tuned = dataclasses.replace(tuned, cudnn_attention=False)
     return Transformer(config, weights, tuned)
 
 

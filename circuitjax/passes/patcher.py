@@ -209,7 +209,7 @@ def _prepare(
     metric: Metric,
 ) -> tuple[KeysAndValues | None, Sites, BatchMetric]:
     """`n_cells` is 0 unless the mask has links."""
-    run = SuffixPass.after_prefix(net, batch, may_fuse=False)
+    run = SuffixPass.after_prefix(net, batch)
     intact = functools.partial(net.logits, run(run.embed(batch.clean))[0])
     other = (
         _corrupted(run, sites, n_cells) if constants is None else _fixed(run, constants, n_cells)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from circuitjax.models import layers
 from circuitjax.models.block import HIDDEN, Block, Edit, Qkv, Sites
+from circuitjax.models.rules import Rule, recorder
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes import tree
 from circuitjax.passes.pairs import PairBatch
@@ -17,9 +19,20 @@ from circuitjax.passes.taps import Tap
 # Sets of taps by site. Those at one site are applied in order.
 Taps = Sequence[Mapping[str, Tap]]
 
-_RECORDED_NARROW = ("q", "k", "v", "z")
-_AT_EVERY_POSITION = ("resid", "k", "v")
-_KEEP_PRODUCTS = jax.checkpoint_policies.save_only_these_names(layers.PRODUCT)
+_RECORDED_NARROW = ("v", "z")
+# The sites, and the norms with steps, that the last layer computes beyond the answer positions.
+_AT_EVERY_POSITION = ("resid", "k", "v", "attn_in_norm", "k_norm")
+_KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(layers.KEPT)
+
+
+class Result(NamedTuple):
+    """What one run gives.
+
+    The last layer runs only at the answer positions, and records zeros at the others.
+    """
+
+    final: jax.Array  # [B, A, D]: the last stream at the answers.
+    sites: Sites  # [L, B, T, ...], where v and z are in the model's `activation_dtype`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,22 +42,20 @@ class SuffixPass:
     It is the `Attention` of its own layers.
 
     Attributes:
-      may_fuse: As in `Block.attend`.
       answers_only: Whether a layer computes only the answer positions, as the last one does.
     """
 
     net: Transformer
     batch: PairBatch
     past: tree.KeysAndValues | None
-    may_fuse: bool = False
     answers_only: bool = False
 
     @classmethod
-    def after_prefix(cls, net: Transformer, batch: PairBatch, *, may_fuse: bool) -> "SuffixPass":
+    def after_prefix(cls, net: Transformer, batch: PairBatch) -> "SuffixPass":
         """Runs the prefix, if the batch has one."""
         has_prefix = batch.prefix.rows.shape[1] > 0
         past = tree.keys_and_values(net, batch.prefix) if has_prefix else None
-        return cls(net, batch, past, may_fuse)
+        return cls(net, batch, past)
 
     @property
     def positions(self) -> jax.Array:
@@ -57,25 +68,43 @@ class SuffixPass:
 
     def __call__(
         self, resid_BTD: jax.Array, record: Collection[str] = (), taps: Taps = ()
-    ) -> tuple[jax.Array, Sites]:
-        """The final stream at the answers [B, A, D], and the recorded sites [L, B, T, ...].
+    ) -> Result:
+        """The run from this stream."""
 
-        The last layer runs only at the answer positions, and records zeros at the others. The
-        sites q, k, v and z are recorded in the model's `activation_dtype`.
+        def layer(run: SuffixPass, block: Block, resid_BTD: jax.Array, taps: Taps) -> tuple:
+            return run._layer(block, resid_BTD, record, taps, {})
+
+        return Result(*self._through_layers(layer, resid_BTD, taps))
+
+    def beside_corrupted(
+        self, resid_BTD: jax.Array, rule: Rule, record: Collection[str], taps: Taps
+    ) -> tuple[Result, Result]:
+        """The run from this stream and the corrupted run, layer by layer.
+
+        The rule and the taps see the corrupted run at each position's partner, and its sites are
+        recorded there too.
         """
-        last = self.net.config.n_layers - 1
+        tapped = {site for each in taps for site in each}
 
-        # The backward pass keeps the weight products and recomputes the rest, which is cheap.
-        @functools.partial(jax.checkpoint, policy=_KEEP_PRODUCTS, prevent_cse=False)
-        def step(resid: jax.Array, inputs: tuple[jax.Array, Taps]) -> tuple[jax.Array, Sites]:
-            return self._layer(inputs[0], resid, record, inputs[1])
+        def layer(run: SuffixPass, block: Block, streams: tuple, taps: Taps) -> tuple:
+            seen: dict[str, tuple[jax.Array, ...]] = {}
+            recording = layers.with_steps(block, recorder(seen))
+            other_D, other = recording.run(
+                streams[1], run.corrupted, record={*record, *tapped, *"qkv"}
+            )
+            other = {site: run._aligned(site, x) for site, x in other.items()}
+            # A pattern has no partners, so attention's steps are taken again from q, k and v.
+            for name in [name for name in seen if not name.startswith("attention.")]:
+                seen[name] = tuple(run._aligned(name.partition(".")[0], x) for x in seen[name])
+            q, k, v = (_per_head(block, s, other[s]) if s in tapped else other[s] for s in "qkv")
+            run.attend(recording, (q, k, v))
+            ruled = layers.with_steps(block, rule.against(seen, block.activation_dtype))
+            own_D, own = run._layer(ruled, streams[0], record, taps, other)
+            return (own_D, other_D), (own, run._stored(block, {s: other[s] for s in record}))
 
-        lower_taps = jax.tree.map(lambda x_L: x_L[:last], taps)
-        resid_BTD, lower = jax.lax.scan(step, resid_BTD, (jnp.arange(last), lower_taps))
-        top_taps = jax.tree.map(lambda x_L: x_L[last], taps)
-        at_answers = dataclasses.replace(self, answers_only=True)
-        resid_BAD, top = at_answers._layer(last, resid_BTD, record, top_taps)
-        return resid_BAD, {site: jnp.concatenate([lower[site], top[site][None]]) for site in record}
+        streams = resid_BTD, self.embed(self.batch.corrupted)
+        clean, corrupted = map(Result, *self._through_layers(layer, streams, taps))
+        return clean, corrupted
 
     @property
     def corrupted(self) -> "SuffixPass":
@@ -104,8 +133,7 @@ class SuffixPass:
         return self.at_answers(resid_D) if self.answers_only else resid_D
 
     def attend(self, block: Block, raw: Qkv, edit_pattern: Edit | None = None) -> jax.Array:
-        may_fuse = self.may_fuse and not self.answers_only
-        return block.attend(*self.finished(block, raw), edit_pattern, may_fuse=may_fuse)
+        return block.attend(*self.finished(block, raw), edit_pattern)
 
     def finished(self, block: Block, raw: Qkv) -> tuple[Qkv, jax.Array, jax.Array]:
         """q, k and v as attention multiplies them, and the positions of the queries and keys."""
@@ -124,28 +152,48 @@ class SuffixPass:
         here_BAT = here_BAT.reshape(*here_BAT.shape, *[1] * (x_BA.ndim - 2))
         return jnp.where(here_BAT, x_BA[:, :, None], 0).sum(1)
 
+    def _through_layers(self, layer: Callable[..., tuple], streams: Any, taps: Taps) -> tuple:
+        """Scans `layer(pass, block, streams, taps)`, which gives new streams and what to stack."""
+        last = self.net.config.n_layers - 1
+
+        @functools.partial(jax.checkpoint, policy=_KEEP_NAMED, prevent_cse=False)
+        def step(streams: Any, inputs: tuple[jax.Array, Taps]) -> tuple:
+            return layer(self, self.net.layer(inputs[0]), streams, inputs[1])
+
+        lower_taps = jax.tree.map(lambda x_L: x_L[:last], taps)
+        streams, lower = jax.lax.scan(step, streams, (jnp.arange(last), lower_taps))
+        top_taps = jax.tree.map(lambda x_L: x_L[last], taps)
+        at_answers = dataclasses.replace(self, answers_only=True)
+        streams, top = layer(at_answers, self.net.layer(last), streams, top_taps)
+        return streams, jax.tree.map(lambda x_L, x: jnp.concatenate([x_L, x[None]]), lower, top)
+
     def _layer(
-        self, index: int | jax.Array, resid_BTD: jax.Array, record: Collection[str], taps: Taps
+        self, block: Block, resid_BTD: jax.Array, record: Collection[str], taps: Taps, other: Sites
     ) -> tuple[jax.Array, Sites]:
-        block = self.net.layer(index)
-
-        def is_at_answers(site: str) -> bool:
-            return self.answers_only and site not in _AT_EVERY_POSITION
-
         def edit(site: str, value: jax.Array) -> jax.Array:
-            if site in ("k", "v"):  # Each query head reads them through an edge of its own.
-                value = block.ungroup(value)
+            value = _per_head(block, site, value)
             for tap in (each[site] for each in taps if site in each):
-                value = (tap.at(self.at_answers) if is_at_answers(site) else tap)(value)
+                tap = tap.at(self.at_answers) if self._is_at_answers(site) else tap
+                value = tap(value, other.get(site))
             return value
-
-        def stored(site: str, value: jax.Array) -> jax.Array:
-            value = value.astype(block.activation_dtype) if site in _RECORDED_NARROW else value
-            return self.spread(value) if is_at_answers(site) else value
 
         edits = {site: functools.partial(edit, site) for each in taps for site in each}
         resid_BTD, sites = block.run(resid_BTD, self, edits, record)
-        return resid_BTD, {site: stored(site, value) for site, value in sites.items()}
+        return resid_BTD, self._stored(block, sites)
+
+    def _is_at_answers(self, site: str) -> bool:
+        return self.answers_only and site not in _AT_EVERY_POSITION
+
+    def _aligned(self, site: str, x_BT: jax.Array) -> jax.Array:
+        """A corrupted site at the clean positions. The two runs' answers are partners already."""
+        return x_BT if self._is_at_answers(site) else self.at_partners(x_BT)
+
+    def _stored(self, block: Block, sites: Sites) -> Sites:
+        def stored(site: str, value: jax.Array) -> jax.Array:
+            value = value.astype(block.activation_dtype) if site in _RECORDED_NARROW else value
+            return self.spread(value) if self._is_at_answers(site) else value
+
+        return {site: stored(site, value) for site, value in sites.items()}
 
     def _with_past(
         self, block: Block, k_BTGK: jax.Array, v_BTGK: jax.Array, key_at_BT: jax.Array
@@ -165,3 +213,8 @@ class SuffixPass:
         past_at_BU = jnp.where(past_at_U < prefix.lengths[:, None], past_at_U, HIDDEN)
         key_at = jnp.concatenate([past_at_BU, key_at_BT], axis=1)
         return join(self.past.keys, k_BTGK), join(self.past.values, v_BTGK), key_at
+
+
+def _per_head(block: Block, site: str, value: jax.Array) -> jax.Array:
+    """Each query head reads tapped keys and values through an edge of its own."""
+    return block.ungroup(value) if site in ("k", "v") else value

@@ -2,7 +2,8 @@
 
 A tap is such a function that is also a pytree. Its arrays lead with the layer axis L, and a pass
 slices them as it does the weights. A tap that reads a gradient holds zeros, and the gradient with
-respect to those zeros is what it reads. It leaves the forward pass as it is, at no cost.
+respect to those zeros is what it reads. It leaves the forward pass as it is, at no cost. A tap is
+also given the site on the corrupted run, if that runs beside this one.
 """
 
 from collections.abc import Callable
@@ -12,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.ad_checkpoint import checkpoint_name
 
 from circuitjax.circuits.parts import Parts
+from circuitjax.models import layers
 from circuitjax.models.block import Edit, Sites
 from circuitjax.models.rules import differentiated_as
 
@@ -29,7 +32,7 @@ class Offset(struct.PyTreeNode):
     def at(self, positions: Positions) -> Self:
         return self.replace(added=positions(self.added))
 
-    def __call__(self, value: jax.Array) -> jax.Array:
+    def __call__(self, value: jax.Array, other: jax.Array | None = None) -> jax.Array:
         return value + self.added
 
 
@@ -41,29 +44,24 @@ class Gradient(struct.PyTreeNode):
     def at(self, positions: Positions) -> Self:
         return self.replace(zeros=positions(self.zeros))
 
-    def __call__(self, value: jax.Array) -> jax.Array:
+    def __call__(self, value: jax.Array, other: jax.Array | None = None) -> jax.Array:
         return differentiated_as(value, value + self.zeros.astype(value.dtype))
 
 
 class Gate(struct.PyTreeNode):
-    """Reads change . gradient for each example and part, so that no gradient array is stored.
-
-    With `other_is_activation`, `other` is another run's activation, and the change is that less
-    this run's. Otherwise `other` is the change itself.
-    """
+    """Reads change . gradient for each example and part, so that no gradient array is stored."""
 
     zeros: jax.Array  # [B, parts], or [B, T, parts] to read each position apart.
-    other: jax.Array  # [B, T, ...], where the last axes are the parts and then each one's width.
-    other_is_activation: bool = struct.field(pytree_node=False)
+    # [B, T, ...], whose last axes are the parts and each one's width. By default, other - value.
+    change: jax.Array | None = None
 
     def at(self, positions: Positions) -> Self:
         zeros = self.zeros if self.zeros.ndim == 2 else positions(self.zeros)
-        return self.replace(zeros=zeros, other=positions(self.other))
+        return self.replace(zeros=zeros, change=jax.tree.map(positions, self.change))
 
-    def __call__(self, value: jax.Array) -> jax.Array:
-        change = jax.lax.stop_gradient(
-            self.other - value if self.other_is_activation else self.other
-        )
+    def __call__(self, value: jax.Array, other: jax.Array | None = None) -> jax.Array:
+        if (change := self.change) is None:
+            change = checkpoint_name(jax.lax.stop_gradient(other - value), layers.KEPT)
         change_BTQK = change.reshape(*change.shape[:2], self.zeros.shape[-1], -1)
         zeros_BTQ = self.zeros[:, None] if self.zeros.ndim == 2 else self.zeros
         moved_BTQK = zeros_BTQ[..., None] * change_BTQK

@@ -13,7 +13,7 @@ from circuitjax.passes.packing import Packed
 
 
 class KeysAndValues(NamedTuple):
-    """Finished keys and values [..., N, G, K], in the dtype of attention's products."""
+    """Finished keys and values [..., N, G, K]. The values are in the `activation_dtype`."""
 
     keys: jax.Array
     values: jax.Array
@@ -44,15 +44,15 @@ class Tree:
             q_A1HK = block.queries(raw[0], positions_A)[..., None, :, :]
             qkv = q_A1HK, take(cached.keys, seen_AU, -3), take(cached.values, seen_AU, -3)
             return block.attend(qkv, positions_A[:, None], positions_T, edit_pattern)[..., 0, :, :]
-        q_NHK = block.queries(raw[0], packed.positions).astype(block.activation_dtype)
+        q_NHK = block.queries(raw[0], packed.positions)
         q, k, v = (take(x, packed.rows, axis=-3) for x in (q_NHK, *cached))
-        z_BTHK = block.attend((q, k, v), positions_T, positions_T, edit_pattern, may_fuse=True)
+        z_BTHK = block.attend((q, k, v), positions_T, positions_T, edit_pattern)
         return take(jax.lax.collapse(z_BTHK, z_BTHK.ndim - 4, z_BTHK.ndim - 2), packed.cells, -3)
 
     def finished(self, block: Block, k_NGK: jax.Array, v_NGK: jax.Array) -> KeysAndValues:
         """Raw keys and values, as attention multiplies them."""
-        dtype, k_NGK = block.activation_dtype, block.keys(k_NGK, self.packed.positions)
-        return KeysAndValues(k_NGK.astype(dtype), v_NGK.astype(dtype))
+        k_NGK = block.keys(k_NGK, self.packed.positions)
+        return KeysAndValues(k_NGK, v_NGK.astype(block.activation_dtype))
 
 
 def keys_and_values(net: Transformer, packed: Packed) -> KeysAndValues:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from circuitjax.circuits import spot_checks
+from circuitjax.circuits import conservation, spot_checks
 from circuitjax.circuits.place_scores import place_word
 from circuitjax.circuits.scores import Scores, example_scores, largest
 from circuitjax.errors import InputError
-from circuitjax.methods.table import METHODS, is_signed
+from circuitjax.methods.table import METHODS, is_share, is_signed
 from circuitjax.reports import (
     diagram,
     diagram_figure,
@@ -112,16 +112,21 @@ def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
         found += features.findings(scores) if scores.dictionaries else []
     else:
         found.append(f"These matter most, for the task or against it: {helpful}.")
-    return found + method_findings(scores)
+    return found + method_findings(scores, is_aligned=bool(audit.get("alignment")))
 
 
-def method_findings(scores: Scores) -> list[str]:
-    """What a method found besides its scores."""
-    if scores.checked is not None:
-        return [spot_checks.finding(scores)]
-    if scores.kept is not None:
-        return [f"The circuit keeps {scores.kept.sum():,} of {len(scores.kept):,} {scores.level}s."]
+def method_findings(scores: Scores, *, is_aligned: bool) -> list[str]:
+    """What a method found besides its scores. Aligned pairs have prompts of unequal length."""
     found = []
+    if (error_B := scores.conservation_error) is not None:
+        assert scores.clean is not None and scores.corrupted is not None
+        ends = scores.clean, scores.corrupted
+        found.append(conservation.finding(error_B, *ends, is_aligned=is_aligned))
+    if scores.checked is not None:
+        found.append(spot_checks.finding(scores, by_rank=is_share(scores.method)))
+    if scores.kept is not None:
+        kept = f"{scores.kept.sum():,} of {len(scores.kept):,}"
+        found.append(f"The circuit keeps {kept} {scores.level}s.")
     if scores.estimate is not None and (scores.mean.any() or scores.estimate.any()):
         found += _agreement(scores, f"On these {len(scores.names):,} {scores.level}s")
     if scores.spans is not None and (flat := estimates.patched_by_place(scores)):

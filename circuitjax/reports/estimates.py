@@ -9,22 +9,19 @@ from matplotlib.figure import Figure
 from circuitjax.circuits import spot_checks
 from circuitjax.circuits.place_scores import place_word
 from circuitjax.circuits.scores import Scores
+from circuitjax.methods.table import is_share
 from circuitjax.reports import place_labels, style
 from circuitjax.reports.page import Section
 
 _MOST_NAMED = 12
-_RULE = (
-    "On the line, the estimate is exact. An estimate disagrees if it has the wrong sign or is off "
-    "by more than a factor of 2, unless its error is under a tenth of the largest exact effect."
-)
 
 
 def sections(scores: Scores) -> Iterator[Section]:
     """The comparisons that these scores have the numbers for."""
     if scores.checked is not None:
-        table = spot_checks.table(scores)
+        table = spot_checks.table(scores, by_rank=is_share(scores.method))
         groups = {"Top parts": table[table["is_top"]], "Random parts": table[~table["is_top"]]}
-        text = f"Each point is a part that was also patched exactly. {_RULE} {_count(table)}"
+        text = f"Each point is a part that was also patched exactly. {_count(table, scores.method)}"
         figure = _scatter(table, groups, scores.method)
         yield Section("The spot check", text, table, figure, "spot_check")
     if (flat := patched_by_place(scores)) is not None:
@@ -32,8 +29,9 @@ def sections(scores: Scores) -> Iterator[Section]:
         checked = Scores(
             flat.level, flat.names, flat.estimate, checked=flat.names, checked_exact=flat.mean
         )
-        table, word = spot_checks.table(checked).drop(columns="is_top"), place_word(scores.spans)
-        text = f"Each point is one part at one {word}. {_RULE} {_count(table)}"
+        table = spot_checks.table(checked, by_rank=is_share(scores.estimate_method))
+        table, word = table.drop(columns="is_top"), place_word(scores.spans)
+        text = f"Each point is one part at one {word}. {_count(table, scores.estimate_method)}"
         figure = _scatter(table, {f"A part at a {word}": table}, str(scores.estimate_method))
         title = f"The approximation by {word}"
         yield Section(title, text, _worst_first(table), figure, "agreement_by_place")
@@ -59,11 +57,16 @@ def patched_by_place(scores: Scores) -> Scores | None:
     )
 
 
-def _count(table: pd.DataFrame) -> str:
+def _count(table: pd.DataFrame, method: str | None) -> str:
+    rule = (
+        "On the line, the score is the exact effect. A score disagrees if it "
+        f"{spot_checks.rule(by_rank=is_share(method))}, unless its error is under a tenth of the "
+        "largest exact effect."
+    )
     if not (count := table["disagrees"].sum()):
-        return "None disagrees."
+        return f"{rule} None disagrees."
     named = f", and the worst {_MOST_NAMED} named" if count > _MOST_NAMED else " and named"
-    return f"Those that disagree, {count:,} of {len(table):,}, are circled{named}."
+    return f"{rule} Those that disagree, {count:,} of {len(table):,}, are circled{named}."
 
 
 def _worst_first(table: pd.DataFrame) -> pd.DataFrame:

@@ -14,7 +14,8 @@ def label_of(scores: Scores) -> str:
     """What a score is, as the label of an axis."""
     if scores.method not in METHODS or not is_signed(scores.method):
         return f"Score by {style.plain(scores.method)}"
-    return f"Change in {'-kl' if scores.metric == 'kl' else style.plain(scores.metric)}"
+    start = "Share of the change" if METHODS[scores.method].is_share else "Change"
+    return f"{start} in {'-kl' if scores.metric == 'kl' else style.plain(scores.metric)}"
 
 
 def bars(scores: Scores) -> Figure:

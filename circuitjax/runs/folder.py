@@ -18,7 +18,7 @@ import jax
 from circuitjax import storage
 from circuitjax.errors import CommonError, InputError, OutOfStepError, warn
 from circuitjax.hardware import cluster, devices
-from circuitjax.runs import saved
+from circuitjax.runs import migrate, saved
 from circuitjax.runs.progress import announce
 from circuitjax.runs.workspace import Workspace
 from circuitjax.storage import MANIFEST
@@ -179,7 +179,7 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
             f"were made with. Restore {MANIFEST}, or use another folder."
         ) from error
     storage.check_version(folder, version)
-    return manifest
+    return migrate.upgraded(manifest)
 
 
 def remove_report(folder: Path) -> None:

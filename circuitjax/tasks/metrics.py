@@ -1,6 +1,7 @@
 """Metrics: one number for each example, from the logits at its answer."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 
 from circuitjax.choices import METRICS
 from circuitjax.errors import InputError, suggestion
+from circuitjax.models.block import MASKED
+from circuitjax.models.rules import GRADIENT, Steps
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.tasks.task import Example, Task
 from circuitjax.tasks.tokens import Array, common_length, padded
@@ -82,8 +85,8 @@ class Metric:
             )
 
     def aimed(self, targets: Targets, clean: Logits) -> Targets:
-        """Adds the clean run's log-probabilities to the targets, if the metric is KL."""
-        if self.name != "kl":
+        """Adds the clean run's log-probabilities, if the metric is KL and the targets lack them."""
+        if self.name != "kl" or targets.reference is not None:
             return targets
         return targets._replace(reference=jax.nn.log_softmax(clean(None)[:, 0]))
 
@@ -124,11 +127,22 @@ class Metric:
             signs=padded(signs, sets),
         )
 
-    def __call__(self, logits: Logits, targets: Targets) -> jax.Array:
-        """The metric [B]; zero for padding."""
-        if self.function is not None:
-            arguments = logits(None)[:, 0], targets.correct[:, 0], targets.incorrect[:, 0]
-            values_B = jax.vmap(self.function)(*arguments)
+    def __call__(self, logits: Logits, targets: Targets, step: Steps = GRADIENT) -> jax.Array:
+        """The metric [B]; zero for padding. `step` runs its nonlinear steps, as in a layer."""
+
+        def logsumexp(name: str, x_V: jax.Array) -> jax.Array:
+            return step(f"{name}.logsumexp", functools.partial(jax.nn.logsumexp, axis=-1), x_V)
+
+        def logprobs() -> jax.Array:
+            logits_BAV = logits(None)
+            logits_BAV -= jax.lax.stop_gradient(logits_BAV.max(-1, keepdims=True))
+            return logits_BAV - logsumexp("vocabulary", logits_BAV)[..., None]
+
+        if (function := self.function) is not None:
+            answers = targets.correct[:, 0], targets.incorrect[:, 0]
+            values_B = step(
+                "metric.function", lambda x: jax.vmap(function)(x, *answers), logits(None)[:, 0]
+            )
             if jnp.shape(values_B) != targets.valid.shape[:1]:
                 raise InputError(f"The metric {self.name} must return one number for an example.")
             values_BA = values_B[:, None]
@@ -140,17 +154,18 @@ class Metric:
             both_BAC = logits(jnp.stack([targets.correct, targets.incorrect], axis=-1))
             values_BA = both_BAC[..., 0] - both_BAC[..., 1]
         elif self.name == "logprob":
-            logprobs_BAV = jax.nn.log_softmax(logits(None))
+            logprobs_BAV = logprobs()
             values_BA = jnp.take_along_axis(logprobs_BAV, targets.correct[..., None], -1)[..., 0]
             if self.over_sets:
                 members_BC = jnp.take_along_axis(logprobs_BAV[:, 0], targets.members, -1)
-                total_B = jax.nn.logsumexp(members_BC, axis=-1, where=targets.signs > 0)
+                total_B = logsumexp("answers", jnp.where(targets.signs > 0, members_BC, MASKED))
                 values_BA = values_BA.at[:, 0].set(total_B)
         elif self.name == "kl":
-            ratios_BV = targets.reference - jax.nn.log_softmax(logits(None)[:, 0])
+            ratios_BV = targets.reference - logprobs()[:, 0]
             values_BA = (jnp.exp(targets.reference) * ratios_BV).sum(-1, keepdims=True)
         else:
-            probs_BC = jnp.take_along_axis(jax.nn.softmax(logits(None)[:, 0]), targets.members, -1)
+            probs_BV = step("metric.probabilities", jax.nn.softmax, logits(None)[:, 0])
+            probs_BC = jnp.take_along_axis(probs_BV, targets.members, -1)
             values_BA = (probs_BC * targets.signs).sum(-1, keepdims=True)
         return jnp.where(targets.valid, values_BA, 0).sum(-1)
 

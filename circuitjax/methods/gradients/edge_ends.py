@@ -1,16 +1,12 @@
 """The two ends of an edge at the stream's width: a source's change, and a reader's gradient.
 
-The rows N are a batch's positions. Through an input norm y = gains * u, with
-u = scale * centre(x), a gradient g becomes
-
-    scale * centre(gains * g) - u * scale * mean(g * y).
-
-For a head's q, k or v, g is a projection of the head's own gradient. So the first term is that
-gradient times weights with the gains folded in, and the second is a number times u. Neither needs
-the norm's Jacobian on 3H copies of the stream. The second term comes from the norm's divisor, so it
-is absent under a backward rule that holds the divisor constant.
+The rows N are a batch's positions. An input norm is a product, centre(x) * scale(x), and a head's
+q, k or v is linear in it. So the norm's backward rule can be applied at the head's width, to
+(weights @ centre(x)) * scale, and never to 3H copies of the stream. A reader's gradient then has
+two terms: one passes through the weights, and the other is a number times the gradient of the scale.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -18,25 +14,31 @@ import jax.numpy as jnp
 
 from circuitjax.models import layers
 from circuitjax.models.block import Block, Sites
+from circuitjax.models.layers import Norm
+from circuitjax.models.rules import Function, Rule, recorder
 
 HEAD_INPUTS = ("q", "k", "v")
 
-# The sites of the clean run at which norms are linearised.
+# The sites at which norms are linearised.
 CONTEXT = ("resid", *HEAD_INPUTS, "attn")
+
+# Those sites on the run that was differentiated, and on the corrupted run.
+Context = tuple[Sites, Sites]
 
 
 class Projection(NamedTuple):
-    """A layer's q, k or v projection, as it acts on u. The queries have G = H."""
+    """A layer's q, k or v projection of the centred and scaled stream. For q, G is H."""
 
     weight: jax.Array  # [G, D, K], with the norm's gains and centring folded in.
-    offset: jax.Array  # [H, K]: its output where u is zero.
+    offset: jax.Array  # [H, K]: its output where that is zero.
 
 
-def source_changes(block: Block, attn_ND: jax.Array, changes: Sites) -> jax.Array:
+def source_changes(block: Block, context: Context, changes: Sites, *, rule: Rule) -> jax.Array:
     """A layer's heads and MLP [H + 1, N, D]. A head's change passes through any output norm."""
     z_HNK, dtype = changes["z"].swapaxes(0, 1), block.activation_dtype
-    weight_HKD = block.out.weight[...].reshape(len(z_HNK), -1, attn_ND.shape[-1])
-    through_norm = jax.vmap(jax.linearize(block.attn_out_norm, attn_ND)[1])
+    weight_HKD = block.out.weight[...].reshape(len(z_HNK), -1, block.config.d_model)
+    norm = _ruled(block.attn_out_norm, rule, Norm.__call__, context[1]["attn"])
+    through_norm = jax.vmap(jax.linearize(norm, context[0]["attn"])[1])
     heads_HND = through_norm(layers.widen(layers.weigh("hnk,hkd->hnd", z_HNK, weight_HKD, dtype)))
     return jnp.concatenate([heads_HND.astype(dtype), changes["mlp"][None].astype(dtype)])
 
@@ -52,19 +54,39 @@ def projection(block: Block, site: str) -> Projection:
     return Projection(block.split(weight_DX).swapaxes(0, 1), block.ungroup(block.split(offset_X)))
 
 
-def unit_stream(block: Block, resid_ND: jax.Array) -> jax.Array:
-    """u, for a layer that has an input norm."""
-    return block.attn_in_norm.centre(resid_ND) * block.attn_in_norm.scale(resid_ND)
+def scale_gradient(block: Block, context: Context, *, rule: Rule) -> jax.Array:
+    """The gradient of the input norm's scale [N, D], for a layer that has that norm."""
+    clean_ND, other_ND = (sites["resid"] for sites in context)
+    scale = _ruled(block.attn_in_norm, rule, Norm.scale, other_ND)
+    return jax.grad(lambda resid_ND: scale(resid_ND).sum())(clean_ND)
 
 
 def head_terms(
-    block: Block, offset_HK: jax.Array, resid_ND: jax.Array, raw_NGK: jax.Array, grad_NHK: jax.Array
+    block: Block,
+    offset_HK: jax.Array,
+    context: Context,
+    grad_NHK: jax.Array,
+    *,
+    site: str,
+    rule: Rule,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """What multiplies the folded weights [N, H, K], and what multiplies u [N, H], if anything."""
+    """What multiplies the folded weights [N, H, K], and what multiplies `scale_gradient` [N, H]."""
     norm = block.attn_in_norm
     if norm.gain is None:
         return grad_NHK, None
-    grad_NHK = grad_NHK * norm.scale(resid_ND)[..., None]
-    if norm.rules.constant_norms:
-        return grad_NHK, None
-    return grad_NHK, (grad_NHK * (block.ungroup(raw_NGK) - offset_HK)).sum(-1) / resid_ND.shape[-1]
+
+    def factors(sites: Sites) -> tuple[jax.Array, jax.Array]:
+        scale_NH1 = jnp.repeat(norm.scale(sites["resid"])[:, None], len(offset_HK), axis=1)
+        return (block.ungroup(sites[site]) - offset_HK) / scale_NH1, scale_NH1
+
+    clean, other = map(factors, context)
+    _, back = jax.vjp(_ruled(norm, rule, Norm.scaled, *other), *clean)
+    grad_NHK, along_NH1 = back(layers.widen(grad_NHK))
+    return grad_NHK, along_NH1[..., 0]
+
+
+def _ruled(norm: Norm, rule: Rule, method: Function, *other: jax.Array) -> Function:
+    """A method of a norm under the rule, given its arguments on the corrupted run."""
+    seen: dict[str, tuple[jax.Array, ...]] = {}
+    method(layers.with_steps(norm, recorder(seen)), *other)
+    return functools.partial(method, layers.with_steps(norm, rule.against(seen)))

@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from circuitjax.methods.gradients import edge_ends
+from circuitjax.methods.gradients.edge_ends import Context
 from circuitjax.models import layers
 from circuitjax.models.block import Block, Sites
+from circuitjax.models.rules import Rule
 from circuitjax.models.transformer import Transformer
 
 
 def edge_scores(
     net: Transformer,
-    clean: Sites,
+    rule: Rule,
+    context: Context,
     changes: Sites,
     grads: Sites,
     input_change_BTD: jax.Array,
@@ -34,34 +37,35 @@ def edge_scores(
         return x_RND.reshape(len(x_RND), count, -1).swapaxes(0, 1)
 
     def step(
-        block: Block, sources_SX: jax.Array, clean: Sites, changes: Sites, grads: Sites
+        block: Block, sources_SX: jax.Array, context: Context, changes: Sites, grads: Sites
     ) -> tuple[jax.Array, jax.Array]:
-        written_SX = arrange(edge_ends.source_changes(block, clean["attn"], changes))
+        written_SX = arrange(edge_ends.source_changes(block, context, changes, rule=rule))
         start = 1 + block.index[...] * width
         sources_SX = jax.lax.dynamic_update_slice_in_dim(sources_SX, written_SX, start, -2)
-        readers_RX = arrange(_reader_grads(block, clean, grads))
+        readers_RX = arrange(_reader_grads(block, rule, context, grads))
         return sources_SX, layers.einsum("...sx,...rx->...sr", sources_SX, readers_RX)
 
     input_1X, final_1X = arrange(input_change_BTD[None]), arrange(final_grad_BTD[None])
     sources_SX = jnp.repeat(input_1X, 1 + config.n_layers * width, axis=-2)
-    sites = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), (clean, changes, grads))
+    sites = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), (context, changes, grads))
     sources_SX, scores_LSR = net.scan(step, sources_SX, *sites)
     last_S1 = layers.einsum("...sx,...rx->...sr", sources_SX, final_1X)
     scores_SR = jnp.concatenate([*scores_LSR, last_S1], axis=-1)
     return scores_SR[None] if summed else scores_SR
 
 
-def _reader_grads(block: Block, clean: Sites, grads: Sites) -> jax.Array:
+def _reader_grads(block: Block, rule: Rule, context: Context, grads: Sites) -> jax.Array:
     """The gradient at the stream as each of a layer's readers sees it [3H + 1, N, D]."""
     readers = []
     for site in edge_ends.HEAD_INPUTS:
         weight_GDK, offset_HK = edge_ends.projection(block, site)
         grad_NHK, along_NH = edge_ends.head_terms(
-            block, offset_HK, clean["resid"], clean[site], grads[site]
+            block, offset_HK, context, grads[site], site=site, rule=rule
         )
         weight_HDK = jnp.repeat(weight_GDK, len(offset_HK) // len(weight_GDK), axis=0)
         readers_HND = layers.weigh("hnk,hdk->hnd", grad_NHK.swapaxes(0, 1), weight_HDK)
         if along_NH is not None:
-            readers_HND -= along_NH.T[..., None] * edge_ends.unit_stream(block, clean["resid"])
+            scale_ND = edge_ends.scale_gradient(block, context, rule=rule)
+            readers_HND += along_NH.T[..., None] * scale_ND
         readers.append(readers_HND)
     return jnp.concatenate([*readers, grads["mlp_in"][None]])

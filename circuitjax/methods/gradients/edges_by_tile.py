@@ -7,15 +7,17 @@ or part of one long example. Its tokens are the rows N. A product's sum is over 
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from circuitjax.methods.gradients import edge_ends
-from circuitjax.methods.gradients.edge_ends import Projection
+from circuitjax.methods.gradients.edge_ends import Context, Projection
 from circuitjax.models import layers
 from circuitjax.models.block import Sites
+from circuitjax.models.rules import Rule
 from circuitjax.models.transformer import Transformer
 
 # The product of sources and readers has a small result and a very long sum. To fill the device, it
@@ -38,7 +40,8 @@ def tile_shape(count: int, length: int, most_tokens: int) -> tuple[int, int]:
 
 def edge_scores(
     net: Transformer,
-    clean: Sites,
+    rule: Rule,
+    context: Context,
     changes: Sites,
     grads: Sites,
     input_change_BTD: jax.Array,
@@ -75,8 +78,9 @@ def edge_scores(
         def new_rows(x_LBT: jax.Array) -> jax.Array:
             return jnp.where(is_new_N.reshape(-1, *[1] * (x_LBT.ndim - 3)), rows(x_LBT), 0)
 
-        tile = jax.tree.map(rows, clean), jax.tree.map(new_rows, changes), jax.tree.map(rows, grads)
-        scores_BSR = _score_tile(net, projections, *tile, examples)
+        ends = jax.tree.map(new_rows, changes), jax.tree.map(rows, grads)
+        tile = jax.tree.map(rows, context), *ends
+        scores_BSR = _score_tile(net, rule, projections, *tile, examples)
         if summed:
             return total_BSR + scores_BSR.sum(0)
         before_BSR = jax.lax.dynamic_slice_in_dim(total_BSR, example, examples)
@@ -90,16 +94,21 @@ def edge_scores(
 
 def _score_tile(
     net: Transformer,
+    rule: Rule,
     projections: Mapping[str, Projection],
-    clean: Sites,
+    context: Context,
     changes: Sites,
     grads: Sites,
     examples: int,
 ) -> jax.Array:
     """The scores [examples, S, R], from arrays [L, N, ...]."""
     blocks, dtype, n_layers = net.blocks, net.blocks.activation_dtype, net.config.n_layers
+
+    def each_layer(function: Callable[..., Any], *arrays: Any, **options: str) -> Any:
+        return jax.vmap(functools.partial(function, rule=rule, **options))(blocks, *arrays)
+
     written = {site: changes[site] for site in ("z", "mlp")}
-    written_LQND = jax.vmap(edge_ends.source_changes)(blocks, clean["attn"], written)
+    written_LQND = each_layer(edge_ends.source_changes, context, written)
     sources_SND = jnp.concatenate(
         [changes["input"].astype(dtype), jax.lax.collapse(written_LQND, 0, 2)]
     )
@@ -107,30 +116,30 @@ def _score_tile(
     # One narrow product for each token serves the MLPs, the logits and each layer's norm.
     others = [grads["mlp_in"], grads["final"]]
     if net.config.input_norms:
-        others.append(jax.vmap(edge_ends.unit_stream)(blocks, clean["resid"]))
+        others.append(each_layer(edge_ends.scale_gradient, context))
     others_RND = jnp.concatenate([each.astype(dtype) for each in others])
     others_NSR = layers.weigh("snd,rnd->nsr", sources_SND, others_RND)
-    mlps_BTSL, logits_BTS1, on_units_BTSL = jnp.split(
+    mlps_BTSL, logits_BTS1, on_scales_BTSL = jnp.split(
         others_NSR.reshape(examples, -1, *others_NSR.shape[1:]), [n_layers, n_layers + 1], axis=-1
     )
 
     by_kind = []
     for site, (weight_LGDK, offset_LHK) in projections.items():
-        grad_LNHK, along_LNH = jax.vmap(edge_ends.head_terms)(
-            blocks, offset_LHK, clean["resid"], clean[site], grads[site]
+        grad_LNHK, along_LNH = each_layer(
+            edge_ends.head_terms, offset_LHK, context, grads[site], site=site
         )
         scores_BSR = _multiply(sources_SND, _readers(grad_LNHK, weight_LGDK, dtype), examples)
         scores_BSLH = scores_BSR.reshape(*scores_BSR.shape[:2], n_layers, -1)
         if along_LNH is not None:
             along_LBTH = along_LNH.reshape(n_layers, examples, -1, along_LNH.shape[-1])
-            scores_BSLH -= layers.einsum("btsl,lbth->bslh", on_units_BTSL, along_LBTH)
+            scores_BSLH += layers.einsum("btsl,lbth->bslh", on_scales_BTSL, along_LBTH)
         by_kind.append(scores_BSLH)
     layers_BSLQ = jnp.concatenate([*by_kind, mlps_BTSL.sum(1)[..., None]], axis=-1)
     return jnp.concatenate([jax.lax.collapse(layers_BSLQ, 2, 4), logits_BTS1.sum(1)], axis=-1)
 
 
 def _readers(grad_LNHK: jax.Array, weight_LGDK: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """The q, k or v reader of every head [L x H, N, D], short of the norm's term along u."""
+    """The q, k or v reader of every head [L x H, N, D], short of the term of the norm's scale."""
     n_layers, n_groups, d_model, d_head = weight_LGDK.shape
     grad_LGNK = grad_LNHK.swapaxes(1, 2).reshape(n_layers, n_groups, -1, d_head)
     readers_LGND = layers.weigh("lgnk,lgdk->lgnd", grad_LGNK, weight_LGDK, dtype)

@@ -11,6 +11,7 @@ from circuitjax.models.config import Config
 from circuitjax.models.dictionaries.load import site_width
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, hardware_of
+from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.passes import packing
 from circuitjax.passes.pairs import Pairs, Plan
 from circuitjax.tasks.metrics import Metric
@@ -25,6 +26,7 @@ def plan(
     pairs: Pairs,
     parts: Parts,
     batch_size: int | None,
+    rule: Rule = GRADIENT,
     only: Sequence[int] | None = None,
 ) -> Plan:
     """Every batch of a run. One that would not fit in memory is refused now, not when it comes."""
@@ -53,7 +55,7 @@ def plan(
             rows // suffix,
             weights,
             at_once * fixed,
-            at_once * _example_bytes(model, parts, prefix, suffix, logits),
+            at_once * _example_bytes(model, parts, rule, prefix, suffix, logits),
         )
         return hardware.fit(wanted, batch_size and min(batch_size, count))
 
@@ -112,22 +114,26 @@ def _tile_bytes(model: Model, tokens: int) -> float:
     return _activation_bytes(model) * config.d_model * rows
 
 
-def _example_bytes(model: Model, parts: Parts, prefix: int, suffix: int, answers: int) -> float:
+def _example_bytes(
+    model: Model, parts: Parts, rule: Rule, prefix: int, suffix: int, answers: int
+) -> float:
     """The activations of one example in a batch."""
     config, graph = model.config, graph_of(model.config)
     d_model, d_mlp, d_heads = config.d_model, config.d_mlp, config.n_heads * config.d_head
     d_kv = config.n_kv_heads * config.d_head
-    # For each token and layer: the clean run's products, and the corrupted run's outputs.
-    narrow = 2 * d_heads + 2 * d_kv + d_mlp * (1 + config.gated)
-    wide = 3 * d_model + (d_mlp if isinstance(parts, Neurons) else d_model)
-    if isinstance(parts, Edges):  # The clean run's sites, and the readers' gradients.
-        narrow += 5 * d_heads + d_model
-        wide += d_model
-    narrow = config.n_layers * (suffix * narrow + prefix * 2 * d_kv)
-    wide *= config.n_layers * suffix
+    runs = 2 if rule.conserves else 1  # The runs that the backward pass looks at.
+    # For each token and layer: attention's products, the MLP's hidden layer, and the changes.
+    narrow = runs * d_kv + d_mlp * (1 + runs * config.gated)
+    wide = runs * (d_heads + d_kv + 2 * d_model) + d_heads
+    wide += d_mlp if isinstance(parts, Neurons) else d_model
+    if isinstance(parts, Edges):  # The sites at which norms are linearised, and the gradients.
+        narrow += runs * d_kv + 3 * d_heads + d_model
+        wide += runs * (d_heads + d_kv + d_model)
+    narrow = config.n_layers * (suffix * narrow + prefix * d_kv)
+    wide = config.n_layers * (suffix * wide + prefix * d_kv)
     wide += (prefix + suffix) * 2 * d_mlp  # One layer's work.
-    wide += config.n_heads * max(2 * prefix**2, 4 * suffix * (prefix + suffix))
-    wide += 3 * answers * config.vocab_size
+    wide += config.n_heads * max(2 * prefix**2, (2 + 2 * runs) * suffix * (prefix + suffix))
+    wide += 3 * runs * answers * config.vocab_size
     if isinstance(parts, Edges):
         wide += 2 * graph.n_sources * graph.n_readers
         if hardware_of(model).tuning.edge_tile_bytes is None:

@@ -8,12 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from circuitjax.circuits import conservation
 from circuitjax.circuits.features import Features
 from circuitjax.circuits.parts import Edges, Nodes
 from circuitjax.circuits.scores import Scores
 from circuitjax.errors import warn
 from circuitjax.hardware import sharding, threads
-from circuitjax.hardware.devices import MemoryEstimate
+from circuitjax.hardware.devices import MemoryEstimate, matmul_precision
 from circuitjax.methods.gradients import feature_rows, planning, rows
 from circuitjax.methods.gradients.batch import BatchScores, Scoring
 from circuitjax.methods.gradients.edge_rows import EdgeRows, EdgeScores, OutgoingMagnitudes
@@ -21,7 +22,7 @@ from circuitjax.methods.scorer import Scorer
 from circuitjax.models.dictionaries.load import weights_of
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import hardware_of
-from circuitjax.models.rules import Rules
+from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.passes import batching
 from circuitjax.passes.loop import Driver, Loop, State, Step
 from circuitjax.passes.pairs import Bucket, Plan
@@ -37,7 +38,7 @@ Observer = Callable[[list[int], BatchScores], None]
 class GradientScorer(Scorer):
     """A method that scores all parts of a batch in one compiled call, from gradients."""
 
-    rules: ClassVar[Rules] = Rules()
+    rule: ClassVar[Rule] = GRADIENT
 
     @property
     @abc.abstractmethod
@@ -55,7 +56,7 @@ class GradientScorer(Scorer):
 
     @functools.cached_property
     def plan(self) -> Plan:
-        return planning.plan(self.model, self.pairs, self.parts, self.batch_size)
+        return planning.plan(self.model, self.pairs, self.parts, self.batch_size, self.rule)
 
     @property
     def row_size(self) -> int:
@@ -80,6 +81,7 @@ class GradientScorer(Scorer):
             warn(f"Every score is 0: the metric {name} has no gradient on these pairs.")
         mean_E, (clean_B, corrupted_B) = sums["total"] / len(self.pairs.examples), sums["metric"]
         fields = rows.fields_of(self.parts, mean_E, sums.get("rows"))
+        fields["conservation_error"] = sums.get("error")
         return self.scores(fields.pop("mean"), clean=clean_B, corrupted=corrupted_B, **fields)
 
     def _loop(self, edge_rows: EdgeRows | None, size: int, observe: Observer | None) -> Loop:
@@ -88,13 +90,14 @@ class GradientScorer(Scorer):
         tile_tokens = planning.tile_tokens(self.model)
         is_sparse = isinstance(self.parts, Features)
         is_summed = not (self.per_example or is_sparse)
-        scoring = Scoring(self.pairs.metric, self.parts, is_summed, tile_tokens)
+        scoring = Scoring(self.pairs.metric, self.parts, is_summed, tile_tokens, self.rule)
 
         def steps(saved: State | None) -> Iterator[Step]:
             sums = saved or {
                 "total": np.zeros(size),
                 "metric": np.zeros((2, count), np.float32),
                 "done": np.zeros(count, bool),
+                **({"error": np.zeros(count, np.float32)} if self.rule.conserves else {}),
             }
             yield Step(sums["done"].sum(), sums.copy)
             rounds = self._rounds_left(sums["done"])
@@ -105,6 +108,14 @@ class GradientScorer(Scorer):
                     sums["total"] += found.scores.sum(0, dtype=np.float64)
                     sums["metric"][:, indices] = found.clean, found.corrupted
                     sums["done"][indices] = True
+                    if self.rule.conserves:
+                        change_B = scoring.metric.sign * (found.corrupted - found.clean)
+                        sums["error"][indices] = found.input - change_B
+                if self.rule.conserves and not self.pairs.is_aligned:
+                    done_B = sums["done"]
+                    conservation.check(
+                        sums["error"][done_B], *sums["metric"][:, done_B], self._remedy()
+                    )
                 new_rows = [(indices, found.scores) for indices, found in batches]
                 yield Step(sums["done"].sum(), sums.copy, new_rows if self.per_example else ())
 
@@ -112,12 +123,21 @@ class GradientScorer(Scorer):
         label = f"{self.parts.level} scores"
         return Loop("sums", label, count, " examples", steps, rows_shape, is_sparse)
 
+    def _remedy(self) -> str:
+        """What to do about rounding that spoils the scores."""
+        if self.model.dtype != "float32":
+            return "Load the model with --dtype=float32 (in Python, dtype=)."
+        if matmul_precision() != "highest":
+            return "Leave out --matmul_precision, so that float32 products keep all their digits."
+        return "The prompts change the metric by less than float32 resolves. Check the pairs."
+
     def _rounds_left(self, done_B: np.ndarray) -> list[Round]:
         """If the saved work followed another plan, the examples that are left get a new one."""
         plan, replicas = self.plan, hardware_of(self.model).replicas
         if any(done_B[b].any() != done_B[b].all() for each in plan.buckets for b in each.batches):
             left = np.flatnonzero(~done_B).tolist()
-            plan = planning.plan(self.model, self.pairs, self.parts, self.batch_size, left)
+            problem = self.model, self.pairs, self.parts, self.batch_size, self.rule
+            plan = planning.plan(*problem, left)
         rounds: list[Round] = []
         for bucket in plan.buckets:
             batches = [batch for batch in bucket.batches if not done_B[batch[0]]]
@@ -128,7 +148,7 @@ class GradientScorer(Scorer):
         self, rounds: Sequence[Round], edge_rows: EdgeRows | None, scoring: Scoring
     ) -> Iterator[list[tuple[list[int], BatchScores]]]:
         """Each round's batches in order, with their results on the host and without padding."""
-        net, hardware = self.model.transformer.with_rules(self.rules), hardware_of(self.model)
+        net, hardware = self.model.transformer, hardware_of(self.model)
         mesh, width = sharding.mesh_of(net), planning.batches_at_once(self.model, self.parts)
 
         weights = weights_of(self.model, self.dictionaries)

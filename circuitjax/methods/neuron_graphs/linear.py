@@ -11,9 +11,9 @@ import jax
 from circuitjax.models import layers
 from circuitjax.models.block import Block
 from circuitjax.models.layers import Norm
-from circuitjax.models.rules import Rules
+from circuitjax.models.rules import Rule, constant, halved, through_origin
 
-RULES = Rules(constant_norms=True, identity_activation=True, half_gate=True, constant_pattern=True)
+RULE = Rule(divisor=constant, activation=through_origin, gate=halved, softmax=constant)
 
 
 class Frozen(NamedTuple):

@@ -55,7 +55,7 @@ class _Recorded(NamedTuple):
 @sharding.on_each_replica("prompts", static=("top_n",))
 def find_nodes(net: Transformer, prompts: PromptBatch, *, top_n: int) -> tuple[Nodes, Linearized]:
     """The `top_n` neurons of largest absolute attribution, and what their edges need."""
-    net, config = net.with_rules(linear.RULES), net.config
+    net, config = layers.with_steps(net, linear.RULE), net.config
     count, length = prompts.tokens.shape
     rows_B, positions_BT = jnp.arange(count), jnp.broadcast_to(jnp.arange(length), (count, length))
     taps = Gradient(jnp.zeros((config.n_layers, count, length, config.d_mlp)))

@@ -14,6 +14,7 @@ PARTS = ("reuse", "overlap", "composition", "accuracy", *ABLATION_PARTS)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
+        "method": "eap",
         "score": "node",
         "metric": None,  # Each task's own, which for the paper's six is the logit difference.
         "reuse_formula": "overlap",
@@ -23,6 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "bos": "auto",
     },
     "authors": {
+        "method": "eap",
         "score": "outgoing",
         "metric": "logprob",
         "reuse_formula": "size_ratio",
@@ -32,6 +34,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "bos": "always",
     },
 }
+_NO_PRESET = PRESETS["paper"] | {"method": Method.name}
 
 CHOICES: dict[str, tuple[str, ...]] = {
     "preset": tuple(PRESETS),
@@ -61,11 +64,12 @@ LEAST = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReuseSettings:
-    """How `study_reuse` works. From `score` to `bos`, None takes the preset's value.
+    """How `study_reuse` works. From `score` to `method`, None takes the preset's value.
 
     Attributes:
       preset: Follow the text of Li and Subramani's `paper`, or the code of its `authors`. It
-        sets `score`, `metric`, `reuse_formula`, `accuracy`, `split`, `digits` and `bos`.
+        sets `score`, `metric`, `reuse_formula`, `accuracy`, `split`, `digits`, `bos` and
+        `method`. With no preset these are the paper's, except that the method is `secant`.
       score: A component's score is the absolute score of its `node`, or the sum of the absolute
         scores of its `outgoing` edges.
       metric: The metric to attribute. By default the preset's.
@@ -76,7 +80,8 @@ class ReuseSettings:
       split: The held-out pairs are `extra` to `num_examples`, or a fifth of them (`within`).
       digits: How many digits each number of the addition task has.
       bos: Whether prompts start with a BOS token: `always`, `never` or `auto` (as tokenized).
-      method: The name of a `Method` that scores each example, such as `eap`, `relp` or `exact`.
+      method: The name of a `Method` that scores each example, such as `secant` or `exact`.
+        Both presets use `eap`.
       ig_steps: As in `Method`.
       ig_over: As in `Method`.
       num_examples: How many pairs of each task to score. By default 1,000, or all of a file.
@@ -111,7 +116,7 @@ class ReuseSettings:
     'logprob'
     """
 
-    preset: str = "paper"
+    preset: str | None = None
     score: str | None = None
     metric: str | None = None
     reuse_formula: str | None = None
@@ -119,7 +124,7 @@ class ReuseSettings:
     split: str | None = None
     digits: int | None = None
     bos: str | None = None
-    method: str = "eap"
+    method: str | None = None
     ig_steps: int = Method.ig_steps
     ig_over: str = Method.ig_over
     num_examples: int | None = None
@@ -176,28 +181,32 @@ class ReuseSettings:
 
     def _check_patching(self) -> None:
         """Patching each edge, neuron or feature in turn would take minutes for each example."""
-        if (self.score or PRESETS[self.preset]["score"]) == "outgoing":
+        if (self.score or self._preset["score"]) == "outgoing":
             raise InputError(
                 f"The method {self.method} patches nodes, and the score outgoing sums edges. Add "
-                "--score=node, or use the method relp."
+                "--score=node, or use the method secant."
             )
         if self.level == "neuron" or self.dictionary is not None:
             raise InputError(
                 f"The method {self.method} patches heads and MLPs. For neurons or features, use a "
-                "gradient method, such as relp."
+                "gradient method, such as secant."
             )
 
     @property
     def scoring(self) -> Method:
         """The method with its options."""
-        return Method(self.method, ig_steps=self.ig_steps, ig_over=self.ig_over)
+        return Method(
+            self.method or self._preset["method"], ig_steps=self.ig_steps, ig_over=self.ig_over
+        )
+
+    @property
+    def _preset(self) -> dict[str, Any]:
+        return PRESETS[self.preset] if self.preset else _NO_PRESET
 
     def resolved(self) -> "ReuseSettings":
         """The same settings, with the preset's values and the ablations' K and P written out."""
         preset = {
-            name: value
-            for name, value in PRESETS[self.preset].items()
-            if getattr(self, name) is None
+            name: value for name, value in self._preset.items() if getattr(self, name) is None
         }
         return dataclasses.replace(
             self,

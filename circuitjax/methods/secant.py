@@ -1,0 +1,97 @@
+"""Secant scores: each step's Jacobian gives way to a linear map that takes the change of its input
+between the two runs exactly to the change of its output.
+
+The idea is DeepLIFT's (Shrikumar et al., 2017). DeltaTrace and tangermeme have such rules for
+norms, products and the softmax, and use them to score inputs.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from circuitjax.methods.eap import Eap
+from circuitjax.models import layers
+from circuitjax.models.rules import Rule, Step, differentiated_as, secant_slope
+
+_QUADRATURE_POINTS = 16
+
+
+def _elementwise(step: Step, *, kept: bool = False) -> jax.Array:
+    (a,), (b,) = step.inputs, step.other
+    slope = secant_slope(step.function, a, b)
+    return (_kept(slope, step) if kept else slope) * a
+
+
+def _product(step: Step, *, kept: bool = False) -> jax.Array:
+    """A product's gradient at the midpoint of the two runs gives its change exactly."""
+
+    def midpoint(a: jax.Array, b: jax.Array) -> jax.Array:
+        middle = (layers.widen(jax.lax.stop_gradient(a)) + b) / 2
+        return differentiated_as(_kept(middle, step) if kept else middle, layers.widen(a))
+
+    return step.function(*map(midpoint, step.inputs, step.other))
+
+
+def _kept(x: jax.Array, step: Step) -> jax.Array:
+    """The backward pass keeps `x`, which is half the size of the products that it comes from."""
+    return layers.widen(checkpoint_name(x.astype(step.dtype), layers.KEPT))
+
+
+def _logarithmic_mean(step: Step) -> jax.Array:
+    """(p - q) / (log p - log q) of the two runs' softmaxes, in a form that cannot underflow."""
+    log_p, log_q = map(jax.nn.log_softmax, jax.lax.stop_gradient((*step.inputs, *step.other)))
+    gap = jnp.maximum(jnp.abs(log_p - log_q), 1e-12)
+    return jnp.exp(jnp.maximum(log_p, log_q)) * -jnp.expm1(-gap) / gap
+
+
+def _logsumexp(step: Step) -> jax.Array:
+    weights = _logarithmic_mean(step)
+    return (weights / weights.sum(-1, keepdims=True) * step.inputs[0]).sum(-1)
+
+
+def _softmax(step: Step) -> jax.Array:
+    return _logarithmic_mean(step) * (step.inputs[0] - _logsumexp(step)[..., None])
+
+
+def _any_function(step: Step) -> jax.Array:
+    """The mean gradient on the line between the runs, and along that line what it missed."""
+    a_BV, b_BV = jax.lax.stop_gradient((*step.inputs, *step.other))
+    change_BV, gradient = b_BV - a_BV, jax.grad(lambda x_BV: step.function(x_BV).sum())
+
+    def add(point: jax.Array, total_BV: jax.Array) -> jax.Array:
+        return total_BV + gradient(a_BV + (point + 0.5) / _QUADRATURE_POINTS * change_BV)
+
+    slope_BV = jax.lax.fori_loop(0, _QUADRATURE_POINTS, add, 0 * a_BV) / _QUADRATURE_POINTS
+    before_B, after_B = step.function(a_BV), step.function(b_BV)
+    missed_B = after_B - before_B - (slope_BV * change_BV).sum(-1)
+    # Between runs that are nearly equal, what is missed is rounding, and its slope would be huge.
+    size_B = jnp.abs(before_B) + (jnp.abs(slope_BV) * (jnp.abs(a_BV) + 1)).sum(-1)
+    is_real_B = jnp.abs(missed_B) > 16 * jnp.finfo(a_BV.dtype).eps * size_B
+    squared_B = jnp.square(change_BV).sum(-1)
+    along_B = jnp.where(is_real_B & (squared_B > 0), missed_B / squared_B, 0)
+    return ((slope_BV + along_B[:, None] * change_BV) * step.inputs[0]).sum(-1)
+
+
+class Secant(Eap):
+    """score = (corrupted - clean) . what a backward pass through the secants brings to the part.
+
+    The scores are a flow: those of the edges out of the input sum to the change in the metric.
+    """
+
+    rule = Rule(
+        square=_product,
+        divisor=_elementwise,
+        scale=_product,
+        match=_product,
+        cap=_elementwise,
+        softmax=_softmax,
+        mix=_product,
+        activation=functools.partial(_elementwise, kept=True),
+        gate=functools.partial(_product, kept=True),
+        probabilities=_softmax,
+        logsumexp=_logsumexp,
+        function=_any_function,
+        conserves=True,
+    )
