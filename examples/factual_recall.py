@@ -25,4 +25,4 @@ def main(method: circuitjax.Method) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    main(circuitjax.Method("exact", top_n=12, against="relp"))  # RelP picks the parts to patch.
+    main(circuitjax.Method("exact", top_n=12))  # Secant scores pick the parts to patch.

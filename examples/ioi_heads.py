@@ -23,7 +23,7 @@ def main(num_examples: int = 64, top: int = 15) -> list[str]:
     """Prints and returns the heads with the largest scores."""
     model = circuitjax.load_model("openai-community/gpt2")
     task = circuitjax.load_task(model, "ioi", num_examples=num_examples)
-    scores = circuitjax.attribute(model, task, method="eap_ig")
+    scores = circuitjax.attribute(model, task)
     heads = [name for name in scores.top(len(scores.names)) if name.startswith("a")][:top]
     for head in heads:
         print(f"{head:<8} {scores[head]:+.2f}  {KNOWN.get(head, '')}")

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 _TRIALS = [
     *(f"openai-community/gpt2:{task}" for task in ("ioi", "greater_than", "induction")),
-    *(f"EleutherAI/pythia-70m:{task}" for task in ("greater_than", "induction")),
+    *(f"EleutherAI/pythia-70m:{task}" for task in ("ioi", "greater_than", "induction")),
     "EleutherAI/pythia-160m:ioi",
-    *(f"HuggingFaceTB/SmolLM2-135M-Instruct:{task}" for task in ("ioi", "induction")),
+    "HuggingFaceTB/SmolLM2-135M-Instruct:ioi",
 ]
 _METHODS = ["eap", "relp", "gim", "eap_ig", "secant"]
 _PARTS = ["circuits", "time"]

@@ -34,6 +34,7 @@ FLAGS = {
     "model": Flag(str, "A model card with a [config].", required=True),
     "dtype": Flag("bfloat16", "The weights' dtype.", DTYPES),
     "level": Flag("node", "The kind of part to score.", ("node", "edge", "neuron")),
+    "method": Flag("secant", "The backward rule.", ("secant", "eap")),
     "num_examples": Flag(1024, "How many pairs the batches are planned for.", least=1),
     "tokens": Flag(32, "How many tokens each prompt has.", least=1),
     "shared": Flag(0, "How many first tokens a pair's two prompts share.", least=0),
@@ -52,7 +53,7 @@ def run(values: flags.FlagValues) -> None:
 
     from circuitjax.circuits.parts import parts_of
     from circuitjax.hardware import devices, tuning
-    from circuitjax.methods import eap
+    from circuitjax.methods import eap, secant
     from circuitjax.methods.gradients import planning
     from circuitjax.methods.gradients.batch import Scoring
     from circuitjax.methods.gradients.edge_rows import EdgeScores
@@ -73,9 +74,10 @@ def run(values: flags.FlagValues) -> None:
     job = jobs.Job("pairs", level, values.tokens, values.shared, values.num_examples)
     pairs = Pairs.of(source, job.task(config.vocab_size), None)
     parts = parts_of(graph_of(config), level)
-    buckets, (fit, *_) = planning.plan(source, pairs, parts, None)
+    rule = (secant.Secant if values.method == "secant" else eap.Eap).rule
+    buckets, (fit, *_) = planning.plan(source, pairs, parts, None, rule)
     arguments = (
-        shapes.abstract_transformer(config, values.dtype, tuning.CUDA),
+        shapes.abstract_transformer(config, values.dtype, tuning.ACCELERATOR),
         next(pairs.batches(buckets))[1],
         EdgeScores.of(graph_of(config)) if level == "edge" else None,
     )
@@ -83,7 +85,7 @@ def run(values: flags.FlagValues) -> None:
     on_card = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), arguments
     )
-    scoring = Scoring(pairs.metric, parts, level != "node", planning.tile_tokens(source))
+    scoring = Scoring(pairs.metric, parts, level != "node", planning.tile_tokens(source), rule)
     start = time.perf_counter()
     compiled = eap.score_batch.trace(*on_card, scoring=scoring).lower().compile()
     print(

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from benchmarks.gpu.parts import Benchmark, Row
 
 CARDS = Path(__file__).resolve().parents[1] / "models"
-PARTS = ["large", "small", "graphs", "loading", "command", "search", "agreement"]
+PARTS = ["secant", "large", "small", "graphs", "loading", "command", "search", "agreement"]
 
 FLAGS = {
     **options.REQUIRED_OUT,
@@ -35,7 +35,7 @@ FLAGS = {
     ),
     "parts": Flag(PARTS, "The parts to run."),
     "large_model": Flag(
-        str, "A Llama or GPT-2 model card for the parts large and loading. By default Llama 3.2 3B."
+        str, "A Llama or GPT-2 model card for secant, large and loading. By default Llama 3.2 3B."
     ),
     "small_model": Flag(str, "A Llama or GPT-2 model card for the other parts. By default GPT-2."),
     "seconds": Flag(

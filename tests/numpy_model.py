@@ -85,7 +85,10 @@ class Layer:
             self.norms[name] = _array(norm.gain, index), _array(norm.bias, index)
 
     def norm(self, name, x, whole=None):
-        return _norm(self.config, *self.norms[name], x, whole, self.rules)
+        return self.normed(*self.norms[name], x, whole)
+
+    def normed(self, gain, bias, x, whole=None):
+        return _norm(self.config, gain, bias, x, whole, self.rules)
 
     def bias(self, name):
         return self.weights[name][1]
@@ -156,9 +159,7 @@ class Layer:
         if config.qk_norm == "head":
             return [self.norm(name, each) for each in raw]
         gain = np.concatenate([self.norms[name][0][own] for own in columns])
-        return np.hsplit(
-            _norm(config, gain, None, np.hstack(raw), rules=self.rules), config.n_heads
-        )
+        return np.hsplit(self.normed(gain, None, np.hstack(raw)), config.n_heads)
 
 
 class Model:

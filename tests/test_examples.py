@@ -16,7 +16,7 @@ def test_the_ioi_heads_act_where_the_paper_says_and_recover_most_of_the_behaviou
 
 
 def test_a_fact_moves_from_the_subject_to_the_last_token():
-    stream = factual_recall.main(circuitjax.Method("relp"))
+    stream = factual_recall.main(circuitjax.Method())
     assert stream[1].idxmin() == "subject" and stream[11].idxmin() == "END"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from circuitjax.errors import InputError
 
 # docs/attribution.md has the measured errors of sound and of spoiled runs, which this lies between.
-_LIMIT = 0.5
+_LIMIT = 0.2
 # One pair's change can be near 0 while its scores are large, so fewer pairs are not judged.
 _FEWEST_PAIRS = 8
 # Errors below this share of the metric, or of 1, are float32's own rounding of the metric.

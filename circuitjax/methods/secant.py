@@ -10,10 +10,11 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from circuitjax.methods.eap import Eap
 from circuitjax.models import layers
-from circuitjax.models.rules import Rule, Step, differentiated_as, secant_slope
+from circuitjax.models.rules import Rule, Step, constant, differentiated_as, secant_slope
 
 _QUADRATURE_POINTS = 16
 
@@ -58,12 +59,18 @@ def _softmax(step: Step) -> jax.Array:
 def _any_function(step: Step) -> jax.Array:
     """The mean gradient on the line between the runs, and along that line what it missed."""
     a_BV, b_BV = jax.lax.stop_gradient((*step.inputs, *step.other))
+    tangent = jax.make_jaxpr(lambda x, d: jax.jvp(step.function, (x,), (d,))[1])(a_BV, b_BV)
+    if not dce_jaxpr(tangent.jaxpr, [True])[1][1]:
+        return constant(step)  # With no gradient, as for an accuracy, any share would be arbitrary.
     change_BV, gradient = b_BV - a_BV, jax.grad(lambda x_BV: step.function(x_BV).sum())
 
-    def add(point: jax.Array, total_BV: jax.Array) -> jax.Array:
-        return total_BV + gradient(a_BV + (point + 0.5) / _QUADRATURE_POINTS * change_BV)
+    def add(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        # The loop holds the point. Computed in two places, it may round two ways and break a max.
+        point_BV, slope_BV = state
+        return point_BV + step_BV, slope_BV + gradient(point_BV) / _QUADRATURE_POINTS
 
-    slope_BV = jax.lax.fori_loop(0, _QUADRATURE_POINTS, add, 0 * a_BV) / _QUADRATURE_POINTS
+    step_BV = change_BV / _QUADRATURE_POINTS
+    _, slope_BV = jax.lax.fori_loop(0, _QUADRATURE_POINTS, add, (a_BV + step_BV / 2, 0 * a_BV))
     before_B, after_B = step.function(a_BV), step.function(b_BV)
     missed_B = after_B - before_B - (slope_BV * change_BV).sum(-1)
     # Between runs that are nearly equal, what is missed is rounding, and its slope would be huge.

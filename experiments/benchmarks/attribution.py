@@ -1,4 +1,7 @@
-"""circuitjax's attribution, through its public function and with its default batch size."""
+"""circuitjax's attribution, through its public function and with its default batch size.
+
+The method is EAP, which the peers have too, unless a case names another.
+"""
 
 import dataclasses
 import functools
@@ -27,12 +30,12 @@ def edges(**how: Any) -> dict[str, Any]:
     return values | {"mean": np.bincount(sources, weights=scores.mean)[1:]}  # 0 is `input`.
 
 
-def integrated_edges(count: int, repeats: int) -> dict[str, Any]:
-    """Mean edge scores by five-step EAP-IG."""
+def integrated_nodes(count: int, pairs: str) -> dict[str, Any]:
+    """Per-example node scores by five-step EAP-IG, untimed, to compare with the hooks'."""
     model = load_model(workload.MODEL)
-    task = workload.load_pairs(model, count)
-    score = functools.partial(attribute, model, task, level="edge", method="eap_ig", progress=False)
-    return {"examples": count, **timing.measure_compiled(score, score, count, repeats)[1]}
+    task = workload.load_pairs(model, count, pairs)
+    scores = attribute(model, task, method="eap_ig", progress=False)
+    return {"examples": count, "rows": scores.per_example}
 
 
 def exact(count: int, repeats: int) -> dict[str, Any]:
@@ -48,7 +51,7 @@ def edge_reference(count: int) -> dict[str, Any]:
     """Per-example edge scores, untimed, to compare with peers that take only a few pairs."""
     model = load_model(workload.MODEL)
     task = workload.load_pairs(model, count)
-    scores = attribute(model, task, level="edge", per_example=True, progress=False)
+    scores = attribute(model, task, level="edge", method="eap", per_example=True, progress=False)
     return {"examples": count, "rows": scores.per_example}
 
 
@@ -57,7 +60,7 @@ def alone(count: int, pairs: str = "ioi", model: str = workload.MODEL) -> dict[s
     loaded = load_model(model)
     task = workload.load_pairs(loaded, count, pairs)
     singles = [dataclasses.replace(task, examples=(each,)) for each in task.examples[:2]]
-    rows = [attribute(loaded, single, progress=False).mean for single in singles]
+    rows = [attribute(loaded, single, method="eap", progress=False).mean for single in singles]
     return {"examples": len(rows), "rows": np.stack(rows)}
 
 
@@ -69,10 +72,11 @@ def _measure(
     copies: int = 1,
     model: str = workload.MODEL,
     dtype: str = "float32",
+    method: str = "eap",
 ) -> tuple[Model, Scores, dict[str, Any]]:
     loaded = load_model(model, dtype=dtype)
     task = workload.load_pairs(loaded, count, pairs, copies)
-    score = functools.partial(attribute, loaded, task, level=level, progress=False)
+    score = functools.partial(attribute, loaded, task, level=level, method=method, progress=False)
     # The warm-up is a whole pass, since batch shapes depend on all the pairs.
     scores, rates = timing.measure_compiled(score, score, count, repeats)
     needs = counts.attribution(loaded, task, level)

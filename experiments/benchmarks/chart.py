@@ -9,8 +9,9 @@ from circuitjax.reports import style
 from .results import Outcome
 
 _PANELS = {
-    "nodes": "Node scores, examples/s",
-    "edges": "Edge scores, examples/s",
+    "secant": "Edge scores that give a faithful circuit, examples/s",
+    "nodes": "Node scores by EAP, examples/s",
+    "edges": "Edge scores by EAP, examples/s",
     "sweep": "Ablation sweep, evaluations/s",
     "circuits": "Edge circuits, evaluations/s",
 }
@@ -51,4 +52,8 @@ def draw(outcomes: Sequence[Outcome]) -> Figure | None:
 
 def _label(job: str, outcome: Outcome) -> str:
     tool = _TOOLS.get(outcome.case.environment, "circuitjax")
-    return tool + " (nodes only)" * (job == "edges" and outcome.case.name == "hooks_nodes")
+    notes = {
+        ("edges", "hooks_nodes"): " (nodes only)",
+        ("secant", "hooks_ig_ioi"): " (EAP-IG, nodes)",
+    }
+    return tool + notes.get((job, outcome.case.name), "")

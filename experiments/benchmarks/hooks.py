@@ -16,6 +16,7 @@ from . import timing
 from .workload import Workload, device, random_masks
 
 BATCH_SIZE, SWEEP_BATCH_SIZE = (32, 64) if device() == "cpu" else (512, 1024)
+_IG_STEPS = 5
 
 # Called with a layer's number and an activation; returns what the model goes on with.
 Hook = Callable[[int, torch.Tensor], torch.Tensor]
@@ -35,12 +36,17 @@ def load(folder: str, dtype: str = "float32", place: str | None = None) -> torch
 
 
 def node_scores(
-    model: torch.nn.Module, pairs: Workload, count: int, batch_size: int = BATCH_SIZE
+    model: torch.nn.Module,
+    pairs: Workload,
+    count: int,
+    batch_size: int = BATCH_SIZE,
+    method: str = "eap",
 ) -> np.ndarray:
-    """(corrupted - clean) . gradient for the first pairs: [count, components]."""
+    """The scores of the first pairs by `eap` or by five-step `eap_ig`: [count, components]."""
     arrays = (pairs.clean_BT, pairs.corrupted_BT, pairs.answers_B2)
     batches = _batches(model, [array[:count] for array in arrays], batch_size)
-    return torch.cat([_batch_scores(model, *batch) for batch in batches]).float().cpu().numpy()
+    score = {"eap": _batch_scores, "eap_ig": _integrated_scores}[method]
+    return torch.cat([score(model, *batch) for batch in batches]).float().cpu().numpy()
 
 
 @torch.inference_mode()
@@ -92,13 +98,13 @@ def exact(count: int, repeats: int) -> dict[str, Any]:
     return {"examples": count, **rates, "rows": effects}
 
 
-def nodes(count: int, repeats: int, pairs: str = "ioi") -> dict[str, Any]:
+def nodes(count: int, repeats: int, pairs: str = "ioi", method: str = "eap") -> dict[str, Any]:
     """Times per-example node scores."""
     work = Workload.read(count, pairs)
     model = load(work.folder)
     scores, rates = timing.measure(
-        lambda: node_scores(model, work, count),
-        lambda: node_scores(model, work, BATCH_SIZE),
+        lambda: node_scores(model, work, count, method=method),
+        lambda: node_scores(model, work, BATCH_SIZE, method=method),
         count,
         repeats,
     )
@@ -129,25 +135,54 @@ def _batch_scores(
     corrupted_BT: torch.Tensor,
     answers_B2: torch.Tensor,
 ) -> torch.Tensor:
-    seen: list[torch.Tensor] = []  # Each layer's heads, then its MLP.
+    with torch.no_grad():
+        _, corrupted = _recorded(model, corrupted_BT, answers_B2)
+    metric_B, clean = _recorded(model, clean_BT, answers_B2)
+    return _products(model, corrupted, clean, torch.autograd.grad(metric_B.sum(), clean))
+
+
+def _integrated_scores(
+    model: torch.nn.Module,
+    clean_BT: torch.Tensor,
+    corrupted_BT: torch.Tensor,
+    answers_B2: torch.Tensor,
+) -> torch.Tensor:
+    """The first step is the corrupted run, so that needs no pass of its own."""
+    with torch.no_grad():
+        _, clean = _recorded(model, clean_BT, answers_B2)
+    start_BTD, end_BTD = map(model.get_input_embeddings(), (corrupted_BT, clean_BT))
+    for step in range(_IG_STEPS):
+        metric_B, seen = _recorded(model, start_BTD.lerp(end_BTD, step / _IG_STEPS), answers_B2)
+        gradients = torch.autograd.grad(metric_B.sum() / _IG_STEPS, seen)
+        if step == 0:
+            corrupted, total = seen, [each.clone() for each in gradients]
+        else:
+            torch._foreach_add_(total, gradients)
+    return _products(model, corrupted, clean, total)
+
+
+def _recorded(
+    model: torch.nn.Module, input_BT: torch.Tensor, answers_B2: torch.Tensor
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The logit difference, and each layer's heads and then its MLP."""
+    seen: list[torch.Tensor] = []
 
     def record(_: int, activation: torch.Tensor) -> torch.Tensor:
         seen.append(activation.requires_grad_())  # The backward pass ends at the first of them.
         return activation
 
     with _hooked(model, record, record):
-        with torch.no_grad():
-            model.base_model(corrupted_BT)
-        metric_B = _logit_difference(model, clean_BT, answers_B2)
-    n_layers, n_heads = model.config.num_hidden_layers, model.config.num_attention_heads
-    corrupted, clean = seen[: 2 * n_layers], seen[2 * n_layers :]
-    gradients = torch.autograd.grad(metric_B.sum(), clean)
-    with torch.no_grad():
-        parts = zip(corrupted, clean, gradients, (n_heads, 1) * n_layers, strict=True)
-        scores = [
-            after.sub_(before).mul_(gradient).sum(1).unflatten(1, (width, -1)).sum(2)
-            for after, before, gradient, width in parts
-        ]
+        return _logit_difference(model, input_BT, answers_B2), seen
+
+
+@torch.no_grad()
+def _products(model: torch.nn.Module, *by_site: Sequence[torch.Tensor]) -> torch.Tensor:
+    """(corrupted - clean) . gradient, from those three lists."""
+    widths = (model.config.num_attention_heads, 1) * model.config.num_hidden_layers
+    scores = [
+        after.sub_(before).mul_(gradient).sum(1).unflatten(1, (width, -1)).sum(2)
+        for after, before, gradient, width in zip(*by_site, widths, strict=True)
+    ]
     return torch.cat(scores, dim=1)
 
 
@@ -187,10 +222,12 @@ def _ablated(
 
 
 def _logit_difference(
-    model: torch.nn.Module, tokens_BT: torch.Tensor, answers_B2: torch.Tensor
+    model: torch.nn.Module, input_BT: torch.Tensor, answers_B2: torch.Tensor
 ) -> torch.Tensor:
+    """The input is tokens, or their embeddings."""
     correct_BD, incorrect_BD = model.lm_head.weight[answers_B2].unbind(1)
-    final_BD = model.base_model(tokens_BT).last_hidden_state[:, -1]
+    given = {"inputs_embeds" if input_BT.is_floating_point() else "input_ids": input_BT}
+    final_BD = model.base_model(**given).last_hidden_state[:, -1]
     return (final_BD * (correct_BD - incorrect_BD)).sum(1)
 
 

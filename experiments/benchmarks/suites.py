@@ -9,7 +9,7 @@ from circuitjax.errors import InputError
 from . import workload
 from .cases import NARROW_PEAK, PEAK, Case, Sizes
 
-SUITES = ("attribution", "sweep", "hard", "growth", "circuits", "search")
+SUITES = ("secant", "attribution", "sweep", "hard", "growth", "circuits", "search")
 ON_REQUEST = ("rules", "exact", "features", "graphs", "profile", "paths")
 
 # bfloat16 keeps eight bits of each factor, and the largest scores are about 10.
@@ -27,6 +27,7 @@ def all_cases(sizes: Sizes) -> list[Case]:
     ]
     return [
         *machine,
+        *_secant(sizes),
         *_attribution(sizes),
         _rules(sizes),
         *_exact(sizes),
@@ -76,6 +77,34 @@ def _check_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
     for name in names:
         if name not in known:
             raise InputError(f"There is no {kind} {name!r}. Choose from {', '.join(known)}.")
+
+
+def _secant(sizes: Sizes) -> list[Case]:
+    def beside_hooks(name: str, pairs: str, count: int) -> list[Case]:
+        ours = {"count": count, "repeats": sizes.repeats, "pairs": pairs, "method": "secant"}
+        theirs = ours | {"count": max(1, count // 4), "method": "eap_ig"}
+        checked = {"count": theirs["count"], "pairs": pairs}
+        hooks, reference = f"hooks_ig_{pairs}", f"ig_reference_{pairs}"
+        return [
+            Case("secant", name, "attribution.edges", ours, baselines=(hooks,)),
+            Case("secant", reference, "attribution.integrated_nodes", checked),
+            Case("secant", hooks, "hooks.nodes", theirs, environment="torch", reference=reference),
+        ]
+
+    count = min(sizes.hard_examples, sizes.num_examples)
+    half = {"count": max(1, count // 2), "repeats": sizes.repeats}
+    memory = [
+        Case("secant", f"memory_{method}_{tokens}", "secant.memory", arguments)
+        for tokens, most in ((15, 64), (500, 2))
+        for method in ("eap", "secant")
+        for arguments in [{"method": method, "tokens": tokens, "count": min(most, count)}]
+    ]
+    return [
+        *beside_hooks("secant", "ioi", count),
+        *beside_hooks("secant_apart", "apart", half["count"]),
+        Case("secant", "secant_costs", "secant.costs", half),
+        *memory,
+    ]
 
 
 def _attribution(sizes: Sizes) -> list[Case]:
@@ -248,8 +277,6 @@ def _circuits(sizes: Sizes) -> list[Case]:
             environment="auto_circuit",
             reference="circuits",
         ),
-        case("eap", "attribution.edges", quarter, baselines=("eap_ig",)),
-        case("eap_ig", "attribution.integrated_edges", quarter),
     ]
 
 

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -29,6 +29,20 @@ def measure_compiled(
     with Clock() as clock:
         result, rates = measure(work, warm_up, units, repeats)
     return result, rates | {"compile_s": clock.timing["compile_s"]}
+
+
+def in_turn(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, Any]:
+    """The first job's seconds, and each other's time as a multiple of them, after a warm-up.
+
+    A round runs every job once, because the machine drifts by more than some of them differ.
+    """
+    rounds = [[_timed(each)[1] for each in work.values()] for _ in range(1 + repeats)][1:]
+    first, *others = work
+    found: dict[str, Any] = {f"{first}_s": statistics.median(each[0] for each in rounds)}
+    for place, name in enumerate(others, 1):
+        ratios = [each[place] / each[0] for each in rounds]
+        found[name] = {"median": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
+    return found
 
 
 def command(arguments: Sequence[str]) -> tuple[float, float]:

@@ -79,21 +79,12 @@ def test_a_dry_run_counts_the_share_of_a_card_that_jax_takes(monkeypatch, capsys
 
 
 @pytest.mark.parametrize(
-    ("platform", "version", "capability", "count", "expected"),
-    [
-        ("cpu", "cpu", None, 1, tuning.CPU),
-        ("gpu", "PJRT C API\ncuda 13000", "9.0", 1, tuning.CUDA),
-        ("gpu", "PJRT C API\ncuda 13000", "12.0", 1, tuning.CUDA),
-        ("gpu", "PJRT C API\ncuda 12090", "7.5", 1, tuning.ACCELERATOR),
-        ("gpu", "PJRT C API\ncuda 13000", "9.0", 2, tuning.ACCELERATOR),
-        ("gpu", "PJRT C API\nrocm 70000", "gfx942", 1, tuning.ACCELERATOR),
-        ("tpu", "PJRT C API\nTFRT TPU v5 lite", None, 4, tuning.ACCELERATOR),
-    ],
+    ("platform", "expected"),
+    [("cpu", tuning.CPU), ("gpu", tuning.ACCELERATOR), ("tpu", tuning.ACCELERATOR)],
 )
-def test_each_kind_of_device_has_its_settings(platform, version, capability, count, expected):
-    client = types.SimpleNamespace(platform_version=version)
-    device = types.SimpleNamespace(platform=platform, client=client, compute_capability=capability)
-    assert tuning.for_mesh(types.SimpleNamespace(local_devices=[device], size=count)) is expected
+def test_each_kind_of_device_has_its_settings(platform, expected):
+    mesh = types.SimpleNamespace(local_devices=[types.SimpleNamespace(platform=platform)])
+    assert tuning.for_mesh(mesh) is expected
 
 
 def test_unknown_settings_are_refused(monkeypatch):

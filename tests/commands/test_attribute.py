@@ -79,7 +79,7 @@ def test_one_layer_and_pairs_that_differ_at_the_first_token(tmp_path):
     reference = tiny.hugging_face("qwen2", layers=1)
     model = circuitjax.load_model(tiny.save(reference, tmp_path))
     examples = Example((1, 2, 3), (4, 2, 3), (5,), (6,)), Example((1,), (2,), (5,), (6,))
-    scores = circuitjax.attribute(model, Task("first", examples))
+    scores = circuitjax.attribute(model, Task("first", examples), method="eap")
     expected = [oracles.scores(reference, example) for example in examples]
     np.testing.assert_allclose(scores.per_example, expected, atol=1e-4)
 
@@ -180,7 +180,7 @@ def test_values_that_are_not_finite_name_their_row(llama):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metric": "kl"}, "KL from the clean run is at its minimum"),
+        ({"metric": "kl", "method": "eap"}, "KL from the clean run is at its minimum"),
         ({"metric": "logits"}, "no metric 'logits'"),
         ({"metric": lambda logits, correct, incorrect: logits}, "one number"),
         ({"metric": lambda logits, correct, incorrect: logits.argmax()}, "a float"),

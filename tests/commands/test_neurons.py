@@ -29,7 +29,7 @@ def test_patching_neurons_matches_hooks(family, ablation, tmp_path):
 
 def test_the_gradient_at_the_full_circuit_is_minus_the_eap_score():
     model = tiny.model("llama")
-    scores = circuitjax.attribute(model, TASK, level="neuron").mean
+    scores = circuitjax.attribute(model, TASK, level="neuron", method="eap").mean
     found = jax.grad(lambda keep: circuitjax.patch(model, TASK, keep).mean())(np.ones(56))
     np.testing.assert_allclose(found, -scores, atol=1e-5)
 

@@ -86,7 +86,12 @@ def test_every_part_runs_offline(tmp_path, monkeypatch, fewer_processes):
     rows = {row["name"]: row["values"] for row in saved}
     hooks, ours = (rows[f"large, ablation sweep{by}"] for by in (", by PyTorch hooks", ""))
     assert hooks["ratio"] == pytest.approx(ours["rate"] / hooks["rate"]) and hooks["error"] < 1e-4
-    assert sum("ratio" in values for values in rows.values()) == 7
+    assert sum("ratio" in values for values in rows.values()) == 9
+    beside = rows["large, secant scores of edges, half shared, beside EAP-IG in PyTorch"]
+    ours = rows["large, secant scores of edges, half shared"]
+    assert beside["error"] < 1e-4 and beside["ratio"] == pytest.approx(
+        ours["rate"] / beside["rate"]
+    )
     assert rows["small, attribution graphs, by PyTorch hooks"]["error"] < 1e-4
     assert rows["The README's command"]["same_bytes"]
     assert rows["small, greedy search"]["seconds_per_graph"] > 0

@@ -86,7 +86,7 @@ def test_ablation_equals_hooks_on_hugging_face(setup_of, family, ablation, by):
 def test_a_mask_s_gradient_is_the_score_and_exact_patching_is_ablation(setup_of):
     setup = setup_of("gemma2")
     model, how = setup.model, {"dictionary": [setup.folder / "m0", setup.folder / "resid.2"]}
-    scores = circuitjax.attribute(model, TASK, level="feature", spot_check=2, **how)
+    scores = circuitjax.attribute(model, TASK, level="feature", method="eap", spot_check=2, **how)
     full = np.ones(len(scores.names), np.float32)
     gradient = jax.jit(jax.grad(lambda x: circuitjax.patch(model, TASK, x, **how).mean()))(full)
     np.testing.assert_allclose(-gradient, scores.mean, **CLOSE)

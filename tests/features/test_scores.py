@@ -27,7 +27,7 @@ def score(setup, task=TASK, model=None, **options):
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2", "olmo2"])
 def test_scores_equal_hooks_on_hugging_face_at_every_kind_of_site(setup_of, family):
     setup = setup_of(family)
-    scores = score(setup, by="span")
+    scores = score(setup, method="eap", by="span")
     assert scores.names.tolist() == [name for sae in setup.saes for name in sae.names]
     found_BPE, spans = scores.per_example_by_span.toarray(), scores.spans.tolist()
     for example, found_PE in zip(TASK.examples, found_BPE, strict=True):
@@ -53,7 +53,7 @@ def test_integrated_gradients_move_one_site_at_a_time(setup_of):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("method", ["eap", "eap_ig", "gim"])
+@pytest.mark.parametrize("method", ["secant", "eap_ig", "gim"])
 def test_an_exact_dictionary_s_features_sum_to_the_node_s_score(tmp_path, method, record):
     model, task = tiny.retuned(tiny.model("gemma2"), record), tiny.task(7)
     for site, width in ("a0.z", 24), ("m0", 16), ("resid.1", 16):

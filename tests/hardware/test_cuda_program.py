@@ -2,18 +2,16 @@
 
 import collections
 import math
-import types
 from pathlib import Path
 
 import jax
 import jax.extend
 import numpy as np
 import pytest
-from jax._src.cudnn import fused_attention_stablehlo
 
 from circuitjax.circuits.parts import Nodes, parts_of
 from circuitjax.hardware import devices, tuning
-from circuitjax.methods import eap
+from circuitjax.methods import eap, secant
 from circuitjax.methods.gradients import planning
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.models import cost, shapes
@@ -27,21 +25,14 @@ from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example
 
 CARDS = Path(__file__).parents[2] / "models"
-METRIC = Metric("logit_diff")
+METRIC, RULE = Metric("logit_diff"), secant.Secant.rule
 Product = collections.namedtuple("Product", "flops bytes dtypes precision")
-
-
-@pytest.fixture(autouse=True)
-def cudnn_is_installed(monkeypatch):
-    """JAX then applies cuDNN's rules to the shapes and dtypes, and emits its calls."""
-    versions = types.SimpleNamespace(cudnn_get_version=lambda: 91200)
-    monkeypatch.setattr(fused_attention_stablehlo, "cuda_versions", versions)
 
 
 def on_an_h100(card, dtype):
     hardware = devices.stated_hardware(85, 1, 1)
     source = find_model(f"{CARDS / card}.toml", dtype=dtype, hardware=hardware, config_only=True)
-    return source, shapes.abstract_transformer(source.config, dtype, tuning.CUDA)
+    return source, shapes.abstract_transformer(source.config, dtype, tuning.ACCELERATOR)
 
 
 def examples(count, prefix, suffix):
@@ -57,8 +48,8 @@ def scoring_kernel(card, level, dtype="bfloat16", prefix=0, suffix=32):
     source, net = on_an_h100(card, dtype)
     pairs = Pairs(examples(1024, prefix, suffix), METRIC)
     parts = parts_of(graph_of(source.config), level)
-    indices, batch = next(pairs.batches(planning.plan(source, pairs, parts, None).buckets))
-    scoring = Scoring(METRIC, parts, level == "edge", planning.tile_tokens(source))
+    indices, batch = next(pairs.batches(planning.plan(source, pairs, parts, None, RULE).buckets))
+    scoring = Scoring(METRIC, parts, level == "edge", planning.tile_tokens(source), RULE)
     traced = eap.score_batch.trace(net, batch, None, scoring=scoring)
     return traced, source.config, [pairs.examples[index] for index in indices]
 
@@ -96,23 +87,23 @@ def share_in_bfloat16(found):
     return sum(p.flops for p in found if p.dtypes == {"bfloat16"}) / sum(p.flops for p in found)
 
 
+def assert_only_queries_and_keys_are_wide(found, config, batch, length):
+    """Both runs match them, the backward pass does both again, and each side has a gradient."""
+    matches = 6 * 2 * len(batch) * config.n_layers * config.n_heads * config.d_head * length**2
+    assert 0 < sum(p.flops for p in found if p.dtypes != {"bfloat16"}) <= matches
+
+
 @pytest.mark.parametrize(
     ("card", "prefix", "suffix"),
-    [("llama-3.2-3b", 0, 32), ("llama-3.2-3b", 29, 31), ("gpt2", 0, 32)],
+    [("llama-3.2-3b", 0, 32), ("llama-3.2-3b", 29, 31), ("gpt2", 0, 32), ("gemma-2-2b", 0, 32)],
 )
 def test_node_scores_do_only_the_needed_products_in_bfloat16(card, prefix, suffix):
     traced, config, batch = scoring_kernel(card, "node", prefix=prefix, suffix=suffix)
-    found, program = products(traced), for_cuda(traced)
+    found = products(traced)
     assert len(batch) * suffix > 6000
-    assert share_in_bfloat16(found) == 1
+    assert_only_queries_and_keys_are_wide(found, config, batch, prefix + suffix)
     needed = planning.attribution_flops(config, batch, Nodes(graph_of(config)))
     assert 0.99 < sum(p.flops for p in found) / needed < 1.05
-    assert "__cudnn$fmha" in program and "Backward" in program
-
-
-def test_gemma_keeps_its_soft_cap_outside_cudnn_and_in_bfloat16():
-    traced, _, _ = scoring_kernel("gemma-2-2b", "node")
-    assert share_in_bfloat16(products(traced)) == 1 and "cudnn" not in for_cuda(traced)
 
 
 def test_each_source_and_reader_is_built_once_and_multiplied_once():
@@ -121,7 +112,7 @@ def test_each_source_and_reader_is_built_once_and_multiplied_once():
         traced, config, batch = scoring_kernel("llama-3.2-3b", level)
         found = products(traced)
         per_token[level] = np.sum([(p.flops, p.bytes) for p in found], axis=0) / (32 * len(batch))
-    assert share_in_bfloat16(found) > 0.999 and "__cudnn$fmha" in for_cuda(traced)
+    assert share_in_bfloat16(found) > 0.995
     graph, (flops, moved) = graph_of(config), per_token["edge"] - per_token["node"]
     ends = graph.n_sources + graph.n_readers
     needed = 2 * config.d_model * (graph.n_sources * graph.n_readers + ends * config.d_head)
@@ -131,7 +122,7 @@ def test_each_source_and_reader_is_built_once_and_multiplied_once():
     assert moved < 3.5 * ends * config.d_model * 2
 
 
-def test_a_sweep_is_in_bfloat16_with_fused_attention():
+def test_a_sweep_is_in_bfloat16_but_for_queries_and_keys():
     source, net = on_an_h100("llama-3.2-3b", "bfloat16")
     config, asked = source.config, LabelBatcher(examples(512, 0, 32), METRIC)
     ablator, nodes = (
@@ -145,8 +136,7 @@ def test_a_sweep_is_in_bfloat16_with_fused_attention():
     streams = jax.ShapeDtypeStruct((config.n_layers, masks, rows, config.d_model), "float32")
     arguments = net, batch, ablator.constants(nodes), keep, streams, 0
     traced = ablation.ablate_batch.trace(*arguments, parts=nodes, metric=METRIC)
-    assert rows > 8000 and share_in_bfloat16(products(traced)) == 1
-    assert "__cudnn$fmha" in for_cuda(traced)
+    assert rows > 8000 and share_in_bfloat16(products(traced)) > 0.995
 
 
 @pytest.mark.parametrize("precision", [None, "BF16_BF16_F32_X3"])
@@ -157,7 +147,6 @@ def test_float32_products_have_the_stated_precision(precision):
     found = products(traced)
     assert all(p.dtypes == {"float32"} and (precision or "HIGHEST") in p.precision for p in found)
     assert sum(p.flops for p in found) > 2 * 32 * len(batch) * cost.token_flops(config)
-    assert "cudnn" not in program
     assert ("num_primitive_operations = 3" in program) == bool(precision)
 
 

@@ -47,7 +47,7 @@ def hooked(load, family):
 def test_node_scores_match_hooks_and_finite_differences(family, load):
     model, reference = load(family)
     expected = hooked(load, family)
-    scores = circuitjax.attribute(model, TASK, batch_size=4)
+    scores = circuitjax.attribute(model, TASK, batch_size=4, method="eap")
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose(scores.per_example, expected, atol=1e-4)
     np.testing.assert_allclose(scores.mean, np.mean(expected, axis=0), atol=1e-4)
@@ -90,7 +90,7 @@ def edge_scores(load):
     def score(family, tile_tokens):
         model = tiny.retuned(load(family)[0], tuning.ACCELERATOR if tile_tokens else tuning.CPU)
         with mock.patch.object(planning, "tile_tokens", lambda model: tile_tokens):
-            return circuitjax.attribute(model, TASK, level="edge", per_example=True)
+            return circuitjax.attribute(model, TASK, level="edge", per_example=True, method="eap")
 
     return score
 
@@ -167,7 +167,9 @@ def test_other_levels_and_metrics_match_hooks(family, level, metric, load):
     examples = tuple(dataclasses.replace(example, **sets) for example in TASK.examples)
     task = dataclasses.replace(TASK, examples=examples)
     expected = np.array([oracles.scores(reference, e, level, metric) for e in examples])
-    scores = circuitjax.attribute(model, task, level=level, metric=metric, per_example=True)
+    scores = circuitjax.attribute(
+        model, task, level=level, metric=metric, per_example=True, method="eap"
+    )
     np.testing.assert_allclose(scores.per_example, expected, atol=1e-4 * np.abs(expected).max())
     for prompt, found in (("clean", scores.clean), ("corrupted", scores.corrupted)):
         logits = [oracles.run(reference, getattr(e, prompt) + e.correct)[0] for e in examples]

@@ -23,7 +23,7 @@ def test_eap_ig_matches_the_reference(gpt2, data):
 def test_exact_patching_matches_the_reference(gpt2, data):
     task = circuitjax.load_task(gpt2, data / "ioi16.csv", bos="always", num_examples=2)
     expected = np.load(data / "node_scores.npz")
-    found = circuitjax.attribute(gpt2, task, method="exact")
+    found = circuitjax.attribute(gpt2, task, method=Method("exact", against="eap"))
     np.testing.assert_allclose(
         found.per_example, expected["exact_patching_first2"], atol=2e-4, rtol=0
     )
@@ -91,7 +91,7 @@ def test_exact_patches_the_edges_that_the_estimate_ranks_first(ablation, metric)
     values = measure(np.append(found.names, "none")[:, None] != names)
     np.testing.assert_allclose(found.per_example.T, values[:-1] - values[-1], atol=1e-5)
     if metric == "kl":
-        estimate = circuitjax.attribute(model, TASK, method="eap_ig", **how).mean
+        estimate = circuitjax.attribute(model, TASK, **how).mean
     else:
         estimate = -np.asarray(jax.grad(lambda keep: measure(keep).mean())(np.ones(len(names))))
     assert set(found.names) == set(names[np.argsort(-np.abs(estimate))[:12]])
@@ -101,7 +101,7 @@ def test_exact_patches_the_edges_that_the_estimate_ranks_first(ablation, metric)
 @pytest.mark.parametrize(
     ("method", "options", "call", "message"),
     [
-        ("eap-ig", {}, {}, "use one of eap, eap_ig"),
+        ("eap-ig", {}, {}, "use one of secant, eap, eap_ig"),
         ("eap", {"ablation": "zero"}, {}, "ablation is an option of exact, .* not of eap"),
         ("acdc", {"threshold": float("nan")}, {}, "above 0"),
         ("learned", {"sparsity": 95}, {}, "it is a share"),

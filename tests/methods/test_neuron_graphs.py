@@ -109,7 +109,9 @@ def test_the_end_that_takes_fewer_rows_is_carried():
     assert edges.is_upward_cheaper(*ends(10)) and not edges.is_upward_cheaper(*ends(1000))
 
 
-@pytest.mark.parametrize(("family", "record"), [("gpt2", tuning.CPU), ("gemma2", tuning.CUDA)])
+@pytest.mark.parametrize(
+    ("family", "record"), [("gpt2", tuning.CPU), ("gemma2", tuning.ACCELERATOR)]
+)
 def test_bfloat16_is_near_float32(family, record, direction):
     text, top_n = TEXTS[0], 60
     narrow, wide = tiny.retuned(tiny.model(family, dtype="bfloat16"), record), tiny.model(family)

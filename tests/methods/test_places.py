@@ -30,7 +30,7 @@ def both(family, folder):
 def test_parts_and_the_stream_match_hooks(family, tmp_path):
     model, reference = both(family, tmp_path)
     level, by = ("neuron", "position") if family in ("gpt2", "gemma2") else ("node", "span")
-    found = attribute(model, TASK, level=level, by=by, per_example=True)
+    found = attribute(model, TASK, level=level, by=by, per_example=True, method="eap")
     places = found.spans.tolist()
     assert places == (PLACES if by == "span" else [*map(str, range(-7, 0)), "ANSWER"])
     for name, kind in ("by_span", level), ("stream_by_span", "stream"):
@@ -46,7 +46,7 @@ def test_parts_and_the_stream_match_hooks(family, tmp_path):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_edges_within_and_between_spans_match_brute_force(family):
     model = tiny.retuned(tiny.model(family), tiny.RECORDS[family])
-    found = attribute(model, TASK, level="edge", by="span", per_example=True)
+    found = attribute(model, TASK, level="edge", by="span", per_example=True, method="eap")
     plain = [place_oracles.Edges(model, example) for example in TASK.examples]
     where = [place_oracles.at_places(each.example, PLACES, each.fed) for each in plain]
     rng = np.random.default_rng(0)
@@ -75,7 +75,7 @@ def test_a_saturated_softmax_is_recomputed_without_losing_digits():
     model.transformer.blocks.q.weight[...] *= 40
     example = TASK.examples[0]
     found = attribute(
-        model, dataclasses.replace(TASK, examples=(example,)), level="edge", by="span"
+        model, dataclasses.replace(TASK, examples=(example,)), level="edge", method="eap", by="span"
     )
     plain, here_PT = (
         place_oracles.Edges(model, example),
@@ -93,6 +93,7 @@ def test_a_saturated_softmax_is_recomputed_without_losing_digits():
     ("level", "method"),
     [
         ("node", Method("gim")),
+        ("neuron", Method("secant")),
         ("neuron", Method("attnlrp")),
         ("edge", Method("relp")),
         ("edge", Method("eap_ig", ig_steps=2)),
@@ -115,7 +116,7 @@ def test_a_gradient_methods_places_sum_to_its_whole_scores(level, method):
 def test_a_heads_value_edges_from_a_span_sum_to_the_edges_into_its_values_there():
     # OLMo 2 has no input norm, so a value's change is linear in its edges'.
     model = tiny.model("olmo2")
-    found = attribute(model, TASK, level="edge", by="span")
+    found = attribute(model, TASK, level="edge", method="eap", by="span")
     into_values = found.by_span[:, np.strings.endswith(found.names, "->a0.h2<v>")].sum(1)
     assert np.abs(into_values).max() > 0.01
     np.testing.assert_allclose(found.between_spans[:, :, 0, 2, 2].sum(1), into_values, atol=1e-5)
@@ -167,14 +168,15 @@ def test_a_spot_check_gives_exact_patchings_values_and_warns_where_they_differ()
     model = tiny.model("gpt2")
     exact = attribute(model, TASK, method="exact", by="span")
     with pytest.warns(InputWarning, match=r"off by more than a factor of 2.*The worst: \S+@"):
-        found = attribute(model, TASK, by="span", spot_check=6)
+        found = attribute(model, TASK, by="span", spot_check=6, method="eap")
     assert found.checked[:6].tolist() == list(found.by_place().top(6))
     assert found.checked_is_top.tolist() == [True] * 6 + [False] * 6
     assert len(set(found.checked)) == 12
     np.testing.assert_allclose(found.checked_exact, [exact[n] for n in found.checked], atol=1e-5)
     estimates = np.array([found[name] for name in found.checked])
-    assert spot_checks.concern(dataclasses.replace(found, checked_exact=1.5 * estimates)) is None
-    assert "12 of 12" in spot_checks.concern(dataclasses.replace(found, checked_exact=-estimates))
+    near, opposite = (dataclasses.replace(found, checked_exact=x * estimates) for x in (1.5, -1))
+    assert spot_checks.concern(near, by_rank=False) is None
+    assert "12 of 12" in spot_checks.concern(opposite, by_rank=False)
 
 
 def test_a_spot_check_is_added_to_a_finished_run_and_then_stays(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def task(gpt2, data):
 def test_node_scores(gpt2, task, data):
     expected = np.load(data / "node_scores.npz")
     np.testing.assert_array_equal([e.clean for e in task.examples], expected["clean_tokens"])
-    scores = circuitjax.attribute(gpt2, task)
+    scores = circuitjax.attribute(gpt2, task, method="eap")
     np.testing.assert_array_equal(scores.names, expected["component_names"])
     np.testing.assert_allclose(scores.per_example, expected["per_example"], atol=2e-4, rtol=0)
     np.testing.assert_allclose(scores.mean, expected["edge_row_sums"][1:], atol=2e-4, rtol=0)
@@ -32,7 +32,7 @@ def test_node_scores(gpt2, task, data):
 def test_edge_scores(gpt2, task, data, per_example, record):
     gpt2 = tiny.retuned(gpt2, record)
     expected = np.load(data / "edge_scores.npz")
-    scores = circuitjax.attribute(gpt2, task, level="edge", per_example=per_example)
+    scores = circuitjax.attribute(gpt2, task, level="edge", per_example=per_example, method="eap")
     np.testing.assert_array_equal(scores.names, expected["edge_names"])
     np.testing.assert_array_equal(
         graph_of(gpt2.config).edges, (expected["src_index"], expected["dst_index"])
@@ -54,7 +54,7 @@ def test_relp_node_scores(gpt2, data):
 def test_the_authors_component_score(gpt2, task, data):
     expected = np.load(data / "circuit_reuse_scores.npz")["aligned"]
     pairs, edges = Pairs.of(gpt2, task, "logprob"), Edges(graph_of(gpt2.config))
-    scores = Eap(gpt2, pairs, edges, circuitjax.Method(), True, None).outgoing_magnitudes(
+    scores = Eap(gpt2, pairs, edges, circuitjax.Method("eap"), True, None).outgoing_magnitudes(
         Workspace()
     )
     np.testing.assert_allclose(scores.per_example, expected, atol=1e-3, rtol=0)

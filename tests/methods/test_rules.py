@@ -7,8 +7,9 @@ import pytest
 import circuitjax
 from circuitjax.hardware import tuning
 from circuitjax.methods import table
+from circuitjax.methods.relp import Relp
+from circuitjax.models import layers
 from circuitjax.models.graphs import graph_of
-from circuitjax.models.rules import Rules
 from circuitjax.tasks.task import Example, Task
 from tests import numpy_model, tiny
 
@@ -77,8 +78,9 @@ def test_a_neurons_own_score_is_not_halved():
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu", "silu"])
 def test_the_identity_rules_slope_is_the_activation_over_its_input(activation):
     x = np.array([-3, -0.5, 0.25, 2], np.float32)
-    slopes = jax.grad(lambda x: Rules(identity_activation=True).activate(activation, x).sum())
-    np.testing.assert_allclose(slopes(x), Rules().activate(activation, x) / x, atol=1e-6)
+    function = layers.ACTIVATIONS[activation]
+    slopes = jax.grad(lambda x: Relp.rule("mlp.activation", function, x).sum())
+    np.testing.assert_allclose(slopes(x), function(x) / x, atol=1e-6)
     assert slopes(np.zeros(1, np.float32)) == (0 if activation == "relu" else 0.5)
 
 

@@ -83,7 +83,7 @@ def test_the_gradient_at_the_full_circuit_is_minus_the_eap_score(level, shared_k
     found = jax.grad(lambda keep: circuitjax.patch(model, TASK, keep, shared_kv=shared_kv).mean())(
         full
     )
-    scores = circuitjax.attribute(model, TASK, level=level, shared_kv=shared_kv).mean
+    scores = circuitjax.attribute(model, TASK, level=level, shared_kv=shared_kv, method="eap").mean
     np.testing.assert_allclose(found[graph.edges] if level == "edge" else found, -scores, atol=1e-5)
 
 

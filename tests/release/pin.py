@@ -3,7 +3,6 @@
 Run it once, in a checkout of that commit, and never edit the folder that it makes.
 """
 
-import json
 import os
 import shutil
 import signal
@@ -11,10 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import circuitjax
 from circuitjax.runs.folder import remove_report
 from tests import tiny
-from tests.release import interface, runs
+from tests.release import runs
 from tests.runs import stopping
 
 
@@ -27,9 +25,6 @@ def main(commit):
     rows = [f"the {i}a{'.' * (i % 3)},the {i}b{'.' * (i % 3)}, x, y" for i in range(8)]
     Path("pairs.csv").write_text("\n".join(["clean,corrupted,correct,incorrect", *rows, ""]))
     Path("triples.csv").write_text("original,background,self\nab,a,b\ncd,c,d\n")
-    model = circuitjax.load_model("model")
-    described = interface.describe(model, circuitjax.load_task(model, "pairs.csv"))
-    Path("interface.json").write_text(json.dumps(described, indent=1) + "\n")
 
     for name in runs.FINISHED:
         runs.run(name, f"finished/{name}")

@@ -30,8 +30,17 @@ FINISHED = {
 KILLED = "edges", "mean_edges", "exact", "acdc", "learned", "evaluate", "reuse", "prune", "skills"
 
 
-def run(name, out):
-    program, *arguments = [*FINISHED[name].split(), f"--out={out}"]
+def upgrade_steps(name):
+    """The flags that CHANGELOG.md gives for repeating one of these commands."""
+    if "reuse" in name:
+        return ["--preset=paper"]
+    if name in ("nodes", "edges", "mean_edges", "attribution_grid"):
+        return ["--method=eap"]
+    return {"exact": ["--against=eap"], "learned": ["--against=eap_ig"]}.get(name, [])
+
+
+def run(name, out, *flags):
+    program, *arguments = [*FINISHED[name].split(), *flags, f"--out={out}"]
     if program in COMMANDS:
         main([program, *arguments])
     else:

@@ -3,7 +3,7 @@
 The rows N are a batch's positions. An input norm is a product, centre(x) * scale(x), and a head's
 q, k or v is linear in it. So the norm's backward rule can be applied at the head's width, to
 (weights @ centre(x)) * scale, and never to 3H copies of the stream. A reader's gradient then has
-two terms: one passes through the weights, and the other is a number times the gradient of the scale.
+two terms: one passes through the weights, and the other is a multiple of the scale's gradient.
 """
 
 import functools

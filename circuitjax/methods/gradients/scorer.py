@@ -111,7 +111,7 @@ class GradientScorer(Scorer):
                     if self.rule.conserves:
                         change_B = scoring.metric.sign * (found.corrupted - found.clean)
                         sums["error"][indices] = found.input - change_B
-                if self.rule.conserves and not self.pairs.is_aligned:
+                if self.rule.conserves and not self.pairs.is_aligned and sums["total"].any():
                     done_B = sums["done"]
                     conservation.check(
                         sums["error"][done_B], *sums["metric"][:, done_B], self._remedy()

@@ -12,7 +12,7 @@ from circuitjax.memory.edges import MemoryEdges
 
 from . import jobs
 
-# With a shared start, attention is masked. Without one it is causal. cuDNN has a kernel for each.
+# Pairs with a shared start, and pairs without one.
 _PAIRS = jobs.Job("pairs", "edge", 15, shared=8, count=12), dataclasses.replace(jobs.NODES, count=4)
 _TEXTS = [(1, 2), (3, 4), (5, 6), (7, 8)]
 

@@ -20,6 +20,7 @@ class Job:
       tokens: The length of each prompt.
       shared: How many of its first tokens a pair's two prompts have in common.
       count: The number of pairs.
+      method: How scores are computed.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Job:
     tokens: int
     shared: int = 0
     count: int = 1024
+    method: str = "eap"
 
     @property
     def units(self) -> int:
@@ -62,6 +64,10 @@ LARGE_MODEL_JOBS = (
     Job("node scores, half shared", "node", 60, shared=30),
     Job("edge scores", "edge", 32),
     Job("ablation sweep", "sweep", 32),
+)
+SECANT_PAIRS = (
+    Job("secant scores of edges, nothing shared", "edge", 32, count=256),
+    Job("secant scores of edges, half shared", "edge", 60, shared=30, count=256),
 )
 SMALL_MODEL_JOBS = (dataclasses.replace(NODES, count=16_384),)
 

@@ -26,7 +26,7 @@ from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, find_model, hardware_of
 
 from .. import graphs as graph_cases
-from .. import timing
+from .. import secant, timing
 from . import jobs
 
 
@@ -68,11 +68,18 @@ def rates(
         task = job.task(model.config.vocab_size)
         work = functools.partial(_results, model, job, task)
         found, measured = timing.measure_compiled(work, work, job.units, repeats)
-        if job.kind != "sweep":
+        if job.kind != "sweep" and job.method != "eap_ig":
             parts = parts_of(graph_of(model.config), job.kind)
             needed = planning.attribution_flops(model.config, task.examples, parts)
             measured["flops"] = needed / measured["pass_s"]
         yield measured | found
+
+
+def memory(folder: Path, dtype: str, chosen: Sequence[jobs.Job]) -> Iterator[dict[str, Any]]:
+    """The bytes that each job's kernel of edge scores takes for an example."""
+    model = circuitjax.load_model(folder, dtype=dtype)
+    for job in chosen:
+        yield {"bytes": secant.working_bytes(model, job.task(model.config.vocab_size), job.method)}
 
 
 def _results(model: Model, job: jobs.Job, task: circuitjax.Task) -> dict[str, np.ndarray]:
@@ -80,7 +87,7 @@ def _results(model: Model, job: jobs.Job, task: circuitjax.Task) -> dict[str, np
     if job.kind == "sweep":
         keep = jobs.masks(config.n_layers, config.n_heads)
         return {"rows": circuitjax.ablate(model, task, keep, progress=False).metric.T}
-    scores = circuitjax.attribute(model, task, level=job.kind, progress=False)
+    scores = circuitjax.attribute(model, task, level=job.kind, method=job.method, progress=False)
     if scores.per_example is not None:
         return {"rows": scores.per_example}
     assert scores.shape is not None

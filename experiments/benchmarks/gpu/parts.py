@@ -56,6 +56,33 @@ class Benchmark:
         """Scores and sweeps of the large model, beside the hooks."""
         return self._rates("large", jobs.LARGE_MODEL_JOBS)
 
+    def secant(self) -> Iterator[Row]:
+        """Secant scores of the large model's edges, beside our EAP and EAP-IG and the hooks'."""
+        model, folder, config = self.cards["large"][0], self._folder("large"), self._config("large")
+        for pairs in jobs.SECANT_PAIRS:
+            methods = "secant", "eap", "eap_ig"
+            own = [dataclasses.replace(self._sized(pairs, config), method=x) for x in methods]
+            secant, eap, eap_ig = self._run("ours.rates", folder, self.dtype, own, self.repeats)
+            ratios = {"eap_time": eap["rate"] / secant["rate"]}
+            ratios["eap_ig_rate"] = secant["rate"] / eap_ig["rate"]
+            text = (
+                f"{self._rate_text(own[0], secant)}. That is {ratios['eap_time']:.2f} times our "
+                f"EAP's time, and {ratios['eap_ig_rate']:.2f} times our EAP-IG's rate"
+            )
+            yield Row(f"{model}, {pairs.name}", text, _numbers(secant) | ratios)
+            hooked = dataclasses.replace(own[2], kind="node")
+            arguments = folder, self.dtype, self._torch_device, [hooked], self.repeats
+            (hooks,) = self._run("theirs.rates", *arguments, **runner.TORCH_SETTINGS)
+            text = f"{self._rate_text(hooked, hooks)}, for nodes alone"
+            row = Row(f"{model}, {pairs.name}, beside EAP-IG in PyTorch", text, _numbers(hooks))
+            # Our EAP-IG vouches for the hooks' results, and the rate is the secants'.
+            yield self._compared(row, eap_ig | {"rate": secant["rate"]}, hooks, "the hooks")
+        for tokens in 15, min(500, config.max_positions):
+            own = [jobs.Job("", "edge", tokens, count=16, method=x) for x in ("secant", "eap")]
+            secant, eap = self._run("ours.memory", folder, self.dtype, own)
+            text = f"{(ratio := secant['bytes'] / eap['bytes']):.2f} times EAP's"
+            yield Row(f"{model}, secants' memory at {tokens} tokens", text, {"memory": ratio})
+
     def small(self) -> Iterator[Row]:
         """Node scores of the small model, beside the hooks."""
         return self._rates("small", jobs.SMALL_MODEL_JOBS)
@@ -192,7 +219,7 @@ class Benchmark:
 
     @property
     def _torch_device(self) -> str:
-        return "cpu" if self._peak["platform"] == "cpu" else "cuda"
+        return "cuda" if self._peak["platform"] == "gpu" else "cpu"
 
     def _config(self, size: str) -> Config:
         return families.read_config(self.cards[size][1])

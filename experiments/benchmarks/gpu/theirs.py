@@ -51,7 +51,7 @@ def _results(
     if job.kind == "sweep":
         keep = jobs.masks(config.num_hidden_layers, config.num_attention_heads)
         return hooks.zero_ablation(model, pairs, keep, batch_size).T
-    return hooks.node_scores(model, pairs, count, batch_size)
+    return hooks.node_scores(model, pairs, count, batch_size, job.method)
 
 
 def _fastest_batch(run: Callable[[int, int], object], job: jobs.Job, tokens: Sequence[int]) -> int:

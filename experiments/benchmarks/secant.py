@@ -1,0 +1,52 @@
+"""Secant scores of edges, beside our own EAP and EAP-IG: their time and their memory."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from circuitjax.circuits.parts import Edges
+from circuitjax.commands.attribute import attribute
+from circuitjax.methods.gradients import planning
+from circuitjax.methods.gradients.batch import Scoring
+from circuitjax.methods.gradients.edge_rows import EdgeScores
+from circuitjax.methods.scorer import scorer_for
+from circuitjax.methods.table import Method
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import Model, load_model
+from circuitjax.passes.pairs import Pairs
+from circuitjax.tasks.task import Task
+
+from . import timing, workload
+
+
+def costs(count: int, repeats: int) -> dict[str, Any]:
+    """The time of EAP and of five-step EAP-IG, each as a multiple of the secants'."""
+    model = load_model(workload.MODEL)
+    task = workload.load_pairs(model, count)
+    score = functools.partial(attribute, model, task, level="edge", progress=False)
+    work = {name: functools.partial(score, method=name) for name in ("secant", "eap", "eap_ig")}
+    return {"examples": count, **timing.in_turn(work, repeats)}
+
+
+def memory(method: str, tokens: int, count: int) -> dict[str, Any]:
+    """The working memory for pairs that share nothing. The worker adds the process's peak."""
+    model = load_model(workload.MODEL)
+    task = workload.load_pairs(model, count, "apart", copies=-(-tokens // 15))
+    cut = [
+        dataclasses.replace(x, clean=x.clean[:tokens], corrupted=x.corrupted[:tokens])
+        for x in task.examples
+    ]
+    task = dataclasses.replace(task, examples=tuple(cut))
+    attribute(model, task, level="edge", method=method, progress=False)
+    return {"examples": count, "kernel_gb_each": working_bytes(model, task, method) / 1e9}
+
+
+def working_bytes(model: Model, task: Task, method: str) -> float:
+    """What XLA allots to the kernel of edge scores beyond its arguments, for each example."""
+    pairs, edges = Pairs.of(model, task, None), Edges(graph_of(model.config))
+    scorer = scorer_for(model, pairs, edges, Method(method), per_example=False, batch_size=None)
+    _, batch = next(pairs.batches(scorer.plan.buckets))
+    scoring = Scoring(pairs.metric, edges, True, planning.tile_tokens(model), scorer.rule)
+    arguments = model.transformer, batch, EdgeScores.of(edges.graph)
+    compiled = scorer.kernel.trace(*arguments, scoring=scoring).lower().compile()
+    return compiled.memory_analysis().temp_size_in_bytes / len(batch.clean)
