@@ -28,7 +28,7 @@ class OutOfStepError(InputError):
 
 
 class InputWarning(UserWarning):
-    """Input that can be used, but is probably not what was meant."""
+    """Something about the input or the result that a user should know. The result is right."""
 
 
 class Caution(InputWarning):
@@ -37,9 +37,14 @@ class Caution(InputWarning):
 
 def warn(message: str, kind: type[InputWarning] = InputWarning) -> None:
     """Gives an `InputWarning`. Inside `noting`, the message is also added to its list."""
+    note(message)
+    warnings.warn(message, kind, stacklevel=2)
+
+
+def note(message: str) -> None:
+    """Adds a message to the list of the innermost `noting`, if there is one."""
     if (notes := _NOTES.get()) is not None and message not in notes:
         notes.append(message)
-    warnings.warn(message, kind, stacklevel=2)
 
 
 @contextlib.contextmanager

@@ -71,10 +71,10 @@ def binomial_interval(correct: int, total: int) -> tuple[float, float]:
     >>> np.round(binomial_interval(10, 10), 2)
     array([0.69, 1.  ])
     """
-    from scipy import stats  # It is slow to import.
+    from scipy import special  # It is slow to import.
 
-    low = stats.beta.ppf(0.025, correct, total - correct + 1) if correct else 0.0
-    high = stats.beta.ppf(0.975, correct + 1, total - correct) if correct < total else 1.0
+    low = special.betaincinv(correct, total - correct + 1, 0.025) if correct else 0.0
+    high = special.betaincinv(correct + 1, total - correct, 0.975) if correct < total else 1.0
     return float(low), float(high)
 
 

@@ -1,7 +1,5 @@
 """Finds where GPT-2's heads act in IOI, and tests the circuit of Wang et al. (2023)."""
 
-import dataclasses
-
 import circuitjax
 
 ROLES = {  # Their 26 heads, and the span at which each acts.
@@ -17,7 +15,7 @@ ROLES = {  # Their 26 heads, and the span at which each acts.
 def main(num_examples: int = 256) -> None:
     model = circuitjax.load_model("openai-community/gpt2")
     task = circuitjax.load_task(model, "ioi", num_examples=num_examples, counterfactual="abc")
-    scores = circuitjax.attribute(model, task, method="relp", by="span")
+    scores = circuitjax.attribute(model, task, by="span")
     for role, (_, heads) in ROLES.items():
         sizes = {at: sum(abs(scores[f"{h}@{at}"]) for h in heads.split()) for at in task.spans}
         span = max(task.spans, key=sizes.__getitem__)
@@ -27,10 +25,7 @@ def main(num_examples: int = 256) -> None:
 
     kept = [f"{head}@{span}" for span, heads in ROLES.values() for head in heads.split()]
     circuit = circuitjax.Circuit.from_names(model, ["m*", *kept])
-    total = 0.0
-    for start in 0, 1:  # ABBA and BABA prompts alternate, and each kind needs means of its own.
-        half = dataclasses.replace(task, examples=task.examples[start::2])
-        total += float(circuitjax.patch(model, half, circuit, ablation="corrupted_span_mean").sum())
+    total = float(circuitjax.patch(model, task, circuit, ablation="corrupted_span_mean").sum())
     assert scores.clean is not None
     print(f"The 26 heads recover {total / scores.clean.sum():.0%} of the logit difference.")
 

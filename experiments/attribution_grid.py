@@ -62,7 +62,7 @@ def run(values: flags.FlagValues) -> None:
         warnings = cautions.cautions(folder, {cell.label: cell.folder for cell in done})
         return attribution.merge(done, folder, values.top, values.evaluate), {"warnings": warnings}
 
-    defining = [name for name in values if name not in (*_PLACING, *options.DEVICES)]
+    defining = [name for name in values if name not in (*_PLACING, *options.DEVICES, "accept")]
     request = grid.request_of(options.named(values, defining))
     grid.run(values, "attribution_grid", cells, request, work, merge, values.top)  # type: ignore[arg-type]
 

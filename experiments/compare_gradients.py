@@ -129,7 +129,7 @@ def _statistics(found: "State", exact: "State") -> dict[str, float]:
     from circuitjax.commands import areas
 
     values_MB = found["metric"].astype(float)
-    curves_IM = areas.faithfulness(values_MB, *values_MB[-2:], seed=0)
+    curves_IM = areas.faithfulness(values_MB, values_MB[-2], values_MB[-1], seed=0)
     helpful_IX, absolute_IX = (
         np.hstack([each_IX, curves_IM[:, -1:]]) for each_IX in np.split(curves_IM[:, :-2], 2, 1)
     )

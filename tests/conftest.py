@@ -8,6 +8,7 @@ import jax
 import pytest
 from huggingface_hub import constants
 
+from circuitjax import doubts
 from circuitjax.hardware import tuning
 from circuitjax.models.model import find_model, load_model
 from tests import tiny
@@ -59,6 +60,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(QUICK):
             item.add_marker("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with doubts.accepting([name for mark in item.iter_markers("accept") for name in mark.args]):
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -88,7 +88,8 @@ def ablated(reference, examples, keep, ablation, level="node"):
     heads = reference.config.num_attention_heads
     keep = torch.tensor(keep).reshape(reference.config.num_hidden_layers, -1)
     prompts = [run(reference, example.clean, level)[1] for example in examples]
-    means = {key: torch.cat([seen[key] for seen in prompts]).mean(0) for key in prompts[0]}
+    firsts = {key: torch.cat([seen[key][:1] for seen in prompts]).mean(0) for key in prompts[0]}
+    laters = {key: torch.cat([seen[key][1:] for seen in prompts]).mean(0) for key in prompts[0]}
 
     def logits_after(example, label):
         corrupted = run(reference, example.corrupted + label, level)[1]
@@ -96,7 +97,8 @@ def ablated(reference, examples, keep, ablation, level="node"):
         def edit(layer, kind, value):
             kept = keep[layer, :heads] if kind == "z" else keep[layer, heads:]
             key = layer, kind
-            other = {"zero": 0 * value, "mean": means[key], "counterfactual": corrupted[key]}
+            mean = torch.stack([firsts[key], *[laters[key]] * (len(value) - 1)])
+            other = {"zero": 0 * value, "mean": mean, "counterfactual": corrupted[key]}
             return torch.where(kept[:, None], value, other[ablation])
 
         return run(reference, example.clean + label, level, edit)[0]

@@ -2,9 +2,13 @@
 
 import re
 
+import pytest
+
 import circuitjax
 from examples import factual_recall, ioi_circuit, train_dictionaries
 from tests import tiny
+
+pytestmark = pytest.mark.accept("poor_dictionary")
 
 
 def test_the_ioi_heads_act_where_the_paper_says_and_recover_most_of_the_behaviour(capsys):

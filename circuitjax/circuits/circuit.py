@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +35,8 @@ class Circuit:
         `a9.h9@END`. A part is kept at a token if it is kept at any place that covers the token.
       dictionaries: For features, each dictionary's `site`, `size` and `source`. It is read from
         there when the circuit is run.
+      settings: How its scores were made, as in `Scores`, with their `metric` and `method`.
+      fingerprints: Those of the pairs that were scored, as in `Scores`. Its file keeps them.
 
     >>> shape = Shape(n_layers=1, n_heads=1, n_kv_readers=1, d_model=8, parallel=False)
     >>> names = np.array(["input->m0", "a0.h0->logits", "m0->logits"])
@@ -51,6 +53,8 @@ class Circuit:
     oriented: bool = True
     places: tuple[str, ...] = ()
     dictionaries: Records = ()
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    fingerprints: np.ndarray | None = None
 
     @classmethod
     def of(cls, scores: Scores) -> "Circuit":
@@ -76,7 +80,11 @@ class Circuit:
         values, kept = np.append(values_PE, links), np.append(kept_PE, np.zeros_like(links, bool))
         if not np.isfinite(values).all():
             raise InputError("Some of these scores are not finite.")
-        return _circuit(dataclasses.replace(parts, places=places), kept, values)
+        return dataclasses.replace(
+            _circuit(dataclasses.replace(parts, places=places), kept, values),
+            settings={"metric": scores.metric, "method": scores.method, **(scores.settings or {})},
+            fingerprints=scores.fingerprints,
+        )
 
     @classmethod
     def from_names(
@@ -118,9 +126,10 @@ class Circuit:
         With `"auto"` they are taken to be positive, as MIB has them, until `evaluate` tries both.
         """
         one_of("helpful", helpful, HELPFUL_SIGNS)
-        parts, kept, importance, oriented = exchange.read_json(storage.local_path(path))
+        parts, kept, importance, oriented, prints = exchange.read_json(storage.local_path(path))
         scores = importance if helpful == "negative" else 0 - importance
-        return _circuit(parts, kept, scores, oriented or helpful != "auto")
+        circuit = _circuit(parts, kept, scores, oriented or helpful != "auto")
+        return dataclasses.replace(circuit, fingerprints=prints)
 
     def __repr__(self) -> str:
         where = f" at {len(self.places):,} places" if self.places else ""
@@ -222,9 +231,8 @@ class Circuit:
         if not (is_drawing or path.name.lower().endswith((".json", ".json.gz"))):
             raise InputError(f"Cannot tell a format from {path.name}: use .json, .json.gz or .dot.")
         write = dot.write_dot if is_drawing else exchange.write_json
-        write(
-            path, exchange.Contents(circuit_parts(self), self.kept, 0 - self.scores, self.oriented)
-        )
+        own = circuit_parts(self), self.kept, 0 - self.scores, self.oriented, self.fingerprints
+        write(path, exchange.Contents(*own))
 
 
 def circuit_parts(circuit: Circuit) -> Parts:

@@ -1,6 +1,7 @@
 """Results as a notebook shows them."""
 
 import html
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -51,3 +52,13 @@ def heat_map(scores_LQ: np.ndarray) -> str:
         f'style="background:#fff;border:1px solid #888">{"".join(cells)}</svg>'
         "<br><small>Layers down; heads across, then the MLP. Blue is negative.</small></div>"
     )
+
+
+def shared_name(model: str) -> str:
+    """A model's name for files that are made to be shared. Of a path, that is its last name.
+
+    >>> shared_name("/home/ada/secret/tiny/"), shared_name("openai-community/gpt2")
+    ('tiny', 'openai-community/gpt2')
+    """
+    path = PureWindowsPath(model)  # It takes either slash.
+    return path.name if path.anchor or len(path.parts) > 2 or model.startswith("~") else model

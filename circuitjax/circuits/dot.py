@@ -14,7 +14,7 @@ from circuitjax.circuits.graph import Graph, ends_of
 
 def write_dot(path: Path, contents: Contents) -> None:
     """Draws the kept parts, with the logits on top. Blue helps, red does not; width is size."""
-    parts, kept, importance, _ = contents
+    parts, kept, importance, *_ = contents
     lines = ["digraph circuit {", "  rankdir=BT;", "  node [shape=box, style=rounded];"]
     largest = np.abs(importance[kept]).max(initial=0) or 1
     for name, score in zip(parts.names_at(np.flatnonzero(kept)), importance[kept], strict=True):

@@ -34,12 +34,14 @@ class Contents(NamedTuple):
     kept: np.ndarray
     importance: np.ndarray
     oriented: bool  # Whether that sign is known. Our files say so, in a key that EAP-IG ignores.
+    fingerprints: np.ndarray | None = None  # Of the scored pairs, in another such key.
 
 
 def read_json(path: Path) -> Contents:
     """Reads a graph, gzipped or not. Parts that it does not list are out, with the score 0."""
     try:
-        return _contents(json.loads(_read_bytes(path)))
+        document = json.loads(_read_bytes(path))
+        return _contents(document)._replace(fingerprints=_fingerprints(document))
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(
             f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
@@ -54,6 +56,8 @@ def write_json(path: Path, contents: Contents) -> None:
     """Writes every part, kept or not. Of features or by place, only those kept or scored."""
     parts, graph = contents.parts, contents.parts.graph
     document: dict[str, Any] = {"helpful": "positive"} if contents.oriented else {}
+    if contents.fingerprints is not None:
+        document["scored_pairs"] = contents.fingerprints.astype("<u8").tobytes().hex()
     document["cfg"] = {
         "n_layers": graph.n_layers,
         "n_heads": graph.n_heads,
@@ -82,7 +86,7 @@ def write_json(path: Path, contents: Contents) -> None:
 
 def _nodes_and_edges(contents: Contents) -> dict[str, Any]:
     """The format has a k and a v reader for each query head."""
-    parts, kept_E, importance_E, _ = contents
+    parts, kept_E, importance_E, *_ = contents
     edges = Edges(dataclasses.replace(parts.graph, n_kv_readers=parts.graph.n_heads))
     if isinstance(parts, Edges):
         places_E = parts.graph.places()[edges.graph.edges]
@@ -154,6 +158,15 @@ def _contents(document: Any) -> Contents:
     if edges.importance.any():
         return edges
     return nodes if nodes.importance.any() or (nodes.kept.any() and not edges.kept.any()) else edges
+
+
+def _fingerprints(document: dict[str, Any]) -> np.ndarray | None:
+    if (digits := document.get("scored_pairs")) is None:
+        return None
+    try:
+        return np.frombuffer(bytes.fromhex(digits), "<u8").reshape(-1, 2)
+    except (TypeError, ValueError) as error:
+        raise InputError("its scored_pairs are not as circuitjax wrote them.") from error
 
 
 def _placed_parts(graph: Graph, document: dict[str, Any]) -> Parts:

@@ -6,10 +6,20 @@ from pathlib import PurePath
 from typing import Any
 
 from circuitjax.circuits.attribution_graph import BIAS, LOGIT, REST, AttributionGraph
+from circuitjax.circuits.display import shared_name
 from circuitjax.circuits.influence import Pruned, Thresholds
 
 # Under these ids, the viewer shows a transcoder's dashboard for any feature.
 _TRANSCODER_SCANS = "gemma-2-2b", "gemma-3-4b-it", "gemma-3-27b-it", "qwen3-1.7b", "qwen3-4b"
+# Its ids that are not the last part of a hub id in lower case, from its np_model_to_hf.json.
+_SCANS = {
+    "gpt2": "gpt2-small",
+    **{f"gemma-3-{size}-pt": f"gemma-3-{size}" for size in ("1b", "4b", "12b", "27b")},
+    **{f"qwen2.5-{size}-instruct": f"qwen2.5-{size}-it" for size in ("1.5b", "7b")},
+    "llama-3.1-8b": "llama3.1-8b",
+    "llama-3.1-8b-instruct": "llama3.1-8b-it",
+    "llama-3.3-70b-instruct": "llama3.3-70b-it",
+}
 _LABELS = {BIAS: "Biases", REST: "Neurons outside the graph"}
 
 
@@ -22,7 +32,7 @@ def scan_of(model: str) -> str:
     name = PurePath(model).name.lower() or "model"
     if name in _TRANSCODER_SCANS:
         return f"{name}-neurons"
-    return "gpt2-small" if name == "gpt2" else name
+    return _SCANS.get(name, name)
 
 
 def export(
@@ -37,6 +47,7 @@ def export(
     edges = zip(pruned.source.tolist(), pruned.target.tolist(), pruned.weight.tolist(), strict=True)
     words = re.findall("[a-z0-9]+", graph.text.lower())[-4:]
     identity = repr((model, graph.token_ids.tolist(), graph.target_id)).encode()
+    about = f"MLP neurons of {shared_name(model)}. The first position is one node."
     return {
         "metadata": {
             "slug": "-".join([*(w[:12] for w in words), hashlib.sha256(identity).hexdigest()[:8]]),
@@ -47,7 +58,7 @@ def export(
             "node_threshold": thresholds.node_threshold,
             "pruning_settings": vars(thresholds),
             "info": {
-                "description": f"MLP neurons of {model}. The first position is one node.",
+                "description": about,
                 "generator": {"name": "circuitjax"},
             },
         },

@@ -53,6 +53,7 @@ class Scores:
       corrupted: [examples], the metric of the same answers on the corrupted prompts. Likewise.
       conservation_error: [examples], for `secant`: the input's score less the change in the metric.
         It is 0 up to rounding, unless the pairs are aligned.
+      fingerprints: [examples, 2], a hash of each scored prompt, by which `evaluate` knows them.
       method: The name of the method.
       shape: The sizes of the model.
       kept: [parts], the circuit that the method chose, if it chose one.
@@ -121,6 +122,7 @@ class Scores:
     fires_on_activation: np.ndarray | None = None
     promotes: np.ndarray | None = None
     conservation_error: np.ndarray | None = None
+    fingerprints: np.ndarray | None = None
 
     def __repr__(self) -> str:
         where = "" if self.spans is None else f" at {display.counted(len(self.spans), 'place')}"
@@ -288,6 +290,7 @@ class Scores:
             "clean",
             "corrupted",
             "conservation_error",
+            "fingerprints",
             "method",
             "estimate_method",
             "num_parts",

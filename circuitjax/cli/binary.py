@@ -16,6 +16,7 @@ from absl import flags
 
 from circuitjax.cli import options
 from circuitjax.cli.signals import CARRIES_ON, Interruption
+from circuitjax.doubts import accepting
 from circuitjax.errors import InputError, InputWarning
 
 _CACHE_BYTES = 2 * 10**9
@@ -27,7 +28,7 @@ _RARE_FLAGS = (
     *("columns", "skip_invalid", "spot_check", "prefill", "dtype", "bos", "align", "helpful"),
     *("ig_steps", "ig_over", "against", "objective", "sparsity", "train_steps"),
     *("score", "reuse_formula", "accuracy", "split", "num_controls", "only_capable"),
-    *("contrastive", "unrelated_control"),
+    *("accept", "contrastive", "unrelated_control"),
     *("senders", "receivers", "mlp_norms", "loss_bound"),
     *("background", "skill_graph", "num_strategy_texts", "num_errors", "num_random"),
 )
@@ -57,7 +58,8 @@ def run(
                 f"{str(error).capitalize()}. Besides the flags, the command got {positional}. "
                 "Write flags as --name=value; --help lists them."
             ) from None
-        with interruption.watching(), _prepared(values, interruption):
+        accepted = accepting(values.accept if "accept" in values else ())
+        with accepted, interruption.watching(), _prepared(values, interruption):
             work(values, *positional)
     except (Exception, KeyboardInterrupt) as error:
         # An import that is interrupted may turn the KeyboardInterrupt into an error of its own.
@@ -76,6 +78,8 @@ def _message(error: BaseException) -> str | None:
         return f"{error}\nFree some space. {CARRIES_ON}"
     if isinstance(error, flags.Error | InputError | OSError):
         return str(error)
+    if "Unsupported algorithm on the current device" in str(error):
+        return "This device lacks that --matmul_precision. BF16_BF16_F32_X3 needs Ampere or later."
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         cause = str(error).partition("\n")[0]
         remedy = "Use more --model_shards, or a smaller --batch_size if this job takes one."

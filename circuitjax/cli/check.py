@@ -14,7 +14,7 @@ define = definer(options.MODEL)
 
 
 def run(values: flags.FlagValues) -> None:
-    """Prints each check as it ends, and exits non-zero if any fails."""
+    """Prints each check as it ends, and exits non-zero if any fails or cannot be run."""
     from circuitjax.cli import loading
     from circuitjax.commands.check import self_check
     from circuitjax.models import cost
@@ -31,9 +31,10 @@ def run(values: flags.FlagValues) -> None:
         f"{cost.parameter_count(model.config):,} parameters, "
         f"{graph_of(model.config).n_edges:,} edges"
     )
-    failures, notes = 0, []
+    failures, skipped, notes = 0, 0, []
     for check in self_check(model):
         failures += check.failed
+        skipped += check.error is None
         notes += [check.note] if check.note else []
         print(check)
     for note in notes:
@@ -42,3 +43,5 @@ def run(values: flags.FlagValues) -> None:
         print("Some models lose too much in bfloat16. Check again with --dtype=float32.")
     if failures:
         sys.exit(f"{failures} check(s) failed: do not trust scores from this model.")
+    if skipped:
+        sys.exit(f"{skipped} check(s) could not run: install what is named above.")

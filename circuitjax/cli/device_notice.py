@@ -4,13 +4,14 @@ import collections
 import os
 import re
 import subprocess
+import sys
 
 import jax
 
 from circuitjax.errors import warn
 from circuitjax.hardware import tuning
 
-INSTALL_LINE = 'pip install "jax[cuda13]"'
+INSTALL_LINE = 'pip install "jax[cuda13]>=0.10,<0.12"'
 
 _NVIDIA_SMI_TIMEOUT_S = 10
 
@@ -26,11 +27,16 @@ def announce_devices() -> None:
         line += f", with {tuning.VARIABLE}={forced}"
     print(line)
     if jax.default_backend() == "cpu" and not _chose_the_cpu() and (card := _nvidia_card()):
+        remedy = (
+            f"To use the card, run: {INSTALL_LINE}\n"
+            "With a driver older than 580, or a V100 or older card, write cuda12 for cuda13."
+        )
+        if sys.platform == "win32":
+            remedy = "JAX has no GPU build for Windows. To use the card, install under WSL2."
         warn(
             f"This machine has an NVIDIA card ({card}) that JAX cannot use, so this command runs "
-            f"on the CPU, far more slowly. To use the card, run: {INSTALL_LINE}\n"
-            "With a driver older than 580, or a V100 or older card, write cuda12 for cuda13. To "
-            "stay on the CPU without this warning, set JAX_PLATFORMS=cpu."
+            f"on the CPU, far more slowly. {remedy} To stay on the CPU without this warning, set "
+            "JAX_PLATFORMS=cpu."
         )
 
 

@@ -8,14 +8,20 @@ Without a folder, give --model, the pairs, and one of --scores, --circuit and --
 """
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 from circuitjax.choices import ABLATIONS, CIRCUIT_RANKINGS, HELPFUL_SIGNS
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer
+from circuitjax.doubts import accepting
 from circuitjax.errors import InputError
-from circuitjax.methods.table import Method
+
+if TYPE_CHECKING:
+    from circuitjax.circuits.circuit import Circuit
+    from circuitjax.circuits.scores import Scores
+    from circuitjax.cli.scored_run import ScoredRun
 
 _REQUEST = {
     "top_n": Flag(int, "Select the circuit of this many parts, from the best.", least=0),
@@ -26,7 +32,9 @@ _REQUEST = {
         "absolute selects the largest scores first, and helpful the most negative.",
         CIRCUIT_RANKINGS,
     ),
-    "ablation": Flag(Method.ablation, "What replaces a removed part's output.", ABLATIONS),
+    "ablation": Flag(
+        str, "What replaces a removed part's output. By default as in the scoring.", ABLATIONS
+    ),
     "num_random": Flag(3, "How many random rankings to average for the baseline curve.", least=0),
     "seed": options.PAIRS["seed"],
 }
@@ -77,10 +85,7 @@ def run(values: flags.FlagValues, folder: str | None = None) -> None:
 
     from circuitjax.circuits.circuit import Circuit
     from circuitjax.circuits.scores import Scores
-    from circuitjax.cli import loading, scored_run
-    from circuitjax.commands.evaluate import Evaluate
-    from circuitjax.commands.faithfulness import Request
-    from circuitjax.reports.evaluate import findings
+    from circuitjax.cli import scored_run
 
     if scored := scored_run.ScoredRun.read(folder) if folder else None:
         scored.fill(values)
@@ -92,6 +97,24 @@ def run(values: flags.FlagValues, folder: str | None = None) -> None:
             if values.scores
             else Circuit.load(values.circuit, helpful=values.helpful)
         )
+    with accepting(scored.accepted if scored else ()):
+        _evaluate(values, scored, name, given)
+
+
+def _evaluate(
+    values: flags.FlagValues,
+    scored: "ScoredRun | None",
+    name: str | None,
+    given: "Scores | Circuit | None",
+) -> None:
+    from circuitjax.circuits.circuit import Circuit
+    from circuitjax.circuits.scores import Scores
+    from circuitjax.cli import loading, scored_run
+    from circuitjax.commands.evaluate import Evaluate
+    from circuitjax.commands.faithfulness import Request
+    from circuitjax.reports.evaluate import findings
+    from circuitjax.tasks.metrics import resolve
+
     source = loading.find_model(values)
     if scored:
         task, has_scored_pairs = scored.task(values, source)
@@ -100,6 +123,8 @@ def run(values: flags.FlagValues, folder: str | None = None) -> None:
     else:
         task = loading.load_task(values, source, name)
     metric = loading.load_metric(values)
+    if scored and callable(metric):
+        scored.check_metric(resolve(metric, task), source)
     request = Request(
         given or Circuit.from_names(source, values.keep, task, dictionary=values.dictionary),
         sizes=[int(size) for size in values.sizes],

@@ -11,7 +11,8 @@ from absl import flags
 
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer
-from circuitjax.errors import InputError, noting, warn
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError, noting
 
 if TYPE_CHECKING:
     from circuitjax.models.model import Model
@@ -108,9 +109,10 @@ def _rows(values: flags.FlagValues) -> Iterator[tuple[str, str, str | None]]:
     unused = [name for name in _TARGET_NAMES if name != text and name in rows[0].values]
     if unused and not has_targets and values.target is None:
         columns = ",".join(filter(None, [values.columns, f"target:{unused[0]}"]))
-        warn(
-            f"The column {unused[0]} of {values.data} is not used, so the predicted tokens are "
-            f"explained. To explain that column's tokens, give --columns={columns}."
+        doubt(
+            "unused_column",
+            f"The column {unused[0]} of {values.data} is not used, so the predicted tokens would "
+            f"be explained. To explain that column's tokens, give --columns={columns}.",
         )
     for row in rows:
         own = texts.text_cell(values.data, row, target) or values.target

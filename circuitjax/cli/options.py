@@ -41,7 +41,8 @@ DEVICES = {
     "process_id": Flag(int, "With --coordinator, this process's index, from 0.", least=0),
 }
 LOADING = DEVICES | {
-    "dtype": Flag(str, "The weights' dtype. By default the model card's, or float32.", DTYPES)
+    "dtype": Flag(str, "The weights' dtype. By default the model card's, or float32.", DTYPES),
+    "accept": Flag([], "The kinds of doubtful input that are meant, as their errors name them."),
 }
 MODEL = {
     "model": Flag(str, "A hub id, a Hugging Face folder or a .toml model card.", required=True),

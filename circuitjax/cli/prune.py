@@ -87,11 +87,6 @@ def run(values: flags.FlagValues) -> None:
     if values.prompt_tokens:
         pairs = loading.placeholder_task(values, source, values.num_examples or len(tokens) or 1, 0)
         tokens = [example.clean for example in pairs.examples]
-    if values.dry_run:
-        loading.run_or_plan(
-            values, source, Prune(source, tokens, plan.Strategy(), values.batch_size)
-        )
-        return
     strategy = plan.Strategy(
         convention_of(values.preset, values.senders, values.mlp_norms),
         Criterion(values.criterion, values.top_n, values.loss_bound),
@@ -100,6 +95,9 @@ def run(values: flags.FlagValues) -> None:
         values.seed,
     )
     job = PruneWithWarnings(source, tokens, strategy, values.batch_size, *how)
+    if values.dry_run:
+        loading.run_or_plan(values, source, job)
+        return
     graphs = run_job(job, values.out)
     _print(graphs)
     loading.report(values, "The graphs")

@@ -2,20 +2,23 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from absl import flags
 
 from circuitjax.circuits.scores import Scores
 from circuitjax.cli import loading, options
 from circuitjax.errors import InputError
-from circuitjax.methods.table import row_of
 from circuitjax.models.model import LazyModel
 from circuitjax.runs.folder import read_manifest
-from circuitjax.tasks import mib
+from circuitjax.tasks import leaks, mib
 from circuitjax.tasks.load import task_settings
+from circuitjax.tasks.metric_identity import metric_settings
+from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.places import span_settings
 from circuitjax.tasks.sources import GENERATED, ON_HUB
 from circuitjax.tasks.task import Task
 
@@ -32,10 +35,14 @@ class ScoredRun:
     Attributes:
       folder: As the user named it.
       settings: Those of its manifest.
+      accepted: The kinds of doubtful input that it accepted, which still hold.
+      jax_version: The version that made it.
     """
 
     folder: str
     settings: Mapping[str, Any]
+    accepted: Sequence[str]
+    jax_version: str
 
     @classmethod
     def read(cls, folder: str) -> "ScoredRun":
@@ -44,7 +51,7 @@ class ScoredRun:
             raise InputError(f"{folder} is a run of {manifest.get('command')}, not of attribute.")
         if not manifest.get("finished"):
             raise InputError(f"The run in {folder} is not finished. Run its command again first.")
-        return cls(folder, manifest["settings"])
+        return cls(folder, manifest["settings"], manifest["accepted"], manifest["versions"]["jax"])
 
     @property
     def _pairs(self) -> Mapping[str, Any]:
@@ -65,14 +72,12 @@ class ScoredRun:
                 f"{self.folder} was scored with your own metric, {settings['metric']}. Give it as "
                 "--metric=FILE.py:FUNCTION."
             )
-        own = {name: settings.get(name) for name in ("model", "dtype", "metric", "ablation")}
+        own = {name: settings.get(name) for name in ("model", "dtype")}
         own |= {name: self._pairs.get(name) for name in (*_PAIR_FLAGS, "skip_invalid")}
         if not (name := values.task or values.data):
             own["task"] = source
         elif values.task in (*GENERATED, *ON_HUB) and not self._is_source(name):
-            own |= dict.fromkeys(("metric", "counterfactual"))  # Another task has its own.
-        if not row_of(settings.get("method", "eap")).takes_metric:
-            own["metric"] = None
+            own |= {"counterfactual": None}  # Another task has its own.
         is_local = settings["model_commit"].startswith("local-")
         if is_local and not values.model and not Path(settings["model"]).expanduser().exists():
             raise InputError(
@@ -104,6 +109,14 @@ class ScoredRun:
                 "cannot be found. Give the same file, with the same --columns and --encoding. To "
                 "evaluate on all of another file's pairs, give that file another name."
             )
+        if is_same and self.settings.get("spans_digest") not in (
+            None,
+            *span_settings(scored).values(),
+        ):
+            raise InputError(
+                f"The spans of {name} are not those that {self.folder} scored, so its scores would "
+                "be put at other tokens. Restore the template, or score the pairs again."
+            )
         first, unseen = task.examples[:held_out], task.examples[used:][: values.num_examples]
         if unseen and not held_out:
             print(f"{self.folder} held no pairs out, so the next {len(unseen):,} are evaluated.")
@@ -111,6 +124,20 @@ class ScoredRun:
         is_same |= name in GENERATED and values.seed == before["seed"]
         examples = task.examples[held_out:used]
         return dataclasses.replace(task, held_out=first or unseen, examples=examples), is_same
+
+    def check_metric(self, metric: Metric, model: LazyModel) -> None:
+        """Refuses a user's metric that has the scored one's name, and is no longer the same."""
+        # Another JAX may write the same function as another program. Then its file decides.
+        has_program = self.settings.get("metric_program") and self.jax_version == jax.__version__
+        key = "metric_program" if has_program else "metric_code"
+        if metric.name != self.settings["metric"]:
+            return
+        metric.check(model.config.vocab_size)
+        if metric_settings(metric, model.config.vocab_size)[key] != self.settings[key]:
+            raise InputError(
+                f"The metric {metric.name} has changed since {self.folder} was scored with it. "
+                "Restore it, or give the new one another name."
+            )
 
     def _is_source(self, name: str) -> bool:
         file = Path(name.rpartition("=")[2]).name
@@ -122,6 +149,9 @@ class ScoredRun:
         """The run's `used` pairs, and if none of them was held out, those that follow them."""
         if used is None:
             return loading.load_task(values, model, name, num_eval=0)
+        if self._pairs.get("shuffled"):  # A file is shuffled only where pairs are held out.
+            task = loading.load_task(values, model, name, num_examples=None, num_eval=1)
+            return dataclasses.replace(task, examples=task.held_out + task.examples, held_out=())
         if held_out or not self._is_built_in:
             count = used if held_out else None
             return loading.load_task(values, model, name, num_examples=count, num_eval=0)
@@ -136,7 +166,5 @@ class ScoredRun:
 
 
 def knowing_pairs(scores: Scores, task: Task) -> Scores:
-    """Adds the scored pairs to the scores' settings, so that `evaluate` knows what is held out."""
-    settings = dict(scores.settings or {})
-    settings["task"] = {**settings["task"], "examples": task.examples}
-    return dataclasses.replace(scores, settings=settings)
+    """Tells `evaluate` that the task's examples are the scored pairs, as they are tokenized now."""
+    return dataclasses.replace(scores, fingerprints=leaks.fingerprints(task, task.examples))

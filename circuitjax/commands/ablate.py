@@ -18,6 +18,7 @@ from circuitjax.commands.masks import (
     parts_of_masks,
     warn_of_gaps,
 )
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_batch_size, one_of, read_array
 from circuitjax.models.dictionaries.load import Dictionary, Sources
 from circuitjax.models.graphs import graph_of
@@ -55,6 +56,7 @@ class Outcomes:
         return display.table(title, means.rename_axis("mask").reset_index())
 
 
+@accepts
 def ablate(
     model: Model | str | os.PathLike[str],
     task: Task,
@@ -66,6 +68,7 @@ def ablate(
     progress: bool = True,
     by: str | None = None,
     dictionary: Sources | None = None,
+    accept: Accept = (),
 ) -> Outcomes:
     """Evaluates a stack of masks on the clean prompts, compiling once for each length bucket.
 
@@ -84,6 +87,7 @@ def ablate(
       progress: Whether long work shows a bar.
       by: With `"position"` or `"span"`, the booleans are [masks, places, components].
       dictionary: As in `patch`.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> import circuitjax
     >>> model = circuitjax.load_model("openai-community/gpt2")
@@ -111,7 +115,7 @@ def ablate(
         stacks = [_stack_of_array(keep, model, task, pairs, by, opened[0])]
     found = []
     for (parts, _, keep_ME), dictionaries in zip(stacks, opened, strict=True):
-        placed = pairs.placed(task, parts.places, ablation)
+        placed = pairs.placed(parts.places)
         ablator = Ablator(model, placed, ablation, batch_size, dictionaries)
         warn_of_gaps(ablator.pairs)
         found.append(Workspace(progress=progress).run(ablator.loop(parts, keep_ME)))

@@ -10,13 +10,14 @@ import numpy as np
 from scipy import sparse
 
 from circuitjax import storage
-from circuitjax.choices import LEVELS
+from circuitjax.choices import LEVELS, SPAN_MEANS
 from circuitjax.circuits import spot_checks
 from circuitjax.circuits.feature_table import feature_table
 from circuitjax.circuits.features import Features
 from circuitjax.circuits.parts import Edges, Nodes, Parts, parts_of
 from circuitjax.circuits.scores import SCORES, Scores, scores_of
 from circuitjax.commands.audit import Auditor
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, one_of, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods import dictionary_quality, feature_tokens
@@ -33,7 +34,8 @@ from circuitjax.runs import rows
 from circuitjax.runs.folder import STATE, Run
 from circuitjax.runs.progress import announce
 from circuitjax.runs.protocol import Job, run_job
-from circuitjax.tasks import previews
+from circuitjax.tasks import leaks, previews
+from circuitjax.tasks.groups import mean_settings
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
 from circuitjax.tasks.metrics import MetricFunction
@@ -47,6 +49,7 @@ if TYPE_CHECKING:
 _LONG_RUN_COMPILATIONS = 20
 
 
+@accepts
 def attribute(
     model: Model | str | os.PathLike[str],
     task: Task,
@@ -62,6 +65,7 @@ def attribute(
     by: str | None = None,
     spot_check: int | None = None,
     dictionary: load.Sources | None = None,
+    accept: Accept = (),
 ) -> Scores:
     """Scores every node, edge, neuron or feature. **A part that helps the task is negative.**
 
@@ -97,6 +101,7 @@ def attribute(
         random ones. It warns where their scores are far from the truth.
       dictionary: For features, what `load_dictionary` takes or returns, or a list with one for
         each site. A folder of dictionaries stands for all of them.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> import circuitjax
     >>> model = circuitjax.load_model("openai-community/gpt2")
@@ -157,7 +162,7 @@ class Attribute(Job[Scores]):
             parts = dataclasses.replace(parts, has_links=True)
         return scorer_for(
             self.model,
-            pairs.placed(self.task, parts.places, self.method.ablation),
+            pairs.placed(parts.places),
             parts,
             self.method,
             per_example=per_example,
@@ -188,8 +193,9 @@ class Attribute(Job[Scores]):
         )
         own["shared_kv"] = self.shared_kv and isinstance(self.scorer.parts, Edges)
         own |= {"by": self.by} if self.by else {}
-        if self.by == "span" or self.scorer.pairs.spans:
+        if self.by == "span" or self.method.ablation in SPAN_MEANS:
             own |= span_settings(self.task)
+        own |= mean_settings(self.method.ablation)
         return model_settings(self.model) | {"task": task_settings(self.task)} | own
 
     def input_warnings(self) -> tuple[str, ...]:
@@ -197,7 +203,7 @@ class Attribute(Job[Scores]):
 
     def compute(self, run: Run) -> Scores:
         """A short run's audit comes from its own batches. A long run is audited first, so that a
-        user can stop it."""
+        user can stop it, and so are answers that are ids, which may be another tokenizer's."""
         scorer, metric = self.scorer, self.scorer.pairs.metric
         if run.folder is None and scorer.per_example and not self.dictionaries:
             rows.check_held(len(self.task.examples), scorer.row_size)
@@ -206,10 +212,11 @@ class Attribute(Job[Scores]):
         audited = self.metric if is_audits_metric else own
         auditor = Auditor(self.model, self.task, audited, scorer.batch_size)
         quality = self._quality(run)
+        is_first = self.task.answers_are_ids or _is_long(scorer)
         if stored := run.folder and run.finished and run.read(SCORES, unshared="per_example"):
             self._report(run, auditor)  # Only the spot check is new.
             scores = scores_of(stored)
-        elif isinstance(scorer, GradientScorer) and is_audits_metric and not _is_long(scorer):
+        elif isinstance(scorer, GradientScorer) and is_audits_metric and not is_first:
             scores = scorer.score(run / STATE, auditor.observe)
             self._report(run, auditor)
         else:
@@ -226,7 +233,8 @@ class Attribute(Job[Scores]):
         by_rank = is_share(scores.method)
         if scores.checked is not None and (concern := spot_checks.concern(scores, by_rank=by_rank)):
             warn(concern)
-        return self._with_settings(scores)
+        prints_B2 = leaks.fingerprints(self.task, self.task.examples)
+        return self._with_settings(dataclasses.replace(scores, fingerprints=prints_B2))
 
     def save(self, run: Run, result: Scores) -> Scores:
         result.save(run.result(SCORES))
@@ -274,13 +282,14 @@ class Attribute(Job[Scores]):
     def _with_settings(self, scores: Scores) -> Scores:
         settings: dict[str, Any] = {"model": self.model.name, "model_commit": self.model.commit}
         settings["edited_weights"] = is_edited(self.model)
-        task = {**self.task.settings, "examples": self.task.examples}
+        settings["metric_function"] = self.scorer.pairs.metric.function
         return dataclasses.replace(
-            scores, settings=settings | self.method.settings() | {"task": task}
+            scores, settings=settings | self.method.settings() | {"task": task_settings(self.task)}
         )
 
     def _report(self, run: Run, auditor: Auditor) -> None:
         audit = auditor.audit()
+        audit.doubt_ids()
         run.record(audit=dataclasses.asdict(audit))
         self.say(f"{self.model.name} on {self.task.name}: {audit}")
         for concern in audit.concerns():
@@ -296,6 +305,6 @@ def _tables(scores: Scores) -> Iterator[tuple[str, "pd.DataFrame"]]:
         yield "scores_by_place.csv", scores.by_place().to_frame().query("score != 0")
 
 
-def _is_long(scorer: GradientScorer) -> bool:
+def _is_long(scorer: Scorer) -> bool:
     flops = scorer.passes * sum(scorer.pairs.suffix_lengths) * cost.token_flops(scorer.model.config)
     return flops > _LONG_RUN_COMPILATIONS * hardware_of(scorer.model).tuning.compile_flops

@@ -4,12 +4,13 @@ import dataclasses
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.circuits.parts import Nodes
 from circuitjax.commands.ablate import Outcomes, ablate
+from circuitjax.doubts import doubt
 from circuitjax.hardware import sharding, tuning
+from circuitjax.intervals import binomial_interval
 from circuitjax.methods.gradients.batch import BatchScores
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
@@ -17,6 +18,7 @@ from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes.labels import LabelBatch, LabelBatcher, judge
 from circuitjax.tasks import metrics, previews
+from circuitjax.tasks.chance import levels_to_beat
 from circuitjax.tasks.task import Example, Task
 
 SAMPLE = 24
@@ -45,21 +47,38 @@ class Audit:
     unlikely_ids: float = 0.0
     spans: str = ""
     alignment: str = ""
+    chance: float = 0.5
+
+    @property
+    def beats_chance(self) -> bool:
+        """Whether the 95% interval of the best label's accuracy lies above chance.
+
+        A few examples that are all right have no such interval, and pass too.
+        """
+        right = round(self.best_label_accuracy * self.sampled)
+        return right == self.sampled or binomial_interval(right, self.sampled)[0] > self.chance
 
     def concerns(self) -> list[str]:
         """Reasons why scores on this task may mean little."""
         found = []
         if self.clean <= self.corrupted:
             found.append("The metric is no higher on the clean prompts than on the corrupted ones.")
-        if self.top_token_accuracy < 0.5 and self.best_label_accuracy <= 0.5:
-            found.append("The model gets at most half of the sampled examples right.")
-        if self.unlikely_ids > 0.5:
+        if not self.beats_chance:
             found.append(
-                f"In {self.unlikely_ids:.0%} of the sampled examples, the model finds each answer "
-                "less likely than a random token. The answers' ids may be another tokenizer's: "
-                f"here they read {self.first}. Give the answers as text."
+                f"The model gets {self.best_label_accuracy:.0%} of {self.sampled} sampled examples "
+                f"right, which is not shown to be above the chance level of {self.chance:.0%}."
             )
         return found
+
+    def doubt_ids(self) -> None:
+        """Stops at answers whose ids seem to be another tokenizer's."""
+        if self.unlikely_ids > 0.5:
+            doubt(
+                "foreign_ids",
+                f"In {self.unlikely_ids:.0%} of the sampled examples, the model finds each answer "
+                "less likely than a random token. The answers' ids may be another tokenizer's: "
+                f"here they read {self.first}. Give the answers as text.",
+            )
 
     def __str__(self) -> str:
         lengths = " to ".join(map(str, sorted({self.shortest, self.longest})))
@@ -125,26 +144,23 @@ class Auditor:
             corrupted=corrupted,
             top_token_accuracy=top_token,
             best_label_accuracy=best_label,
+            chance=levels_to_beat(self._task, self._sample)["best_label"],
             layout=self._task.layout,
             has_wrong_answers=metric.has_wrong_answers,
-            unlikely_ids=self._unlikely(is_observed) if has_doubt else 0.0,
+            unlikely_ids=self._unlikely() if has_doubt else 0.0,
             spans=previews.spans(self._model.tokenizer, self._sample[0]),
             alignment=previews.alignment(self._model.tokenizer, self._task),
         )
 
-    def _unlikely(self, is_observed: bool) -> float:
+    def _unlikely(self) -> float:
         """The share of the sample in which both answers start with a wildly unlikely token."""
         firsts_BC = np.array([(e.correct[0], (e.incorrect or e.correct)[0]) for e in self._sample])
-        if is_observed:
-            final_BD = np.stack([self._observed[place][2] for place in self._places])
-            logprobs_BC = sharding.fetch(_logprobs(self._model.transformer, final_BD, firsts_BC))
-        else:
-            alone = [
-                Example(e.clean, e.clean, (token,), (), row=e.row)
-                for e, tokens in zip(self._sample, firsts_BC.tolist(), strict=True)
-                for token in tokens
-            ]
-            logprobs_BC = self._run(alone, "logprob").metric.reshape(firsts_BC.shape)
+        alone = [
+            Example(e.clean, e.clean, (token,), (), row=e.row)
+            for e, tokens in zip(self._sample, firsts_BC.tolist(), strict=True)
+            for token in tokens
+        ]
+        logprobs_BC = self._run(alone, "logprob").metric.reshape(firsts_BC.shape)
         limit = -math.log(self._model.config.vocab_size)  # That of a blind guess.
         return float(np.mean(logprobs_BC.max(-1) < limit))
 
@@ -185,8 +201,3 @@ def _alone(example: Example, prompt: Tokens) -> Example:
 @tuning.jit
 def _judge(net: Transformer, final_ND: jax.Array, batch: LabelBatch) -> tuple[jax.Array, jax.Array]:
     return judge(net.logits(final_ND), batch)
-
-
-@tuning.jit
-def _logprobs(net: Transformer, final_BD: jax.Array, tokens_BC: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(jax.nn.log_softmax(net.logits(final_BD)), tokens_BC, -1)

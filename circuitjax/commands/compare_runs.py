@@ -11,6 +11,7 @@ import pandas as pd
 
 from circuitjax.choices import OTHER
 from circuitjax.circuits.circuit import Circuit, circuit_parts
+from circuitjax.circuits.display import shared_name
 from circuitjax.circuits.parts import Nodes, at_places
 from circuitjax.circuits.place_scores import nodes_by_place, place_word
 from circuitjax.circuits.scores import Scores, by_node, largest, scored_parts
@@ -42,6 +43,7 @@ class Ranking(NamedTuple):
     places: frozenset[str] = frozenset()
     by_place: "Callable[[], Ranking] | None" = None  # It is large, so it is made only if needed.
     is_sparse: bool = False  # Whether the parts that it leaves out have the value 0.
+    metric: str = ""  # What the values are changes in, if that is known.
 
 
 def compare_runs(
@@ -62,7 +64,8 @@ def compare_runs(
         notes += [f"{path}: {warning}" for warning in manifest.get("warnings", ())]
     tables = {name: pd.concat([part[name] for part in parts]) for name in parts[0]}
     changes = folder.changes(*(each["settings"] | each.get("analysis", {}) for each in manifests))
-    rows = [(name, str(a), str(b)) for name, a, b in changes]
+    shown = {"model": shared_name}
+    rows = [(name, *(shown.get(name, str)(str(x)) for x in pair)) for name, *pair in changes]
     tables["settings"] = pd.DataFrame(rows, columns=["setting", "first", "second"])
     examples = list(dict.fromkeys(x for m in manifests for x in m.get("example_prompts", ())))
     compared = {"first": str(folders[0].resolve()), "second": str(folders[1].resolve())}
@@ -79,12 +82,14 @@ def _rankings(path: Path, manifest: dict[str, Any]) -> Iterator[tuple[str, Ranki
     if not manifest.get("finished"):
         raise InputError(f"The run in {path} is not finished. Run its command again to carry on.")
     if command == "attribute":
-        yield manifest["task"], _of_scores(Scores.load(path))
+        yield manifest["task"], _of_folder(path)
     elif command == "evaluate":
-        yield manifest["task"], _of_circuit(Circuit.load(path / "circuit.json"), manifest["method"])
+        circuit = Circuit.load(path / "circuit.json")
+        metric = str(circuit.settings.get("metric") or "")
+        yield manifest["task"], _of_circuit(circuit, manifest["method"])._replace(metric=metric)
     elif command == "reuse":
         for task in manifest["analysis"]["tasks"]:
-            yield task, _of_scores(Scores.load(path / task))
+            yield task, _of_folder(path / task)
     elif command == "prune":
         graphs = Graphs.load(path)
         edges = MemoryEdges(graphs.n_layers, graphs.n_heads)
@@ -102,6 +107,11 @@ def _rankings(path: Path, manifest: dict[str, Any]) -> Iterator[tuple[str, Ranki
             yield skill, Ranking(values, names, "skill edge", _sizes(edges), is_sparse=True)
     else:
         raise InputError(f"{path} is a run of {command}. Compare the runs in its folder instead.")
+
+
+def _of_folder(path: Path) -> Ranking:
+    scores = Scores.load(path)
+    return _of_scores(scores)._replace(metric=scores.metric or "")
 
 
 def _of_features(scores: Scores) -> Ranking:
@@ -195,6 +205,9 @@ def _sizes(edges: MemoryEdges) -> str:
 
 def _compare_at_places(task: str, first: Ranking, second: Ranking) -> dict[str, pd.DataFrame]:
     """Compares by place if both runs have the same places, and otherwise whole parts."""
+    by_rank = len({first.metric, second.metric} - {""}) > 1
+    if by_rank:
+        warn(f"The scores are of {first.metric} and {second.metric}, so only ranks are compared.")
     by = WHOLE if first.by_place or second.by_place else None
     if first.by_place and second.by_place and first.places == second.places:
         by, first, second = place_word(first.places), first.by_place(), second.by_place()
@@ -203,7 +216,7 @@ def _compare_at_places(task: str, first: Ranking, second: Ranking) -> dict[str, 
             "The runs do not have the same places, so whole parts are compared. A circuit by place "
             "gives each part the sum of its scores, and keeps it if it keeps it at any place."
         )
-    tables = _compare(task, *_comparable(first, second))
+    tables = _compare(task, *_comparable(first, second), by_rank=by_rank)
     if by:
         tables["agreement"].insert(2, "by", by)
     return tables
@@ -226,7 +239,9 @@ def _comparable(first: Ranking, second: Ranking) -> tuple[Ranking, Ranking]:
     return first, second
 
 
-def _compare(task: str, first: Ranking, second: Ranking) -> dict[str, pd.DataFrame]:
+def _compare(
+    task: str, first: Ranking, second: Ranking, *, by_rank: bool
+) -> dict[str, pd.DataFrame]:
     """A skill edge or a feature that one run lacks is 0 there. Other parts must be in both."""
     join = "outer" if first.is_sparse and second.is_sparse else "inner"
     both = pd.concat({"first": first.values, "second": second.values}, axis=1, join=join).fillna(0)
@@ -244,14 +259,15 @@ def _compare(task: str, first: Ranking, second: Ranking) -> dict[str, pd.DataFra
     sizes = _SIZES[min(np.count_nonzero(each) - (len(each) < count) for each in own) >= _SIZES]
     shared = np.searchsorted(np.sort(np.maximum(*ranks)), sizes, side="right")
     overlap = {"top_n": sizes, "shared": shared / sizes, "chance": sizes / max(count, 1)}
-    difference = both["second"] - both["first"]
+    difference = (both["second"] - both["first"]) * (np.nan if by_rank else 1)
     both = both.assign(difference=difference, first_rank=ranks[0], second_rank=ranks[1])
-    top = both.iloc[largest(both[["first", "second"]].abs().max(axis=1).to_numpy(), _LISTED)]
+    size = 1 / np.fmin(*ranks) if by_rank else both[["first", "second"]].abs().max(axis=1)
+    top = both.iloc[largest(size.to_numpy(), _LISTED)]
     same_sign = (np.sign(top["first"]) == np.sign(top["second"])).mean()
     agreement = {
         "kind": first.kind,
         "parts": len(both),
-        "pearson": _correlation(both, "pearson"),
+        "pearson": np.nan if by_rank else _correlation(both, "pearson"),
         "spearman": _correlation(both, "spearman"),
         "largest": len(top),
         "spearman_of_largest": _correlation(top, "spearman"),
@@ -261,6 +277,10 @@ def _compare(task: str, first: Ranking, second: Ranking) -> dict[str, pd.DataFra
         agreement |= {"first_kept": len(first.kept), "second_kept": len(second.kept)}
         agreement["both_kept"] = len(first.kept.intersection(second.kept))
     differing = both.iloc[largest(both["difference"].abs().to_numpy(), _LISTED)]
+    if by_rank:
+        differing = top.iloc[
+            largest((top["second_rank"] - top["first_rank"]).fillna(0).to_numpy(), _LISTED)
+        ]
     tables = {
         "agreement": pd.DataFrame([agreement]),
         "overlap": pd.DataFrame(overlap),

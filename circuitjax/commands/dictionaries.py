@@ -20,11 +20,12 @@ def load_dictionary(
     site: str | None = None,
     centre: bool | None = None,
     scale: float | None = None,
+    normalize: str | None = None,
 ) -> Dictionary:
     """Opens a sparse autoencoder of SAELens, Gemma Scope or Gemma Scope 2, to use many times.
 
     Its matrices are read on first use. That also prints the variance that it explains on those
-    prompts, and warns if that suggests the wrong site, model or centring.
+    prompts, and stops if that suggests the wrong site, model or centring.
 
     Args:
       model: From `load_model`, or what it takes. Its weights are not read.
@@ -34,11 +35,13 @@ def load_dictionary(
       centre: Whether to take the mean over the width away before encoding. By default only for
         dictionaries that are known to be trained on TransformerLens's centred stream.
       scale: A factor on the activations, for weights that lack their normalization.
+      normalize: How each token is normalized before encoding, in place of what its files say:
+        `none`, `constant_norm_rescale` or `layer_norm`.
 
     Raises:
       InputError: Its format or kind is not supported, or its width is not the site's.
     """
-    options = {"site": site, "centre": centre, "scale": scale}
+    options = {"site": site, "centre": centre, "scale": scale, "normalize": normalize}
     given = {name: value for name, value in options.items() if value is not None}
     found = load.open_dictionaries(as_model(model), source, **given)
     if len(found) > 1:

@@ -2,27 +2,35 @@
 
 import dataclasses
 import functools
+import io
+import json
+import math
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from circuitjax import storage
-from circuitjax.choices import OTHER
-from circuitjax.circuits.circuit import Circuit
+from circuitjax.choices import METRICS, OTHER, SPAN_MEANS
+from circuitjax.circuits.circuit import Circuit, circuit_parts
 from circuitjax.circuits.features import dictionary_settings
+from circuitjax.circuits.parts import Edges
 from circuitjax.circuits.patterns import at_more_places, is_position
 from circuitjax.circuits.scores import Scores
+from circuitjax.circuits.selection import live_nodes
 from circuitjax.commands.faithfulness import Evaluation, Request, evaluation
 from circuitjax.commands.masks import check_dictionary_use, circuit_parts_on
-from circuitjax.errors import warn
+from circuitjax.commands.splits import Split, split_of
+from circuitjax.doubts import Accept, accepts
+from circuitjax.errors import InputError, warn
+from circuitjax.hardware import cluster
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods import dictionary_quality
-from circuitjax.methods.table import Method
+from circuitjax.methods.table import METHODS, Method
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, as_model, is_edited, model_settings
-from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes.ablator import distinct_rows
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
@@ -30,12 +38,12 @@ from circuitjax.passes.sweep import sweep
 from circuitjax.runs.folder import STATE, Run
 from circuitjax.runs.protocol import Job, run_job
 from circuitjax.tasks import previews
+from circuitjax.tasks.groups import mean_settings
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
 from circuitjax.tasks.metrics import MetricFunction
 from circuitjax.tasks.places import Places, span_settings
-from circuitjax.tasks.sources import GENERATED
-from circuitjax.tasks.task import Example, Task
+from circuitjax.tasks.task import Task
 
 _CONVENTIONS = {
     "faithfulness": "(circuit - empty) / (model - empty), of the mean metric",
@@ -45,6 +53,7 @@ _CONVENTIONS = {
 }
 
 
+@accepts
 def evaluate(
     model: Model | str | os.PathLike[str],
     task: Task,
@@ -55,7 +64,7 @@ def evaluate(
     greedy: bool = False,
     ranking: str = "absolute",
     metric: str | MetricFunction | None = None,
-    ablation: str = "counterfactual",
+    ablation: str | None = None,
     sizes: Sequence[int] = (),
     num_random: int = 3,
     seed: int = 0,
@@ -63,6 +72,7 @@ def evaluate(
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
     dictionary: load.Sources | None = None,
+    accept: Accept = (),
 ) -> Evaluation:
     """Measures the circuits that scores select, at MIB's ten sizes (Mueller et al., 2025).
 
@@ -73,14 +83,16 @@ def evaluate(
     Args:
       model: From `load_model`, or what it takes.
       task: From `load_task`. Its held-out pairs are evaluated, or if it has none, its examples.
+        Pairs that made the scores are left out, and if no other remains, the call is refused.
       scores: From `attribute`, by any method; or a `Circuit`. An unknown sign is tried both ways.
         Scores by position or span select circuits by place.
-      top_n: As in `Circuit.select`: one more circuit to measure. By default the one given, if any.
+      top_n: As in `Circuit.select`: one more circuit to measure. By default the one given, or
+        else the smallest that reaches a faithfulness of 0.9 on the scored pairs.
       threshold: Likewise.
       greedy: Likewise.
       ranking: Likewise.
-      metric: As in `attribute`.
-      ablation: As in `patch`.
+      metric: As in `attribute`. By default that of the scores.
+      ablation: As in `patch`. By default that of the scores, or else `"counterfactual"`.
       sizes: More sizes for the curve. They do not enter CPR or CMD.
       num_random: The random rankings that the baseline is the mean of.
       seed: Of those, and of the bootstrap.
@@ -88,6 +100,7 @@ def evaluate(
       out: A folder to save in, as the command does. The same call carries on from it.
       progress: Whether long work shows a bar.
       dictionary: For features, their dictionaries, if these are no longer where they were.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> import circuitjax
     >>> model = circuitjax.load_model("openai-community/gpt2")
@@ -122,7 +135,7 @@ class Evaluate(Job[Evaluation]):
 
         The full circuit is then the model, also on prompts longer than those that were scored.
         """
-        circuit, examples = self.request.circuit, self.task.held_out or self.task.examples
+        circuit, examples = self.request.circuit, (*self.task.held_out, *self.task.examples)
         parts = circuit_parts_on(circuit, self.model, self.task)
         if not (parts.places and Places.of(parts.places, examples).has_gaps):
             return self.request
@@ -133,50 +146,81 @@ class Evaluate(Job[Evaluation]):
         return dataclasses.replace(self.request, scores=wider)
 
     @functools.cached_property
+    def split(self) -> Split:
+        return split_of(self.task, self.request.circuit)
+
+    @functools.cached_property
+    def pairs(self) -> Pairs:
+        """The task under the given metric, or else under that of the scores."""
+        before, metric = self.request.circuit.settings, self.metric
+        name, method = before.get("metric") or "", METHODS.get(before.get("method", ""))
+        is_same_task = before.get("task", {}).get("task", self.task.name) == self.task.name
+        if metric is None and is_same_task and (method is None or method.takes_metric):
+            metric = before.get("metric_function") or (name if name in METRICS else None)
+            if metric is None and name.startswith("function "):
+                raise InputError(f"The scores are of your own metric, {name}. Give it as metric.")
+        return Pairs.of(self.model, self.task, metric)
+
+    @functools.cached_property
     def patcher(self) -> Patcher:
-        pairs, ablation = Pairs.of(self.model, self.task, self.metric), self.request.ablation
-        parts = self.covering.checked_parts(self.model.config)
-        pairs = dataclasses.replace(pairs, examples=self.task.held_out or self.task.examples)
-        pairs = pairs.placed(self.task, parts.places, ablation)
+        parts, ablation = self.covering.checked_parts(self.model.config), self.request.baseline
+        pairs = dataclasses.replace(self.pairs, examples=self.split.tested).placed(parts.places)
         check_dictionary_use(circuit := self.request.circuit, self.dictionary)
         records = circuit.dictionaries
         opened = load.reopened(self.model, records, self.dictionary) if records else ()
         return Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
 
     def memory(self) -> list[MemoryEstimate]:
-        return self.patcher.plan.memory
+        return self.patcher.plan.memory + (self._chooser.plan.memory if self._searches else [])
+
+    @property
+    def _searches(self) -> bool:
+        return not (self.request.selects or self.request.has_circuit)
+
+    @functools.cached_property
+    def _chooser(self) -> Patcher:
+        """Runs the pairs that the circuit's size is searched on."""
+        pairs = dataclasses.replace(self.pairs, examples=self.split.choosing)
+        return dataclasses.replace(self.patcher, pairs=pairs.placed(self.patcher.parts.places))
 
     def settings(self) -> dict[str, Any]:
         settings = model_settings(self.model) | {"task": task_settings(self.task)}
         settings |= metric_settings(self.patcher.pairs.metric, self.model.config.vocab_size)
         if places := self.patcher.parts.places:
             settings["places"] = places
-        if self.patcher.pairs.spans or not all(map(is_position, places)):
+        if self.split.num_left_out:
+            settings["scored_pairs_left_out"] = self.split.num_left_out
+        settings |= mean_settings(self.request.baseline)
+        if self.request.baseline in SPAN_MEANS or not all(map(is_position, places)):
             settings |= span_settings(self.task)
         return settings | self.request.settings() | dictionary_settings(self.patcher.parts)
 
     def input_warnings(self) -> tuple[str, ...]:
-        return self.task.warnings
+        return (*self.task.warnings, *self.split.notes)
 
     def compute(self, run: Run) -> Evaluation:
-        def measure(name: str, masks: Sequence[np.ndarray]) -> np.ndarray:
+        def measure(patcher: Patcher, name: str, masks: Sequence[np.ndarray]) -> np.ndarray:
             """The metric [masks, examples], with equal masks run once."""
 
             def values() -> dict[str, np.ndarray]:
                 first, original = distinct_rows(masks)
-                loop = sweep(name, self.patcher, lambda i: masks[first[i]], len(first))
+                loop = sweep(name, patcher, lambda i: masks[first[i]], len(first))
                 return {"values": (run / STATE).run(loop)["values"][original]}
 
             return (run / "values").once(name, values)["values"].astype(np.float64)
 
-        if scored_with := getattr(self.request.scores, "settings", None):
+        if "model_commit" in (scored_with := self.request.circuit.settings):
             self._warn_of_mismatches(scored_with)
-        if self.patcher.dictionaries and not (run.folder and run.finished):
+        if self.patcher.dictionaries:
             prompts = [example.clean for example in self.patcher.pairs.examples]
             quality = dictionary_quality.measure(self.model, self.patcher.dictionaries, prompts)
             run.announce("\n".join(map(str, quality)))
-        found = evaluation(self.covering, self.patcher.pairs.metric, measure)
-        return dataclasses.replace(found, summary=found.summary | {"held_out": self._is_held_out()})
+        test, choose = (functools.partial(measure, x) for x in (self.patcher, self._chooser))
+        found = evaluation(self.covering, self.pairs.metric, test, choose, self.split.first_tested)
+        if self._searches:
+            found.summary["circuit"]["is_size_held_out"] = self.split.is_choice_apart
+        known = {"held_out": self.split.is_held_out, "num_scored_left_out": self.split.num_left_out}
+        return dataclasses.replace(found, summary=found.summary | known)
 
     def save(self, run: Run, result: Evaluation) -> Evaluation:
         storage.write_table(run.result("faithfulness.csv"), result.curve)
@@ -198,8 +242,23 @@ class Evaluate(Job[Evaluation]):
         return result
 
     def load(self, run: Run) -> Evaluation | None:
-        """The saved values of the circuits give the result again, with no model run."""
-        return self.compute(run) if run.finished else None
+        if not run.finished:
+            return None
+        summary = json.loads(cluster.first_bytes((run.path / "summary.json").read_bytes))
+        del summary["format_version"]
+        curve = cluster.first_bytes((run.path / "faithfulness.csv").read_bytes)
+        circuit = self.covering.circuit
+        kept_E = np.zeros_like(circuit.kept)
+        kept_E[cluster.agreed(lambda: _stored_parts(run.path, circuit))] = True
+        scores_E = 0 - circuit.scores if summary["sign_flipped"] else circuit.scores
+        cpr, cmd = (math.nan if summary[area] is None else summary[area] for area in ("cpr", "cmd"))
+        return Evaluation(
+            cpr,
+            cmd,
+            storage.read_table(io.BytesIO(curve)),
+            dataclasses.replace(circuit, kept=kept_E, scores=scores_E, oriented=True),
+            summary,
+        )
 
     def _warn_of_mismatches(self, before: Mapping[str, Any]) -> None:
         """Compares this evaluation with the settings that its scores were made with."""
@@ -210,41 +269,19 @@ class Evaluate(Job[Evaluation]):
             warn(f"The scores were made with other weights, of {before.get('model')}.")
         old, new = before.get("task", {}), task_settings(self.task)
         for name, then, now in (
-            ("ablation", before.get("ablation", Method.ablation), self.request.ablation),
+            ("ablation", before.get("ablation", Method.ablation), self.request.baseline),
             ("align", old and old.get("align", "refuse"), new.get("align", "refuse")),
             ("bos", old.get("bos"), new.get("bos")),
         ):
             if then and now and then != now:
                 warn(f"The scores were made with --{name}={then}, and this run has {now}.")
-        if self._is_held_out() is False:
-            warn(
-                "Some of these pairs were used to make the scores, which flatters them. To "
-                "evaluate on others, give the scoring and the evaluation the same --num_eval."
-            )
-
-    def _is_held_out(self) -> bool | None:
-        """Whether the scores were made without these pairs, or None if that is not known."""
-        old = (getattr(self.request.scores, "settings", None) or {}).get("task", {})
-        new = task_settings(self.task)
-        scored = old.get("examples")  # Scores made in this program know their pairs.
-        if scored is None and old.get("tokens_digest") == new["tokens_digest"]:
-            scored = (self.task.held_out + self.task.examples)[-old["num_examples"] :]
-        if scored is not None:
-            return not _prompts(scored) & _prompts(self.patcher.pairs.examples)
-        if not _is_same_data(old, new):
-            return None
-        if not 0 < new["num_eval"] <= old.get("num_eval", 0) or old.get("split"):
-            return False
-        # A file is known here only by its name, and its rows may have changed.
-        return True if new["source"] in GENERATED else None
 
 
-def _prompts(examples: Sequence[Example]) -> set[Tokens]:
-    return {example.clean for example in examples}
-
-
-def _is_same_data(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Whether two tasks' settings name the same pairs. Rows in memory have no name to go by."""
-    source = new.get("source")
-    identity = "seed" if source in GENERATED else "tokens_digest" if source == "rows" else "source"
-    return source is not None and old.get("source") == source and old.get(identity) == new[identity]
+def _stored_parts(folder: Path, circuit: Circuit) -> list[int]:
+    """The indices of the parts that a finished run's `circuit.json` keeps."""
+    parts, stored = circuit_parts(circuit), Circuit.load(folder / "circuit.json")
+    if stored.level != circuit.level:  # A circuit of nodes with no scores reads as their edges.
+        return np.flatnonzero(live_nodes(stored.shape.graph, stored.kept)[1:]).tolist()
+    if isinstance(parts, Edges) and not parts.places:  # The file has no shared kv readers.
+        return parts.graph.places()[stored.shape.graph.edges][stored.kept].tolist()
+    return np.flatnonzero(stored.kept).tolist()

@@ -35,6 +35,15 @@ def why_no_curve(summary: Mapping[str, Any]) -> str | None:
         )
     if not summary["scored_parts"]:
         return "There are no scores, or all are 0, so there is no ranking and no curve to report."
+    if (
+        summary["cpr"] is None
+        and summary["circuit"].get("follows_scores", True)
+        and not inability(summary)
+    ):
+        return (
+            f"Only {summary['scored_parts']:,} of {summary['parts']:,} parts have a score, so "
+            "there is no ranking of all parts, and no curve to report."
+        )
     if not summary["circuit"].get("follows_scores", True):
         return (
             "The given circuit was not selected from a ranking of all parts by its scores, so only "

@@ -12,6 +12,7 @@ from circuitjax.circuits import influence, neuronpedia
 from circuitjax.circuits.attribution_graph import AttributionGraph
 from circuitjax.circuits.influence import Thresholds
 from circuitjax.commands.explanations import Explanations, Tally, with_promoted_tokens
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import check_integer, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.neuron_graphs import plan
@@ -30,6 +31,7 @@ GRAPH, EXPORT = "graphs/{}.npz", "neuronpedia/{}.json"
 _MOST_UPLOADED_BYTES = 100 * 2**20
 
 
+@accepts
 def explain(
     model: Model | str | os.PathLike[str],
     texts: Prompts,
@@ -46,6 +48,7 @@ def explain(
     batch_size: int | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    accept: Accept = (),
 ) -> Explanations:
     """Finds, for each text, the graph of MLP neurons that gives the next token its logit.
 
@@ -69,6 +72,7 @@ def explain(
       batch_size: The most texts in a batch. By default chosen to fit in memory.
       out: A folder to save in. The same call carries on from it, or returns its finished graphs.
       progress: Whether to show a progress bar.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> graph = explain("EleutherAI/pythia-14m", "New York", top_n=50, progress=False)[0]
     >>> graph.names[[0, 1, -1]].tolist(), int((graph.neuron >= 0).sum())
@@ -168,19 +172,15 @@ class Explain(Job[Explanations]):
     def load(self, run: Run) -> Explanations | None:
         if (found := tables.TablesJob.load(self, run)) is None:  # type: ignore[arg-type]
             return None
-        paths = [run.path / GRAPH.format(index) for index in range(len(self.texts))]
-        return Explanations(**found, _graphs=paths)
+        names = [GRAPH.format(index) for index in range(len(self.texts))]
+        if not all(map(run.read, names)):  # One may be damaged, and still have its size.
+            return None
+        return Explanations(**found, _graphs=[run.path / name for name in names])
 
     def _warn(self, result: Explanations) -> None:
         count, summary = len(result), result.summary
         if repeats := count - len(set(zip(self.texts, self.targets, strict=True))):
             warn(f"{repeats:,} of {count:,} texts repeat an earlier one, which raises the reuse.")
-        spaced = [row.text for row in summary.itertuples() if row.text.endswith(" ")]
-        if spaced:
-            warn(
-                f"{len(spaced):,} of {count:,} texts end in a space, such as {spaced[0][-40:]!r}. "
-                "Most tokenizers put a space at the start of the next word's token."
-            )
         unspaced = summary[" " + summary.target == summary.predicted]
         if len(unspaced):
             warn(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from circuitjax.choices import CIRCUIT_RANKINGS
 from circuitjax.circuits import display
 from circuitjax.circuits.circuit import Circuit
 from circuitjax.circuits.parts import Parts
-from circuitjax.circuits.scores import Scores
+from circuitjax.circuits.scores import Scores, scored_parts
 from circuitjax.commands import areas, evidence
+from circuitjax.commands.sizes import Measure, random_like, smallest_faithful
 from circuitjax.errors import InputError, check_integer, one_of, warn
 from circuitjax.models.config import Config
 from circuitjax.models.graphs import parts_for
@@ -24,16 +25,12 @@ from circuitjax.tasks.metrics import Metric
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# With no circuit given, the one reported is the smallest on the curve that reaches this.
-FAITHFUL = 0.9
-
 # The most circuits in the random baseline. Each takes over 8 kB for its resamples, beside its mask.
 MOST_RANDOM_CIRCUITS = 1_000_000
 
 _ORIENTING_SHARES = (0.02, 0.05, 0.2)
 
-# Gives the metric [masks, examples] of a named set of masks.
-Measure = Callable[[str, Sequence[np.ndarray]], np.ndarray]
+_MOST_RANDOM_OF_ITS_SIZE = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,11 +39,13 @@ class Evaluation:
 
     Attributes:
       cpr: MIB's circuit performance ratio: the area under the faithfulness curve of the most
-        helpful parts. Higher is better. It is NaN if no part has a score, and so is `cmd`.
+        helpful parts. Higher is better. It is NaN, and so is `cmd`, if most parts were not scored
+        or the model is no better than the empty circuit.
       cmd: MIB's circuit-model distance: the area between 1 and the curve of the largest parts.
         0 is a perfect match.
       curve: A row for each `ranking` and `requested` size, with `kept` and `faithfulness`.
-      circuit: The one that was given or selected, or else the smallest that reaches 0.9.
+      circuit: The one that was given or selected, or else the smallest that reaches 0.9 on the
+        scored pairs.
       summary: All of `summary.json`: the intervals, the baseline, and that circuit's figures.
     """
 
@@ -97,7 +96,7 @@ class Request:
     threshold: float | None
     greedy: bool
     ranking: str
-    ablation: str
+    ablation: str | None
     sizes: Sequence[int]
     num_random: int
     seed: int
@@ -108,6 +107,18 @@ class Request:
         if not isinstance(self.scores, Scores | Circuit):
             raise InputError(f"scores is a {type(self.scores).__name__}; give Scores or a Circuit.")
         return Circuit.of(self.scores) if isinstance(self.scores, Scores) else self.scores
+
+    @property
+    def baseline(self) -> str:
+        """The ablation, which by default is that of the scores."""
+        return self.ablation or self.circuit.settings.get("ablation", "counterfactual")
+
+    @property
+    def has_circuit(self) -> bool:
+        """Whether the method or the user chose a circuit already."""
+        if isinstance(self.scores, Scores):
+            return self.scores.kept is not None
+        return self.circuit.size > 0
 
     @property
     def selects(self) -> bool:
@@ -144,11 +155,18 @@ class Request:
         circuit, names = self.circuit, [field.name for field in dataclasses.fields(self)]
         digest = hashlib.sha256(circuit.scores.tobytes() + circuit.kept.tobytes()).hexdigest()
         own = {"scores": digest[:16], "sizes": sorted({*map(int, self.sizes)})}
+        own["ablation"] = self.baseline
         return {name: getattr(self, name) for name in names} | own | {"oriented": circuit.oriented}
 
 
-def evaluation(request: Request, metric: Metric, measure: Measure) -> Evaluation:
-    """The curves and their areas, from what `measure` says of each circuit."""
+def evaluation(
+    request: Request, metric: Metric, measure: Measure, choose: Measure, first_tested: int = 0
+) -> Evaluation:
+    """The curves and their areas, from what `measure` says of each circuit.
+
+    `choose` measures the pairs that a circuit's size is searched on. If those are the first of
+    `measure`'s, that circuit is tested on the others, from the index `first_tested`.
+    """
     scores, given, selects = request.scores, request.circuit, request.selects
     ranking, seed = request.ranking, request.seed
     flipped = not given.oriented and _is_upside_down(given, metric, measure)
@@ -170,15 +188,27 @@ def evaluation(request: Request, metric: Metric, measure: Measure) -> Evaluation
         )
     found_IM = areas.faithfulness(values_MB, empty_B, full_B, seed)
     curve = _curve(points, values_MB, found_IM)
-    place, requested = len(points), asked.size
-    is_given = scores.kept is not None if isinstance(scores, Scores) else given.size > 0
+    requested, is_given = asked.size, request.has_circuit
+    own_MB, tested = values_MB[len(points) :][:1], slice(None)
     if not (selects or is_given):
-        reaching = (points["ranking"] == ranking) & (found_IM[0, : len(points)] >= FAITHFUL)
-        place = int(reaching.to_numpy().argmax())
-        chosen = dataclasses.replace(given, kept=masks[place])
-        requested = int(points["requested"][place])
-    found = _areas(points, found_IM)
-    if not given.scores.any():  # The curves then take the parts in the order of their names.
+        requested = smallest_faithful(given, ranking, points["requested"].tolist(), choose)
+        chosen, tested = (
+            given.select(top_n=requested, ranking=ranking).connected(),
+            slice(first_tested, None),
+        )
+        own_MB = measure("circuit", [chosen.kept])
+    rng, count = np.random.default_rng(seed), min(request.num_random, _MOST_RANDOM_OF_ITS_SIZE)
+    if others := [random_like(chosen, _counted(given), rng) for _ in range(count)]:
+        own_MB = np.vstack([own_MB, measure("random", others)])
+    own_IM = areas.faithfulness(own_MB[:, tested], empty_B[tested], full_B[tested], seed)
+    by_chance = areas.with_interval("random_faithfulness", own_IM[:, 1:].mean(1)) if others else {}
+    found, beats_empty = (
+        _areas(points, found_IM),
+        areas.is_above_zero(metric.sign * (full_B - empty_B), seed),
+    )
+    if not beats_empty:
+        found = dict.fromkeys(found, math.nan)
+    elif not _ranks_most(scores, given):  # The curves take the others in the order of their names.
         found |= {name: math.nan for name in found if not name.startswith("random")}
     # A method's own circuit goes with its scores. Anyone may have changed a `Circuit`.
     is_foreign = isinstance(scores, Circuit) and is_given and not selects
@@ -187,7 +217,7 @@ def evaluation(request: Request, metric: Metric, measure: Measure) -> Evaluation
         "metric": metric.name,
         "clean": float(full_B.mean()),
         "corrupted": float(empty_B.mean()),
-        "beats_empty": areas.is_above_zero(metric.sign * (full_B - empty_B), seed),
+        "beats_empty": beats_empty,
         "level": given.level,
         "parts": len(everything),
         "scored_parts": int(np.count_nonzero(given.scores)),
@@ -198,14 +228,32 @@ def evaluation(request: Request, metric: Metric, measure: Measure) -> Evaluation
             "ranking": ranking,
             "requested": requested,
             "kept": chosen.size,
-            "metric": float(values_MB[place].mean()),
-            **_without_nan(areas.with_interval("faithfulness", found_IM[:, place])),
+            "metric": float(own_MB[0, tested].mean()),
+            "num_examples": len(full_B[tested]),
+            **_without_nan(areas.with_interval("faithfulness", own_IM[:, 0]) | by_chance),
             "follows_scores": not is_foreign or evidence.follows_scores(given),
         },
     }
     for reason in filter(None, (evidence.inability(summary), evidence.why_no_curve(summary))):
         warn(reason)
     return Evaluation(found["cpr"], found["cmd"], curve, chosen, summary)
+
+
+def _ranks_most(scores: Scores | Circuit, circuit: Circuit) -> bool:
+    """Whether at least half of the parts were scored. Most features and places truly score 0."""
+    if not circuit.scores.any():
+        return False
+    if isinstance(scores, Scores):
+        return 2 * len(scores.names) >= scored_parts(scores).size
+    is_sparse = bool(circuit.places or circuit.dictionaries)
+    return is_sparse or 2 * int(np.count_nonzero(circuit.scores)) >= len(circuit.scores)
+
+
+def _counted(circuit: Circuit) -> np.ndarray:
+    """The parts that sizes are shares of. Most features never fire on a task, and are left out."""
+    if circuit.dictionaries and circuit.scores.any():
+        return circuit.scores != 0
+    return np.ones(len(circuit.kept), bool)
 
 
 def _without_nan(numbers: dict[str, float]) -> dict[str, float | None]:
@@ -230,13 +278,10 @@ def _is_upside_down(circuit: Circuit, metric: Metric, measure: Measure) -> bool:
 def _points(circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int) -> pd.DataFrame:
     """Every circuit of the curves. `standard` marks MIB's sizes, which may repeat.
 
-    Most features never fire on a task. So their sizes are shares of those that have a score, and
-    random rankings put those first. The last circuit is still the whole model.
+    Random rankings put the `_counted` parts first. The last circuit is still the whole model.
     """
     count, rng = len(circuit.kept), np.random.default_rng(seed)
-    counted_E = np.ones(count, bool)
-    if circuit.dictionaries and circuit.scores.any():
-        counted_E = circuit.scores != 0
+    counted_E = _counted(circuit)
     total = np.count_nonzero(counted_E)
     ranked = [("helpful", circuit), ("absolute", circuit)]
     for _ in range(num_random):

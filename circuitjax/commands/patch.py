@@ -15,6 +15,7 @@ from circuitjax.commands.masks import (
     parts_of_masks,
     warn_of_gaps,
 )
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import check_batch_size, read_array
 from circuitjax.hardware import tuning
 from circuitjax.models.dictionaries.load import Sources
@@ -27,6 +28,7 @@ from circuitjax.tasks.metrics import MetricFunction
 from circuitjax.tasks.task import Task
 
 
+@accepts
 def patch(
     model: Model | str | os.PathLike[str],
     task: Task,
@@ -39,6 +41,7 @@ def patch(
     level: str | None = None,
     by: str | None = None,
     dictionary: Sources | None = None,
+    accept: Accept = (),
 ) -> jax.Array:
     """The metric on each clean prompt when only some parts are kept. Differentiable in `keep`.
 
@@ -50,11 +53,11 @@ def patch(
     Args:
       model: From `load_model`, or what it takes.
       task: From `load_task`. Its `examples` are evaluated.
-      keep: A `Circuit`; or one mask or a stack, with 1 for kept: [..., source, reader], or
-        [..., parts] for any kind of part, in the order of the scores' `names`.
+      keep: A `Circuit` or a list of them; or one mask or a stack, with 1 for kept: [..., source,
+        reader], or [..., parts] for any kind of part, in the order of the scores' `names`.
       ablation: The replacement: `"counterfactual"`, the source on the corrupted prompt; `"zero"`;
-        `"mean"`, over all positions of the clean prompts; `"span_mean"`, over each span's tokens in
-        the clean prompts; or `"corrupted_span_mean"`, the same in the corrupted prompts.
+        `"mean"`, over the clean prompts, with the first position apart; `"span_mean"`, over each
+        span's tokens in the clean prompts; or `"corrupted_span_mean"`, in the corrupted prompts.
       metric: As in `attribute`, or `"kl"`.
       shared_kv: As in `attribute`.
       batch_size: The most examples in a batch. By default chosen from the device's memory.
@@ -63,6 +66,7 @@ def patch(
       by: With `"position"` or `"span"`, masks are [..., places, parts], as `Scores.by_span` is. A
         `Circuit` knows its own places.
       dictionary: As in `attribute`, for a mask over features. A `Circuit` knows where its own are.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Returns:
       [..., examples].
@@ -79,6 +83,14 @@ def patch(
     with jax.ensure_compile_time_eval():  # `patch` may be called inside a user's jit.
         _ = model.transformer
     pairs = Pairs.of(model, task, metric)
+    if isinstance(keep, list | tuple) and keep and all(isinstance(x, Circuit) for x in keep):
+        how = {
+            "ablation": ablation,
+            "metric": metric,
+            "batch_size": batch_size,
+            "dictionary": dictionary,
+        }
+        return jnp.stack([patch(model, task, each, **how) for each in keep])  # type: ignore[arg-type]
     circuit = keep if isinstance(keep, Circuit) else None
     dictionaries = dictionaries_of(circuit, dictionary, model, task)
     if isinstance(keep, Circuit):
@@ -99,7 +111,7 @@ def patch(
             dictionaries=dictionaries,
         )
         keep = jax.lax.collapse(keep, -2) if parts.places else keep
-    pairs = pairs.placed(task, parts.places, ablation)
+    pairs = pairs.placed(parts.places)
     warn_of_gaps(pairs)
     patcher = Patcher(
         model, pairs, parts, ablation, batch_size, gradient=True, dictionaries=dictionaries

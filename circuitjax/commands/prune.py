@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import special
 
 from circuitjax import storage
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate, matmul_precision
 from circuitjax.memory import inputs
@@ -29,12 +30,13 @@ from circuitjax.runs.progress import duration, progress_bar
 from circuitjax.runs.protocol import Job, run_job
 from circuitjax.runs.workspace import Workspace
 from circuitjax.tasks.prompts import encode_prompt
-from circuitjax.tasks.tokens import padded
+from circuitjax.tasks.tokens import bucket, padded
 
 # How many texts have their edges in edges.csv. `Graphs.edges` gives any text's.
 LISTED_TEXTS = 100
 
 
+@accepts
 def prune(
     model: Model | str | os.PathLike[str],
     texts: str | Sequence[inputs.Text],
@@ -54,6 +56,7 @@ def prune(
     batch_size: int | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    accept: Accept = (),
 ) -> Graphs:
     """Finds, for each text, a small graph of memory circuits that keeps the model's next token.
 
@@ -81,6 +84,7 @@ def prune(
       batch_size: The most texts that advance together. By default, a resumed search's own.
       out: A folder to save in. The same call carries on from it, or returns its finished graphs.
       progress: Whether to say how long the search will take, and show a bar.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> import circuitjax
     >>> graphs = prune(circuitjax.load_model("EleutherAI/pythia-70m"), "New York", progress=False)
@@ -155,7 +159,7 @@ class Prune(Job[Graphs]):
 
     def memory(self) -> list[MemoryEstimate]:
         config, hardware = self.model.config, hardware_of(self.model)
-        shapes = ((plan.bucket(len(self.distinct[b[0]])), len(b)) for b in self.batches)
+        shapes = ((bucket(len(self.distinct[b[0]])), len(b)) for b in self.batches)
         return [plan.fit(config, hardware, *shape) for shape in dict.fromkeys(shapes)]
 
     def arithmetic(self) -> dict[str, float]:

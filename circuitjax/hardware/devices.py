@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import os
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -155,10 +156,27 @@ def card_share() -> float:
 
 def total_memory() -> int:
     """The bytes of one device. CPU devices share the host's."""
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
+    device = jax.local_devices()[0]
+    if "bytes_limit" in (stats := device.memory_stats() or {}):
         return stats["bytes_limit"]
-    return host_memory() // jax.local_device_count()
+    if device.platform == "cpu":
+        return host_memory() // jax.local_device_count()
+    if not (sizes := nvidia_cards("memory.total")):
+        raise InputError(
+            f"Neither JAX nor nvidia-smi tells the memory of the {device.device_kind}, so no batch "
+            "can be planned. Unset XLA_PYTHON_CLIENT_ALLOCATOR."
+        )
+    return int(card_share() * 2**20 * min(map(int, sizes)))
+
+
+def nvidia_cards(field: str) -> list[str]:
+    """One of `nvidia-smi`'s fields for each card. With no driver or no card, there are none."""
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=10, text=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return listing.splitlines()
 
 
 @functools.cache

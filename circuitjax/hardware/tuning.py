@@ -20,6 +20,10 @@ from circuitjax.errors import one_of
 # Names the record to use in place of the devices' own: "cpu" or "accelerator".
 VARIABLE = "CIRCUITJAX_TUNING"
 
+# How many compilations of one function are kept. Each takes about 10 MB and 250 of the 65,530
+# memory mappings that Linux allows a process.
+MOST_KERNELS = 48
+
 
 @dataclasses.dataclass(frozen=True)
 class SearchTuning:
@@ -161,19 +165,33 @@ def for_mesh(mesh: Mesh) -> Tuning:
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` with `GPU_COMPILER_OPTIONS`, for every kernel that runs a model.
+    """`jax.jit` for every kernel that runs a model. On a GPU it has `GPU_COMPILER_OPTIONS`.
 
     JAX refuses compiler options on a function that another one traces, as a user's own `jax.jit`
     or `jax.grad` does. There the outer function's options hold.
     """
-    outermost = jax.jit(function, compiler_options=GPU_COMPILER_OPTIONS, **options)
-    nested = jax.jit(function, **options)
+    traces = 0
+
+    @functools.wraps(function)
+    def counted(*arguments: Any, **keywords: Any) -> Any:
+        nonlocal traces
+        traces += 1
+        return function(*arguments, **keywords)
+
+    on_gpu: Any = jax.jit(counted, compiler_options=GPU_COMPILER_OPTIONS, **options)
+    plain: Any = jax.jit(counted, **options)
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        return (nested if _is_tracing() else outermost)(*arguments, **keywords)
+        nonlocal traces
+        if traces >= MOST_KERNELS:
+            traces = 0
+            on_gpu.clear_cache()
+            plain.clear_cache()
+        has_options = jax.default_backend() == "gpu" and not _is_tracing()
+        return (on_gpu if has_options else plain)(*arguments, **keywords)
 
-    call.trace = outermost.trace  # type: ignore[attr-defined]
+    call.trace = on_gpu.trace  # type: ignore[attr-defined]
     return call
 
 

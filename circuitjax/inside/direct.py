@@ -12,6 +12,7 @@ import pandas as pd
 
 from circuitjax.circuits import display
 from circuitjax.circuits.scores import largest
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, one_of, suggestion
 from circuitjax.hardware import tuning
 from circuitjax.inside.forward import forward
@@ -93,17 +94,19 @@ class DirectAttribution:
         return f"Direct attribution of {what} = {totals.mean():.2f}{mean}"
 
 
+@accepts
 def direct_logit_attribution(
     model: Model | str | os.PathLike[str],
     texts: Prompts,
     target: Targets | None = None,
     versus: Targets | None = None,
     *,
-    centre: bool = False,
+    centre: bool = True,
     level: str = "node",
     bos: str = "auto",
     chat: bool = False,
     prefill: str = "",
+    accept: Accept = (),
 ) -> DirectAttribution:
     """Splits the logit of each text's next token among the parts that write to the stream.
 
@@ -121,6 +124,7 @@ def direct_logit_attribution(
         no probability, and in GPT-2 that is most of a single logit.
       level: `"node"` for heads and MLPs, or `"neuron"` for heads and neurons.
       bos, chat, prefill: As in `forward`.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
     """
     model = as_model(model)
     one_of("level", level, ("node", "neuron"))
@@ -149,7 +153,7 @@ def direct_logit_attribution(
         total_B,
         tuple(pieces(targets_B.tolist())),
         None if others_B is None else tuple(pieces(others_B.tolist())),
-        centre,
+        centre and versus is None,
     )
 
 

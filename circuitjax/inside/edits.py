@@ -1,7 +1,8 @@
 """A user's edits, checked and traced for one batch so that padding cannot change their result."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.circuits.features import Records
-from circuitjax.errors import InputError, warn
+from circuitjax.errors import InputError
 from circuitjax.inside.selection import STATIC, Selection
 from circuitjax.inside.sites import Site, parse_site
 from circuitjax.inside.traced import Traced
 from circuitjax.models.config import Config
-from circuitjax.tasks.tokens import Array
+from circuitjax.tasks.tokens import Array, bucket
 
 Edits = Mapping[str, Any]
 
@@ -57,163 +58,181 @@ class Write:
 
 
 def prompt_edits(
-    config: Config, edit: Edits | None, lengths: Sequence[int], more: int = 0, records: Records = ()
+    config: Config,
+    edit: Edits | None,
+    lengths: Sequence[int],
+    more: int = 0,
+    records: Records = (),
+    finished: Sequence[int] | None = None,
 ) -> list[Write]:
-    """The edits of the prompts' tokens, after which `more` generated tokens will be read."""
-    writes = []
+    """The edits of one pass over the prompts, after which `more` generated tokens will be read.
+
+    With `finished`, the pass is over the texts when generation has brought them to those lengths.
+    """
+    writes, read = [], finished or lengths
     for name, site, function in _parsed(config, edit, records):
-        bounds_2B = np.minimum(site.bounds(name, lengths, more), lengths).astype(np.int32)
+        bounds_2B = np.minimum(site.bounds(name, lengths, more), read).astype(np.int32)
         counts = (bounds_2B[1] - bounds_2B[0]).tolist()
         if any(counts):
-            where = Selection.of(config, site, bounds_2B, max(counts))
-            shapes = [
-                (c, *site.token_shape(config, n)) for c, n in zip(counts, lengths, strict=True)
-            ]
-            writes.append(_write(f"The edit of {name}", function, where, shapes))
+            where = Selection.of(config, site, bounds_2B, bucket(max(counts)))
+            shapes = [(c, *site.token_shape(config, n)) for c, n in zip(counts, read, strict=True)]
+            writes.append(_write(_Function(name, function, where, len(read)), shapes))
     return writes
 
 
 def step_edits(
     config: Config, edit: Edits | None, lengths: Sequence[int], more: int, records: Records = ()
-) -> list[Write]:
-    """The edits of those generated tokens, which come one at a time."""
-    writes = []
-    for name, site, function in _parsed(config, edit, records):
-        bounds_2B = site.bounds(name, lengths, more)
-        if (bounds_2B[1] > lengths).any():
-            where = Selection.of(config, site, bounds_2B, 1)
-            shape = len(lengths), 1, *site.token_shape(config, max(lengths) + more)
-            subject, span = f"The edit of {name}", int((bounds_2B[1] - bounds_2B[0]).max())
-            writes.append(Write(where, _trace_step(subject, function, where, shape, span)))
-            if site.kind == "pattern" and _counts_keys(function, where, shape):
-                warn(
-                    f"The edit of {name} depends on the number of keys. A generated token's "
-                    "pattern ends in a zero for each token yet to come, and the edit counts those."
-                )
-    return writes
+) -> tuple[list[Write], list[str]]:
+    """The edits of the generated tokens, which come one at a time.
 
-
-def _trace_step(
-    subject: str, function: Any, where: Selection, shape: tuple[int, ...], span: int
-) -> Traced:
-    """The function for one generated token, of the `span` positions that the edit covers."""
-    try:
-        step = _trace(subject, function, where, shape)
-        reads_positions = span > 1 and _reads_positions(subject, function, where, shape, span)
-    except InputError as error:
-        raise InputError(
-            f"{error} That is for a generated token, which @prompt would leave alone."
-        ) from error
-    if reads_positions:
-        raise InputError(
-            f"{subject} depends on positions or combines them, but generated tokens come one at a "
-            "time. Choose positions in the name: @prompt for the whole prompt, @0 for one token, "
-            "or @-1: for the prompt's last token and each new one."
-        )
-    if step.combines(np.eye(shape[0], dtype=bool)):
-        raise InputError(
-            f"{subject} combines texts, and some may have ended while others go on. Edit only "
-            "@prompt, or generate from one text at a time."
-        )
-    return step
-
-
-def _reads_positions(
-    subject: str, function: Any, where: Selection, shape: tuple[int, ...], span: int
-) -> bool:
-    """Whether an edit of `span` positions at once differs from an edit of each by itself."""
-    wide = shape[0], span, *shape[2:]
-    with jax.default_matmul_precision("highest"):
-        one, whole = (_trace(subject, function, where, each) for each in (shape, wide))
-    if where.kind != "pattern" and whole.extends(one):
-        return False
-    x_BT = np.random.default_rng(0).random(wide, np.float32)
-    each_BT = jax.vmap(lambda x_B: where.unshown(one(where.shown(x_B[:, None])))[:, 0], 1, 1)(x_BT)
-    together_BT = where.unshown(whole(where.shown(x_BT)))
-    rounding = 1e-5 * np.abs(np.nan_to_num(together_BT, posinf=0, neginf=0)).max()
-    return not np.allclose(each_BT, together_BT, rtol=0, atol=rounding, equal_nan=True)
-
-
-def _counts_keys(function: Any, where: Selection, shape: tuple[int, ...]) -> bool:
-    """Whether an edit of a pattern changes when a key of probability 0 is added at the end."""
-    x = np.random.default_rng(0).random(where.shown_shape(shape), np.float32)
-    x[..., -1] = 0
-    try:
-        long, short = (
-            np.asarray(_trace("", function, where, (*shape[:-1], keys))(x[..., :keys]))
-            for keys in (shape[-1], shape[-1] - 1)
-        )
-    except InputError:  # It is written for the whole width, so its author knows of the zeros.
-        return False
-    return not np.allclose(long[..., :-1], short, equal_nan=True)
+    Returns:
+      Those edits, and the names of the ones that may not treat each token alone.
+    """
+    writes, unproven = [], []
+    for name, site, given in _parsed(config, edit, records):
+        start_B, stop_B = bounds_2B = site.bounds(name, lengths, more)
+        if not (stop_B > lengths).any():
+            continue
+        function = _Function(name, given, Selection.of(config, site, bounds_2B, 1), len(lengths))
+        token = site.token_shape(config, max(lengths) + more)
+        counts = {*(np.minimum(stop_B, lengths) - start_B).tolist(), 1}
+        try:
+            step = function.trace((1, *token))
+        except InputError as error:
+            raise InputError(
+                f"{error} That is for a generated token, which @prompt would leave alone."
+            ) from error
+        shorter = (function.trace((count, *token)) for count in counts if count > 0)
+        if not function.for_each_token((int((stop_B - start_B).max()), *token), shorter):
+            unproven.append(name)
+        for _ in range(more if callable(given) else 0):  # A hook would be called for each token.
+            function.check_repeats(step, (1, *token))
+        cut = _Group(
+            np.arange(len(lengths)), step, (1, *token)
+        )  # The cache has room for more keys.
+        writes.append(Write(function.where, (cut,) if site.kind == "pattern" else step))
+    return writes, unproven
 
 
 def _parsed(config: Config, edit: Edits | None, records: Records) -> list[tuple[str, Site, Any]]:
     if edit is not None and not isinstance(edit, Mapping):
         raise InputError(f"edit is {edit!r:.60}; give a dict such as {{'m0': lambda x: 2 * x}}.")
-    return [
-        (name, parse_site(config, name, records), function)
-        for name, function in (edit or {}).items()
-    ]
+    edits = []
+    for name, given in (edit or {}).items():
+        site = parse_site(config, name, records)
+        layers, axes = site.layers(config), 2 - site.is_single + len(site.token_shape(config, 1))
+        if site.layer is None and getattr(given, "shape", ())[:-axes] == (len(layers),):
+            edits += [(name, site._replace(layer=layer), given[layer]) for layer in layers]
+        else:
+            edits.append((name, site, given))
+    return edits
 
 
-def _write(subject: str, function: Any, where: Selection, shapes: list[tuple[int, ...]]) -> Write:
-    """Gives each text its row of the edit of the whole batch, cut to its own shape in `shapes`."""
-    count, is_pattern = len(shapes), where.kind == "pattern"
-    whole = _trace(subject, function, where, (count, *np.max(shapes, axis=0).tolist()))
-    if len(set(shapes)) == 1:
-        return Write(where, whole)
-    try:
-        cuts = {
-            shape: _trace(subject, function, where, (count, *shape))
-            for shape in sorted(set(shapes))
-            if shape[0]
-        }
-    except InputError as error:  # It holds values for the padded batch, as a cached site does.
-        if whole.is_local(None if is_pattern else 2):
-            return Write(where, whole)
-        raise InputError(
-            f"{error} The texts differ in length and it may combine positions, so it was given "
-            "each length in turn. To use values for the whole batch, choose positions with @."
-        ) from error
-    shorter = list(cuts.values())[:-1]
-    if shorter and not is_pattern and all(map(whole.extends, shorter)):
-        return Write(where, whole)  # Its kernel is small, and serves any other lengths too.
-    groups = []
-    for shape, cut in cuts.items():
-        is_own_B = np.array([each == shape for each in shapes])
-        if cut.combines([is_own_B]):
-            raise InputError(
-                f"{subject} combines texts, as x.mean() and x.mean(0) do, but they differ in "
-                "length, so it would read padding. Keep the first axis apart, choose one position "
-                "with @, or give texts of one length."
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    """A user's function, or the replacement itself, for a batch of `n_texts` texts.
+
+    Each `shape` is one text's: its positions, and then the site's shape at one of them.
+    """
+
+    name: str
+    given: Any
+    where: Selection
+    n_texts: int
+
+    def error(self, fault: str) -> InputError:
+        return InputError(f"The edit of {self.name} {fault}")
+
+    def trace(self, shape: tuple[int, ...]) -> Traced:
+        shown = self.where.shown_shape((self.n_texts, *shape))
+        traced = Traced.of(self._checked, jax.ShapeDtypeStruct(shown, jnp.float32))
+        if outside := traced.index_out_of_range():
+            raise self.error(f"has {outside}. It was given an array of shape {shown}.")
+        return traced
+
+    def for_each_token(self, shape: tuple[int, ...], shorter: Iterable[Traced]) -> Traced | None:
+        """Its trace for `shape`, if that surely treats each token alone, as `shorter` do."""
+        with contextlib.suppress(InputError):
+            if self.where.kind != "pattern" and (wide := self.trace(shape)).is_local(1):
+                return wide if all(map(wide.extends, shorter)) else None
+        return None
+
+    def check_repeats(self, first: Traced, shape: tuple[int, ...]) -> None:
+        if not first.is_like(self.trace(shape)):
+            raise self.error(
+                "changes from one call to the next, but it is called only to be compiled. In place "
+                "of a flag or a counter, choose positions in its name, such as @prompt or @5:10. "
+                "Draw any random numbers outside it."
             )
-        groups.append(_Group(np.where(is_own_B, np.arange(count), is_own_B.argmax()), cut, shape))
-    return Write(where, tuple(groups))
 
-
-def _trace(subject: str, function: Any, where: Selection, shape: tuple[int, ...]) -> Traced:
-    def checked(x: jax.Array) -> jax.Array:
+    def _checked(self, x: jax.Array) -> jax.Array:
         try:
-            result = function(x) if callable(function) else function
+            result = self.given(x) if callable(self.given) else self.given
         except jax.errors.JAXTypeError as error:
-            raise InputError(
-                f"{subject} needs the activation's values in Python, but it is compiled. Use "
-                "jax.numpy for NumPy, jnp.where for `if`, and cache to see an activation."
+            raise self.error(
+                "needs the activation's values in Python, but it is compiled. Use jax.numpy for "
+                "NumPy, jnp.where for `if`, and cache to see an activation."
             ) from error
-        except (TypeError, ValueError, IndexError) as error:
-            raise InputError(
-                f"{subject} failed on an array of shape {x.shape}: {str(error).rstrip('.')}."
+        except (TypeError, ValueError, IndexError, AttributeError) as error:
+            raise self.error(
+                f"failed on an array of shape {x.shape}: {str(error).rstrip('.')}. It is a JAX "
+                "array, so write the edit with jax.numpy."
             ) from error
         try:
             new = jnp.asarray(result).astype(x.dtype)
         except (TypeError, ValueError) as error:
-            raise InputError(
-                f"{subject} gave {result!r:.60}, and not the new activation."
-            ) from error
+            raise self.error(f"gave {result!r:.60}, and not the new activation.") from error
         sizes = zip(reversed(new.shape), reversed(x.shape), strict=False)
         if new.ndim > x.ndim or any(size not in (1, wanted) for size, wanted in sizes):
-            raise InputError(f"{subject} gave shape {new.shape}, and the site has shape {x.shape}.")
+            raise self.error(f"gave shape {new.shape}, and the site has shape {x.shape}.")
         return jnp.broadcast_to(new, x.shape)
 
-    return Traced.of(checked, jax.ShapeDtypeStruct(where.shown_shape(shape), jnp.float32))
+
+def _write(function: _Function, shapes: list[tuple[int, ...]]) -> Write:
+    """Gives each text its row of the edit of the whole batch, cut to its own shape in `shapes`."""
+    where, places_B = function.where, np.arange(len(shapes))
+    longest = tuple(np.max(shapes, axis=0).tolist())
+    whole = function.trace(longest)
+    _check_padding(function, whole, longest, [shape[0] for shape in shapes])
+    try:
+        cuts = {shape: function.trace(shape) for shape in sorted(set(shapes)) if shape[0]}
+    except InputError as error:  # It holds values for the padded batch, as a cached site does.
+        if not whole.is_local(None if where.kind == "pattern" else 2):
+            raise InputError(
+                f"{error} The texts differ in length and it may combine positions, so it was given "
+                "each length in turn. To use values for the whole batch, choose positions with @."
+            ) from error
+        return Write(where, (_Group(places_B, whole, longest),))
+    padded = function.for_each_token((where.width, *longest[1:]), cuts.values())
+    function.check_repeats(whole, longest)
+    if padded:
+        return Write(where, padded)  # Its kernel serves every length of the same bucket.
+    groups = []
+    for shape, cut in cuts.items():
+        is_own_B = np.array([each == shape for each in shapes])
+        if not (is_own_B.all() or cut.is_local(1)):
+            raise function.error(
+                "may combine texts, as x.mean() and x.mean(0) do, but they differ in length, so it "
+                "would read padding. Keep the first axis apart, as x.at[1].multiply(2) does, "
+                "choose one position with @, or give texts of one length."
+            )
+        groups.append(_Group(np.where(is_own_B, places_B, is_own_B.argmax()), cut, shape))
+    return Write(where, tuple(groups))
+
+
+def _check_padding(
+    function: _Function, traced: Traced, shape: tuple[int, ...], counts: list[int]
+) -> None:
+    """Refuses an array that was cached from texts of other lengths, as its zeros show."""
+    where = function.where
+    for held in traced.arrays(where.shown_shape((len(counts), *shape))):
+        is_token_BT = where.unshown(held).reshape(len(counts), shape[0], -1).any(-1)
+        own_B = is_token_BT.sum(1)
+        is_padded = 0 < own_B.min() < own_B.max() == shape[0]
+        is_padded &= (is_token_BT == (np.arange(shape[0]) < own_B[:, None])).all()
+        if is_padded and own_B.tolist() != counts:
+            raise function.error(
+                f"holds an array from texts of {own_B.tolist()!r:.80} tokens, and these have "
+                f"{counts!r:.80}, so padding would take the place of real tokens. Give texts of "
+                "the same lengths, or choose positions with @."
+            )

@@ -15,10 +15,18 @@ import numpy as np
 
 from circuitjax.circuits.features import Records
 from circuitjax.commands.dictionaries import dictionaries_for
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, suggestion
 from circuitjax.hardware import tuning
 from circuitjax.inside.edits import Edits, Write, prompt_edits
-from circuitjax.inside.run import Autoencoders, check_memory, run, used_weights, weights_of
+from circuitjax.inside.run import (
+    Autoencoders,
+    bucketed,
+    check_memory,
+    run,
+    used_weights,
+    weights_of,
+)
 from circuitjax.inside.selection import STATIC, Selection, form_of, stacked
 from circuitjax.inside.sites import Site, parse_site
 from circuitjax.models.config import Config
@@ -27,7 +35,7 @@ from circuitjax.models.model import Model, as_model
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.tasks.prompts import Prompts, encode_prompts
-from circuitjax.tasks.tokens import padded
+from circuitjax.tasks.tokens import bucket
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,6 +76,7 @@ class Activations:
         n = check_integer("n", n, least=1, most=self._config.vocab_size)
         if self.logits.ndim != 2 or isinstance(self.logits, jax.core.Tracer):
             raise InputError("top_tokens reads one finished pass. With jit or vmap, use logits.")
+        check_logits(self.logits)
         chances_BC, tokens_BC = jax.device_get(jax.lax.top_k(jax.nn.softmax(self.logits), n))
         return [
             list(zip(self._tokenizer.pieces(tokens_C), chances_C.tolist(), strict=True))
@@ -141,6 +150,7 @@ class Activations:
         return f"Activations(logits={self.logits.shape}, cached={shapes})"
 
 
+@accepts
 def forward(
     model: Model | str | os.PathLike[str],
     texts: Prompts,
@@ -151,6 +161,7 @@ def forward(
     chat: bool = False,
     prefill: str = "",
     dictionary: load.Sources | None = None,
+    accept: Accept = (),
 ) -> Activations:
     """Runs the model on one batch of texts, and reads or changes any of its sites.
 
@@ -172,6 +183,7 @@ def forward(
       prefill: With `chat`, the start of the model's answer.
       dictionary: As in `attribute`. It adds sites: a feature `m3.f120`, all of them `m3.f*`, and
         the error `m3.error`. The output changes only if one of those is edited.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> seen = forward("openai-community/gpt2", "One, two, three,", cache=["a9.h9.pattern"])
     >>> seen.top_tokens(1)[0][0][0], seen["a9.h9.pattern"].shape
@@ -182,23 +194,52 @@ def forward(
     names, lengths = _names("cache", cache), list(map(len, ids))
     dictionaries = dictionaries_for(model, dictionary, ids)
     records = load.features_of(model, dictionaries).dictionaries
-    sites, reads, shapes = [parse_site(config, name, records) for name in names], [], []
-    for name, site in zip(names, sites, strict=True):
-        bounds_2B = site.bounds(name, lengths)
-        read = Selection.of(config, site, bounds_2B, int((bounds_2B[1] - bounds_2B[0]).max()))
-        taken = len(ids), read.width, *site.token_shape(config, max(lengths))
-        shown = read.shown_shape(taken)
-        reads.append(read)
-        shapes.append(shown if site.layer is not None else (read.n_layers, *shown))
+    sites = [parse_site(config, name, records) for name in names]
+    reads = [(site, site.bounds(name, lengths)) for name, site in zip(names, sites, strict=True)]
     writes = prompt_edits(config, edit, lengths, records=records)
+    logits_BV, cached = read_sites(model, ids, reads, writes, dictionaries)
+    return Activations(logits_BV, cached, tuple(ids), names, config, model.tokenizer, records)
+
+
+def read_sites(
+    model: Model,
+    ids: Sequence[Tokens],
+    sites: Sequence[tuple[Site, np.ndarray]],
+    writes: list[Write],
+    dictionaries: Sequence[load.Dictionary],
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """Each text's last logits, and each site between its bounds."""
+    config, tokens_BT = model.config, bucketed(ids, model.config)
+    lengths, reads, shapes, cuts = list(map(len, ids)), [], [], []
+    for site, bounds_2B in sites:
+        count = int((bounds_2B[1] - bounds_2B[0]).max())
+        reads.append(read := Selection.of(config, site, bounds_2B, bucket(count)))
+        layers = (read.n_layers,) * (site.layer is None)
+        wide = len(ids), read.width, *site.token_shape(config, tokens_BT.shape[1])
+        shapes.append(layers + read.shown_shape(wide))
+        own = len(ids), count, *site.token_shape(config, max(lengths))
+        cuts.append(layers + read.shown_shape(own))
     kinds = [each.kind for each in reads + [write.where for write in writes]]
     check_memory(config, lengths, kinds, shapes, load.widest(dictionaries))
-    used = used_weights(model, dictionaries, kinds)
-    tokens_BT, lengths_B = padded(ids, (len(ids), max(lengths))), np.array(lengths, np.int32)
+    used, lengths_B = used_weights(model, dictionaries, kinds), np.array(lengths, np.int32)
     logits_BV, cached = _forward(
         weights_of(model), tokens_BT, lengths_B, writes, reads, used, tuple(shapes)
     )
-    return Activations(logits_BV, cached, tuple(ids), names, config, model.tokenizer, records)
+    return logits_BV, tuple(map(_cut, cached, cuts))
+
+
+def _cut(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The corner of that shape. NumPy cuts it, as JAX would compile a kernel for each length."""
+    corner = tuple(map(slice, shape))
+    if x.shape == shape or isinstance(x, jax.core.Tracer):
+        return x[corner]
+    return jax.device_put(np.asarray(x)[corner], x.sharding if x.committed else None)
+
+
+def check_logits(logits: jax.Array | np.ndarray) -> None:
+    """Refuses logits [..., V] that give no distribution."""
+    if not np.isfinite(np.max(np.asarray(logits), axis=-1)).all():
+        raise InputError("The logits are NaN or infinite. Check any edit.")
 
 
 @functools.partial(tuning.jit, static_argnames="shapes")

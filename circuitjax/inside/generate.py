@@ -11,25 +11,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.commands.dictionaries import dictionaries_for
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
 from circuitjax.hardware import tuning
 from circuitjax.inside.edits import Edits, Write, prompt_edits, step_edits
+from circuitjax.inside.forward import read_sites
 from circuitjax.inside.run import (
     Autoencoders,
     KeysValues,
+    bucketed,
     check_memory,
     run,
     used_weights,
     weights_of,
 )
+from circuitjax.inside.sites import parse_site
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, as_model, end_tokens
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.tasks.prompts import Prompts, encode_prompts
-from circuitjax.tasks.tokens import padded
+from circuitjax.tasks.tokens import bucket
+
+# How far rounding alone may move a logit, by the bytes of a weight.
+_ROUNDING = {2: 0.5, 4: 0.01}
 
 
+@accepts
 def generate(
     model: Model | str | os.PathLike[str],
     texts: Prompts,
@@ -45,6 +53,7 @@ def generate(
     chat: bool = False,
     prefill: str = "",
     dictionary: load.Sources | None = None,
+    accept: Accept = (),
 ) -> Any:
     """Continues each text until the model's end token, or for `max_new_tokens` tokens.
 
@@ -56,13 +65,14 @@ def generate(
       max_new_tokens: The most tokens to add to each text.
       edit: As in `forward`. A site with no `@` is edited at every token, old and new. `@4` is the
         fifth token and `@-1` the prompt's last, throughout. `@-1:` is that and every new token.
-        An edit that reaches new tokens may not depend on positions, or combine texts.
+        An edit is refused if one `forward` over the finished texts would give other logits.
       temperature: Divides the logits before sampling. 0 takes the likeliest token.
       top_k: Samples among only this many of the likeliest tokens.
       top_p: Then, among the fewest whose probability adds up to this.
       seed: The same seed and texts give the same samples.
       return_ids: Whether to give lists of token ids, with any end token, in place of text.
       bos, chat, prefill, dictionary: As in `forward`.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Returns:
       For each text, the new text alone, without the end token. One string gives one string.
@@ -85,26 +95,28 @@ def generate(
     dictionaries = dictionaries_for(model, dictionary, ids)
     records = load.features_of(model, dictionaries).dictionaries
     first = prompt_edits(config, edit, lengths, more, records)
-    later = step_edits(config, edit, lengths, more, records)
+    later, unproven = step_edits(config, edit, lengths, more, records)
     kinds = [write.where.kind for write in first + later]
     # An edit of one query head's keys or values needs a copy of them for each head.
     has_copies = any(kind.startswith("head_") for kind in kinds)
     heads = config.n_heads if has_copies else config.n_kv_heads
-    slots = 2, config.n_layers, len(ids), max(lengths) + more, heads, config.d_head
+    room = bucket(max(lengths) + more)
+    slots = 2, config.n_layers, len(ids), room, heads, config.d_head
     check_memory(config, lengths, kinds[: len(first)], [slots], load.widest(dictionaries))
     used = used_weights(model, dictionaries, kinds)
 
     net, ends, lengths_B = weights_of(model), end_tokens(model), np.array(lengths, np.int32)
-    tokens_BT = padded(ids, (len(ids), max(lengths)))
-    logits_BV, past = _read_prompts(net, tokens_BT, lengths_B, first, used, more, heads)
+    logits_BV, past = _read_prompts(net, bucketed(ids, config), lengths_B, first, used, room, heads)
     new: list[list[int]] = [[] for _ in ids]
-    going = list(range(len(ids)))
+    going, logits_SBV = list(range(len(ids))), []
     for step in range(count):
         tokens_B = np.asarray(_choose(logits_BV, np.uint32(seed), step, *sampling))
         if (tokens_B[going] < 0).any():
             raise InputError(
                 f"The logits of new token {step + 1} are NaN or infinite. Check any edit."
             )
+        if unproven:
+            logits_SBV.append(np.asarray(logits_BV))
         for text in going:
             new[text].append(int(tokens_B[text]))
         going = [text for text in going if new[text][-1] not in ends]
@@ -112,6 +124,16 @@ def generate(
             break
         ends_B = lengths_B + step + 1
         logits_BV, past = _read_token(net, tokens_B[:, None], ends_B, later, used, past)
+    if unproven:
+        finished = [(*prompt, *tokens[:-1]) for prompt, tokens in zip(ids, new, strict=True)]
+        writes = prompt_edits(config, edit, lengths, more, records, list(map(len, finished)))
+        if not _agrees(model, finished, lengths_B, writes, dictionaries, np.stack(logits_SBV, 1)):
+            raise InputError(
+                f"The edit of {' or '.join(unproven)} depends on positions or combines them, but "
+                "generated tokens come one at a time: one pass over the finished texts gives other "
+                "logits. Choose positions in the name: @prompt for the whole prompt, @0 for one "
+                "token, or @-1: for the prompt's last token and each new one."
+            )
     results = [
         tokens
         if return_ids
@@ -119,6 +141,23 @@ def generate(
         for prompt, tokens in zip(ids, new, strict=True)
     ]
     return results[0] if isinstance(texts, str) else results
+
+
+def _agrees(
+    model: Model,
+    finished: Sequence[Tokens],
+    lengths_B: np.ndarray,
+    writes: list[Write],
+    dictionaries: Sequence[load.Dictionary],
+    logits_BSV: np.ndarray,
+) -> bool:
+    """Whether one pass over the finished texts gives the logits that chose their new tokens."""
+    bounds_2B = np.array([lengths_B - 1, list(map(len, finished))], np.int32)
+    sites = [(parse_site(model.config, "logits"), bounds_2B)]
+    (again_BSV,) = read_sites(model, finished, sites, writes, dictionaries)[1]
+    is_new_BS = np.arange(logits_BSV.shape[1]) < (bounds_2B[1] - bounds_2B[0])[:, None]
+    rounding = _ROUNDING[model.transformer.unembedding.dtype.itemsize]
+    return np.allclose(np.asarray(again_BSV)[is_new_BS], logits_BSV[is_new_BS], 0, rounding)
 
 
 def _sampling(
@@ -136,21 +175,21 @@ def _sampling(
     return heat or None, min(most, vocab_size), mass if mass < 1 else None
 
 
-@functools.partial(tuning.jit, static_argnames=("more", "heads"))
+@functools.partial(tuning.jit, static_argnames=("room", "heads"))
 def _read_prompts(
     net: Transformer,
     tokens_BT: jax.Array,
     lengths_B: jax.Array,
     writes: list[Write],
     dictionaries: Autoencoders,
-    more: int,
+    room: int,
     heads: int,
 ) -> tuple[jax.Array, KeysValues]:
-    """The first logits, and a key-value cache of that many heads with room for `more` tokens."""
+    """The first logits, and a key-value cache of that many heads with `room` positions."""
 
     def grown(x_LBUGK: jax.Array) -> jax.Array:
         x_LBUGK = jnp.repeat(x_LBUGK, heads // x_LBUGK.shape[3], axis=3)
-        return jnp.pad(x_LBUGK, [(0, 0), (0, 0), (0, more), (0, 0), (0, 0)])
+        return jnp.pad(x_LBUGK, [(0, 0), (0, 0), (0, room - x_LBUGK.shape[2]), (0, 0), (0, 0)])
 
     logits_BV, _, past = run(net, tokens_BT, lengths_B, writes, dictionaries=dictionaries)
     return logits_BV, jax.tree.map(grown, past)

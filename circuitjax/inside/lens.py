@@ -10,15 +10,17 @@ import numpy as np
 import pandas as pd
 
 from circuitjax.circuits import display
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import check_integer
 from circuitjax.hardware import tuning
 from circuitjax.inside.edits import Edits
-from circuitjax.inside.forward import forward
+from circuitjax.inside.forward import check_logits, forward
 from circuitjax.inside.sites import parse_site
 from circuitjax.models.model import Model, as_model
 from circuitjax.models.transformer import Transformer
 from circuitjax.tasks.prompts import Prompts, encode_prompts
 from circuitjax.tasks.targets import Targets, read_targets
+from circuitjax.tasks.tokens import bucket
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,6 +61,7 @@ class LogitLens:
         return first[first["position"] == first["position"].max()].drop(columns="top_id")
 
 
+@accepts
 def logit_lens(
     model: Model | str | os.PathLike[str],
     texts: Prompts,
@@ -69,6 +72,7 @@ def logit_lens(
     bos: str = "auto",
     chat: bool = False,
     prefill: str = "",
+    accept: Accept = (),
 ) -> LogitLens:
     """Reads each layer's stream as logits: unembed(final_norm(resid)) (nostalgebraist, 2020).
 
@@ -81,6 +85,7 @@ def logit_lens(
         the model's likeliest token after the text.
       position: One position to read, such as -1 for each text's last. By default, all of them.
       edit, bos, chat, prefill: As in `forward`.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
     """
     model = as_model(model)
     ids = encode_prompts(model, texts, bos=bos, chat=chat, prefill=prefill)
@@ -89,13 +94,17 @@ def logit_lens(
     starts_B, stops_B = parse_site(model.config, name).bounds(f"@{place}", list(map(len, ids)))
     targets_B = None if target is None else read_targets(model, "target", target, ids)
     seen = forward(model, ids, cache=name, edit=edit)
+    check_logits(seen.logits)
     targets_B = np.asarray(seen.logits).argmax(-1) if targets_B is None else targets_B
 
     resid_LBTD = np.asarray(seen[name] if position is None else seen[name][:, :, None])
     is_read_BT = np.arange(resid_LBTD.shape[2]) < (stops_B - starts_B)[:, None]
     text_N, row_N, layer_N = np.nonzero(np.repeat(is_read_BT[..., None], len(resid_LBTD), axis=2))
-    read = _read(model.transformer, resid_LBTD[layer_N, text_N, row_N], targets_B[text_N])
-    top_N, top_chance_N, logit_N, chance_N, rank_N = jax.device_get(read)
+    rows = np.minimum(np.arange(bucket(len(text_N))), len(text_N) - 1)
+    resid_ND = resid_LBTD[layer_N[rows], text_N[rows], row_N[rows]]
+    read = jax.device_get(_read(model.transformer, resid_ND, targets_B[text_N[rows]]))
+    top_N, top_chance_N, logit_N, chance_N, rank_N = (x[: len(text_N)] for x in read)
+    check_logits(logit_N[:, None])
     position_N, pieces = starts_B[text_N] + row_N, model.tokenizer.pieces
     columns = {
         "text": text_N,

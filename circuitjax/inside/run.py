@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from circuitjax.circuits.features import locate
 from circuitjax.errors import InputError
@@ -19,7 +20,9 @@ from circuitjax.models.config import Config
 from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.model import Model
+from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
+from circuitjax.tasks.tokens import bucket, padded
 
 # The keys, after their norm and rotation, and the values of every layer: each [L, B, U, G, K].
 KeysValues = tuple[jax.Array, jax.Array]
@@ -199,6 +202,11 @@ def _layer(
     if hooks.uses("pattern"):
         edits["pattern"] = pattern
     return block.run(resid_BTD, attention, edits)[0]
+
+
+def bucketed(ids: Sequence[Tokens], config: Config) -> np.ndarray:
+    """The texts [B, T], padded to one of a few widths, so that few kernels are compiled."""
+    return padded(ids, (len(ids), min(bucket(max(map(len, ids))), config.max_positions)))
 
 
 def weights_of(model: Model) -> Transformer:

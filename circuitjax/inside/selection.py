@@ -66,11 +66,11 @@ class Selection:
     def shown_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return self.shown(np.broadcast_to(0, shape)).shape
 
-    def unshown(self, x: jax.Array) -> jax.Array:
+    def unshown(self, x: Array) -> Array:
         """The inverse of `shown`."""
         return x[:, None] if self.is_single else self._swap_heads(x)
 
-    def _swap_heads(self, x: jax.Array) -> jax.Array:
+    def _swap_heads(self, x: Array) -> Array:
         return x.swapaxes(1, 2) if self.kind == "pattern" and self.unit is None else x
 
     def _index(self, tensor_BT: jax.Array, offset_B: jax.Array) -> tuple:

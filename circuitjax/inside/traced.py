@@ -16,7 +16,8 @@ from jax.extend import core
 
 # The parameters of primitives that name the axes which they sum, sort, join or reverse.
 _AXES = ("axes", "axis", "dimension", "dimensions")
-_MOVERS = ("conv_", "reduce_window", "dynamic_", "fft", "pad", "scan", "while", "cond")
+_MOVERS = ("conv_", "reduce_window", "fft", "scan", "while", "cond", "pure_callback")
+_INDEXERS = ("gather", "scatter", "dynamic_slice")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,16 @@ class Traced:
     def __call__(self, x: jax.Array | np.ndarray) -> jax.Array:
         return jax.core.eval_jaxpr(self.program.jaxpr, (), *self.numbers, x)[0]
 
+    def is_like(self, other: "Traced") -> bool:
+        """Whether nothing shows that two traces for one shape are of different functions."""
+        ours, theirs = ([step.primitive for step in x.program.jaxpr.eqns] for x in (self, other))
+        pairs = itertools.zip_longest(self.numbers, other.numbers)
+        return ours == theirs and all(_is_same(a, b) or not _is_readable(a) for a, b in pairs)
+
+    def arrays(self, shape: tuple[int, ...]) -> list[np.ndarray]:
+        """The arrays of that shape that it holds, and whose values are known."""
+        return [np.asarray(x) for x in self.numbers if _is_readable(x) and x.shape == shape]
+
     def is_local(self, axes: int | None) -> bool:
         """Whether it surely treats each index of the first `axes` axes, or of all, by itself."""
         jaxpr = self.program.jaxpr
@@ -64,35 +75,42 @@ class Traced:
         return not counts_places and _is_local(jaxpr, jaxpr.invars[-1:], self._shape[:axes])
 
     def extends(self, shorter: "Traced") -> bool:
-        """Whether it surely does at each position what the trace for fewer positions does.
-
-        Both are for [texts, positions, ...]. If it does, it also keeps the texts apart.
-        """
+        """Whether it surely does at each position what the trace for fewer positions does."""
         return (
             len(self.numbers) == len(shorter.numbers)
-            and all(map(_is_same_number, self.numbers, shorter.numbers))
+            and all(map(_is_same, self.numbers, shorter.numbers))
             and _extends(self.program.jaxpr, shorter.program.jaxpr, self._shape[:2])
-            and self.is_local(2)
         )
 
-    def combines(self, groups_GB: Iterable[np.ndarray]) -> bool:
-        """Whether the rows of any group of texts change when the other texts do.
-
-        Where the program leaves that open, it is tried with NaN and extremes in those others.
-        """
-        if self._shape[0] == 1 or self.is_local(1):
-            return False
-        x_B = np.random.default_rng(0).random(self._shape, np.float32)
-        with jax.core.eval_context():
-            tried = dataclasses.replace(self, numbers=tuple(map(_concrete, self.numbers)))
-            expected_B = np.asarray(tried(x_B))
-            for is_own_B, other in itertools.product(groups_GB, (np.nan, 1e6, -1e6)):
-                changed_B = x_B.copy()
-                changed_B[~is_own_B] = other
-                found_B = np.asarray(tried(changed_B))
-                if not np.array_equal(found_B[is_own_B], expected_B[is_own_B], equal_nan=True):
-                    return True
-        return False
+    def index_out_of_range(self) -> str:
+        """Words for a constant index past its axis, which JAX would drop or clip. Else empty."""
+        jaxpr = self.program.jaxpr
+        if not any(step.primitive.name.startswith(_INDEXERS) for step in jaxpr.eqns):
+            return ""
+        known: dict[Any, Any] = {
+            var: number
+            for var, number in zip(jaxpr.invars, self.numbers, strict=False)
+            if _is_readable(number) and number.dtype.kind in "iub"
+        }
+        for step in jaxpr.eqns:
+            name, given = step.primitive.name, [known.get(var) for var in step.invars]
+            if all(each is not None for each in given):
+                with jax.core.eval_context():
+                    found = step.primitive.bind(
+                        *given, **step.primitive.get_bind_params(step.params)
+                    )
+                known.update(zip(step.outvars, jax.tree.leaves(found), strict=True))
+            elif name.startswith(_INDEXERS):
+                if name == "dynamic_slice":
+                    indices = dict(enumerate(given[1:]))
+                else:  # The third field of either kind lists the axes that are indexed.
+                    columns = () if given[1] is None else np.moveaxis(np.asarray(given[1]), -1, 0)
+                    indices = dict(zip(step.params["dimension_numbers"][2], columns, strict=False))
+                for axis, index in indices.items():
+                    size = _shape(step.invars[0])[axis]
+                    if index is not None and not np.isin(index, np.arange(size)).all():
+                        return f"an index that is out of range for axis {axis}, of size {size}"
+        return ""
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -103,19 +121,19 @@ def _shape(atom: Any) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
-def _concrete(number: Any) -> Any:
-    """A number, or ones in place of one that a transformation around the call is tracing."""
-    return jnp.ones(number.shape, number.dtype) if isinstance(number, jax.core.Tracer) else number
-
-
-def _is_same_number(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    is_unreadable = any(
-        isinstance(each, jax.core.Tracer) or jnp.issubdtype(each.dtype, jax.dtypes.prng_key)
-        for each in (first, second)
+def _is_readable(number: Any) -> bool:
+    """False for a random key, and for a value that a transformation around the call is tracing."""
+    return not (
+        number is None
+        or isinstance(number, jax.core.Tracer)
+        or jnp.issubdtype(number.dtype, jax.dtypes.prng_key)
     )
-    return not is_unreadable and np.array_equal(first, second)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    return first is second or (
+        _is_readable(first) and _is_readable(second) and np.array_equal(first, second, True)
+    )
 
 
 def _extends(long: core.Jaxpr, short: core.Jaxpr, leading: tuple[int, ...]) -> bool:
@@ -219,8 +237,14 @@ def _moves(step: core.JaxprEqn, reads: list[bool], axes: int) -> bool:
         return not is_batched and (reads[1] or bool(batch[0]) or min(summed, default=axes) < axes)
     if name == "gather":
         return any(reads[1:]) or min(settings["dimension_numbers"].start_index_map) < axes
-    if name.startswith("scatter"):
-        return reads[1] or min(settings["dimension_numbers"].scatter_dims_to_operand_dims) < axes
+    if name.startswith("scatter"):  # Setting a whole text to constants moves nothing.
+        least = min(settings["dimension_numbers"].scatter_dims_to_operand_dims)
+        return reads[1] or (least < axes and (reads[2] or axes > 1))
+    if name == "pad":
+        return any(map(any, settings["padding_config"][:axes]))
+    if name.startswith("dynamic_"):  # A slice of an axis's whole length can only start at 0.
+        part = step.outvars[0] if name == "dynamic_slice" else step.invars[1]
+        return _shape(part)[:axes] != _shape(step.invars[0])[:axes]
     order = settings.get("permutation", settings.get("broadcast_dimensions", kept))
     named = [np.ravel(settings[key]) for key in _AXES if settings.get(key) is not None]
     is_along = any((each < axes).any() for each in named)

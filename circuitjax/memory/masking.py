@@ -9,17 +9,17 @@ import numpy as np
 from circuitjax.hardware.sharding import fetch, on_each_replica
 from circuitjax.memory import forward
 from circuitjax.memory.edges import Convention, MemoryEdges
-from circuitjax.memory.search import plan
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
+from circuitjax.tasks.tokens import bucket
 
 _TOKENS_AT_ONCE = 32
 
 
 def padded_text(model: Model, tokens: Tokens) -> Tokens:
     """Pads at the end, which no real position sees, so that few lengths are compiled."""
-    length = min(plan.bucket(len(tokens)), model.config.max_positions)
+    length = min(bucket(len(tokens)), model.config.max_positions)
     return tokens + (0,) * (length - len(tokens))
 
 

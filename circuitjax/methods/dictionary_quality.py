@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.circuits.features import SITE_FORMS, locate
+from circuitjax.doubts import doubt
 from circuitjax.errors import warn
 from circuitjax.hardware import sharding, tuning
 from circuitjax.models.dictionaries import load
@@ -44,14 +45,17 @@ class Quality(NamedTuple):
 def measure(
     model: Model, dictionaries: Sequence[load.Dictionary], prompts: Sequence[Tokens]
 ) -> list[Quality]:
-    """Each one's quality, with a warning where it suggests the wrong site, model or centring.
+    """Each one's quality, which is doubted where it suggests the wrong site, model or centring.
 
     First tokens are left out. Their norm is huge in most models, and would be all the variance.
     """
     parts, found, searched = load.features_of(model, dictionaries), [], 0
+    has_bos, longest = prompts[0][0] == model.tokenizer.bos_id, max(map(len, prompts))
     with jax.core.eval_context():  # A user's jit may be tracing.
         rows, used_N = _sample(model, prompts, parts.sites, _SAMPLE)
         for dictionary, location in zip(dictionaries, parts.locations, strict=True):
+            for remark in load.unlike_training(dictionary, has_bos=has_bos, length=longest):
+                warn(remark)
             (weights,) = load.weights_of(model, [dictionary])
             site, x_ND = dictionary.site, rows.at(location)
             unexplained, _, active = _measured(weights, x_ND, used_N)
@@ -64,7 +68,7 @@ def measure(
                 if trained_on := load.trained_on(dictionary):
                     hints.append(f"Its files say that it was trained on {trained_on}.")
             if hints:
-                warn(" ".join([str(found[-1]), *hints]))
+                doubt("poor_dictionary", " ".join([str(found[-1]), *hints]))
     return found
 
 

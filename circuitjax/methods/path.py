@@ -83,7 +83,7 @@ def plan_paths(
     graph = graph_of(model.config, shared_kv=patterns.shares_kv(receivers))
     edges = Edges(graph, patterns.parts_named(graph, senders + receivers).places)
     check_places(edges.places, task, by_hand=True)
-    pairs = pairs.placed(task, edges.places, ablation)
+    pairs = pairs.placed(edges.places)
     if pairs.places:
         pairs = dataclasses.replace(
             pairs, places=dataclasses.replace(pairs.places, removal_wins=True)

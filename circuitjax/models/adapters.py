@@ -115,7 +115,9 @@ class Adapter:
         whole: dict[str, Tensor] = {}
         factors: dict[str, dict[str, Tensor]] = {}
         family = FAMILIES[config.family]
-        found = tensors.locate([self.folder / WEIGHTS_FILE], *family.prefixes)
+        found = tensors.locate(
+            [self.folder / WEIGHTS_FILE], *family.prefixes, head=family.modules["head"][0]
+        )
         for name, tensor in found.items():
             if re.fullmatch(family.buffers, name):  # Such as the factors of an image encoder.
                 continue

@@ -8,21 +8,37 @@ from circuitjax.errors import InputError, one_of
 from circuitjax.models.model import Model, settings_folders, tokenizer_files_of
 from circuitjax.models.tokenizer_files import TokenizerFiles, chat_template
 
+OPEN_THINKING = (
+    "would be read as the first token of the model's reasoning, since the prompt ends inside a "
+    "thinking block. Close the block, with a --prefill that starts with </think>"
+)
+_ANSWER = "\ue001"  # A character for private use, which no template holds.
 
-def chat_text(model: Model, message: str, prefill: str = "") -> str:
-    """A user's message as the model reads it, up to the start of its answer, then `prefill`.
 
-    Encode it under `chat_bos(bos)`, which gives the ids of transformers' `apply_chat_template`.
+def chat_text(model: Model, message: str, prefill: str = "", *, answered: bool = False) -> str:
+    """A user's message as the model reads it, then the start of its answer, up to `prefill`'s end.
+
+    With a prefill, or if an answer is to follow directly, that is the template's own rendering of
+    an answer. Otherwise it is the template's prompt for generating, which may open a thinking
+    block. Encode it under `chat_bos(bos)`, for the ids of transformers' `apply_chat_template`.
     """
     files, template = _find(model)
-    turns = [{"role": "user", "content": message}]
+    turns, answered = [{"role": "user", "content": message}], answered or bool(prefill)
+    turns += [{"role": "assistant", "content": prefill + _ANSWER}] if answered else []
     try:
         text = _renderer(files).apply_chat_template(
-            turns, chat_template=template, add_generation_prompt=True, tokenize=False
+            turns, chat_template=template, add_generation_prompt=not answered, tokenize=False
         )
     except Exception as error:  # A template is a program, and may raise anything.
         raise InputError(f"The chat template of {model.name} failed: {error}") from error
-    return text + prefill
+    if answered and _ANSWER not in text:
+        raise InputError(f"The chat template of {model.name} leaves out the model's answer.")
+    return text.rpartition(_ANSWER)[0] if answered else text
+
+
+def is_thinking(prompt: str) -> bool:
+    """Whether a prompt ends by opening a block of reasoning."""
+    return prompt.rstrip().endswith("<think>")
 
 
 def chat_bos(bos: str) -> str:

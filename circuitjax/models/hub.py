@@ -14,7 +14,8 @@ import huggingface_hub.utils
 from huggingface_hub import constants, errors
 
 from circuitjax import storage
-from circuitjax.errors import InputError, warn
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError
 from circuitjax.models import adapters, families, tokenizer_files, weights
 from circuitjax.models.adapters import Adapter
 from circuitjax.models.config import Config
@@ -62,7 +63,11 @@ def fetch(model: str, revision: str | None) -> Files:
     folder, commit = _find(model, revision)
     if not (folder / adapters.CONFIG_FILE).exists():
         if (folder / adapters.WEIGHTS_FILE).exists():
-            warn(f"{model} has no {adapters.CONFIG_FILE}, so its adapter is not applied.")
+            doubt(
+                "unapplied_adapter",
+                f"{model} has an adapter's weights and no {adapters.CONFIG_FILE}, so the adapter "
+                "cannot be applied. Add that file.",
+            )
         return _whole_model(model, folder, commit)
     if commit:
         download(model, _ADAPTER_FILES, commit)
@@ -126,7 +131,11 @@ def _base_of(adapter: Adapter) -> Files:
         ) from error
     has_adapter = (base.folder / adapters.CONFIG_FILE).exists()
     if has_adapter and _adapter_fingerprint(base.folder) != _adapter_fingerprint(adapter.folder):
-        warn(f"The base model {name} has an adapter of its own, which is not applied.")
+        doubt(
+            "unapplied_adapter",
+            f"The base model {name} has an adapter of its own, which would not be applied. Merge "
+            "that one into its weights first.",
+        )
     return base
 
 

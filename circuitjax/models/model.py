@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from circuitjax.choices import DTYPES
-from circuitjax.errors import InputError, one_of
+from circuitjax.doubts import Accept, accepts
+from circuitjax.errors import InputError, noting, one_of
 from circuitjax.hardware import sharding
 from circuitjax.hardware.devices import Hardware, MemoryEstimate, matmul_precision
 from circuitjax.models import cards, cost, edits, families, hub, weights
@@ -36,6 +37,7 @@ class Model:
       transformer: A Flax NNX module. Call it on token ids [..., T] for logits [..., T, V].
       tokenizer: Has `encode` and `decode`.
       adapter: The LoRA adapter that is merged into the weights, if there is one.
+      warnings: What was noted as its files were read, for the reports of its runs.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Model:
     transformer: Transformer = dataclasses.field(repr=False)
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     adapter: Adapter | None = dataclasses.field(default=None, repr=False)
+    warnings: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def config(self) -> Config:
@@ -86,7 +89,9 @@ class LazyModel(Model):
         net = weights.read_transformer(self.folder, self.config, dtype, mesh, self.adapter)
         edits.note_loaded(net, self.commit)
         jax.monitoring.record_event_time_span(LOAD_EVENT, start, time.time())
-        return Model(self.name, self.commit, self.folder, net, self.tokenizer, self.adapter)
+        return Model(
+            self.name, self.commit, self.folder, net, self.tokenizer, self.adapter, self.warnings
+        )
 
 
 def weights_memory(model: Model) -> MemoryEstimate:
@@ -119,7 +124,9 @@ def end_tokens(model: Model) -> frozenset[int]:
     """The tokens that end a generated text."""
     folders = settings_folders(model)
     for path in *(folder / hub.GENERATION_FILE for folder in folders), model.folder / "config.json":
-        ends = hub.read_json(path).get("eos_token_id") if path.exists() else None
+        settings = hub.read_json(path) if path.exists() else {}
+        ends = settings.get("eos_token_id")
+        ends = settings.get("text_config", {}).get("eos_token_id") if ends is None else ends
         if ends is not None:
             return frozenset(ends if isinstance(ends, list) else [ends])
     return frozenset()
@@ -170,10 +177,11 @@ def find_model(
     one_of("dtype", dtype, DTYPES)
     hardware = hardware or Hardware.of(sharding.make_mesh(model_shards))
     stated = families.read_config(card.config) if card.config else None
-    if config_only and stated:
-        files = hub.Files(Path(), stated, commit="")
-    else:
-        files = hub.fetch(card.model, revision or card.revision)
+    with noting() as warnings:
+        if config_only and stated:
+            files = hub.Files(Path(), stated, commit="")
+        else:
+            files = hub.fetch(card.model, revision or card.revision)
     if stated:
         _check_card(name, stated, files.config)
     if config_only:
@@ -183,16 +191,23 @@ def find_model(
     else:
         tokenizer = id_tokenizer(files.config.vocab_size)
     return LazyModel(
-        name=card.model, dtype=dtype, tokenizer=tokenizer, hardware=hardware, **vars(files)
+        warnings=tuple(warnings),
+        name=card.model,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        hardware=hardware,
+        **vars(files),
     )
 
 
+@accepts
 def load_model(
     model: str | os.PathLike[str],
     *,
     revision: str | None = None,
     dtype: str | None = None,
     model_shards: int = 1,
+    accept: Accept = (),
 ) -> Model:
     """Loads a GPT-2, GPT-NeoX, Llama, Qwen, Gemma, OLMo, Mistral, SmolLM3 or Phi-3 model.
 
@@ -204,6 +219,7 @@ def load_model(
         Products are multiplied in it. The residual stream, norms and scores stay float32.
       model_shards: The devices that share one copy of the weights. All devices are used, and the
         copies take different examples.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Raises:
       InputError: The model is missing, gated or unsupported, or its weights would not fit.

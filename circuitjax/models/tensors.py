@@ -71,8 +71,8 @@ def without_prefix(name: str, *prefixes: str) -> str:
     return name.removeprefix(next(filter(name.startswith, prefixes), ""))
 
 
-def locate(paths: Iterable[Path], *prefixes: str) -> dict[str, Tensor]:
-    """Each tensor, by its unwrapped name without the family's prefix.
+def locate(paths: Iterable[Path], *prefixes: str, head: str = "lm_head") -> dict[str, Tensor]:
+    """Each tensor, by its unwrapped name without the family's prefix, and `head` for `lm_head`.
 
     The safetensors library checks each file. Its own reader would copy every tensor once more.
     """
@@ -86,6 +86,7 @@ def locate(paths: Iterable[Path], *prefixes: str) -> dict[str, Tensor]:
             raise InputError(f"Cannot read {path}: {error}. Download or copy it again.") from error
         for key in keys:
             entry, name = header[key], without_prefix(unwrapped(key), *prefixes)
+            name = re.sub(r"^lm_head\b", head, name)
             if name in stored and stored[name].key != key:
                 raise InputError(f"{path} has one weight twice: {stored[name].key} and {key}.")
             offset = 8 + header_bytes + entry["data_offsets"][0]

@@ -130,7 +130,9 @@ class TokenizerFiles:
         named, taken = self._classes()
         is_bpe = isinstance(backend.model, tokenizers.models.BPE)
         fits = is_bpe and is_byte_level(backend) == (taken in _BYTE_LEVEL)
-        return taken not in (named, _PLAIN) and not fits
+        # DeepSeek's distilled Llamas name Llama 2's class for their byte-level vocabulary.
+        is_misnamed = taken == "LlamaTokenizer" and is_byte_level(backend)
+        return is_misnamed or (taken not in (named, _PLAIN) and not fits)
 
     def _needs_transformers(self, backend: tokenizers.Tokenizer, kind: str) -> bool:
         settings, added = self._settings(), backend.get_added_tokens_decoder()

@@ -58,7 +58,7 @@ def weight_files(folder: Path) -> list[Path]:
 def stored_tensors(folder: Path, config: Config, adapter: Adapter | None) -> dict[str, Tensor]:
     """Each weight by its name in the family's table, with the adapter merged."""
     family = FAMILIES[config.family]
-    found = tensors.locate(weight_files(folder), *family.prefixes)
+    found = tensors.locate(weight_files(folder), *family.prefixes, head=family.modules["head"][0])
     stored = {key: tensor for key, tensor in found.items() if not re.fullmatch(family.buffers, key)}
     for tensor in stored.values():
         tensor.check_dtype()
@@ -115,6 +115,7 @@ def read_transformer(
 def _tie(folder: Path, stored: dict[str, Tensor], keys: tuple[str, str]) -> None:
     """Gives both names one tensor. A file may store it under either name, or under both."""
     found = [stored[key] for key in keys if key in stored]
+    found = [tensor for tensor in found if math.prod(tensor.shape)] or found  # ZeRO-3 empties one.
     if len(found) == 2 and not _are_equal(*found):
         for tensor in found:
             tensor.check_finite()

@@ -14,24 +14,21 @@ from circuitjax.passes.tree import Tree, take
 from circuitjax.tasks.metrics import Metric
 
 
-@on_each_replica("rows", "weights_N", "picked_N", static=["parts"])
+@on_each_replica("rows", "picked_N", static=["parts"])
 def record(
     net: Transformer,
     rows: Packed,
-    weights_N: jax.Array | None = None,
     picked_N: jax.Array | None = None,
     *,
     parts: Parts,
 ) -> Sites:
     """The parts' sites [L, N, ...] on each row's second token.
 
-    Given weights, it is one row of weighted sums. Given the indices `picked_N`, it is those rows.
+    Given the indices `picked_N`, it is those rows.
     """
 
     def step(block: Block, resid_ND: jax.Array) -> tuple[jax.Array, Sites]:
         resid_ND, sites = block.run(resid_ND, Tree(rows), record=parts.sites)
-        if weights_N is not None:
-            sites = jax.tree.map(lambda x: jax.vmap(jnp.multiply)(weights_N, x).sum(0)[None], sites)
         if picked_N is not None:
             sites = jax.tree.map(lambda x: take(x, picked_N), sites)
         return resid_ND, sites
@@ -68,12 +65,9 @@ def ablate_batch(
             def own(x_N: jax.Array) -> jax.Array:
                 return x_N if rows.only is None or site == "resid" else take(x_N, rows.only)
 
-            cells_N, spans_N = (
-                own(packed.tokens[:, labels.CELL]),
-                own(packed.tokens[:, labels.SPAN]),
-            )
+            cells_N, groups_N = (own(packed.tokens[:, x]) for x in (labels.CELL, labels.GROUP))
             other_N = own(replacements[site][index]) if replacements else None
-            return SiteRows(own(packed.positions), cells_N, spans_N, other_N)
+            return SiteRows(cells_N, groups_N, other_N)
 
         assert swapper is not None
         return net.layer(index).run(resid_MND, rows, swapper.edits(index, keep_MPE, rows_at))[0]

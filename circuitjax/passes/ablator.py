@@ -9,22 +9,19 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from circuitjax.choices import ABLATIONS, SPAN_MEANS
 from circuitjax.circuits.features import Features
 from circuitjax.circuits.parts import Parts
-from circuitjax.errors import one_of
 from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.models import cost
 from circuitjax.models.config import Config
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, hardware_of
-from circuitjax.passes import ablation, batching, packing
+from circuitjax.passes import ablation, batching, means, packing
 from circuitjax.passes.features import Swapper
-from circuitjax.passes.labels import SPAN, LabelBatch, LabelBatcher
+from circuitjax.passes.labels import GROUP, LabelBatch, LabelBatcher
 from circuitjax.passes.loop import Loop, State, Step
 from circuitjax.passes.pairs import Pairs
-from circuitjax.passes.span_means import span_means
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example, check_finite
 
@@ -57,19 +54,19 @@ class Ablator:
     _constants: dict[Parts, State] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        one_of("ablation", self.ablation, ABLATIONS)
+        object.__setattr__(self, "pairs", self.pairs.under(self.ablation))
 
     @functools.cached_property
     def batcher(self) -> LabelBatcher:
         is_paired = self.ablation == "counterfactual"
         pairs = self.pairs
-        return LabelBatcher(pairs.examples, pairs.metric, is_paired, pairs.places, pairs.spans)
+        return LabelBatcher(pairs.examples, pairs.metric, is_paired, pairs.places, pairs.groups)
 
     @functools.cached_property
     def plan(self) -> list[SweepBucket]:
         """Each bucket's batches. One that would not fit in memory is refused."""
         config, hardware, batcher = self.model.config, hardware_of(self.model), self.batcher
-        by_row = batcher.paired or batcher.spans is not None  # Each row has its own replacements.
+        by_row = batcher.paired or batcher.groups is not None  # Each row has its own replacements.
         width = 2 * config.d_model + config.d_mlp if by_row else config.d_model
         buckets, weights = [], cost.weight_bytes(config, self.model.dtype, hardware.shards)
         for members in batcher.buckets():
@@ -124,35 +121,22 @@ class Ablator:
         return Loop(None, "ablations", len(original) * len(examples), " evaluations", steps)
 
     def constants(self, parts: Parts) -> State:
-        """What ablated parts carry: zeros or means [L, 1, ...], or means [L, spans, ...]."""
-        if parts not in self._constants and self.ablation in SPAN_MEANS:
-            pairs, replicas = (
-                dataclasses.replace(self.pairs, has_prefix=False),
-                hardware_of(self.model).replicas,
-            )
-            most = min(len(bucket.batches[0]) for bucket in self.plan)
-            buckets = pairs.plan(1e18, lambda *_: most, multiple=replicas)
-            means = span_means(self.model.transformer, pairs, buckets, parts, self.ablation)
-            self._constants[parts] = {site: means[site] for site in parts.sites}
+        """What ablated parts carry: zeros [L, 1, ...], or means [L, groups, ...]."""
         if parts not in self._constants:
-            config = self.model.config
-            widths = {
-                "z": (config.n_heads, config.d_head),
-                "resid": (config.d_model,),
-                "mlp": (config.d_model,),
-                "neurons": (config.d_mlp,),
-            }
-            totals = {site: np.zeros((config.n_layers, 1, *widths[site])) for site in parts.sites}
-            for sums in self._sums(parts) if self.ablation == "mean" else ():
-                totals = jax.tree.map(np.add, totals, sums)
-            count = sum(len(example.clean) for example in self.pairs.examples)
-            self._constants[parts] = jax.tree.map(lambda x: (x / count).astype(np.float32), totals)
+            found = means.constants(self.model, self.pairs, parts, self._fewest_examples)
+            self._constants[parts] = {site: found[site] for site in parts.sites}
         return self._constants[parts]
+
+    @property
+    def _fewest_examples(self) -> int:
+        """A batch of this many fits, whatever their lengths."""
+        return min(len(bucket.batches[0]) for bucket in self.plan)
 
     @functools.cached_property
     def _swapper(self) -> Swapper:
         parts = load.features_of(self.model, self.dictionaries)
-        return Swapper.of(self.model, parts, self.dictionaries, self.pairs, self.ablation)
+        problem = self.model, parts, self.dictionaries, self.pairs, self.ablation
+        return Swapper.of(*problem, self._fewest_examples)
 
     def _rounds(self) -> Iterator[tuple[Sequence[list[int]], list[LabelBatch], SweepBucket]]:
         """The indices and arrays of batches that run at once, one on each replica."""
@@ -193,24 +177,15 @@ class Ablator:
             batch = sharding.scatter(mesh, arrays)
             if self.batcher.paired:
                 rows = batch.corrupted or batch.packed
-                replacements = ablation.record(net, rows, None, batch.partners, parts=parts)
-            elif self.batcher.spans:
-                spans = (each.packed.tokens[:, SPAN] for each in arrays)
-                by_row = [{site: x[:, at_N] for site, x in constants.items()} for at_N in spans]
+                replacements = ablation.record(net, rows, batch.partners, parts=parts)
+            elif self.batcher.groups:
+                groups = (each.packed.tokens[:, GROUP] for each in arrays)
+                by_row = [{site: x[:, at_N] for site, x in constants.items()} for at_N in groups]
                 replacements = sharding.scatter(mesh, by_row)
             calls = batching.chunks(range(len(masks_MPE)), bucket.masks_per_call)
             calls_each = max(1, math.ceil(len(calls) / hardware_of(self.model).host_threads))
             for chunk in batching.chunks(calls, calls_each):
                 yield job(batches, batch, replacements, bucket.masks_per_call, chunk)
-
-    def _sums(self, parts: Parts) -> Iterator[State]:
-        """Each batch's activations, summed over the prompts' own positions."""
-        net, mesh = self.model.transformer, sharding.mesh_of(self.model.transformer)
-        for batches, arrays, _ in self._rounds():
-            uses = sharding.scatter(mesh, [*map(self.batcher.prompt_uses, batches, arrays)])
-            rows = sharding.scatter(mesh, [batch.packed for batch in arrays])
-            sums = ablation.record(net, rows, uses, parts=parts)
-            yield from sharding.gather(mesh, sums)[: len(batches)]
 
 
 def sweep_flops(config: Config, examples: Sequence[Example]) -> float:

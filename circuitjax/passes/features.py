@@ -10,15 +10,15 @@ import numpy as np
 from flax import struct
 
 from circuitjax.circuits.features import Features
-from circuitjax.hardware import sharding, tuning
+from circuitjax.hardware import sharding
 from circuitjax.models import layers
 from circuitjax.models.block import Edit
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.dictionaries.load import Dictionary, weights_of
 from circuitjax.models.model import Model
+from circuitjax.passes import means
 from circuitjax.passes.nodes import PairPass
-from circuitjax.passes.pairs import Pairs, partners_of
-from circuitjax.passes.site_reader import read_sites
+from circuitjax.passes.pairs import Pairs
 
 # A dictionary's features [..., X] and its error [..., D].
 Split = tuple[jax.Array, jax.Array]
@@ -27,9 +27,8 @@ Split = tuple[jax.Array, jax.Array]
 class SiteRows(NamedTuple):
     """What a pass knows of the rows of one site. Each is None where it does not matter."""
 
-    positions: jax.Array
     cells: jax.Array | None
-    spans: jax.Array | None
+    groups: jax.Array | None
     corrupted: jax.Array | None
 
 
@@ -37,15 +36,13 @@ class Swapper(struct.PyTreeNode):
     """Dictionaries, and what their removed parts carry.
 
     Attributes:
-      constants: For each dictionary, zeros or means, with a row for each span or one for all. With
+      constants: For each dictionary, zeros or means, with a row for each group or one for all. With
         None, a removed part carries its value on the corrupted run.
-      first_apart: Whether the rows are instead for the first position, and for all later ones.
     """
 
     weights: tuple[Autoencoder, ...]
     constants: tuple[Split, ...] | None
     parts: Features = struct.field(pytree_node=False)
-    first_apart: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def of(
@@ -55,6 +52,7 @@ class Swapper(struct.PyTreeNode):
         dictionaries: Sequence[Dictionary],
         pairs: Pairs,
         ablation: str,
+        batch_size: int,
     ) -> "Swapper":
         weights, parts = weights_of(model, dictionaries), parts.whole
         if ablation == "counterfactual":
@@ -62,9 +60,9 @@ class Swapper(struct.PyTreeNode):
         with jax.core.eval_context():  # `patch` may be called inside a user's jit.
             constants: list[Any] = [(np.zeros((1, 1), np.float32),) * 2] * len(weights)
             if ablation != "zero":
-                constants = _means(model, parts, weights, pairs, ablation)
+                constants = means.feature_means(model, pairs, parts, weights, batch_size)
             placed = sharding.replicate(sharding.mesh_of(model.transformer), tuple(constants))
-        return cls(weights, placed, parts, ablation == "mean")
+        return cls(weights, placed, parts)
 
     def edits(
         self, layer: jax.Array | int, keep_PE: jax.Array, rows_at: Callable[[str], SiteRows]
@@ -100,10 +98,9 @@ class Swapper(struct.PyTreeNode):
 
         if self.constants is None:
             assert rows.corrupted is not None
-            other_X, other_error_D = split(weights, flat(rows.corrupted))
+            other_X, other_error_D = weights.split(flat(rows.corrupted))
         else:
-            groups = jnp.minimum(rows.positions, 1) if self.first_apart else rows.spans
-            other_X, other_error_D = (by_row(each, groups) for each in self.constants[which])
+            other_X, other_error_D = (by_row(each, rows.groups) for each in self.constants[which])
         x_D, gone_X = flat(x), 1 - by_row(keep_PX, rows.cells).astype(jnp.float32)
         code, gone_X, error_gone_1 = weights.encode(x_D), gone_X[..., :-1], gone_X[..., -1:]
         # The error's own change needs the decoded features too, so one product serves both.
@@ -128,53 +125,10 @@ class FeaturePass(PairPass):
         def rows_at(site: str) -> SiteRows:
             cells = self.batch.in_suffix(self.batch.places) if self.places else None
             corrupted = self.other[site][index] if site in self.other else None
-            return SiteRows(self.run.positions, cells, self.batch.spans, corrupted)
+            return SiteRows(cells, self.batch.groups, corrupted)
 
         edits = self.swapper.edits(index, dense, rows_at)
         return state.at[index + 1].set(self.net.layer(index).run(state[index], self.run, edits)[0])
 
     def final(self, state: jax.Array, dense: jax.Array) -> jax.Array:
         return self.run.at_answers(state[-1])
-
-
-def split(weights: Autoencoder, x_D: jax.Array) -> Split:
-    code = weights.encode(x_D)
-    return code.features, x_D - weights.decode(code)
-
-
-def _means(
-    model: Model, parts: Features, weights: Sequence[Autoencoder], pairs: Pairs, ablation: str
-) -> list[tuple[np.ndarray, ...]]:
-    """Over the prompts' positions, or over each span's in the clean or the corrupted runs.
-
-    The first position has a mean of its own, because its activations are huge in most models.
-    """
-    texts = []
-    uses: list[tuple[Any, Any]] = []  # Each text's positions, and the row of the mean of each.
-    for example, (clean, corrupted) in zip(pairs.examples, pairs.sequences, strict=True):
-        if pairs.spans is None:
-            texts.append(example.clean)
-            uses.append((at_T := np.arange(len(example.clean)), np.minimum(at_T, 1)))
-            continue
-        is_corrupted = ablation == "corrupted_span_mean"
-        positions = partners_of(example, len(clean)) if is_corrupted else range(len(clean))
-        texts.append(corrupted if is_corrupted else clean)
-        uses.append((np.array(positions), pairs.spans.cells_of(example, len(clean))))
-    counts_P = np.zeros(pairs.spans.n_cells if pairs.spans else 2)
-    totals = [(np.zeros(()), np.zeros(()))] * len(weights)
-    for rows in read_sites(model.transformer, texts, parts.sites):
-        uses_PN = np.zeros((len(counts_P), len(rows.texts)), np.float32)
-        for start in np.flatnonzero((rows.positions == 0) & (rows.texts >= 0)):
-            positions_T, spans_T = uses[rows.texts[start]]
-            np.add.at(uses_PN, (spans_T, start + positions_T), 1)
-        counts_P += uses_PN.sum(1)
-        sums = [
-            _sums(w, rows.at(at), uses_PN) for w, at in zip(weights, parts.locations, strict=True)
-        ]
-        totals = jax.tree.map(np.add, totals, sharding.fetch(sums))
-    return jax.tree.map(lambda x: (x / np.maximum(counts_P, 1)[:, None]).astype(np.float32), totals)
-
-
-@tuning.jit
-def _sums(weights: Autoencoder, x_ND: jax.Array, uses_PN: jax.Array) -> tuple[jax.Array, ...]:
-    return tuple(jnp.matmul(uses_PN, each, precision="highest") for each in split(weights, x_ND))

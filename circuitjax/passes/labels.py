@@ -13,6 +13,7 @@ import numpy as np
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes import batching, packing
 from circuitjax.passes.pairs import partners_of
+from circuitjax.tasks.groups import Groups
 from circuitjax.tasks.metrics import Metric, Targets
 from circuitjax.tasks.places import Places
 from circuitjax.tasks.task import Example
@@ -20,7 +21,7 @@ from circuitjax.tasks.tokens import Array, padded
 
 # A sequence as it is packed, with some numbers for each position.
 Fed = tuple[tuple[int, ...], ...]
-CLEAN, REPLACING, CELL, SPAN = range(4)
+CLEAN, REPLACING, CELL, GROUP = range(4)
 
 
 class LabelBatch(NamedTuple):
@@ -45,7 +46,7 @@ class LabelBatcher:
     metric: Metric
     paired: bool = False
     places: Places | None = None
-    spans: Places | None = None
+    groups: Groups | None = None
     _starts: dict[Tokens, int] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -61,7 +62,7 @@ class LabelBatcher:
     def sequence(self, index: int, label: Tokens) -> Fed:
         """What is fed so that every token of `label` is predicted. Equal starts share their rows.
 
-        A position has its clean token, the replacing run's token, its cell and its span. For
+        A position has its clean token, the replacing run's token, its cell and its group. For
         aligned pairs, a number for the corrupted run up to its partner takes the second place.
         """
         example = self.examples[index]
@@ -70,11 +71,9 @@ class LabelBatcher:
         if self.is_aligned:
             starts = (other[: partner + 1] for partner in partners_of(example, len(clean)))
             other = tuple(self._starts.setdefault(each, len(self._starts)) for each in starts)
-        cells, spans = (
-            each.cells_of(example, len(clean)) if each else (0,) * len(clean)
-            for each in (self.places, self.spans)
-        )
-        return tuple(zip(clean, other, cells, spans, strict=True))
+        cells = self.places.cells_of(example, len(clean)) if self.places else (0,) * len(clean)
+        groups = self.groups.of_tokens(example, len(clean)) if self.groups else (0,) * len(clean)
+        return tuple(zip(clean, other, cells, groups, strict=True))
 
     def sequences(self, indices: Sequence[int]) -> dict[Fed, tuple[int, Tokens]]:
         """Some examples' distinct sequences, each with an example and a label that give it."""
@@ -117,15 +116,6 @@ class LabelBatcher:
         sequences = self.sequences(group)
         runs = [list(sequences), *([self._corrupted(sequences)] if self.is_aligned else [])]
         return max(map(packing.count_rows, runs)), len(sequences), len(reads)
-
-    def prompt_uses(self, group: Sequence[int], batch: LabelBatch) -> np.ndarray:
-        """For each row of a batch, how many of its prompts have that row as a position."""
-        rows_of = dict(zip(self.sequences(group), batch.packed.rows, strict=False))
-        uses_N = np.zeros(len(batch.packed.tokens), np.float32)
-        for index in group:
-            example = self.examples[index]
-            uses_N[rows_of[self.sequence(index, example.correct)][: len(example.clean)]] += 1
-        return uses_N
 
     def _corrupted(self, sequences: Mapping[Fed, tuple[int, Tokens]]) -> list[Fed]:
         """The corrupted runs of those sequences, with each token where a replacing run's is."""

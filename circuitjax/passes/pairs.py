@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circuitjax.choices import SPAN_MEANS
-from circuitjax.errors import InputError
+from circuitjax.choices import ABLATIONS
+from circuitjax.errors import InputError, one_of
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes import batching, packing
 from circuitjax.tasks import metrics
+from circuitjax.tasks.groups import Groups
 from circuitjax.tasks.metrics import Metric, Targets
-from circuitjax.tasks.places import Places, names_by
+from circuitjax.tasks.places import Places
 from circuitjax.tasks.suitability import check_task
 from circuitjax.tasks.task import Example, Task
 from circuitjax.tasks.tokens import Array, common_length, padded
@@ -42,7 +43,7 @@ class PairBatch(NamedTuple):
     targets: Targets
     alignment: Alignment | None = None
     places: Array = None  # [B, U]: each position's cell, for parts by place.
-    spans: Array = None  # [B, U]: each position's span, for means by span.
+    groups: Array = None  # [B, U]: each position's group, for a mean ablation.
 
     def in_suffix(self, x_BU: Array) -> Array:
         """[B, U] to [B, T]."""
@@ -81,14 +82,14 @@ class Pairs:
     Attributes:
       has_prefix: Without it, whole prompts are run: zero and mean ablation change their start too.
       places: Where positions are, for parts by place.
-      spans: The spans that means are taken over, for an ablation that needs them.
+      groups: The tokens that means are taken over, for an ablation that takes any.
     """
 
     examples: Sequence[Example]
     metric: Metric
     has_prefix: bool = True
     places: Places | None = None
-    spans: Places | None = None
+    groups: Groups | None = None
 
     @classmethod
     def of(cls, model: Model, task: Task, metric: str | metrics.MetricFunction | None) -> "Pairs":
@@ -98,14 +99,20 @@ class Pairs:
         resolved.check(model.config.vocab_size)
         return cls(task.examples, resolved)
 
-    def placed(self, task: Task, places: tuple[str, ...], ablation: str = "") -> "Pairs":
-        """The same pairs of `task`, ready for parts at these places and for this ablation."""
-        spans = None
-        if ablation in SPAN_MEANS:
-            own = dataclasses.replace(task, examples=tuple(self.examples))
-            spans = Places(names_by("span", own, self.metric, f"The ablation {ablation}"))
-        cells = Places.of(places, self.examples) if places else None
-        return dataclasses.replace(self, places=cells, spans=spans)
+    def placed(self, places: tuple[str, ...]) -> "Pairs":
+        """The same pairs, ready for parts at these places."""
+        return dataclasses.replace(
+            self, places=Places.of(places, self.examples) if places else None
+        )
+
+    def under(self, ablation: str) -> "Pairs":
+        """The same pairs, ready for this ablation."""
+        one_of("ablation", ablation, ABLATIONS)
+        if ablation == "counterfactual":
+            return self
+        return dataclasses.replace(
+            self, has_prefix=False, groups=Groups.of(ablation, self.examples)
+        )
 
     @functools.cached_property
     def sequences(self) -> list[tuple[Tokens, Tokens]]:
@@ -230,7 +237,7 @@ class Pairs:
             targets._replace(valid=targets.valid & (np.arange(size)[:, None] < n_real)),
             alignment,
             self.places and at_keys(cells(self.places)),
-            self.spans and at_keys(cells(self.spans)),
+            self.groups and at_keys([*map(self.groups.of_tokens, examples, map(len, clean))]),
         )
 
     def batches(self, buckets: Sequence[Bucket]) -> Iterator[tuple[list[int], PairBatch]]:

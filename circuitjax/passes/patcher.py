@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.choices import ABLATIONS, SPAN_MEANS
 from circuitjax.circuits.features import Features
 from circuitjax.circuits.parts import Edges, Neurons, Parts
 from circuitjax.circuits.selection import grouped
-from circuitjax.errors import InputError, one_of
+from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, tuning
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.models import cost
@@ -21,14 +20,12 @@ from circuitjax.models.block import Sites
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.transformer import Transformer
-from circuitjax.passes import links
-from circuitjax.passes.ablator import Ablator
+from circuitjax.passes import links, means
 from circuitjax.passes.edges import EdgePass
 from circuitjax.passes.features import FeaturePass, Swapper
 from circuitjax.passes.masked import BatchMetric, Masked, Receiver
 from circuitjax.passes.nodes import NodePass
 from circuitjax.passes.pairs import PairBatch, Pairs, Plan
-from circuitjax.passes.span_means import span_means
 from circuitjax.passes.suffix import SuffixPass
 from circuitjax.passes.tree import KeysAndValues
 from circuitjax.tasks.metrics import Metric
@@ -54,9 +51,7 @@ class Patcher:
     dictionaries: Sequence[load.Dictionary] = ()
 
     def __post_init__(self) -> None:
-        one_of("ablation", self.ablation, ABLATIONS)
-        if self.ablation != "counterfactual":
-            object.__setattr__(self, "pairs", dataclasses.replace(self.pairs, has_prefix=False))
+        object.__setattr__(self, "pairs", self.pairs.under(self.ablation))
         if self.ablation == "mean" and self.parts.has_links:
             raise InputError(
                 "An edge between spans has no mean over all positions. Use the ablation span_mean."
@@ -82,8 +77,6 @@ class Patcher:
             fit(each.prefix, each.suffix)._replace(batch=each.size // hardware.replicas)
             for each in buckets
         ]
-        if self.ablation == "mean" and not isinstance(self.parts, Features):
-            memory += [bucket.memory for bucket in self._ablator.plan]
         return Plan(buckets, memory)
 
     def batches(self) -> Iterator[tuple[list[int], PairBatch]]:
@@ -161,15 +154,16 @@ class Patcher:
     def _n_cells(self) -> int:
         return self.pairs.places.n_cells if self.pairs.places else 1
 
-    @functools.cached_property
-    def _ablator(self) -> Ablator:
-        """Records the means, in batches of its own."""
-        return Ablator(self.model, Pairs(self.pairs.examples, Metric("logprob")), self.ablation)
+    @property
+    def _fewest_examples(self) -> int:
+        """A batch of this many fits, whatever their lengths."""
+        return min(len(bucket.batches[0]) for bucket in self.plan.buckets)
 
     @functools.cached_property
     def _swapper(self) -> Swapper:
         assert isinstance(self.parts, Features)
-        return Swapper.of(self.model, self.parts, self.dictionaries, self.pairs, self.ablation)
+        problem = self.model, self.parts, self.dictionaries, self.pairs, self.ablation
+        return Swapper.of(*problem, self._fewest_examples)
 
     @functools.cached_property
     def _entries(self) -> Any:
@@ -184,19 +178,8 @@ class Patcher:
             return None
         if isinstance(self.parts, Features):  # Theirs are in `_swapper`.
             return {}
-        examples, token_D = self.pairs.examples, np.zeros((), np.float32)
         with jax.ensure_compile_time_eval():  # `patch` may be called inside a user's jit.
-            if self.ablation in SPAN_MEANS:
-                net, buckets = self.model.transformer, self.plan.buckets
-                return span_means(net, self.pairs, buckets, self.parts, self.ablation)
-            if self.ablation == "mean":
-                tokens = np.concatenate([example.clean for example in examples])
-                tokens_N, counts_N = np.unique(tokens, return_counts=True)
-                embedded_ND = sharding.fetch(
-                    self.model.transformer.embed_tokens(jnp.asarray(tokens_N))
-                )
-                token_D = np.average(embedded_ND, 0, counts_N).astype(embedded_ND.dtype)
-            return self._ablator.constants(self.parts.whole) | {"token": token_D}
+            return means.constants(self.model, self.pairs, self.parts, self._fewest_examples)
 
 
 @functools.partial(tuning.jit, static_argnames=("sites", "n_cells", "metric"))
@@ -231,7 +214,7 @@ def _corrupted(run: SuffixPass, sites: tuple[str, ...], n_cells: int) -> Sites:
 
 
 def _fixed(run: SuffixPass, constants: Sites, n_cells: int) -> Sites:
-    """Zeros or means [L, 1 or spans, ...] at each position. The input keeps its positions."""
+    """Zeros or means [L, 1 or groups, ...] at each position. The input keeps its positions."""
     net, batch, other = run.net, run.batch, dict(constants)
     if not other:
         return {"input": run.embed(batch.clean)}
@@ -242,11 +225,11 @@ def _fixed(run: SuffixPass, constants: Sites, n_cells: int) -> Sites:
         )
     if n_cells and "shares" not in other:
         other["shares"] = jnp.zeros_like(other["z"])[:, :, None]
-    if batch.spans is None:
+    if batch.groups is None:
         other = {site: x_L1[:, None] for site, x_L1 in other.items()}
     else:
         token_D, other = (
-            token_D[batch.spans],
-            {s: x_LP[:, batch.spans] for s, x_LP in other.items()},
+            token_D[batch.groups],
+            {s: x_LP[:, batch.groups] for s, x_LP in other.items()},
         )
     return other | {"input": run.embed(batch.clean) - net.embed_tokens(batch.clean) + token_D}

@@ -61,6 +61,7 @@ class Gate(struct.PyTreeNode):
 
     def __call__(self, value: jax.Array, other: jax.Array | None = None) -> jax.Array:
         if (change := self.change) is None:
+            assert other is not None
             change = checkpoint_name(jax.lax.stop_gradient(other - value), layers.KEPT)
         change_BTQK = change.reshape(*change.shape[:2], self.zeros.shape[-1], -1)
         zeros_BTQ = self.zeros[:, None] if self.zeros.ndim == 2 else self.zeros

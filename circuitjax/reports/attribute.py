@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from circuitjax.circuits import conservation, spot_checks
 from circuitjax.circuits.place_scores import place_word
 from circuitjax.circuits.scores import Scores, example_scores, largest
+from circuitjax.commands.audit import Audit
 from circuitjax.errors import InputError
 from circuitjax.methods.table import METHODS, is_share, is_signed
 from circuitjax.reports import (
@@ -96,7 +97,7 @@ def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
             "One example gives no accuracy and no spread. The scores describe that pair of "
             "prompts, and are no evidence about the task.",
         ]
-    is_unable = ends[0] <= ends[1] or (top_token < 0.5 and best_label <= 0.5)
+    is_unable = ends[0] <= ends[1] or not Audit(**audit).beats_chance
     helpful = ", ".join(n for n, x in scores.top(3, ranking="helpful").items() if x < 0) or "none"
     harmful = ", ".join(n for n, x in scores.top(3, ranking="signed").items() if x > 0) or "none"
     if not _has_scores(scores):

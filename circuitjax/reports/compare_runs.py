@@ -31,7 +31,11 @@ def write(folder: Path) -> None:
             _overlap(tables["overlap"]) if len(tables["overlap"]) else None,
             "overlap",
         ),
-        Section("The largest differences", "difference = second - first.", tables["differences"]),
+        Section(
+            "The largest differences",
+            "difference = second - first. Scores of different metrics are compared by rank alone.",
+            tables["differences"],
+        ),
         Section("Settings that differ", table=tables["settings"]),
     ]
     title = f"{first} against {second}"
@@ -47,9 +51,8 @@ def findings(tables: Tables) -> list[str]:
         if is_unscored := pd.isna(row["same_sign_of_largest"]):
             sentences.append("Every score of a run is 0, so it has no ranking to compare.")
         if pd.notna(row["spearman"]):
-            sentences.append(
-                f"Their correlation is {row['pearson']:.3f}, and {row['spearman']:.3f} by rank."
-            )
+            pearson = "" if pd.isna(row["pearson"]) else f"{row['pearson']:.3f}, and "
+            sentences.append(f"Their correlation is {pearson}{row['spearman']:.3f} by rank.")
         if row["largest"] < row["parts"] and pd.notna(row["spearman_of_largest"]):
             sentences.append(
                 f"The {row['largest']} largest have {row['spearman_of_largest']:.3f} by rank."
@@ -62,7 +65,13 @@ def findings(tables: Tables) -> list[str]:
                 f"The circuits keep {row['first_kept']:,.0f} and {row['second_kept']:,.0f}, of "
                 f"which {row['both_kept']:,.0f} are in both."
             )
-        for most in tables["differences"].query("task == @task").head(1).itertuples():
+        for most in (
+            tables["differences"]
+            .query("task == @task")
+            .dropna(subset="difference")
+            .head(1)
+            .itertuples()
+        ):
             change = f"{most.name} differs most: by {most.difference:+.3g}, from {most.first:.3g}."
             if not is_unscored:
                 sentences.append(change if most.difference else "No value differs.")
@@ -79,7 +88,8 @@ def _how(by: str | None) -> str:
 
 def _scatter(largest: pd.DataFrame, first: str, second: str) -> Figure:
     figure, axes = style.panel(4.6, 4.0)
-    axes.axline((0, 0), slope=1, **style.GUIDE)
+    if largest["difference"].notna().all():  # The two scores have one unit.
+        axes.axline((0, 0), slope=1, **style.GUIDE)
     for index, (task, part) in enumerate(largest.groupby("task", sort=False)):
         look = style.series(index, label=f" {style.plain(task)}")
         axes.scatter(part["first"], part["second"], s=14, alpha=0.7, **look)

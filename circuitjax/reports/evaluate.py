@@ -51,7 +51,7 @@ def write(folder: Path) -> None:
     sections, places = [], manifest["settings"].get("places", ())
     if not evidence.inability(summary):
         no_curve = evidence.why_no_curve(summary)
-        if not (no_curve and summary["circuit"]["origin"] == "smallest faithful"):
+        if _has_circuit(summary):
             sections.append(_circuit_section(folder, manifest, summary))
         if not no_curve:
             figure = curves(curve, summary, places)
@@ -80,10 +80,12 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
         f"{summary['clean']:.3f} for the model and {summary['corrupted']:.3f} for the empty "
         f"circuit, in which every part is removed. {_HELD_OUT[summary.get('held_out')]}"
     ]
+    if repeated := summary.get("num_scored_left_out"):
+        found.append(f"{counted(repeated, 'pair')} that repeated a scored one had to be left out.")
     if unable := evidence.inability(summary):
         return [*found, unable]
     no_curve = evidence.why_no_curve(summary)
-    if not (no_curve and summary["circuit"]["origin"] == "smallest faithful"):
+    if _has_circuit(summary):
         found.append(_circuit(summary, parts))
     found += [no_curve] if no_curve else _areas(summary, parts)
     if places:
@@ -114,6 +116,11 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
             "Helpful parts are negative in the file, so the signs of its scores were flipped."
         )
     return found
+
+
+def _has_circuit(summary: Mapping[str, Any]) -> bool:
+    """With no ranking of all parts, the search for a size finds only an arbitrary circuit."""
+    return not evidence.why_no_curve(summary) or summary["circuit"]["origin"] != "smallest faithful"
 
 
 def _parts(summary: Mapping[str, Any], places: Sequence[str]) -> str:
@@ -154,19 +161,28 @@ def _circuit(summary: Mapping[str, Any], parts: str) -> str:
         asked = f" (of the {requested:,} requested, those on a path from the input to the logits)"
     has_interval = circuit["faithfulness_low"] is not None
     brackets = " Brackets give 95% intervals over the examples." if has_interval else ""
+    more = ""
+    if (tested := circuit.get("num_examples", summary["num_examples"])) < summary["num_examples"]:
+        more = f" It was measured on the {tested:,} examples that did not choose its size."
+    if circuit.get("random_faithfulness") is not None:
+        by_chance = describe(circuit, "random_faithfulness", ".3f")
+        more += f" Random connected circuits of its size have {by_chance}."
     return (
         f"{_origin(circuit)} keeps {circuit['kept']:,} of {summary['parts']:,} "
         f"{parts}{asked}. Its faithfulness is "
         f"{describe(circuit, 'faithfulness', '.3f')}, where 1 is the model and 0 the empty circuit."
-        f"{brackets}"
+        f"{more}{brackets}"
     )
 
 
 def _origin(circuit: Mapping[str, Any]) -> str:
     if circuit["origin"] != "smallest faithful":
         return f"The {circuit['origin']} circuit"
+    where = " on other pairs" if circuit.get("is_size_held_out") else ""
     order = f"with the {_ORDERS[circuit['ranking']]}, " if "ranking" in circuit else ""
-    return f"Of the sizes tried, {order}the smallest circuit that reaches a faithfulness of 0.9"
+    return (
+        f"Of the sizes tried, {order}the smallest circuit that reaches a faithfulness of 0.9{where}"
+    )
 
 
 def _circuit_section(

@@ -16,6 +16,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from circuitjax import storage
+from circuitjax.circuits.display import shared_name
 from circuitjax.errors import InputError
 from circuitjax.runs.folder import DRAWN, FIGURES, MANIFEST, PAGE, read_manifest, remove_report
 
@@ -66,17 +67,27 @@ def write_page(
     with _alone(folder):
         parts = _replace_figures(folder, sections)
         manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
+        settings = list(_flatten({k: v for k, v in manifest.items() if k not in _BOOKKEEPING}))
+        models = [text for key, text in settings if key.endswith("model")]
+
+        def shareable(text: str) -> str:
+            for model in models:
+                text = text.replace(model, shared_name(model))
+            return text
+
         loader = jinja2.PackageLoader("circuitjax", "reports")
         templates = jinja2.Environment(
             loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
         )
         html = templates.get_template("page.html").render(
-            title=title,
+            title=shareable(title),
             examples=examples or example_prompts(manifest),
             findings=findings,
-            warnings=list(dict.fromkeys([*warnings, *manifest.get("warnings", ())])),
+            warnings=list(
+                dict.fromkeys(map(shareable, [*warnings, *manifest.get("warnings", ())]))
+            ),
             sections=parts,
-            manifest=list(_flatten({k: v for k, v in manifest.items() if k not in _BOOKKEEPING})),
+            manifest=[(key, shareable(text)) for key, text in settings],
         )
         with storage.atomic(folder / PAGE) as file:
             file.write(html.encode(errors="replace"))

@@ -238,7 +238,8 @@ _TEXTS = {
     "specificity": (
         "A task's own set against the others' (Figure 4)",
         "The drop in a task's accuracy without its own shared set, and the mean drop without "
-        "each other task's. Specific circuits would make the first the larger.",
+        "each other task's. Specific circuits would make the first the larger. Empty sets, and "
+        "those of tasks that the model cannot do, are left out of that mean.",
     ),
     "cross_task": (
         "Every set on every task",
@@ -248,7 +249,7 @@ _TEXTS = {
     "selective": (
         "Selective ablation (Figures 5b, 8 and 9)",
         "The drop from removing each part of two tasks' shared sets, as the mean over partners. "
-        "others_cannot_do counts the other tasks that the model cannot do: they dilute that mean.",
+        "others_cannot_do counts the other tasks that the model cannot do, which are left out.",
     ),
     "variants": (
         "Are finer or contrastive circuits more specific?",

@@ -52,7 +52,12 @@ def findings(tables: Tables) -> list[str]:
     }
     plain = plain_rows(here)
     guessed = _guessed(tables)
-    reuse = ", ".join(_reuse(row, guessed) for row in plain["reuse"].to_dict("records"))
+    control = here["reuse"].query("circuits == 'unrelated'").set_index("task")["reuse"].dropna()
+    against = {task: f" against {x:.0%} with no task" for task, x in control.items()}
+    reuse = ", ".join(
+        _reuse(row, guessed, against.get(row["task"], ""))
+        for row in plain["reuse"].to_dict("records")
+    )
     said = [
         f"Reuse is the share of an example's circuit (its top K = {top_k:g}% of components) that "
         f"is in the task's shared set (those in P = {threshold:g}% of the circuits). With 95% "
@@ -85,7 +90,7 @@ def _guessed(tables: Tables) -> set[str]:
     return set(rows["task"][rows["accuracy"] <= chance_used(rows)])
 
 
-def _reuse(row: Row, guessed: set[str]) -> str:
+def _reuse(row: Row, guessed: set[str], against: str = "") -> str:
     """A task with its reuse, or with the reason why it has none."""
     if row.get("num_circuits") == 0:
         return f"{row['task']} no finding (every score is 0)"
@@ -93,7 +98,7 @@ def _reuse(row: Row, guessed: set[str]) -> str:
         return f"{row['task']} no finding (only one example has a circuit)"
     if row["task"] in guessed:
         return f"{row['task']} no finding (the model is no better than chance)"
-    return f"{row['task']} {describe(row, 'reuse', '.0%')}"
+    return f"{row['task']} {describe(row, 'reuse', '.0%')}{against}"
 
 
 def _verdicts(topic: str, table: pd.DataFrame, name: str, spec: str, outcomes: list[str]) -> str:
@@ -182,21 +187,18 @@ def _reused(rows: pd.DataFrame) -> str:
 
 
 def _specificity(tables: Tables, table: pd.DataFrame, num_tasks: int) -> str:
-    """Any set looks specific beside an empty one, or beside that of a task that cannot be done."""
-    if (~table["empty"]).any() and not (~table["empty"] & (table["other_size"] > 0)).any():
-        return "Specificity: undecided, as no two tasks both have a shared set."
-    if len(rows := _informative(table, "gap")) == 1:
+    if (table["can_do"] & ~table["empty"]).sum() < 2:
         return (
-            f"Specificity: undecided, as no task but {rows['task'].iloc[0]} has both a shared set "
-            "and a model that can do it."
+            "Specificity: undecided, as no two tasks both have a shared set and a model that can "
+            "do them."
         )
     more = "A task's own set costs it more"
     said = _verdicts("Specificity", table, "gap", "+.2f", [more, "Its own set costs it less"])
     said += _needed(tables, table, "gap")
-    if len(rows) and (unable := num_tasks - table["can_do"].sum()):
-        said += f" Other tasks that the model is not shown to do, whose sets count too: {unable}."
-    if empty := rows["others_empty"].to_numpy().max(initial=0):
-        said += f" Other tasks' sets that are empty, and so count as no drop: {empty}."
+    if left := num_tasks - len(_informative(table, "gap")):
+        said += (
+            f" Tasks that are left out, as their set is empty or the model cannot do them: {left}."
+        )
     return said
 
 

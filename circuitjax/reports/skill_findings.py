@@ -48,7 +48,9 @@ def _own_removal(row: Row) -> str:
     if not row["held_out"]:
         samples = f"{row['num_eval']} of the samples that chose these edges"
     verdict = "That does not show that the skill's edges matter more"
-    if row["num_eval"] < LEAST_TESTED:
+    if not row["held_out"]:
+        verdict = f"Only {LEAST_TESTED} or more held-out samples can decide which matter more"
+    elif row["num_eval"] < LEAST_TESTED:
         verdict = f"It takes {LEAST_TESTED} samples or more to decide which matter more"
     elif row["probability"] + row["random_change"] <= _FLOOR * row["probability"]:
         verdict = "They remove the token too, so this cannot show which edges matter more"
@@ -92,6 +94,7 @@ def findings(tables: Tables) -> list[str]:
             found.append(f"The mean layer of receivers, {layers}: {', '.join(depths)}.")
     if "overlap" in tables:
         rank = {name: index for index, name in enumerate(skills["skill"])}
+        contained = tables["overlap"].set_index(["skill", "other"])["contained"]
         for row in tables["overlap"].dropna(subset="contained").itertuples():
             if row.other in ("previous_token", "induction") and rank[row.other] < rank[row.skill]:
                 found.append(
@@ -99,6 +102,8 @@ def findings(tables: Tables) -> list[str]:
                     f"edges of {row.other}; chance is {row.chance:.0%} given their layers, and "
                     f"{row.chance_by_receiver:.0%} given their receivers."
                 )
+                if pd.notna(share := contained[row.other, row.skill]):
+                    found[-1] += f" Of its own edges, {share:.0%} lie in the graph of {row.other}."
     if "removal" in tables:
         own = tables["removal"].query("skill == of_skill and edges_removed > 0")
         for skill, part in own.groupby("skill", sort=False):

@@ -8,8 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from circuitjax import storage
+from circuitjax.doubts import accepted_in
 from circuitjax.errors import check_batch_size, noting
 from circuitjax.hardware.devices import MemoryEstimate
+from circuitjax.models.model import Model
 from circuitjax.runs.folder import STATE, Run, open_run
 from circuitjax.runs.progress import Clock
 
@@ -28,6 +30,7 @@ class Job(abc.ABC, Generic[Result]):
 
     command: ClassVar[str]
     uses_state: ClassVar[bool] = True
+    model: Model | None
     batch_size: int | None
 
     @abc.abstractmethod
@@ -88,10 +91,12 @@ def _compute_and_save(job: Job[Result], run: Run, analysis: dict[str, Any]) -> R
     run.record(batch_size=job.batch_size, memory=_planned(job.memory()))
     with noting() as warnings, Clock() as clock:
         result = job.compute(run)
-    warnings = [*dict.fromkeys([*job.input_warnings(), *warnings])]
+    of_model = job.model.warnings if job.model else ()
+    warnings = [*dict.fromkeys([*of_model, *job.input_warnings(), *warnings])]
     timing = _added(clock.timing, run.manifest.get("timing", {}))
     commit = run.manifest["settings"]["model_commit"]
-    with run.finishing(**analysis, model_commit=commit, warnings=warnings, timing=timing):
+    noted = {"warnings": warnings, "accepted": accepted_in(warnings)}
+    with run.finishing(**analysis, **noted, model_commit=commit, timing=timing):
         return job.save(run, result)
 
 

@@ -1,6 +1,7 @@
 """Results that a resumed run reads back. The first process reads them for all."""
 
 import io
+import itertools
 import shutil
 from pathlib import Path
 
@@ -42,9 +43,8 @@ def shared(arrays: Arrays | None) -> Arrays | None:
 
 def set_aside(path: Path, cause: str) -> None:
     """Renames a damaged file or folder, so that its work is done again."""
-    aside = path.with_name(f"{path.name}.damaged")
-    remove(aside)
-    path.replace(aside)
+    names = (path.with_name(f"{path.name}.damaged{n or ''}") for n in itertools.count())
+    path.replace(next(name for name in names if not name.exists()))
     warn(f"{cause.rstrip('.')}. Making it again.")
 
 

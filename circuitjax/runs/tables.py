@@ -1,7 +1,8 @@
 """A folder's tables. The manifest lists them, so none of an earlier analysis is ever shown."""
 
 import io
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +11,7 @@ from circuitjax import storage
 from circuitjax.errors import InputError
 from circuitjax.hardware import cluster
 from circuitjax.runs import saved
-from circuitjax.runs.folder import Run, read_manifest
+from circuitjax.runs.folder import Run, changes, read_manifest
 from circuitjax.runs.protocol import Job
 
 Tables = dict[str, pd.DataFrame]
@@ -22,18 +23,31 @@ class TablesJob(Job[Tables]):
     uses_state = False
 
     def save(self, run: Run, result: Tables) -> Tables:
+        result = self.earlier_tables(run) | result
         write_tables(run, result)
         return result
 
+    def earlier_tables(self, run: Run) -> Tables:
+        """The folder's whole tables, if they were made with these settings and any `parts`."""
+        now = json.loads(storage.to_json(self.analysis())).get("analysis", {})
+        changed = {name for name, *_ in changes(run.manifest.get("analysis"), now)}
+        if "parts" not in now or not changed <= {"parts"}:
+            return {}
+        names = [name for name, rows in run.manifest.get("tables", {}).items() if rows]
+        return _read(
+            run, cluster.agreed(lambda: [n for n in names if (run.path / f"{n}.csv").exists()])
+        )
+
     def load(self, run: Run) -> Tables | None:
-        if not run.finished:
-            return None
-        texts = run.manifest["text_columns"]
-        paths = {name: run.path / f"{name}.csv" for name in run.manifest["tables"]}
-        return {
-            name: storage.read_table(io.BytesIO(cluster.first_bytes(path.read_bytes)), texts[name])
-            for name, path in paths.items()
-        }
+        return _read(run, run.manifest["tables"]) if run.finished else None
+
+
+def _read(run: Run, names: Iterable[str]) -> Tables:
+    def table(name: str) -> pd.DataFrame:
+        content = io.BytesIO(cluster.first_bytes((run.path / f"{name}.csv").read_bytes))
+        return storage.read_table(content, run.manifest["text_columns"][name])
+
+    return {name: table(name) for name in names}
 
 
 def write_tables(run: Run, tables: Mapping[str, pd.DataFrame]) -> None:

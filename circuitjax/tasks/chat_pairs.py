@@ -1,11 +1,11 @@
 """Pairs whose prompts are a user's messages, in the model's own chat template."""
 
 import dataclasses
-import functools
+import re
 from typing import Any
 
 from circuitjax.errors import InputError
-from circuitjax.models.chat import chat_text, check_chat
+from circuitjax.models.chat import OPEN_THINKING, chat_text, check_chat, is_thinking
 from circuitjax.models.model import Model
 from circuitjax.tasks.pairs import AnswerSet, InvalidPairError, Pair, check_characters
 from circuitjax.tasks.spans import END, Marked, Span
@@ -32,69 +32,71 @@ class Chat:
             raise InputError(f"{error}.") from error
         return cls(model, prefill)
 
-    @functools.cached_property
-    def _around(self) -> tuple[str, str]:
-        """The template's text before the message, and after it."""
-        before, found, after = chat_text(self.model, _PLACEHOLDER).partition(_PLACEHOLDER)
+    def _around(self, prefill: str) -> tuple[str, str]:
+        """The text before the message, and after it up to the end of the prefill."""
+        text = chat_text(self.model, _PLACEHOLDER, prefill, answered=True)
+        before, found, after = text.partition(_PLACEHOLDER)
         if not found:
             raise InputError(f"The chat template of {self.model.name} leaves out the message.")
         return before, after
 
-    @property
-    def starts_line(self) -> bool:
-        """Whether an answer starts a line, and so has no space before it."""
-        return (self._around[1] + self.prefill).endswith("\n")
-
     def text(self, message: str) -> str:
         """The whole prompt, up to the answer."""
-        return chat_text(self.model, message, self.prefill)
+        return chat_text(self.model, message, self.prefill, answered=True)
+
+    @property
+    def starts_line(self) -> bool:
+        """Whether an answer starts the model's message or a line of it, with no space before it."""
+        return _starts_line(self.prefill)
 
     def pair(self, pair: Pair) -> Pair:
         """The pair with both prompts in the template, and its answers and spans to match."""
         if not isinstance(pair.clean, str) or not isinstance(pair.corrupted, str):
             raise InvalidPairError("--chat puts text in a template, and a prompt is token ids")
-        clean, corrupted, doubts = self.text(pair.clean), self.text(pair.corrupted), pair.doubts
-        clean_spans = self._spans(pair.clean_spans, clean)
-        if pair.clean_spans and not clean_spans:
-            doubts = doubts | {
-                "chat spans": "the chat template changes the text, so it has no spans"
-            }
+        marks = pair.clean_spans, pair.corrupted_spans
+        prefills = [*map(_filled, pair.prefills or (self.prefill,) * 2, marks)]
+        clean, corrupted = texts = [
+            chat_text(self.model, message, prefill, answered=True)
+            for message, prefill in zip((pair.clean, pair.corrupted), prefills, strict=True)
+        ]
+        spans, doubts = [*map(self._spans, marks, texts, prefills)], dict(pair.doubts)
+        if pair.clean_spans and not spans[0]:
+            doubts["chat spans"] = "the chat template changes the text, so it has no spans"
+        if is_thinking(clean):
+            doubts["open thinking"] = f"the answer {OPEN_THINKING}"
         first = pair.correct.members[0] if isinstance(pair.correct, AnswerSet) else pair.correct
-        if self.starts_line and not isinstance(first, str) and self._is_spaced(first):
-            doubts = doubts | {
-                "chat ids": "the answer is token ids that start with a space, but the model's "
-                "answer starts a line. Give the answers as text, or give a --prefill"
-            }
+        if _starts_line(prefills[0]) and not isinstance(first, str) and self._is_spaced(first):
+            if clean.endswith(" "):  # The answer's token holds the template's space.
+                clean, corrupted = clean[:-1], corrupted[:-1]
+            else:
+                doubts["chat ids"] = (
+                    "the answer is token ids that start with a space, but the model's answer "
+                    "starts with none. Give the answers as text, or give a --prefill"
+                )
         return dataclasses.replace(
             pair,
             clean=clean,
             corrupted=corrupted,
-            correct=self._answer(pair.correct),
-            incorrect=self._answer(pair.incorrect),
-            labels=tuple(map(self._answer, pair.labels)),
+            correct=_answer(pair.correct, prefills[0]),
+            incorrect=_answer(pair.incorrect, prefills[0]),
+            labels=tuple(_answer(each, prefills[0]) for each in pair.labels),
             doubts=doubts,
-        ).marked(clean_spans, self._spans(pair.corrupted_spans, corrupted))
+        ).marked(*spans)
 
     def _is_spaced(self, tokens: tuple[int, ...]) -> bool:
         is_known = 0 <= tokens[0] < self.model.config.vocab_size
         return is_known and self.model.tokenizer.decode(tokens[:1]).startswith(" ")
 
-    def _answer(self, answer: Any) -> Any:
-        if isinstance(answer, AnswerSet):
-            return AnswerSet(tuple(map(self._answer, answer.members)))
-        if isinstance(answer, str) and self.starts_line:
-            return answer.removeprefix(" ") or answer
-        return answer
-
-    def _spans(self, message: Marked | None, text: str) -> Marked | None:
+    def _spans(self, message: Marked | None, text: str, prefill: str) -> Marked | None:
         """The spans of the whole `text`. A template may trim the message, but not change it."""
         if message is None:
             return None
-        before, after = self._around
-        body = text.removeprefix(before).removesuffix(after + self.prefill)
-        if before + body + after + self.prefill != text or body not in message.text:
+        before, after = self._around(prefill)
+        body = text.removeprefix(before).removesuffix(after)
+        if before + body + after != text or body not in message.text:
             return None
-        own = Span("chat_start", before), Span("chat_end", after), Span("prefill", self.prefill)
+        end = after.removesuffix(prefill)
+        own = Span("chat_start", before), Span("chat_end", end), Span("prefill", after[len(end) :])
         if taken := {span.name for span in message.spans} & {END, *(span.name for span in own)}:
             raise InvalidPairError(f"--chat names a span {min(taken)} itself. Rename that slot")
         spans, start = [], message.text.index(body)
@@ -103,3 +105,21 @@ class Chat:
             spans.append(span._replace(text=kept))
             start -= len(span.text)
         return dataclasses.replace(message, spans=(own[0], *spans, *own[1:]))
+
+
+def _starts_line(prefill: str) -> bool:
+    return not prefill or prefill.endswith("\n")
+
+
+def _answer(answer: Any, prefill: str) -> Any:
+    if isinstance(answer, AnswerSet):
+        return AnswerSet(tuple(_answer(each, prefill) for each in answer.members))
+    if isinstance(answer, str) and _starts_line(prefill):
+        return answer.removeprefix(" ") or answer
+    return answer
+
+
+def _filled(prefill: str, message: Marked | None) -> str:
+    """The prefill with the message's slots filled in. Other braces stay as they are."""
+    slots = {span.name: span.text for span in (message.spans if message else ()) if span.is_slot}
+    return re.sub(r"\{([^{}]+)\}", lambda found: slots.get(found[1].strip(), found[0]), prefill)

@@ -73,17 +73,21 @@ class Encoder:
             answer: self._answer(pair.clean, space, clean, answer, warnings)
             for answer in dict.fromkeys((*right, *wrong, *pair.labels))
         }
+        if pair.prefills and not self.in_chat:
+            warnings["unused prefill"] = "the column prefill is read only with --chat"
         correct, incorrect = answers[right[0]], answers[wrong[0]] if wrong else ()
         sets = pair.correct_set, pair.incorrect_set
+        fed: Tokens = ()
         if isinstance(pair.correct, AnswerSet) or isinstance(pair.incorrect, AnswerSet):
-            sets = (
-                self._first_tokens([answers[each] for each in right], warnings),
-                self._first_tokens([answers[each] for each in wrong], warnings),
-            )
+            fed, firsts = self._parting([answers[each] for each in right + wrong], warnings)
+            sets = _distinct(firsts[: len(right)]), _distinct(firsts[len(right) :])
             correct, incorrect = self._one_of_each(*sets)
         labels = tuple(answers[label] for label in pair.labels)
         spans = self._spans(pair.clean_spans, pair.clean, space, clean)
         partners = self._partners(pair, space, clean, corrupted, spans)
+        if fed:  # It joins the prompts, and their last span.
+            partners += tuple(range(len(corrupted), len(corrupted) + len(fed))) if partners else ()
+            clean, corrupted, spans = clean + fed, corrupted + fed, spans + spans[-1:] * len(fed)
         example = Example(clean, corrupted, correct, incorrect, labels, *sets, row, spans, partners)
         self._check_answers(example)
         return example, warnings
@@ -177,19 +181,31 @@ class Encoder:
         except InvalidPairError:
             return None
 
-    def _first_tokens(self, members: list[Tokens], warnings: Warnings) -> Tokens:
-        """A set's tokens. They are all read at one position, so each answer has only one."""
-        for member in (member for member in members if len(member) > 1):
-            if not self.tokenizer.decode(member[:1]).strip():
-                raise InvalidPairError(
-                    f"a set counts each answer by its first token, and that of "
-                    f"{self._show(member)} is a space. End the prompts with it, and give token ids"
+    def _parting(self, members: list[Tokens], warnings: Warnings) -> tuple[Tokens, Tokens]:
+        """The tokens that all the sets' answers start with, and the one at which each is read."""
+        least, most = min(members), max(members)
+        count = min(common_length(least, most), min(map(len, members)) - 1) if least < most else 0
+        by_token: dict[int, Tokens] = {}
+        for member in members:
+            if (other := by_token.setdefault(member[count], member)) != member:
+                warnings.setdefault(
+                    "same start",
+                    f"a set is read at one token, and there {self._show(other)} and "
+                    f"{self._show(member)} are the same. Use answers that start differently",
                 )
-            warnings.setdefault(
-                "long member",
-                f"the answer {self._show(member)} is in a set, so only its first token counts",
-            )
-        return tuple(dict.fromkeys(member[0] for member in members))
+            elif len(member) > count + 1:
+                if not self.tokenizer.decode(member[count : count + 1]).strip():
+                    raise InvalidPairError(
+                        f"a set counts each answer by its first token, and that of "
+                        f"{self._show(member)} is a space. End the prompts with it, and give "
+                        "token ids"
+                    )
+                warnings.setdefault(
+                    "long member",
+                    f"the answer {self._show(member)} is in a set, so only its token "
+                    f"{self._show(member[count : count + 1])} counts",
+                )
+        return least[:count], tuple(member[count] for member in members)
 
     def _one_of_each(self, right: Tokens, wrong: Tokens) -> tuple[Tokens, Tokens]:
         """A member to stand for each set. The sets may overlap, as some of EAP-IG's do."""
@@ -252,6 +268,10 @@ class Encoder:
         before = "..." if start > 0 else ""
         after = "..." if end < len(tokens) else ""
         return before + pieces + after
+
+
+def _distinct(tokens: Tokens) -> Tokens:
+    return tuple(dict.fromkeys(tokens))
 
 
 def _not_empty(tokens: Tokens, answer: str) -> Tokens:

@@ -36,7 +36,7 @@ def records(text: str, request: Request) -> Iterator[tuple[int, Any]]:
     """Each record with its row number: its line, or its position if the file is one table."""
     if "\n" not in text:
         text = text.replace("\r", "\n")
-    values = _values(text, request)
+    values = values_in(text, request.notes)
     first, second = next(values), next(values, None)
     if second is not None:
         yield from (first, second)
@@ -47,7 +47,7 @@ def records(text: str, request: Request) -> Iterator[tuple[int, Any]]:
         yield first
 
 
-def _values(text: str, request: Request) -> Iterator[tuple[int, Any]]:
+def values_in(text: str, notes: list[str]) -> Iterator[tuple[int, Any]]:
     """The top-level values, each with its first line."""
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_conflicts)
     line, start, end, comments = 1, 0, 0, []
@@ -66,7 +66,7 @@ def _values(text: str, request: Request) -> Iterator[tuple[int, Any]]:
             raise InputError(f"row {line} cannot be read as JSON: {error}.") from error
         yield line, value
     if comments:
-        request.notes.append(f"these comments are skipped: {headers.quoted(comments)}.")
+        notes.append(f"these comments are skipped: {headers.quoted(comments)}.")
 
 
 def _without_conflicts(items: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import hashlib
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from circuitjax.choices import BOS_MODES, TASK_PRESETS
+from circuitjax.doubts import Accept, accepts, doubt
 from circuitjax.errors import InputError, check_integer, noting, one_of, warn
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.tasks.alignment import ALIGNMENTS
@@ -24,7 +26,17 @@ _ROWS_LISTED = 10
 _MAX_FAULTS = 100  # A file with this many is refused without tokenizing the rest.
 _MAX_FAULTS_IN_A_ROW = 100  # A generator that fails this often does not suit the model.
 
+# The kinds of a pair's `Warnings` that stop the work, each with its name for `accept`.
+_DOUBTED = {
+    **dict.fromkeys(("no space", "spaces", "chat ids", "slot space"), "spacing"),
+    **dict.fromkeys(("prompt list", "id list", "text list"), "list"),
+    **dict.fromkeys(("unused slot", "unused prefill"), "unused_column"),
+    "same start": "same_first_token",
+    "open thinking": "open_thinking",
+}
 
+
+@accepts
 def load_task(
     model: Any,
     source: TaskSource,
@@ -43,6 +55,7 @@ def load_task(
     align: str = "refuse",
     chat: bool = False,
     prefill: str = "",
+    accept: Accept = (),
 ) -> Task:
     """Makes or reads prompt pairs, and tokenizes them for `model`.
 
@@ -53,9 +66,10 @@ def load_task(
         its task; or a list of dicts or a DataFrame with a file's columns.
       num_examples: How many pairs to score. By default 256, or all the rows of a file.
       num_eval: How many pairs to hold out. They come first, so `num_examples` never changes them.
-      seed: Decides generated pairs, and the counterfactuals of multiple-choice files.
+      seed: Decides generated pairs, and the counterfactuals of multiple-choice files. With
+        `num_eval`, any seed but 0 also shuffles a file's rows, and so gives another split.
       bos: `"auto"` starts prompts as the tokenizer would; or `"always"`, or `"never"`.
-      counterfactual: For IOI, MIB's sets and multiple choice; a task that lacks it gives a warning.
+      counterfactual: For IOI, MIB's sets and multiple choice; a task that lacks it is doubted.
         By default `s2_io_flip`, `answerPosition` or `random`.
       digits: Of each number in `addition`.
       skip_invalid: Leave out a pair file's faulty rows, and record them in `Task.left_out`.
@@ -69,8 +83,10 @@ def load_task(
         one length. `"end"` matches their common start, and the rest counting back from the last
         token. `"spans"` matches spans by name, and counts back from the last token of each.
       chat: Whether each prompt is a user's message, to be put in the model's own chat template.
-        An answer that then starts a line loses its leading space.
-      prefill: With `chat`, the start of the model's answer. A pair's answers follow it.
+        With no prefill, the template decides whether a space comes before the answer.
+      prefill: With `chat`, the start of the model's answer, which may hold the template's slots.
+        A row's own `prefill` column comes first. A pair's answers follow it.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Raises:
       InputError: The source cannot be read, has faulty rows, or has too few pairs.
@@ -119,6 +135,11 @@ def load_task(
                 f"{opened.title}: --align=spans needs named spans, and there are none. Name them "
                 "in a template column, as in 'The capital of {country} is', or use --align=end."
             )
+        if is_shuffled := bool(seed and num_eval and not opened.generated):
+            numbered = list(opened.problems.numbered)
+            random.Random(seed).shuffle(numbered)
+            problems = dataclasses.replace(opened.problems, numbered=numbered)
+            opened = dataclasses.replace(opened, problems=problems)
         encoder = dataclasses.replace(encoder, needs_one_length=opened.generated)
         task = _tokenized(opened, encoder, num_examples, num_eval, bool(skip_invalid), split)
 
@@ -135,6 +156,7 @@ def load_task(
         "align": None if align == "refuse" else align,
         "chat": bool(chat),
         "prefill": prefill,
+        "shuffled": is_shuffled,
     }
     settings |= {name: value for name, value in optional.items() if value}
     if split == "held_out":
@@ -167,7 +189,7 @@ def _tokenized(
         raise _too_few(opened, f"has {available:,} pairs", num_examples, num_eval)
     most = num_examples or opened.default_examples or available
     strict = opened.strict and not skip_invalid
-    pairs, faults, notes = _encode_pairs(opened, encoder, num_eval + most, strict)
+    pairs, faults, remarks = _encode_pairs(opened, encoder, num_eval + most, strict)
     if faults and strict:
         more = " (checking stopped there)" if len(faults) == _MAX_FAULTS else ""
         raise InputError(
@@ -178,6 +200,12 @@ def _tokenized(
         found = f"gives {len(pairs):,} usable pairs for this model"
         raise _too_few(opened, found, num_examples, num_eval, _list_faults(faults))
 
+    notes = []
+    for kind, remark in remarks.items():
+        if kind in _DOUBTED:
+            doubt(_DOUBTED[kind], f"{opened.title}: {remark}")
+        else:
+            notes.append(remark)
     unnamed = [pair.row for pair in pairs if not pair.spans]
     if 0 < len(unnamed) < len(pairs):
         notes.append(f"the spans of {_list_rows(unnamed)} were not found, so no pair has spans.")
@@ -190,7 +218,7 @@ def _tokenized(
     held_out_prompts = {example.clean for example in held_out}
     if rows := [example.row for example in examples if example.clean in held_out_prompts]:
         notes.append(
-            f"a held-out prompt recurs in {_list_rows(rows)}, so the evaluation is not independent."
+            f"a held-out prompt recurs in {_list_rows(rows)}, so evaluate and reuse leave it out."
         )
     spans = dict.fromkeys(name for example in pairs for name in example.spans)
     first_spelling: dict[str, str] = {}
@@ -230,8 +258,8 @@ def task_settings(task: Task) -> dict[str, Any]:
 
 def _encode_pairs(
     opened: Opened, encoder: Encoder, count: int, strict: bool
-) -> tuple[list[Example], dict[int, str], list[str]]:
-    """Up to `count` pairs, why each skipped row is unusable, and one warning of each kind."""
+) -> tuple[list[Example], dict[int, str], dict[str, str]]:
+    """Up to `count` pairs, why each skipped row is unusable, and one remark of each kind."""
     pairs: list[Example] = []
     faults: dict[int, str] = {}
     warnings_by_kind: dict[str, list[tuple[int, str]]] = collections.defaultdict(list)
@@ -253,11 +281,11 @@ def _encode_pairs(
         generator_is_stuck = opened.generated and faults_in_a_row == _MAX_FAULTS_IN_A_ROW
         if has_enough or file_is_hopeless or generator_is_stuck:
             break
-    notes = []
-    for (row, message), *others in warnings_by_kind.values():
+    remarks = {}
+    for kind, ((row, message), *others) in warnings_by_kind.items():
         likewise = f" Likewise in {_list_rows([other for other, _ in others])}." if others else ""
-        notes.append(f"in row {row}, {message}.{likewise}")
-    return pairs, faults, notes
+        remarks[kind] = f"in row {row}, {message}.{likewise}"
+    return pairs, faults, remarks
 
 
 def _too_few(

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from circuitjax.errors import InputError, suggestion, warn
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError, suggestion
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.tasks import choices
 from circuitjax.tasks.pairs import InvalidPairError, Pair, spelled
@@ -31,17 +32,15 @@ class Options:
     preset: str | None = None
 
     def counterfactual_among(self, offered: Collection[str], title: str) -> str | None:
-        """The counterfactual to use, of those that a source offers, or None for its default.
-
-        Another task's counterfactual only gets a warning, since a study gives all tasks the same.
-        """
+        """The counterfactual to use, of those that a source offers, or None for its default."""
         wanted = (self.counterfactual or "").lower().removesuffix("_counterfactual")
         names = [name.lower() for name in offered]
         if wanted in names:
             return wanted
         others = f" Choose one of {', '.join(offered)}." if len(offered) > 1 else ""
         if wanted in map(str.lower, _COUNTERFACTUALS):
-            warn(f"{title} lacks the counterfactual {wanted}, so its default is used.{others}")
+            message = f"{title} lacks the counterfactual {wanted}, so its default is used.{others}"
+            doubt("missing_counterfactual", message)
         elif self.counterfactual:
             raise InputError(
                 f"There is no counterfactual {self.counterfactual!r}."

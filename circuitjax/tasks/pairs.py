@@ -30,6 +30,7 @@ class Pair:
 
     `incorrect` is None where there is no wrong answer. `doubts` are warnings about its row's cells.
     `clean_spans` and `corrupted_spans` are the same prompts cut into named spans, where known.
+    `prefills` start the chat model's answer to each prompt, if the row has its own.
     """
 
     clean: str | Tokens
@@ -42,6 +43,7 @@ class Pair:
     doubts: Warnings = dataclasses.field(default_factory=dict, compare=False)
     clean_spans: Marked | None = None
     corrupted_spans: Marked | None = None
+    prefills: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, clean: Marked, corrupted: Marked, *answers: Any) -> "Pair":

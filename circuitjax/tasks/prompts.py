@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from circuitjax.choices import BOS_MODES
+from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, one_of
 from circuitjax.models.chat import chat_bos, chat_text, check_chat
 from circuitjax.models.model import Model
@@ -39,6 +40,8 @@ def encode_prompts(
             if len(prompts) == 1:
                 raise
             raise InputError(f"Text {number} of {len(prompts):,}: {error}") from error
+    if not any(isinstance(prompt, str) for prompt in prompts):
+        _doubt_padding(model, encoded)
     return encoded
 
 
@@ -46,6 +49,11 @@ def encode_prompt(
     model: Model, prompt: Prompt, *, bos: str = "auto", chat: bool = False, prefill: str = ""
 ) -> Tokens:
     """The same for one prompt, for a caller that has run `check_chat` and numbers its own rows."""
+    if isinstance(prompt, Mapping) and "role" in prompt:
+        raise InputError(
+            "A list of chat messages is not a text. For one user's message, give its text with "
+            "chat=True. For a system prompt or several turns, give templated text, without chat."
+        )
     if isinstance(prompt, str):
         tokens: Sequence[Any] = _encode(model, prompt, bos, chat, prefill)
     elif chat:
@@ -64,6 +72,25 @@ def encode_prompt(
         if not isinstance(token, numbers.Integral) or not 0 <= int(token) < config.vocab_size:
             raise InputError(f"{token!r:.60} is not a token id from 0 to {config.vocab_size - 1}.")
     return tuple(map(int, tokens))
+
+
+def _doubt_padding(model: Model, rows: Sequence[Tokens]) -> None:
+    """A padded batch has rows of one length, of which only some have a pad at an end."""
+    special = model.tokenizer.backend.get_added_tokens_decoder()
+    for end in (0, -1) if len(set(map(len, rows))) == 1 else ():
+        for token in sorted({row[end] for row in rows} & special.keys()):
+            runs = {_count_at_start(row[::-1] if end else row, token) for row in rows}
+            if len(runs) > 1 and special[token].special:
+                doubt(
+                    "padding",
+                    f"Some of these token ids {'end' if end else 'start'} in "
+                    f"{special[token].content}, which looks like padding and would be run as "
+                    "text. Give the texts, or their ids with no padding.",
+                )
+
+
+def _count_at_start(row: Tokens, token: int) -> int:
+    return next((place for place, each in enumerate(row) if each != token), len(row))
 
 
 def _encode(model: Model, text: str, bos: str, chat: bool, prefill: str) -> Tokens:
@@ -85,6 +112,8 @@ def _encode(model: Model, text: str, bos: str, chat: bool, prefill: str) -> Toke
 def _as_list(texts: Any) -> list[Any]:
     if isinstance(texts, str):
         return [texts]
+    if isinstance(texts, Mapping) and "input_ids" in texts:
+        raise InputError("texts is a tokenizer's output. Give the texts themselves.")
     if isinstance(texts, Mapping) or hasattr(texts, "columns"):
         raise InputError(
             f'texts is a {type(texts).__name__}. Give its column of texts, as in frame["text"].'

@@ -2,16 +2,21 @@
 
 import contextlib
 import itertools
+import math
 import random
 import string
 from collections.abc import Iterator, Sequence
 
-from circuitjax.errors import InputError
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError, warn
 from circuitjax.tasks import cells, choices
 from circuitjax.tasks.layouts import PARTS, Layout
 from circuitjax.tasks.pair_rows import Values
 from circuitjax.tasks.pairs import InvalidPairError, Pair
 from circuitjax.tasks.reading import Row, is_blank
+
+# An index that is never 0 is doubted if the right choice would so rarely miss the first place.
+_UNLIKELY = 0.01
 
 
 def candidates(values: Values, layout: Layout, counterfactual: str, seed: int) -> Iterator[Pair]:
@@ -39,8 +44,8 @@ def candidates(values: Values, layout: Layout, counterfactual: str, seed: int) -
     return choices.candidates(question, options, answer - first, counterfactual, rng)
 
 
-def check_counting(rows: Sequence[Row], layout: Layout) -> list[str]:
-    """Refuses, or else gives a warning about, answers that may count from 1 and not from 0."""
+def check_counting(rows: Sequence[Row], layout: Layout, title: str) -> None:
+    """Refuses or doubts answers that count from 1 and not from 0, if the rows can tell."""
     answers = []
     for row in rows:
         role, name = _answer_column(row.values, layout)
@@ -50,12 +55,12 @@ def check_counting(rows: Sequence[Row], layout: Layout) -> list[str]:
             with contextlib.suppress(InvalidPairError):
                 index = cells.integer(row.values.get(name), name)
                 if index == 0:
-                    return []
-                answers.append((row.number, index == len(_options(row.values, layout)[0])))
+                    return
+                answers.append((row.number, index, len(_options(row.values, layout)[0])))
     # MMLU's own column is known to count from 0, and one row is no sign against that.
     if len(answers) <= (role == "answer"):
-        return []
-    past = [number for number, is_past in answers if is_past]
+        return
+    past = [number for number, index, count in answers if index == count]
     remedy = (
         f"Give --columns=answer_number:{name} if it counts from 1, or "
         f"--columns=answer_index:{name} if it counts from 0."
@@ -65,7 +70,12 @@ def check_counting(rows: Sequence[Row], layout: Layout) -> list[str]:
             f"{name} counts from 0, but it is never 0, and in row {past[0]} it is the number of "
             f"choices. {remedy}"
         )
-    return [f"{name} is read as counting from 0, but it is never 0. {remedy}"]
+    message = f"{title}: {name} is read as counting from 0, but it is never 0. {remedy}"
+    chance = math.prod(1 - 1 / max(count, 1) for _, _, count in answers)
+    if past or chance < _UNLIKELY:
+        doubt("answer_index", message)
+    else:
+        warn(message)
 
 
 def _answer_column(values: Values, layout: Layout) -> tuple[str, str]:

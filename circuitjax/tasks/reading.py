@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, warn
 from circuitjax.tasks import decoding, delimited, headers, json_records, spaces, spreadsheets
 from circuitjax.tasks.headers import Request
@@ -52,7 +53,7 @@ def read_rows(
     Args:
       path: The file.
       expected: Lower-case column names, of which the file must have at least one.
-      encoding: That of a text file. By default Unicode, or else Windows-1252.
+      encoding: That of a text file. By default Unicode.
       lines_as: The column that each line is, in a file of plain lines with no header.
       lines: Whether every line is a `lines_as`, even one that looks like a header or like JSON.
 
@@ -65,9 +66,9 @@ def read_rows(
         rows = make_rows(_within_cell_limit(records), expected)
     except InputError as error:
         raise InputError(f"{os.fspath(path)}: {error}") from error
-    _note_padded_answer(rows, request)
     for note in request.notes:
         warn(f"{Path(path).name}: {note}")
+    doubt_padded_answer(rows, set(expected) - {lines_as}, Path(path).name)
     return rows
 
 
@@ -171,13 +172,14 @@ def _within_cell_limit(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int
         yield number, record
 
 
-def _note_padded_answer(rows: Iterable[Row], request: Request) -> None:
-    known = set(request.expected) - {request.lines_as}
+def doubt_padded_answer(rows: Iterable[Row], known: set[str], title: str) -> None:
+    """Doubts the first answer that ends in a space."""
     for row in rows:
         if name := spaces.padded_answer(row.values, known):
-            request.notes.append(
-                f"in row {row.number}, {name} is {row.values[name][-60:]!r}, with a trailing "
-                "space. Remove such spaces unless they are part of the text."
+            doubt(
+                "spacing",
+                f"{title}: in row {row.number}, {name} is {row.values[name][-60:]!r}, with a "
+                "trailing space, which would be scored as a token. Remove such spaces.",
             )
             return
 

@@ -5,6 +5,7 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, warn
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.tasks import cells, choices, layouts, mib, pair_rows, question_rows, template_rows
@@ -14,7 +15,7 @@ from circuitjax.tasks.options import Options
 from circuitjax.tasks.pair_rows import Values
 from circuitjax.tasks.pairs import InvalidPairError, Pair, check_has_text
 from circuitjax.tasks.problems import Problems
-from circuitjax.tasks.reading import Row
+from circuitjax.tasks.reading import Row, is_blank
 from circuitjax.tasks.spans import Marked
 
 
@@ -34,7 +35,7 @@ def read_table(
     layout, others = layouts.choose(columns, options.columns)
     layout = _years_or_ids(rows, layout)
     for other in others:
-        warn(f"{title} is read as {layout.name}, but {layouts.two_readings(layout, other)}")
+        doubt("two_layouts", f"{title} has two layouts: {layouts.two_readings(layout, other)}")
 
     marks: dict[int, list[Marked]] = {}
     why_no_spans = None
@@ -46,6 +47,7 @@ def read_table(
     def problems(pairs: Callable[[Values], Iterable[Pair]], kind: str | None = None) -> Problems:
         def lazily(row: Row) -> Iterator[Pair]:  # A row's fault is raised when the row is used.
             for pair in pairs(row.values):
+                pair = dataclasses.replace(pair, prefills=_prefills(row.values))
                 yield pair.marked(*marks[row.number]) if marks else pair
 
         numbered = ((row.number, lazily(row)) for row in rows)
@@ -66,8 +68,7 @@ def read_table(
         endings = greater_than.Endings.after_century(tokenizer)
         return Table(problems(lambda values: [_years(values, layout, endings)]), layout)
     if layout.kind in ("questions", "lettered"):
-        for doubt in question_rows.check_counting(rows, layout):
-            warn(f"{title}: {doubt}")
+        question_rows.check_counting(rows, layout, title)
         wanted = options.counterfactual_among(choices.COUNTERFACTUALS, title)
         kind = choices.counterfactual_named(wanted)
 
@@ -85,15 +86,28 @@ def read_table(
     return Table(problems(lambda v: _mib_pairs(v, layout, kind, tokenizer, options), kind), layout)
 
 
+def _prefills(values: Values) -> tuple[str, ...]:
+    """A row's `prefill` for its clean and its corrupted prompt, or none."""
+    if is_blank(clean := values.get("prefill")):
+        return ()
+    corrupted = clean if is_blank(values.get("corrupted_prefill")) else values["corrupted_prefill"]
+    return cells.text(clean, "prefill"), cells.text(corrupted, "corrupted_prefill")
+
+
 def require(columns: Sequence[str], *needs: Sequence[str]) -> None:
     """Refuses a table unless it has at least one column from each list of names in `needs`."""
     for names in needs:
         if not set(names) & set(columns):
             unknown = [column for column in columns if column not in layouts.COLUMNS]
             close = difflib.get_close_matches(names[0], unknown, n=1)
+            hint = f" Rename {close[0]}?" if close else ""
+            if "choices" in names and not close:
+                hint = (
+                    " Without choices, a row needs a corrupted prompt: clean, corrupted, correct."
+                )
             raise InputError(
                 f"there is no column {' or '.join(names)}; the columns are "
-                f"{', '.join(columns):.200}." + (f" Rename {close[0]}?" if close else "")
+                f"{', '.join(columns):.200}.{hint}"
             )
 
 

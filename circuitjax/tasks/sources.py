@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from circuitjax.doubts import DoubtError
 from circuitjax.errors import InputError, suggestion, warn
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.tasks import choices, layouts, mib, schemas
@@ -15,7 +16,7 @@ from circuitjax.tasks.generators import addition, boolean, copycolors, greater_t
 from circuitjax.tasks.options import Options
 from circuitjax.tasks.pairs import check_has_text
 from circuitjax.tasks.problems import Problems
-from circuitjax.tasks.reading import Row, make_rows, read_rows
+from circuitjax.tasks.reading import Row, doubt_padded_answer, make_rows, read_rows
 
 GENERATED = ("ioi", "greater_than", "induction", "addition", "boolean", "copycolors")
 ON_HUB = ("arc_easy", "arc_challenge")
@@ -61,6 +62,8 @@ def open_source(
     def table(name: str, title: str, rows: list[Row], settings: dict[str, Any]) -> Opened:
         try:
             read = schemas.read_table(rows, title, tokenizer, vocab_size, options)
+        except DoubtError:
+            raise
         except InputError as error:
             raise InputError(f"{title}: {error}") from error
         strict = not read.layout.is_published
@@ -69,6 +72,7 @@ def open_source(
     if not isinstance(source, str | os.PathLike):
         _warn_if_given("The rows given", encoding=options.encoding)
         rows = _with_advice(lambda: _rows_in_memory(source, expected))
+        doubt_padded_answer(rows, set(expected), "The rows given")
         return table("pairs", "The rows given", rows, {"source": "rows"})
     text = os.fsdecode(source)
     if isinstance(source, str):

@@ -1,4 +1,4 @@
-"""Spaces in a table that its author probably did not mean. They are kept, and pointed out."""
+"""Spaces in a table that its author probably did not mean."""
 
 import re
 from collections.abc import Mapping

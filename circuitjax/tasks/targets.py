@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.errors import InputError, check_integer, warn
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError, check_integer
+from circuitjax.models.chat import OPEN_THINKING, is_thinking
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.tasks.pairs import check_characters, continuation
@@ -64,5 +66,9 @@ def _token(model: Model, name: str, target: object, prompt: Tokens) -> int:
             f"{tokenizer.pieces(tokens[:8])}.{hint}"
         )
     if hint:
-        warn(f"{name} is {target!r}, which would continue the prompt's last word.{hint}")
+        doubt(
+            "spacing", f"{name} is {target!r}, which would continue the prompt's last word.{hint}"
+        )
+    if is_thinking(tokenizer.decode(prompt[-8:])):
+        doubt("open_thinking", f"{name} {OPEN_THINKING}.")
     return tokens[0]

@@ -33,7 +33,7 @@ def pair(values: Values, layout: Layout) -> Pair:
         )
     for column, cell in values.items():
         is_like_slot = any(column.endswith(f"_{slot}") for slot in slots)
-        is_read = column in (*columns, *slots, *layout.columns.values())
+        is_read = column in (*columns, *slots, "corrupted_prefill", *layout.columns.values())
         if ("corrupt" in column or is_like_slot) and not is_read and not is_blank(cell):
             doubts.setdefault(
                 "unused slot",

@@ -1,11 +1,10 @@
 """Files of plain texts."""
 
-import json
 import os
 from pathlib import Path
 
 from circuitjax.errors import InputError, warn
-from circuitjax.tasks import cells, decoding, delimited, json_records, reading
+from circuitjax.tasks import cells, decoding, json_records, reading
 from circuitjax.tasks.pairs import InvalidPairError, check_characters
 
 
@@ -29,11 +28,10 @@ def json_strings(path: str | os.PathLike[str], encoding: str | None) -> list[tup
         text = decoding.decode(reading.read_bytes(file), encoding, notes).lstrip("\ufeff")
         if json_records.has_more_values(text, reading.MAX_ROWS):
             return []
-        if text.lstrip().startswith("["):
-            values = list(enumerate(json.loads(text), 1))
-        elif {".json", ".jsonl", ".ndjson"} & set(map(str.lower, file.suffixes)):
-            values = [(n, json.loads(row["text"])) for n, row in delimited.lines(text, "text")]
-        else:
+        values = list(json_records.values_in(text, notes))
+        if len(values) == 1 and isinstance(values[0][1], list):
+            values = list(enumerate(values[0][1], 1))
+        elif not {".json", ".jsonl", ".ndjson"} & set(map(str.lower, file.suffixes)):
             return []
     except (InputError, OSError, RuntimeError, ValueError):  # `read_rows` says what is wrong.
         return []

@@ -29,3 +29,13 @@ def padded(
     values = np.fromiter(itertools.chain.from_iterable(rows), np.int32, lengths.sum())
     matrix[: len(rows)][np.arange(shape[1]) < lengths[:, None]] = values
     return matrix
+
+
+def bucket(length: int) -> int:
+    """The padded length: under a quarter more, and exact up to 8.
+
+    >>> [bucket(length) for length in (2, 7, 9, 30, 100)]
+    [2, 7, 10, 32, 112]
+    """
+    step = 1 << max((length - 1).bit_length() - 3, 0)
+    return -(-length // step) * step

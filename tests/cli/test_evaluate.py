@@ -13,6 +13,8 @@ from circuitjax.cli.main import main
 from circuitjax.models.model import LazyModel
 from tests import tiny
 
+pytestmark = pytest.mark.accept("scored_pairs")
+
 FRACTIONS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]
 
 

@@ -7,7 +7,10 @@ import circuitjax
 from circuitjax.cli.main import main
 from tests import tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning"),
+    pytest.mark.accept("scored_pairs"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,8 @@ from circuitjax import Circuit, Method
 from circuitjax.cli.main import main
 from tests import tiny
 
+pytestmark = pytest.mark.accept("scored_pairs")
+
 TASK = tiny.task(count=3)
 
 

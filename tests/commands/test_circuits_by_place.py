@@ -13,6 +13,8 @@ from circuitjax import Circuit, InputError, ablate, attribute, evaluate, patch, 
 from tests import place_oracles, span_task, tiny
 from tests.methods.test_places import PLACES, TASK, both
 
+pytestmark = pytest.mark.accept("scored_pairs")
+
 
 def by_token(example, keep_PE, places=PLACES):
     here_TP = place_oracles.at_places(example, places, example.correct[:-1]).T

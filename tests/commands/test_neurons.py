@@ -12,6 +12,8 @@ from circuitjax.cli.main import main
 from circuitjax.models.graphs import graph_of
 from tests import oracles, tiny
 
+pytestmark = pytest.mark.accept("scored_pairs")
+
 TASK = tiny.task(count=4)
 
 

@@ -9,6 +9,8 @@ import circuitjax
 from circuitjax.passes.pairs import Pairs
 from tests import tiny
 
+pytestmark = pytest.mark.accept("scored_pairs")
+
 
 def warnings_of(function, *arguments, **options):
     with warnings.catch_warnings(record=True) as caught:

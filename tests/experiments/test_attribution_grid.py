@@ -9,6 +9,8 @@ from circuitjax.models.model import LazyModel
 from experiments import attribution_grid
 from tests import tiny
 
+pytestmark = pytest.mark.accept("scored_pairs")
+
 
 def run(*more):
     flags = ["--models=./one,./two", "--tasks=a.csv,b.csv", "--num_eval=2", "--evaluate"]

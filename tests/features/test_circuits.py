@@ -18,7 +18,10 @@ from tests import span_task, tiny
 from tests.features import plain
 from tests.features.plain import Sae
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuitjax.InputWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuitjax.InputWarning"),
+    pytest.mark.accept("poor_dictionary", "scored_pairs"),
+]
 TASK, CLOSE = span_task.task(), {"rtol": 1e-4, "atol": 5e-5}
 SPANS = [*span_task.SPANS, "ANSWER"]
 

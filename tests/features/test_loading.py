@@ -13,6 +13,8 @@ from tests import tiny
 from tests.features.plain import Sae
 from tests.tasks import mock_hub
 
+pytestmark = pytest.mark.accept("poor_dictionary")
+
 KINDS = (
     "standard jumprelu topk topk_rescaled gated no_b_dec_on_input layer_norm "
     "constant_norm_rescale flat_v5_topk flat_unversioned gemma_scope"

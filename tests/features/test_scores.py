@@ -12,7 +12,10 @@ from tests import span_task, tiny
 from tests.features import plain
 from tests.features.plain import Sae
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuitjax.InputWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuitjax.InputWarning"),
+    pytest.mark.accept("poor_dictionary"),
+]
 TASK, CLOSE = span_task.task(), {"rtol": 1e-4, "atol": 2e-5}
 
 

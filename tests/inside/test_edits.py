@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from circuitjax import InputError, forward, generate
+from circuitjax.hardware import tuning
 from circuitjax.inside.edits import prompt_edits, step_edits
 from circuitjax.inside.traced import Traced
 from tests import tiny
@@ -138,9 +139,9 @@ def test_padding_never_changes_an_edit(model, site, function):
         (0.5, True),
         (lambda x: 3 * jax.nn.relu(x) + DIRECTION, True),
         (lambda x: jnp.where(x > 0.5, x, 0) - (x @ DIRECTION)[..., None] * DIRECTION, True),
-        (lambda x: x * jnp.arange(len(x))[:, None, None], False),
+        (lambda x: x * jnp.arange(len(x))[:, None, None], True),
         (lambda x: x.at[0].set(0), False),
-        (lambda x: x.at[1].set(2 * x[1]), False),
+        (lambda x: x.at[1].multiply(2), False),
         (lambda x: x / x.shape[1], False),
         (lambda x: x ** x.shape[1], False),
         (jax.jit(lambda x: x / x.shape[1]), False),
@@ -177,7 +178,7 @@ def test_an_edit_for_each_length_sweeps_and_differentiates(model):
     "function", [lambda x: x - x.mean(), lambda x: x[::-1], lambda x: x * (x.max(0) > 9)]
 )
 def test_combining_texts_that_would_meet_padding_is_refused(model, function):
-    with pytest.raises(InputError, match="combines texts, as"):
+    with pytest.raises(InputError, match="may combine texts, as"):
         forward(model, TEXTS, edit={"resid.1": function})
 
 
@@ -185,16 +186,96 @@ def test_combining_texts_that_would_meet_padding_is_refused(model, function):
     ("function", "message"),
     [
         (lambda x: x.at[:, 0].set(0), "depends on positions .* @prompt .* @0"),
-        (lambda x: x.at[:, 6].set(0), "depends on positions"),
+        (lambda x: x.at[:, 2].set(0), "out of range .* for a generated token"),
         (lambda x: x - x.mean(1, keepdims=True), "depends on positions"),
         (lambda x: x / x.shape[1], "depends on positions"),
-        (lambda x: x - x.mean(0), "combines texts, and some may have ended"),
+        (lambda x: jnp.where(abs(x) > 1, x.mean(1, keepdims=True), x), "depends on positions"),
+        (lambda x: jnp.where(abs(x) > 1, x[:, :1], x), "depends on positions"),
     ],
 )
 def test_generated_tokens_refuse_an_edit_that_needs_more_than_one(model, function, message):
     with pytest.raises(InputError, match=message):
         generate(model, TEXTS[1:], 6, edit={"resid.1": function})
-    assert not step_edits(model.config, {"resid.1@prompt": function}, [3, 3], 5)
+    assert step_edits(model.config, {"resid.1@prompt": function}, [3, 3], 5) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("site", "function"),
+    [
+        ("resid.1", lambda x: jnp.where(abs(x) > 1, x.mean(0), x)),
+        ("a0.pattern", lambda x: x * x),
+        ("logits", lambda x: jnp.where(jnp.arange(tiny.VOCAB) < 100, x, -jnp.inf)),
+    ],
+)
+def test_generated_tokens_are_those_of_a_loop_of_forward(model, site, function):
+    texts = np.array(TEXTS[1:])
+    for _ in range(3):
+        logits = forward(model, texts.tolist(), edit={site: function}).logits
+        texts = np.column_stack([texts, logits.argmax(-1)])
+    new = generate(model, TEXTS[1:], 3, edit={site: function}, return_ids=True)
+    assert new == texts[:, 3:].tolist()
+    unproven = step_edits(model.config, {site: function}, [3, 3], 2)[1]
+    assert unproven == ([] if site == "logits" else [site])
+
+
+def test_an_edit_that_keeps_state_is_refused(model):
+    def first_calls(count):
+        calls = []
+        return lambda x: x + DIRECTION if calls.append(0) or len(calls) <= count else x
+
+    for count in 1, 2, 3:
+        with pytest.raises(InputError, match=r"changes from one call to the next.* @prompt"):
+            forward(model, TEXTS, edit={"resid.1": first_calls(count)})
+    with pytest.raises(InputError, match="changes from one call to the next"):
+        generate(model, TEXTS[:1], 12, edit={"resid.1@-1:": first_calls(10)})
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.at[:, :, 7].set(0), "out of range for axis 2, of size 4"),
+        (lambda x: x.at[:, :, np.array([1, -5])].add(1), "out of range for axis 2"),
+        (lambda x: x * x[:, :, 7, None], "out of (range|bounds)"),
+        (lambda x: x - x.sum(-1).unsqueeze(-1), "unsqueeze.* jax.numpy"),
+    ],
+)
+def test_a_faulty_edit_is_refused_by_its_cause(model, function, message):
+    with pytest.raises(InputError, match=message):
+        forward(model, TEXTS[0], edit={"a0.z": function})
+
+
+@pytest.mark.parametrize("texts", [[[1, 2, 3], [4, 5, 6, 7, 8]], [[1, 2, 3, 4, 5]] * 2])
+def test_a_cached_sites_padding_never_replaces_real_tokens(model, texts):
+    source = forward(model, TEXTS[:2], cache="resid.1")["resid.1"]
+    for edit in source, lambda x: (x + source) / 2:
+        with pytest.raises(InputError, match=r"texts of \[5, 3\] tokens"):
+            forward(model, texts, edit={"resid.1": edit})
+
+
+def test_each_layer_gets_its_own_part_of_a_cached_wildcard(model):
+    source = forward(model, TEXTS[::-1], cache="resid.*@-1")
+    patched = forward(model, TEXTS, cache="resid.*@-1", edit={"resid.*@-1": source["resid.*@-1"]})
+    np.testing.assert_array_equal(patched["resid.*@-1"], source["resid.*@-1"])
+
+
+def test_lengths_share_kernels_and_few_kernels_are_kept(model, monkeypatch):
+    def run(length):
+        edit = {"resid.1": lambda x: x + DIRECTION}
+        seen = forward(model, [5] * length, cache=["a0.pattern", "resid.1"], edit=edit)
+        assert seen["a0.pattern"].shape == (1, 4, length, length)
+        generate(model, [5] * length, 2, edit=edit)
+
+    run(33)
+    with compilations() as events:
+        run(34), run(39)
+    assert not events
+
+    monkeypatch.setattr(tuning, "MOST_KERNELS", 2)
+    shapes = []
+    kernel = tuning.jit(lambda x: shapes.append(len(x)) or x)
+    for size in 1, 1, 2, 1:
+        kernel(np.zeros(size))
+    assert shapes == [1, 2, 1]
 
 
 def test_an_edit_of_one_text_leaves_the_others_generation_alone(model):
@@ -237,7 +318,10 @@ def test_a_cached_site_patches_other_texts(model):
         (lambda x: x - x.mean(0), 0),
         (lambda x: x[::-1], 0),
         (lambda x: jnp.sort(x, axis=0), 0),
-        (lambda x: x.at[0].set(0), 0),
+        (lambda x: x.at[0].set(0), 1),
+        (lambda x: x.at[0].set(x[1]), 0),
+        (lambda x: x - x[:, -1:], 1),
+        (lambda x: jnp.pad(x, [(1, 0), (0, 0), (0, 0)])[:-1], 0),
     ],
 )
 def test_which_functions_keep_texts_and_positions_apart(function, local_axes):

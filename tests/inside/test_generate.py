@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from circuitjax import InputError, InputWarning, forward, generate
+from circuitjax import InputError, forward, generate
 from tests import tiny
 from tests.inside.hooks import run_hooked, ungrouped
 
@@ -99,8 +99,8 @@ def test_samples_have_the_probabilities_of_transformers(pair_of, options):
     assert drawn == draw(0) != draw(1)
 
 
-def test_an_edit_that_would_count_tokens_yet_to_come_is_warned_of(pair_of):
-    with pytest.warns(InputWarning, match="depends on the number of keys"):
+def test_an_edit_that_would_count_tokens_yet_to_come_is_refused(pair_of):
+    with pytest.raises(InputError, match="gives other logits"):
         generate(pair_of("llama")[0], [[1]], 3, edit={"a0.pattern": lambda x: x / x.shape[-1]})
 
 

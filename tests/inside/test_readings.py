@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from circuitjax import InputError, InputWarning, direct_logit_attribution, forward, logit_lens
+from circuitjax import InputError, direct_logit_attribution, forward, logit_lens
 from tests import tiny
 from tests.inside.hooks import final_norm, run_hooked
 
@@ -75,7 +75,9 @@ def test_direct_attributions_add_up_and_equal_hooks(pair_of, family):
 
 def test_neurons_share_their_mlps_attribution(pair_of):
     model, reference = pair_of("llama")
-    nodes, neurons = (direct_logit_attribution(model, TEXTS, level=x) for x in ("node", "neuron"))
+    nodes, neurons = (
+        direct_logit_attribution(model, TEXTS, level=x, centre=False) for x in ("node", "neuron")
+    )
     sites = run_hooked(reference, TEXTS[0])
     np.testing.assert_allclose(neurons.values.sum(1)[0], sites["logits"][-1].max(), rtol=1e-4)
     frame = neurons.to_frame()
@@ -93,7 +95,7 @@ def test_neurons_share_their_mlps_attribution(pair_of):
 
 def test_a_centred_logit_is_the_mean_of_its_differences(pair_of):
     model = pair_of("gemma2")[0]
-    centred = direct_logit_attribution(model, TEXTS[0], 0, centre=True)
+    centred = direct_logit_attribution(model, TEXTS[0], 0)
     others = list(range(1, tiny.VOCAB))
     each = direct_logit_attribution(model, [TEXTS[0]] * len(others), 0, others)
     np.testing.assert_allclose(centred.values[0], each.values.sum(0) / tiny.VOCAB, atol=1e-5)
@@ -128,5 +130,14 @@ def test_targets_are_checked(gpt2):
         logit_lens(gpt2, text, " New York")
     with pytest.raises(InputError, match="2 tokens for 1 text"):
         direct_logit_attribution(gpt2, text, [" Paris", " Rome"])
-    with pytest.warns(InputWarning, match="probably mean ' Paris'"), pytest.raises(InputError):
-        direct_logit_attribution(gpt2, text, "Paris", "")
+    with pytest.raises(InputError, match=r"probably mean ' Paris'.*\n.*--accept=spacing"):
+        direct_logit_attribution(gpt2, text, "Paris")
+    assert direct_logit_attribution(gpt2, text, "Paris", accept="spacing").targets == ("Paris",)
+
+
+def test_logits_that_are_nan_give_no_ranks(pair_of):
+    model, edit = pair_of("llama")[0], {"m1": lambda x: x**0.5}
+    with pytest.raises(InputError, match="NaN or infinite"):
+        logit_lens(model, TEXTS, edit=edit)
+    with pytest.raises(InputError, match="NaN or infinite"):
+        forward(model, TEXTS, edit=edit).top_tokens()

@@ -173,7 +173,7 @@ def test_a_run_that_rounding_has_spoiled_stops_with_the_remedy():
     pairs = [dataclasses.replace(PAIR, corrupted=(7, 8, i, 5, 2)) for i in range(10, 18)]
     task = Task("eight", tuple(pairs))
     assert np.abs(circuitjax.attribute(model, task).conservation_error).max() < 0.1
-    model.transformer.positions[...] *= 1000  # A token now moves the stream by under one digit.
+    model.transformer.blocks.up.bias[...] += 300  # A token now moves a neuron by under one digit.
     with pytest.raises(circuitjax.InputError, match=r"Rounding has spoiled.*--dtype=float32"):
         circuitjax.attribute(model, task)
 

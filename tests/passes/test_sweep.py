@@ -10,8 +10,7 @@ import circuitjax
 from circuitjax.circuits.parts import Nodes, parts_of
 from circuitjax.hardware import tuning
 from circuitjax.models.graphs import graph_of
-from circuitjax.passes import ablation, labels
-from circuitjax.passes.ablator import Ablator
+from circuitjax.passes import ablation, labels, means
 from circuitjax.passes.pairs import Pairs
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example, Task
@@ -107,18 +106,14 @@ def test_equal_masks_and_shared_lower_layers_are_not_run_again(monkeypatch, at_o
     assert sorted(starts) == expected
 
 
-def test_mean_ablation_leaves_padding_out(monkeypatch):
-    """Activations [1, 3] and [5, pad] have the mean 3."""
-
-    def tokens_as_activations(net, rows, weights, parts):
-        values = (weights @ rows.tokens[:, 1])[None]
-        return {"z": values[None, :, None, None], "mlp": values[None, :, None]}
-
-    monkeypatch.setattr(ablation, "record", tokens_as_activations)
-    examples = Example((1, 3), (1, 4), (9, 9), (8,)), Example((5,), (6,), (9,), (8,))
-    model, pairs = tiny.model("gpt2"), Pairs(examples, Metric("logit_diff"))
-    means = Ablator(model, pairs, "mean").constants(Nodes(graph_of(model.config))).values()
-    assert all((np.asarray(mean) == 3).all() for mean in means)
+def test_the_first_position_has_a_mean_of_its_own_and_padding_has_none():
+    examples = Example((1, 3, 7), (1, 4, 7), (9, 9), (8,)), Example((5,), (6,), (9,), (8,))
+    model = tiny.model("gpt2")
+    pairs = Pairs(examples, Metric("logit_diff")).under("mean")
+    found = means.constants(model, pairs, Nodes(graph_of(model.config)), 2)["mlp"]
+    long, short = (circuitjax.forward(model, e.clean, cache="m*")["m*"][:, 0] for e in examples)
+    np.testing.assert_allclose(found[:, 0], (long[:, 0] + short[:, 0]) / 2, atol=1e-5)
+    np.testing.assert_allclose(found[:, 1], long[:, 1:].mean(1), atol=1e-5)
 
 
 @pytest.mark.parametrize(

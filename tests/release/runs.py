@@ -33,7 +33,9 @@ KILLED = "edges", "mean_edges", "exact", "acdc", "learned", "evaluate", "reuse",
 def upgrade_steps(name):
     """The flags that CHANGELOG.md gives for repeating one of these commands."""
     if "reuse" in name:
-        return ["--preset=paper"]
+        return ["--preset=paper", "--nounrelated_control"]
+    if name == "evaluate":
+        return ["--accept=scored_pairs"]
     if name in ("nodes", "edges", "mean_edges", "attribution_grid"):
         return ["--method=eap"]
     return {"exact": ["--against=eap"], "learned": ["--against=eap_ig"]}.get(name, [])

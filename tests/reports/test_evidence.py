@@ -29,7 +29,10 @@ from tests.studies import planted
 RUNS = Path(__file__).parents[1] / "data/releases/814adfa/finished"
 SETTINGS = circuitjax.ReuseSettings(top_k=[30], thresholds=[100], num_controls=2)
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning"),
+    pytest.mark.accept("scored_pairs"),
+]
 
 
 @pytest.fixture(scope="module")

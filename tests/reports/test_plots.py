@@ -13,7 +13,10 @@ from circuitjax.circuits.display import HELPS
 from tests import tiny
 from tests.reports import drawn
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning"),
+    pytest.mark.accept("scored_pairs"),
+]
 
 RELEASED = Path(__file__).parents[1] / "data/releases/814adfa/finished"
 

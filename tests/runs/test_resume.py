@@ -17,6 +17,8 @@ from tests import tiny
 from tests.features.plain import Sae
 from tests.runs import stopping
 
+pytestmark = pytest.mark.accept("poor_dictionary", "scored_pairs")
+
 # How many times each command is killed on its way. More make a slower and closer test.
 KILLS = int(os.environ.get("CIRCUITJAX_TEST_KILLS", "3"))
 

@@ -9,8 +9,8 @@ import tokenizers
 import circuitjax
 from circuitjax.memory.inputs import read_text
 from circuitjax.models.tokenizer import Tokenizer, id_tokenizer
-from circuitjax.studies.reuse import ability
 from circuitjax.studies.skills import sources
+from circuitjax.tasks.chance import chance_levels
 from circuitjax.tasks.task import Example, Task
 from tests import tiny
 
@@ -55,6 +55,8 @@ def test_with_no_tokenizer_a_text_is_a_list_of_ids(model):
 def test_chance_counts_every_member_of_a_set_and_no_coin_without_a_wrong_answer():
     sets = [Example((i,), (0,), (i,), (9,), (), (i, 7), (9,)) for i in range(1, 5)]
     with_sets = Task("t", tuple(sets[:2]), tuple(sets[2:]), settings={"answer_sets": True})
-    assert ability.chance_levels(with_sets)["top_token"] == 1
+    assert chance_levels(with_sets, with_sets.held_out)["top_token"] == 1
     lone = [Example((i,), (0,), (i,), ()) for i in range(1, 5)]
-    assert ability.chance_levels(Task("t", tuple(lone[:2]), tuple(lone[2:])))["best_label"] == 0.25
+    assert (
+        chance_levels(Task("t", tuple(lone[:2]), tuple(lone[2:])), lone[2:])["best_label"] == 0.25
+    )

@@ -19,7 +19,7 @@ from circuitjax.models.block import Block
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes import batching
-from circuitjax.tasks.tokens import padded
+from circuitjax.tasks.tokens import bucket, padded
 
 
 class Batch:
@@ -41,7 +41,7 @@ class Batch:
         self._mesh = sharding.mesh_of(transformer)
         self._each = -(-len(texts) // self._mesh.shape[sharding.REPLICAS])
         self.keep = np.tile(self.edges.valid(), (len(texts), 1, 1))
-        length = plan.bucket(max(map(len, texts)))
+        length = bucket(max(map(len, texts)))
         self._tokens = self._split(padded(texts, (len(texts), length)))
         self._threads = plan.threads(
             Hardware.of(self._mesh, transformer.tuning), self._each * length, len(texts)

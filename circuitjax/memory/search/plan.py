@@ -16,6 +16,7 @@ from circuitjax.memory.search import streamed
 from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models import cost
 from circuitjax.models.config import Config
+from circuitjax.tasks.tokens import bucket
 
 # The candidates that one call of the general loop decides.
 CHUNK = 256
@@ -78,16 +79,6 @@ def chunks(candidates_E2: np.ndarray, fast: bool) -> list[np.ndarray]:
     if fast:
         return np.split(candidates_E2, np.flatnonzero(np.diff(candidates_E2[:, 0])) + 1)
     return np.split(candidates_E2, range(CHUNK, len(candidates_E2), CHUNK))
-
-
-def bucket(length: int) -> int:
-    """The padded length: under a quarter more, and exact up to 8.
-
-    >>> [bucket(length) for length in (2, 7, 9, 30, 100)]
-    [2, 7, 10, 32, 112]
-    """
-    step = 1 << max((length - 1).bit_length() - 3, 0)
-    return -(-length // step) * step
 
 
 def fit(config: Config, hardware: Hardware, padded: int, size: int | None) -> MemoryEstimate:

@@ -113,9 +113,8 @@ class GradientScorer(Scorer):
                         sums["error"][indices] = found.input - change_B
                 if self.rule.conserves and not self.pairs.is_aligned and sums["total"].any():
                     done_B = sums["done"]
-                    conservation.check(
-                        sums["error"][done_B], *sums["metric"][:, done_B], self._remedy()
-                    )
+                    clean_B, corrupted_B = sums["metric"][:, done_B]
+                    conservation.check(sums["error"][done_B], clean_B, corrupted_B, self._remedy())
                 new_rows = [(indices, found.scores) for indices, found in batches]
                 yield Step(sums["done"].sum(), sums.copy, new_rows if self.per_example else ())
 

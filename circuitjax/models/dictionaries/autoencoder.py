@@ -60,6 +60,11 @@ class Autoencoder(struct.PyTreeNode):
             size_X = jax.nn.relu(product_X * self.magnitude[0] + self.magnitude[1])
         return Code(jnp.where(fires_X, size_X, 0), gain_1 / self.scale, shift_1 / self.scale)
 
+    def split(self, x_D: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The features [..., X] and the error [..., D]."""
+        code = self.encode(x_D)
+        return code.features, x_D - self.decode(code)
+
     def decode(self, code: Code) -> jax.Array:
         """The reconstruction [..., D]."""
         return self.written(code.features, code) + code.gain * self.b_dec + code.shift

@@ -34,9 +34,12 @@ _LENS_HOOKS = {
     "hook_mlp_out": "m{layer}",
     "hook_attn_out": "a{layer}",
     "attn.hook_z": "a{layer}.z",
+    "hook_in": "resid.{layer}",
+    "hook_out": "resid.{next}",
 }
 # On a Hugging Face model, SAELens names a layer's output by its module in one of these lists.
 _MODULE_LISTS = r"model\.layers|model\.language_model\.layers|transformer\.h|gpt_neox\.layers"
+_MODULE_HOOKS = {"": "resid.{next}", ".mlp": "m{layer}"}
 _GEMMA_3_HOOKS = {
     "output": "resid.{next}",
     "post_feedforward_layernorm.output": "m{layer}",
@@ -48,10 +51,16 @@ _NAMED_SITES = {
     **dict.fromkeys(("mlp", "mlp_out"), "m{layer}"),
     **dict.fromkeys(("att", "attn_out"), "a{layer}.z"),
 }
-# SAELens keeps these sets' `center_writing_weights` in a list of its own, and not in cfg.json.
-_CENTRED_SETS = re.compile(
-    "GPT2-Small-SAEs-Reformatted|GPT2-Small-Feature-Splitting|gpt2-small-mlp-out-saes"
-    "|gpt2-small-res-jb|gpt2-small-mlp-tm"
+# SAELens keeps these sets' settings in a list of its own. Each is a whole folder's name.
+_SET = r"(?:^|/|--)(?:{})/"
+_CENTRED_SETS = _SET.format(
+    "GPT2-Small-SAEs-Reformatted|GPT2-Small-Feature-Splitting(-Experiment-Layer-8)?"
+    "|gpt2-small-(mlp-out-saes|res-jb|res-jb-feature-splitting|mlp-tm)"
+)
+_RESCALED_SETS = _SET.format("Mistral-7B-Residual-Stream-SAEs|mistral-7b-res-wg")
+_TRANSCODER_SETS = _SET.format(
+    r"gemma-scope-[0-9]+b-(pt|it)-transcoders"
+    r"|gemma-scope-2-[^/]+/(snapshots/[^/]+/)?(transcoder|clt|crosscoder)(_all)?"
 )
 _TRANSCODER = "it is a transcoder, and only autoencoders are supported."
 
@@ -65,6 +74,9 @@ class Stored:
       site: The same in ours, if we have it.
       unfolded: The name of a normalization that the weights may lack, if there is one.
       is_of_embedding: Whether it reads the embedding before the model scales it.
+      listed_normalization: What SAELens applies to its set in place of `normalization`.
+      folds_value_biases: Whether it was trained on heads whose values lack their bias.
+      has_bos, context: Whether its training texts began with BOS, and their tokens, if stated.
     """
 
     files: tuple[Path, ...]
@@ -79,6 +91,10 @@ class Stored:
     centred: bool = False
     is_of_embedding: bool = False
     model_name: str = ""
+    listed_normalization: str | None = None
+    folds_value_biases: bool = False
+    has_bos: bool | None = None
+    context: int | None = None
 
     def sizes(self) -> tuple[int, int]:
         """The width of its site, and the number of its features. Only the biases are read."""
@@ -130,7 +146,7 @@ def read_folder(folder: Path) -> Stored:
         return _sae_lens(weights, folder / "cfg.json")
     if FILES[name] and (folder / "config.json").exists():
         return _gemma_scope_2(weights, folder / "config.json")
-    if re.search(r"gemma-scope\S*(transcoder|/clt|/crosscoder)", where):
+    if re.search(_TRANSCODER_SETS, f"{where}/"):
         raise InputError(_TRANSCODER)
     if re.search(r"gemma-scope\S*-res\b\S*/embedding", where):
         return Stored((weights,), "embedding", "resid.0", is_of_embedding=True)
@@ -167,19 +183,24 @@ def _sae_lens(weights: Path, path: Path) -> Stored:
         raise InputError(f"its normalize_activations, {normalization!r}, is not supported.")
     hook = settings.get("hook_name") or settings.get("hook_point")
     processing = settings.get("model_from_pretrained_kwargs") or {}
+    is_listed = re.search(_CENTRED_SETS, where := path.as_posix())
     return Stored(
         (weights, path),
         hook,
         _site_of(hook, r"blocks\.([0-9]+)\.(.+)", _LENS_HOOKS)
-        or _site_of(hook, rf"(?:{_MODULE_LISTS})\.([0-9]+)()", {"": "resid.{next}"}),
+        or _site_of(hook, rf"(?:{_MODULE_LISTS})\.([0-9]+)(.*)", _MODULE_HOOKS),
         architecture,
         k if architecture == "topk" else None,
         subtracts_bias=bool(settings.get("apply_b_dec_to_input", True)),
         has_unit_decoder=bool(settings.get("rescale_acts_by_decoder_norm")),
         normalization=normalization,
         unfolded=unfolded,
-        centred=bool(processing.get("center_writing_weights") or _CENTRED_SETS.search(str(path))),
+        centred=bool(processing.get("center_writing_weights", is_listed)),
         model_name=str(settings.get("model_name") or ""),
+        listed_normalization="constant_norm_rescale" if re.search(_RESCALED_SETS, where) else None,
+        folds_value_biases=bool(processing.get("fold_value_biases")),
+        has_bos=settings.get("prepend_bos"),
+        context=settings.get("context_size"),
     )
 
 

@@ -19,16 +19,17 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from circuitjax.circuits.features import DictionaryRecord, Features, Records, locate, site_order
-from circuitjax.errors import InputError, check_number, read_array
+from circuitjax.errors import InputError, check_number, one_of, read_array
 from circuitjax.hardware import sharding
 from circuitjax.models import hub
 from circuitjax.models.config import Config
 from circuitjax.models.dictionaries import formats
-from circuitjax.models.dictionaries.autoencoder import Autoencoder
+from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
 
-_OPTION = re.compile(r",\s*(site|centre|center|scale)=([^,]*)$")
+_OPTION = re.compile(r",\s*(site|centre|center|scale|normalize)=([^,]*)$")
+_PICKLES = ".pt", ".pth", ".pkl", ".bin"
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -154,6 +155,18 @@ def trained_on(dictionary: Dictionary) -> str:
     return dictionary._stored.model_name
 
 
+def unlike_training(dictionary: Dictionary, *, has_bos: bool, length: int) -> Iterator[str]:
+    """How prompts differ from the texts that its files say it was trained on."""
+    stored, subject = (
+        dictionary._stored,
+        f"The dictionary of {dictionary.site} was trained on texts",
+    )
+    if stored.has_bos and not has_bos:
+        yield f"{subject} that start with BOS, and these prompts do not. Set bos to always."
+    if isinstance(stored.context, int) and length > stored.context:
+        yield f"{subject} of {stored.context:,} tokens, and a prompt here has {length:,}."
+
+
 def weight_bytes(dictionaries: Iterable[Dictionary]) -> int:
     return sum(8 * each.size * each._width for each in dictionaries)
 
@@ -169,8 +182,10 @@ def site_width(config: Config, site: str) -> int:
 
 
 def _reopened(model: Model, record: DictionaryRecord) -> Dictionary:
-    source, folder = _folders(record.source)[0]
-    return _opened(model, source, folder, record.site, record.centred, record.scale)
+    name, options = _with_options(record.source)
+    source, folder = _folders(name)[0]
+    normalize = options.get("normalize") or formats.read_folder(folder).normalization
+    return _opened(model, source, folder, record.site, record.centred, record.scale, normalize)
 
 
 def _with_options(text: str) -> tuple[str, dict[str, Any]]:
@@ -184,7 +199,7 @@ def _with_options(text: str) -> tuple[str, dict[str, Any]]:
         try:
             if name == "scale":
                 options[name] = float(value)
-            elif name == "site":
+            elif name in ("site", "normalize"):
                 options[name] = value
             else:
                 options["centre"] = _TRUTHS[value.lower()]
@@ -201,13 +216,8 @@ def _folders(name: str) -> list[tuple[str, Path]]:
     path = Path(name).expanduser().absolute()
     if "," in name and not path.exists():
         raise InputError(
-            f"There is no dictionary {name}. Give each one by itself. Only ,site= ,centre= and "
-            ",scale= may follow a path."
-        )
-    if path.suffix in (".pt", ".pth", ".pkl", ".bin"):
-        raise InputError(
-            f"{name} is a pickle, which can run code and is never read. Save the dictionary with "
-            "SAELens's save_model, and give that folder."
+            f"There is no dictionary {name}. Give each one by itself. Only ,site= ,centre= "
+            ",scale= and ,normalize= may follow a path."
         )
     own_files = [*formats.FILES, *filter(None, formats.FILES.values())]
     if path.exists():
@@ -220,15 +230,23 @@ def _folders(name: str) -> list[tuple[str, Path]]:
         patterns = [glob.escape((inside / each).as_posix()) for each in own_files]
         folder = hub.download(repository, patterns) / inside
         found = [("/".join(steps), folder)] if formats.holds_dictionary(folder) else []
+    elif path.suffix in _PICKLES:
+        found = []
     else:
         raise InputError(
             f"There is no dictionary {name}. Give a folder, or a folder on the hub such as "
             "jbloom/GPT2-Small-SAEs-Reformatted/blocks.8.hook_resid_pre."
         )
+    if not found and path.suffix in _PICKLES and not path.is_dir():
+        raise InputError(
+            f"{name} is a pickle, which can run code and is never read. Save the dictionary with "
+            "SAELens's save_model, and give that folder."
+        )
     if not found:
         raise InputError(
             f"{name} holds no dictionary. Give the folder that has one of these files: "
-            f"{', '.join(formats.FILES)}."
+            f"{', '.join(formats.FILES)}. Other formats, such as sparsify's sae.safetensors, are "
+            "not supported."
         )
     return found
 
@@ -240,11 +258,17 @@ def _opened(
     site: str | None = None,
     centre: bool | None = None,
     scale: float | None = None,
+    normalize: str | None = None,
 ) -> Dictionary:
     config = model.config
     with _naming(source):
         stored = formats.read_folder(folder)
         width, size = stored.sizes()
+        if str(stored.hook).endswith(".mlp") and config.output_norms:
+            raise InputError(
+                f"it encodes {stored.hook} before the norm that follows it in {model.name}, and "
+                "no site is there."
+            )
         if not (site := site or stored.site):
             cause = (
                 f"its hook {stored.hook} is not supported" if stored.hook else "it names no site"
@@ -255,6 +279,13 @@ def _opened(
             )
         site = f"resid.{config.n_layers}" if site == "resid.final" else str(site)
         _check_fit(model, site, width)
+        if stored.folds_value_biases and config.qkv_bias and site.endswith(".z"):
+            raise InputError(
+                "it was trained with fold_value_biases, on heads whose values lack their bias. "
+                "That is not supported."
+            )
+        normalize = normalize or stored.listed_normalization or stored.normalization
+        one_of("normalize", normalize, NORMALIZATIONS)
         if not 1 <= (stored.k or 1) <= size:
             raise InputError(f"it has {size:,} features, and its k is {stored.k}.")
         if centre not in (None, True, False):
@@ -276,7 +307,11 @@ def _opened(
             raise InputError(f"its scale is {scale}; use a positive number.")
     if centre is None:  # TransformerLens centres only what is written to a LayerNorm's stream.
         centre = stored.centred and config.norm == "layer" and not site.endswith(".z")
-    digest = hashlib.sha256("".join(map(hub.file_hash, stored.files)).encode()).hexdigest()[:16]
+    content = "".join(map(hub.file_hash, stored.files))
+    if normalize != stored.normalization:  # The record keeps it in these two fields.
+        content, source = content + normalize, f"{source},normalize={normalize}"
+        stored = dataclasses.replace(stored, normalization=normalize)
+    digest = hashlib.sha256(content.encode()).hexdigest()[:16]
     record = DictionaryRecord(site, size, digest, bool(centre), float(scale), source)
     return _OPEN.setdefault(record, Dictionary(record, stored, width))
 

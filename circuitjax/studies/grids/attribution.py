@@ -11,6 +11,7 @@ from circuitjax.circuits.scores import Scores
 from circuitjax.commands import evidence
 from circuitjax.commands.attribute import Attribute
 from circuitjax.commands.evaluate import evaluate
+from circuitjax.doubts import doubt
 from circuitjax.errors import warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.passes.patcher import Patcher
@@ -31,7 +32,7 @@ def memory(job: Attribute, *, evaluated: bool) -> list[MemoryEstimate]:
         return job.memory()
     pairs = dataclasses.replace(job.scorer.pairs, examples=job.task.held_out or job.task.examples)
     parts, ablation = job.scorer.parts, job.method.ablation
-    pairs = pairs.placed(job.task, parts.places, ablation)
+    pairs = pairs.placed(parts.places)
     patcher = Patcher(
         job.model, pairs, parts, ablation, job.scorer.batch_size, dictionaries=job.dictionaries
     )
@@ -40,6 +41,8 @@ def memory(job: Attribute, *, evaluated: bool) -> list[MemoryEstimate]:
 
 def run_cell(job: Attribute, folder: Path, *, evaluated: bool) -> None:
     """A run of `attribute` in the folder, and perhaps one of `evaluate` inside it."""
+    if evaluated and not job.task.held_out:
+        doubt("scored_pairs", "--evaluate would test the scored pairs. Give --num_eval too.")
     scores, metric = run_job(job, folder), job.scorer.pairs.metric
     if evaluated:
         evaluate(

@@ -52,7 +52,7 @@ def _out_of_reach(row: Row) -> str:
     """The cause, if even a perfect model would not have passed."""
     if binomial_interval(row["num_eval"], row["num_eval"])[0] > row["chance_used"]:
         return ""
-    remedy = "Hold out more with --num_eval"
+    remedy = "Hold out more with num_eval"
     if row["chance_used"] > 0.75:
         remedy += f", or vary the answers: {row['chance_used']:.0%} have the same answer"
     return f" No accuracy could show it on so few. {remedy}."
@@ -107,6 +107,6 @@ def _lone_task(tables: Tables) -> Iterator[str]:
         and len(able := set(tables["specificity"].query("can_do").task)) == 1
     ):
         yield (
-            f"The model is shown to do no task but {able.pop()}, so the specificity table compares "
-            "its set with sets that may serve no task, and is no finding."
+            f"The model is shown to do no task but {able.pop()}, so there is no set to compare "
+            "its own with, and no finding on specificity."
         )

@@ -1,14 +1,16 @@
 """The study's tasks: some examples for circuits, and others held out for accuracy."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
+from circuitjax.doubts import accepted_in, accepting, doubt
 from circuitjax.errors import InputError, InputWarning, noting
 from circuitjax.models.model import Model
 from circuitjax.studies.reuse.settings import ReuseSettings
-from circuitjax.tasks import sources
+from circuitjax.tasks import leaks, sources
 from circuitjax.tasks.layouts import parse_columns
 from circuitjax.tasks.load import load_task
 from circuitjax.tasks.options import Options
@@ -28,12 +30,27 @@ def load_tasks(model: Model, given: Sequence[Any], settings: ReuseSettings) -> d
         raise InputError("There are no tasks. Give at least one, such as ioi.")
     tasks: dict[str, Task] = {}
     for source in given:
-        task = source if isinstance(source, Task) else _load(model, source, settings)
+        with accepting(["missing_counterfactual"] if len(given) > 1 else []):  # All get the same.
+            task = source if isinstance(source, Task) else _load(model, source, settings)
+        scored = leaks.are_scored(task, task.held_out, leaks.fingerprints(task, task.examples))
+        if any(scored):
+            fair = tuple(
+                x for x, is_scored in zip(task.held_out, scored, strict=True) if not is_scored
+            )
+            said = f"{sum(scored):,} held-out pairs repeat a scored one, and are left out."
+            task = dataclasses.replace(task, held_out=fair, warnings=(*task.warnings, said))
         if task.name != sources.safe_name(task.name):
             raise InputError(f"A task's name must suit a folder, and {task.name!r} does not.")
         if task.name.casefold() in map(str.casefold, tasks):
             raise InputError(f"Two tasks are named {task.name}. Rename a file's with NAME=FILE.")
         tasks[task.name] = task
+    if len(tasks) > 1 and all(
+        "missing_counterfactual" in accepted_in(t.warnings) for t in tasks.values()
+    ):
+        doubt(
+            "missing_counterfactual",
+            f"None of these tasks has the counterfactual {settings.counterfactual}. Leave it out.",
+        )
     return tasks
 
 

@@ -47,9 +47,17 @@ class Evidence:
         return self.values(task, [INTACT]) - self.values(task, self.plan[group].masks)
 
     def gap(self, own: Group) -> np.ndarray:
-        """The drop from a task's own shared set, less the mean drop from the others', [B]."""
-        others = [self.drop(own.task, own._replace(task=other)) for other in self.others(own.task)]
-        return (self.drop(own.task, own) - np.mean(others, axis=0))[0]
+        """The drop from a task's own shared set, less the mean drop from its rivals, [B].
+
+        With no rival it is NaN.
+        """
+        others = [self.drop(own.task, rival) for rival in self.rivals(own)]
+        return (self.drop(own.task, own) - np.mean(others or np.full(1, math.nan), axis=0))[0]
+
+    def rivals(self, own: Group) -> list[Group]:
+        """The other tasks' shared sets that have members, and whose task the model can do."""
+        groups = (own._replace(task=task) for task in self.others(own.task))
+        return [each for each in groups if self.plan[each].size and self.can_do.get(each.task)]
 
     def resampled(self, task: str, values: np.ndarray) -> np.ndarray:
         """Bootstrap means [I]: paired within a task, and independent between tasks."""
@@ -177,14 +185,18 @@ def _specificity(evidence: Evidence) -> Iterator[Row]:
     for own in evidence.crossed_groups():
         own_B, gap_B = evidence.drop(own.task, own)[0], evidence.gap(own)
         sizes = [evidence.plan[own._replace(task=task)].size for task in evidence.others(own.task)]
-        size = evidence.plan[own].size
-        row = _where(own) | {"shared_size": size, "other_size": np.mean(sizes)}
-        columns = {"own_drop": own_B, "other_drop": own_B - gap_B, "gap": gap_B}
-        all_empty = not (size or any(sizes))
-        for name, values_B in columns.items():
-            row |= evidence.mean(name, {own.task: values_B}, exact=all_empty)
-        row["p_value"] = intervals.paired_p_value(gap_B, evidence.settings.seed)
-        yield row | {"others_empty": sizes.count(0)} | _flags(evidence, own.task, size)
+        size, rivals = (
+            evidence.plan[own].size,
+            [evidence.plan[x].size for x in evidence.rivals(own)],
+        )
+        row = _where(own) | {"shared_size": size, "other_size": np.mean(rivals or [0])}
+        row |= evidence.mean("own_drop", {own.task: own_B}, exact=not size)
+        for name, values_B in ("other_drop", own_B - gap_B), ("gap", gap_B):
+            row |= evidence.mean(name, {own.task: values_B} if rivals else {})
+        seed = evidence.settings.seed
+        row["p_value"] = intervals.paired_p_value(gap_B, seed) if rivals else math.nan
+        row |= {"others_compared": len(rivals), "others_empty": sizes.count(0)}
+        yield row | _flags(evidence, own.task, size)
 
 
 def _selective(evidence: Evidence) -> Iterator[Row]:
@@ -201,13 +213,13 @@ def _selective(evidence: Evidence) -> Iterator[Row]:
         size = float(np.mean([evidence.plan[group].size for group in groups]))
         reused = np.mean([evidence.plan[group].reused for group in groups])
         row = _where(where) | {"group": where.group, "size": size, "control_reused": reused}
-        rest = [task for task in drops if task != where.task]
+        rest = [task for task in drops if task != where.task and evidence.can_do[task]]
         for name, tasks in {"target": [where.task], "others": rest}.items():
             row |= evidence.mean(f"{name}_drop", {t: drops[t] for t in tasks}, exact=not size)
             baselines = [evidence.values(task, [INTACT]).mean() for task in tasks]
             relative = row[f"{name}_drop"] / np.mean(baselines) if any(baselines) else math.nan
             row[f"{name}_relative"] = relative
-        row["others_cannot_do"] = sum(not evidence.can_do[task] for task in rest)
+        row["others_cannot_do"] = len(drops) - 1 - len(rest)
         yield row | _flags(evidence, where.task, size)
 
 

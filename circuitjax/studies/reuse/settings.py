@@ -150,7 +150,7 @@ class ReuseSettings:
     batch_size: int | None = None
     dictionary: Any = None
     by: str | None = None
-    unrelated_control: bool = False
+    unrelated_control: bool = True
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():

@@ -22,7 +22,8 @@ class TaskStore:
 
     def __init__(self, workspace: Workspace, ablation: str) -> None:
         self.outcomes: dict[str, dict[str, np.ndarray]] = {}
-        self._workspace, self._ablations = workspace, workspace / f"{ablation}_ablations"
+        name = "grouped_mean" if ablation == "mean" else ablation  # Not one mean of all positions.
+        self._workspace, self._ablations = workspace, workspace / f"{name}_ablations"
         self._held_scores: dict[str, dict[str, Any]] = {}
         for arrays in self._ablations.read_all():
             self._remember(arrays)

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import Caution, InputError, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods import dictionary_quality
@@ -56,6 +57,7 @@ _INDIRECT = (
 _LATER = "dictionary", "by", "unrelated_control"
 
 
+@accepts
 def study_reuse(
     model: Model | str | os.PathLike[str],
     tasks: Sequence[Any],
@@ -63,6 +65,7 @@ def study_reuse(
     *,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    accept: Accept = (),
 ) -> dict[str, pd.DataFrame]:
     """Asks whether each task's circuits recur, whether they matter, and whether they are its own.
 
@@ -80,6 +83,7 @@ def study_reuse(
       out: A folder to save in and resume from. With other K, P, parts or controls, the same folder
         gives new tables from its saved scores and evaluates only the masks that are new.
       progress: Whether to say how long the work will take, and show bars.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Returns:
       Tidy frames by name: `reuse` and `members`, and for the chosen parts `overlap`,

@@ -50,9 +50,7 @@ def _mean_jaccard(shared: dict[str, np.ndarray]) -> float:
 
 
 def _has_sets(evidence: Evidence, own: Group) -> bool:
-    able = [task for task in evidence.others(own.task) if evidence.can_do.get(task)]
-    others = (evidence.plan[own._replace(task=task)].size for task in able)
-    return evidence.plan[own].size > 0 and any(others)
+    return evidence.plan[own].size > 0 and bool(evidence.rivals(own))
 
 
 def _compare(evidence: Evidence, groups: Sequence[Group]) -> Row:

@@ -59,7 +59,7 @@ class Worker:
             is_outgoing = settings.score == "outgoing" and parts == Nodes(parts.graph)
             self._scorers[name, kind.level] = scorer_for(
                 model,
-                pairs.placed(task, parts.places),
+                pairs.placed(parts.places),
                 Edges(parts.graph) if is_outgoing else parts,
                 settings.scoring,
                 per_example=True,
@@ -67,7 +67,7 @@ class Worker:
                 dictionaries=kind.dictionaries,
             )
             if task.held_out:
-                held = dataclasses.replace(pairs, examples=task.held_out).placed(task, parts.places)
+                held = dataclasses.replace(pairs, examples=task.held_out).placed(parts.places)
                 ablator = Ablator(model, held, ablation, size, kind.dictionaries)
                 self._ablators[name, kind.level] = ablator
 

@@ -1,11 +1,13 @@
 """Builds the candidate samples of the built-in skills from rows of text."""
 
+import collections
 import math
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from circuitjax.errors import InputError, warn
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.studies.skills.defaults import Rows
@@ -104,11 +106,14 @@ def icl(
     by_label: dict[str, list[str]] = {}
     for question, answer in examples:
         by_label.setdefault(answer, []).append(question)
-    labels = frozenset(first_token(tokenizer, answer, starts_line) for answer in by_label)
-    if len(labels) == 1 < len(by_label):
-        warn(
-            f"Every answer starts with the token {tokenizer.decode(list(labels))!r}, and only the "
-            "first token is judged, so a wrong label counts as right."
+    firsts = {answer: first_token(tokenizer, answer, starts_line) for answer in by_label}
+    labels, counts = frozenset(firsts.values()), collections.Counter(firsts.values())
+    shared = [answer for answer, token in firsts.items() if counts[token] > 1]
+    if 2 * len(shared) > len(firsts):  # Among many free answers, a few always share a token.
+        doubt(
+            "same_first_token",
+            f"Answers such as {shared[0]!r} start with the same token as another, and only the "
+            "first token is judged, so a wrong label counts as right. Give labels that differ.",
         )
     rng = random.Random(seed)
     draws = min(_MOST_DRAWS, math.ceil(_ENOUGH / len(rows)))

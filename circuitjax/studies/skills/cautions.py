@@ -11,12 +11,15 @@ def cautions(tables: Tables) -> list[str]:
     """Empty or unstable graphs, few samples, and removals that show little."""
     skills, found = tables["skills"], []
     if empty := skills["skill"][skills["graph_edges"] == 0].tolist():
-        found.append(f"No edge of {', '.join(empty)} is above delta. thresholds.csv shows others.")
+        found.append(
+            f"No edge of {', '.join(empty)} is shown to be above delta. More samples may show "
+            "some, and thresholds.csv has the counts at other values."
+        )
     skills = skills[skills["graph_edges"] > 0]
     if few := skills["skill"][skills["num_kept"] < _FEW_SAMPLES].tolist():
         found.append(
             f"{', '.join(few)} {'rests' if len(few) == 1 else 'rest'} on under {_FEW_SAMPLES} "
-            "samples, so many edges pass delta by chance."
+            "samples, so other samples may give other edges."
         )
     if unstable := skills["skill"][skills["split_half_jaccard"] < _LOW_JACCARD].tolist():
         found.append(

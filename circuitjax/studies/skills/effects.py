@@ -46,6 +46,18 @@ class Samples:
         """The least count whose share is above `delta`, in exact arithmetic."""
         return math.floor(Fraction(str(delta)) * len(self)) + 1
 
+    def supported(self, delta: float) -> int:
+        """The least count whose exact 95% interval lies above `delta`, and so would recur.
+
+        Thousands of edges are tried, so on few samples many pass `delta` by chance. The authors'
+        code takes them all.
+        """
+        if self.preset == "authors" or not len(self):
+            return self.needed(delta)
+        from scipy import stats  # It is slow to import.
+
+        return int(stats.binom.ppf(0.975, len(self), delta)) + 1
+
     @functools.cached_property
     def held(self) -> np.ndarray:
         """How many samples hold each edge in each role: [3, E]."""
@@ -73,8 +85,8 @@ class Samples:
         return (original_E - own_E > np.float32(tau)) & ~into_mlp_E
 
     def graph(self, delta: float) -> np.ndarray:
-        """The edges that are skill paths on their own: bool [E]."""
-        return self.allowed & (self.counts >= self.needed(delta))
+        """The edges whose effect is shown to be above `delta`: bool [E]."""
+        return self.allowed & (self.counts >= self.supported(delta))
 
     def terms(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
         """What each sample adds to the chosen edges' effects: float32 [B, edges], in chunks."""

@@ -57,8 +57,9 @@ def matched_by_layer(
 
 def _tested(skill: Skill, settings: SkillSettings) -> tuple[list[int], bool]:
     """Samples that did not choose the skill's graph, if there are enough, and whether there are."""
-    is_held_out = len(skill.clusters.held_out_alike) >= LEAST_TESTED
-    rows = skill.clusters.held_out_alike.rows if is_held_out else skill.samples.rows
+    held_out = skill.clusters.held_out_alike, skill.clusters.held_out
+    enough = [samples for samples in held_out if len(samples) >= LEAST_TESTED]
+    rows, is_held_out = (enough or [skill.samples])[0].rows, bool(enough)
     order = np.random.default_rng(settings.seed).permutation(rows)
     return sorted(order[: settings.num_eval].tolist()), is_held_out
 

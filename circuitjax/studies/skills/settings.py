@@ -35,7 +35,7 @@ class SkillSettings:
     Attributes:
       preset: Follow the text of Chen et al.'s `paper`, or the code of its `authors`.
       num_examples: The most samples of each skill to use, of those that the model gets right. By
-        default all of a file of triples, and 20 of a skill that is built from text.
+        default all of a file of triples, and 100 of a skill that is built from text.
       sizes: The `num_examples` of single skills, by name. As a flag: induction=50,icl_qa=20.
       num_errors: The most samples of each kind of wrong output.
       background: How the induction skill's background text is made from a sample.
@@ -53,8 +53,7 @@ class SkillSettings:
       num_strategy_texts: How many two-token texts the search strategies are compared on.
       seed: The seed of the choice of samples, the clustering, random edges and the bootstrap.
       batch_size: The most texts that are searched together.
-      encoding: The encoding of your text files, such as cp1250. By default Unicode, or else
-        Windows-1252.
+      encoding: The encoding of your text files, such as cp1250. By default Unicode.
       lines: Whether every line of a corpus is a text, even one that looks like a header.
       drop_weak: Whether to draw only samples whose token the empty graph loses. The others need no
         edge at all, so they can show no skill.

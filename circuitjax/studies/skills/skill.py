@@ -48,7 +48,8 @@ class Skill:
         found = paths.find_paths(clusters.kept, delta) if "paths" in settings.parts else None
         if found and settings.skill_graph == "paths":
             for each in found:
-                graph_E[each.edges] = True
+                counts = np.rint(each.effects * len(clusters.kept))
+                graph_E[each.edges[counts >= clusters.kept.supported(delta)]] = True
         return cls(name, delta, settings.seed, everyone, clusters, graph_E, found)
 
     @property
@@ -64,7 +65,7 @@ class Skill:
             kept = (clustering.reclustered(pool, self.seed, each) for each in range(RECLUSTERED))
             graphs_IE = np.array([samples.graph(self.delta) for samples in kept])
             return np.tile(graphs_IE, (RESAMPLES // RECLUSTERED, 1))
-        samples, needed = self.samples, self.samples.needed(self.delta)
+        samples, needed = self.samples, self.samples.supported(self.delta)
         can_reach_E = intervals.can_reach(samples.counts, needed, len(samples))
         near = np.flatnonzero(samples.allowed & can_reach_E)
         weights_IB = intervals.draw_resamples(len(samples), RESAMPLES, self.seed).astype(np.float32)

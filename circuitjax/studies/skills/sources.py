@@ -5,9 +5,10 @@ import os
 import random
 from collections.abc import Iterable, Mapping, Sequence
 
+from circuitjax.doubts import DoubtError, doubt
 from circuitjax.errors import InputError, warn
 from circuitjax.memory.edges import PRESETS
-from circuitjax.models.chat import chat_bos
+from circuitjax.models.chat import OPEN_THINKING, chat_bos, is_thinking
 from circuitjax.models.model import Model
 from circuitjax.studies.skills import builders, defaults, samples
 from circuitjax.studies.skills.records import ROLES
@@ -18,7 +19,7 @@ from circuitjax.tasks.chat_pairs import Chat
 from circuitjax.tasks.sources import name_and_file
 
 _MANY_WEAK = 0.25
-_BUILT_EXAMPLES = 20  # A corpus gives far more samples than can be searched.
+_BUILT_EXAMPLES = 100  # A corpus gives far more samples than can be searched.
 
 # Each column's other names.
 _ALIASES = {"text": ("prompt", "sentence"), "question": (), "answer": ("label",)}
@@ -29,7 +30,10 @@ def read_candidates(
 ) -> dict[str, list[Candidate]]:
     """Each skill's distinct candidates, in the order in which to try them. Needs no weights."""
     found, chat = {}, Chat.of(model, settings.chat, settings.prefill)
-    starts_line = chat is not None and chat.starts_line
+    # A template that ends in a space leaves that space to the answer's first token.
+    starts_line = chat is not None and chat.starts_line and not chat.text("a").endswith(" ")
+    if chat and is_thinking(chat.text("a")):
+        doubt("open_thinking", f"An answer {OPEN_THINKING}.")
     for entry in entries:
         name, path = os.fspath(entry), None
         if name not in defaults.ROWS:
@@ -43,6 +47,8 @@ def read_candidates(
             )
         try:
             distinct = {c.sample: c for c in _candidates(model, name, path, settings, starts_line)}
+        except DoubtError:
+            raise
         except InputError as error:
             if not (_is_built(name) and path == os.fspath(entry)):
                 raise
@@ -127,7 +133,7 @@ def _candidates(
         try:
             return list(builders.icl(rows, tokenizer, cue, whole_cue, settings.seed, starts_line))
         except InputError as error:
-            raise InputError(f"{path}: {error}") from error
+            raise type(error)(f"{path}: {error}") from error
     if path is None:
         rows = defaults.ROWS[name]()
     else:  # A corpus's `label` is not its next token.
@@ -144,7 +150,7 @@ def _triples(
     joined = [row for row in rows if (row["original"][-1] + row.get("answer", " ")[0]).isalpha()]
     if joined and not starts_line:
         answer = joined[0]["answer"]
-        warn(f"{path}: the answer {answer!r} has no space before it. Is {' ' + answer!r} meant?")
+        doubt("spacing", f"{path}: the answer {answer!r} has no space. Write {' ' + answer!r}.")
     return [
         Candidate(
             Sample(*(encode(row[role]) for role in ROLES)),
@@ -192,7 +198,7 @@ def _read(
 def _in_chat(chat: Chat, candidate: Candidate, bos: str) -> Candidate:
     """Each of the sample's three texts as a user's message."""
     tokenizer = chat.model.tokenizer
-    texts = (chat.text(tokenizer.decode(tokens)) for tokens in candidate.sample)
+    texts = (chat.text(tokenizer.decode(tokens)).removesuffix(" ") for tokens in candidate.sample)
     each = (tokenizer.encode_prompt(text, chat_bos(bos)) for text in texts)
     return dataclasses.replace(candidate, sample=Sample(*each))
 

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from circuitjax.commands.prune import Prune, check_searchable
+from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import Caution, InputError, noting, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.memory.edges import PRESETS, MemoryEdges
@@ -41,6 +42,7 @@ PATHS = "skill_paths.json"
 _FIXED_IN_FOLDER = ("preset", "num_examples", "sizes", "num_errors", "background", "bos", "seed")
 
 
+@accepts
 def study_skills(
     model: Model | str | os.PathLike[str] | None = None,
     skills: Sequence[str | os.PathLike[str]] = (),
@@ -49,6 +51,7 @@ def study_skills(
     graphs: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    accept: Accept = (),
 ) -> dict[str, pd.DataFrame]:
     """Finds the paths of memory circuits that belong to language skills (Chen et al., 2024).
 
@@ -56,7 +59,8 @@ def study_skills(
 
         Eff_skill(path) = the share of samples whose original graph alone holds the whole path
 
-    A skill's paths are those above `delta`, and its graph is the edges that are such paths alone.
+    A skill's paths are those above `delta`. Its graph is the edges whose own effect has its whole
+    95% interval above `delta`.
 
     Args:
       model: From `load_model`, or what it takes. With `graphs` it is optional: without it, the
@@ -67,6 +71,7 @@ def study_skills(
       out: A folder to save in and resume from; it also gets every path, in `skill_paths.json`.
         With other settings of the analysis, the same folder gives new tables from its graphs.
       progress: Whether to say how long each search will take, and show bars.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Returns:
       Tidy frames by name: `skills` has a row for each, and `edges` their graphs.
@@ -189,9 +194,12 @@ class SkillStudy(TablesJob):
 
     def save(self, run: Run, result: Tables) -> Tables:
         run.result(GRAPHS)  # It was saved before any analysis.
-        saved.remove(run.path / PATHS)
         if "paths" in self.options.parts:
             write_paths(run.result(PATHS), self._found)
+        elif self.earlier_tables(run) and (run.path / PATHS).exists():
+            run.result(PATHS)
+        else:
+            saved.remove(run.path / PATHS)
         run.record(
             num_examples={skill.name: len(skill.everyone) for skill in self._found},
             left_out={},
