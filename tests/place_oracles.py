@@ -43,7 +43,9 @@ def span_means(reference, examples, level, corrupted):
         seen = oracles.run(reference, example.clean + fed, level)[1]
         seen = corrupted_at_partners(reference, example, level, fed) if corrupted else seen
         for key, values in seen.items():
-            for span, value in zip((*example.spans, *["ANSWER"] * len(fed)), values, strict=True):
+            for span, value in zip(
+                (0, *example.spans[1:], *["ANSWER"] * len(fed)), values, strict=True
+            ):
                 rows.setdefault(key, {}).setdefault(span, []).append(value)
     return {k: {s: torch.stack(x).mean(0) for s, x in spans.items()} for k, spans in rows.items()}
 
@@ -54,7 +56,7 @@ def patched(reference, example, keep_TE, level, means=None):
     fed = example.correct[:-1]
     other = corrupted_at_partners(reference, example, level, fed)
     if means:
-        spans = (*example.spans, *["ANSWER"] * len(fed))
+        spans = (0, *example.spans[1:], *["ANSWER"] * len(fed))
         other = {key: torch.stack([means[key][span] for span in spans]) for key in other}
     sizes = [value.shape[1] for value in other.values()]
     kept = dict(zip(other, torch.tensor(keep_TE).split(sizes, 1), strict=True))

@@ -76,6 +76,7 @@ def run_line(line, is_long):
         assert "--dry_run" in arguments or all(Path(out, "report.html").exists() for out in outs)
 
 
+@pytest.mark.accept("poor_dictionary")  # Its weights are random.
 @pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
 @pytest.mark.parametrize(
     "page",

@@ -7,7 +7,7 @@ import numpy as np
 
 from circuitjax.errors import InputError
 
-# docs/attribution.md has the measured errors of sound and of spoiled runs, which this lies between.
+# docs/attribution.md has the measured errors of sound runs, which are all under half of this.
 _LIMIT = 0.2
 # One pair's change can be near 0 while its scores are large, so fewer pairs are not judged.
 _FEWEST_PAIRS = 8
@@ -15,15 +15,15 @@ _FEWEST_PAIRS = 8
 _ROUNDING = 1e-4
 
 
-def relative_error(error_B: np.ndarray, clean_B: np.ndarray, corrupted_B: np.ndarray) -> float:
+def _relative(error_B: np.ndarray, change_B: np.ndarray) -> float:
     """The root mean square of the errors, over that of the changes in the metric."""
-    floor_B = _ROUNDING * np.maximum(np.abs(clean_B), 1)
-    return float(np.linalg.norm(error_B) / np.linalg.norm(np.hypot(corrupted_B - clean_B, floor_B)))
+    return float(np.linalg.norm(error_B) / (np.linalg.norm(change_B) or 1))
 
 
 def check(error_B: np.ndarray, clean_B: np.ndarray, corrupted_B: np.ndarray, remedy: str) -> None:
     """Stops a run whose pairs so far show that rounding has spoiled the scores."""
-    error = relative_error(error_B, clean_B, corrupted_B)
+    floor_B = _ROUNDING * np.maximum(np.abs(clean_B), 1)
+    error = _relative(error_B, np.hypot(corrupted_B - clean_B, floor_B))
     if len(error_B) >= _FEWEST_PAIRS and error > _LIMIT:
         raise InputError(
             f"Rounding has spoiled the scores. On the first {len(error_B):,} pairs, the input's "
@@ -36,11 +36,11 @@ def finding(
     error_B: np.ndarray, clean_B: np.ndarray, corrupted_B: np.ndarray, *, is_aligned: bool
 ) -> str:
     """One line on a finished run."""
-    error = relative_error(error_B, clean_B, corrupted_B)
+    error = _relative(error_B, corrupted_B - clean_B)
     size = f"{error:.1e}" if error < 1e-3 else f"{error:.1%}"
     if is_aligned:
         return (
             f"The conservation error is {size} of the change in the metric. Pairs of unequal "
-            "length do not conserve that change, so this is no test of the arithmetic."
+            "length do not conserve that change, so only the others test the arithmetic."
         )
     return f"The conservation error, a test of the rounding, is {size} of the metric's change."

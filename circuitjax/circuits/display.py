@@ -61,4 +61,4 @@ def shared_name(model: str) -> str:
     ('tiny', 'openai-community/gpt2')
     """
     path = PureWindowsPath(model)  # It takes either slash.
-    return path.name if path.anchor or len(path.parts) > 2 or model.startswith("~") else model
+    return path.name if path.anchor or model.startswith(("~", "..")) else model

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _FAR = 0.5
 _SMALL = 0.1
 # A share of the whole change differs in size from a part's own effect, so it disagrees only if
-# their ranks are this share of the checked parts apart.
+# their ranks, with or without signs, are this share of the checked parts apart.
 _FAR_RANKS = 0.5
 _NAMED = 3
 
@@ -30,8 +30,8 @@ def table(scores: Scores, *, by_rank: bool) -> "pd.DataFrame":
     error_E, size_E = np.abs(estimate_E - exact_E), np.maximum(abs(estimate_E), abs(exact_E))
     is_far_E = error_E > _FAR * size_E
     if by_rank:
-        own_E, true_E = (pd.Series(x).rank(pct=True).to_numpy() for x in (estimate_E, exact_E))
-        is_far_E = np.abs(own_E - true_E) >= _FAR_RANKS
+        ranks = [pd.DataFrame([x, abs(x)]).rank(axis=1, pct=True) for x in (estimate_E, exact_E)]
+        is_far_E = (ranks[0] - ranks[1]).abs().max().to_numpy() >= _FAR_RANKS
     disagrees_E = is_far_E & (error_E > _SMALL * np.abs(exact_E).max())
     columns = {"name": scores.checked, "estimate": estimate_E, "exact": exact_E}
     return pd.DataFrame(columns | {"is_top": scores.checked_is_top, "disagrees": disagrees_E})

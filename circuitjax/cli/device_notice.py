@@ -2,18 +2,15 @@
 
 import collections
 import os
-import re
-import subprocess
 import sys
 
 import jax
 
 from circuitjax.errors import warn
 from circuitjax.hardware import tuning
+from circuitjax.hardware.devices import nvidia_cards
 
 INSTALL_LINE = 'pip install "jax[cuda13]>=0.10,<0.12"'
-
-_NVIDIA_SMI_TIMEOUT_S = 10
 
 
 def announce_devices() -> None:
@@ -26,7 +23,7 @@ def announce_devices() -> None:
     if forced := os.environ.get(tuning.VARIABLE):
         line += f", with {tuning.VARIABLE}={forced}"
     print(line)
-    if jax.default_backend() == "cpu" and not _chose_the_cpu() and (card := _nvidia_card()):
+    if jax.default_backend() == "cpu" and not _chose_the_cpu() and (cards := nvidia_cards("name")):
         remedy = (
             f"To use the card, run: {INSTALL_LINE}\n"
             "With a driver older than 580, or a V100 or older card, write cuda12 for cuda13."
@@ -34,26 +31,12 @@ def announce_devices() -> None:
         if sys.platform == "win32":
             remedy = "JAX has no GPU build for Windows. To use the card, install under WSL2."
         warn(
-            f"This machine has an NVIDIA card ({card}) that JAX cannot use, so this command runs "
-            f"on the CPU, far more slowly. {remedy} To stay on the CPU without this warning, set "
-            "JAX_PLATFORMS=cpu."
+            f"This machine has an NVIDIA card ({cards[0]}) that JAX cannot use, so this command "
+            f"runs on the CPU, far more slowly. {remedy} To stay on the CPU without this warning, "
+            "set JAX_PLATFORMS=cpu."
         )
 
 
 def _chose_the_cpu() -> bool:
     hides_every_card = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
     return hides_every_card or jax.config.values["jax_platforms"] == "cpu"
-
-
-def _nvidia_card() -> str | None:
-    """The first card that the driver lists, as in "GPU 0: NVIDIA H200 (UUID: GPU-1a2b)"."""
-    try:
-        listing = subprocess.check_output(
-            ["nvidia-smi", "-L"],
-            stderr=subprocess.DEVNULL,
-            timeout=_NVIDIA_SMI_TIMEOUT_S,
-            text=True,
-        )
-    except (OSError, subprocess.SubprocessError):  # There is no driver, or it finds no card.
-        return None
-    return re.sub(r"^GPU \d+: | \(UUID.*", "", listing.partition("\n")[0]).strip()

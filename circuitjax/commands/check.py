@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -90,12 +91,14 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
     error = _error(patched(net, clean_T, corrupted_T, 0 * full_SR), unchanged(net, corrupted_T)[2])
     yield Check("The empty circuit gives the corrupted logits", error, limits.values)
 
+    precise = _fetched(functools.partial(patch_edges, cast=_widened))  # Rounding would swamp it.
+
     def secant(place: tuple[int, ...], step: float) -> float:
         ends = []
         for change in (-step, step):
             keep_SR = full_SR.copy()
             keep_SR[place] += change
-            last_V = np.asarray(patched(net, clean_T, corrupted_T, keep_SR)[-1])
+            last_V = np.asarray(precise(net, clean_T, corrupted_T, keep_SR)[-1])
             ends.append(last_V[example.correct[0]] - last_V[example.incorrect[0]])
         return (ends[0] - ends[1]) / (2 * step)
 
@@ -197,14 +200,14 @@ def _unchanged(net: Transformer, tokens_T: jax.Array) -> tuple[jax.Array, jax.Ar
     return net.embed(tokens_T) + added_TD, final_TD, net.logits(final_TD)
 
 
+def _widened(weights: Any) -> Any:
+    return jax.tree.map(lambda x: layers.widen(x) if x.dtype == "bfloat16" else x, weights)
+
+
 def _in_float32(net: Transformer, tokens_T: jax.Array) -> jax.Array:
     """The logits of bfloat16 weights in float32 arithmetic. One layer is widened at a time."""
-
-    def widened(weights: Any) -> Any:
-        return jax.tree.map(lambda x: layers.widen(x) if x.dtype == "bfloat16" else x, weights)
-
-    final_TD, _ = net.scan(lambda block, x: (widened(block)(x), None), net.embed(tokens_T))
-    return widened(net).logits(final_TD)
+    final_TD, _ = net.scan(lambda block, x: (_widened(block)(x), None), net.embed(tokens_T))
+    return _widened(net).logits(final_TD)
 
 
 def _example(model: Model) -> Example:

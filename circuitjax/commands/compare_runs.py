@@ -85,7 +85,7 @@ def _rankings(path: Path, manifest: dict[str, Any]) -> Iterator[tuple[str, Ranki
         yield manifest["task"], _of_folder(path)
     elif command == "evaluate":
         circuit = Circuit.load(path / "circuit.json")
-        metric = str(circuit.settings.get("metric") or "")
+        metric = manifest["settings"]["metric"]
         yield manifest["task"], _of_circuit(circuit, manifest["method"])._replace(metric=metric)
     elif command == "reuse":
         for task in manifest["analysis"]["tasks"]:

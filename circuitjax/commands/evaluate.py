@@ -43,6 +43,7 @@ from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
 from circuitjax.tasks.metrics import MetricFunction
 from circuitjax.tasks.places import Places, span_settings
+from circuitjax.tasks.sources import GENERATED
 from circuitjax.tasks.task import Task
 
 _CONVENTIONS = {
@@ -151,11 +152,12 @@ class Evaluate(Job[Evaluation]):
 
     @functools.cached_property
     def pairs(self) -> Pairs:
-        """The task under the given metric, or else under that of the scores."""
+        """The task under the given metric, or else that of the scores or of another built-in."""
         before, metric = self.request.circuit.settings, self.metric
         name, method = before.get("metric") or "", METHODS.get(before.get("method", ""))
-        is_same_task = before.get("task", {}).get("task", self.task.name) == self.task.name
-        if metric is None and is_same_task and (method is None or method.takes_metric):
+        is_other = before.get("task", {}).get("task", self.task.name) != self.task.name
+        has_own = is_other and self.task.settings.get("source") in GENERATED
+        if metric is None and not has_own and (method is None or method.takes_metric):
             metric = before.get("metric_function") or (name if name in METRICS else None)
             if metric is None and name.startswith("function "):
                 raise InputError(f"The scores are of your own metric, {name}. Give it as metric.")

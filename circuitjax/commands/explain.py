@@ -181,6 +181,11 @@ class Explain(Job[Explanations]):
         count, summary = len(result), result.summary
         if repeats := count - len(set(zip(self.texts, self.targets, strict=True))):
             warn(f"{repeats:,} of {count:,} texts repeat an earlier one, which raises the reuse.")
+        if spaced := [text for text in summary.text if text.endswith(" ")]:
+            warn(
+                f"{len(spaced):,} of {count:,} texts end in a space, such as {spaced[0][-40:]!r}. "
+                "Most tokenizers put a space at the start of the next word's token."
+            )
         unspaced = summary[" " + summary.target == summary.predicted]
         if len(unspaced):
             warn(

@@ -161,7 +161,7 @@ def total_memory() -> int:
         return stats["bytes_limit"]
     if device.platform == "cpu":
         return host_memory() // jax.local_device_count()
-    if not (sizes := nvidia_cards("memory.total")):
+    if not (sizes := [*filter(str.isdecimal, nvidia_cards("memory.total"))]):
         raise InputError(
             f"Neither JAX nor nvidia-smi tells the memory of the {device.device_kind}, so no batch "
             "can be planned. Unset XLA_PYTHON_CLIENT_ALLOCATOR."

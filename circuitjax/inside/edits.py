@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,12 @@ from circuitjax.tasks.tokens import Array, bucket
 
 Edits = Mapping[str, Any]
 
+_STATEFUL = (
+    "changes from one call to the next, but it is called only to be compiled. In place of a flag "
+    "or a counter, choose positions in its name, such as @prompt or @5:10. Draw any random numbers "
+    "outside it."
+)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +33,14 @@ class _Group:
     """The function for the texts whose activations have one shape.
 
     It is given the whole batch cut to that shape. `rows` has each such text in its own place, and
-    a copy of one of them in every other place, so the function never meets padding.
+    a copy of one of them in every other place, so the function never meets padding. Where it
+    `may_combine` texts, it is run again with the copies changed, and gives NaN if that matters.
     """
 
     rows: Array
     function: Traced
     shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    may_combine: bool = dataclasses.field(default=False, metadata=STATIC)
 
 
 @jax.tree_util.register_dataclass
@@ -51,10 +60,45 @@ class Write:
             return self.where.put(tensor_BT, offset_B, edited(self.function, x_BT))
         for group in self.function:
             cut, places_B = tuple(map(slice, group.shape)), jnp.arange(len(x_BT))
-            own_B = jnp.where(group.rows == places_B, places_B, len(x_BT))
-            new_BT = edited(group.function, x_BT[group.rows, *cut])
+            is_own_B, given_BT = group.rows == places_B, x_BT[group.rows, *cut]
+            if group.may_combine:  # One loop, so that both round alike.
+                changed_BT = jnp.where(is_own_B, given_BT.T, 2 * given_BT.T + 1).T
+                both = jnp.stack([given_BT, changed_BT])
+                new_BT, other_BT = jax.lax.map(functools.partial(edited, group.function), both)
+                new_BT = jnp.where(new_BT == other_BT, new_BT, jnp.nan)
+            else:
+                new_BT = edited(group.function, given_BT)
+            own_B = jnp.where(is_own_B, places_B, len(x_BT))
             x_BT = x_BT.at[own_B, *cut].set(new_BT, mode="drop")
         return self.where.put(tensor_BT, offset_B, x_BT)
+
+
+def check_texts_apart(writes: Sequence[Write], results: Any) -> None:
+    """Refuses a pass whose NaN shows that an edit combined texts of different lengths."""
+    groups = [
+        group for write in writes if isinstance(write.function, tuple) for group in write.function
+    ]
+    known = [x for x in jax.tree.leaves(results) if not isinstance(x, jax.core.Tracer)]
+    if any(group.may_combine for group in groups) and any(np.isnan(x).any() for x in known):
+        raise InputError(
+            "An edit gives NaN, or it combines texts, as x.mean() and x.mean(0) do, and they "
+            "differ in length. Keep the first axis apart, choose one position with @, or give "
+            "texts of one length."
+        )
+
+
+def generation_edits(
+    config: Config, edit: Edits | None, lengths: Sequence[int], more: int, records: Records
+) -> tuple[list[Write], list[Write], list[str]]:
+    """What `prompt_edits` and `step_edits` give, if no edit changed between the two."""
+    first = prompt_edits(config, edit, lengths, more, records)
+    later, unproven = step_edits(config, edit, lengths, more, records)
+    both = first, prompt_edits(config, edit, lengths, more, records)
+    before, after = (jax.tree.leaves(x, lambda x: isinstance(x, Traced)) for x in both)
+    pairs = zip(before, after, strict=False)
+    if not all(a.is_like(b) for a, b in pairs if isinstance(a, Traced)):
+        raise InputError(f"An edit {_STATEFUL}")
+    return first, later, unproven
 
 
 def prompt_edits(
@@ -97,7 +141,7 @@ def step_edits(
         token = site.token_shape(config, max(lengths) + more)
         counts = {*(np.minimum(stop_B, lengths) - start_B).tolist(), 1}
         try:
-            step = function.trace((1, *token))
+            step = function.trace((1, *token), checks_indices=True)
         except InputError as error:
             raise InputError(
                 f"{error} That is for a generated token, which @prompt would leave alone."
@@ -143,10 +187,10 @@ class _Function:
     def error(self, fault: str) -> InputError:
         return InputError(f"The edit of {self.name} {fault}")
 
-    def trace(self, shape: tuple[int, ...]) -> Traced:
+    def trace(self, shape: tuple[int, ...], *, checks_indices: bool = False) -> Traced:
         shown = self.where.shown_shape((self.n_texts, *shape))
         traced = Traced.of(self._checked, jax.ShapeDtypeStruct(shown, jnp.float32))
-        if outside := traced.index_out_of_range():
+        if checks_indices and (outside := traced.index_out_of_range()):
             raise self.error(f"has {outside}. It was given an array of shape {shown}.")
         return traced
 
@@ -159,11 +203,7 @@ class _Function:
 
     def check_repeats(self, first: Traced, shape: tuple[int, ...]) -> None:
         if not first.is_like(self.trace(shape)):
-            raise self.error(
-                "changes from one call to the next, but it is called only to be compiled. In place "
-                "of a flag or a counter, choose positions in its name, such as @prompt or @5:10. "
-                "Draw any random numbers outside it."
-            )
+            raise self.error(_STATEFUL)
 
     def _checked(self, x: jax.Array) -> jax.Array:
         try:
@@ -192,7 +232,7 @@ def _write(function: _Function, shapes: list[tuple[int, ...]]) -> Write:
     """Gives each text its row of the edit of the whole batch, cut to its own shape in `shapes`."""
     where, places_B = function.where, np.arange(len(shapes))
     longest = tuple(np.max(shapes, axis=0).tolist())
-    whole = function.trace(longest)
+    whole = function.trace(longest, checks_indices=True)
     _check_padding(function, whole, longest, [shape[0] for shape in shapes])
     try:
         cuts = {shape: function.trace(shape) for shape in sorted(set(shapes)) if shape[0]}
@@ -210,13 +250,8 @@ def _write(function: _Function, shapes: list[tuple[int, ...]]) -> Write:
     groups = []
     for shape, cut in cuts.items():
         is_own_B = np.array([each == shape for each in shapes])
-        if not (is_own_B.all() or cut.is_local(1)):
-            raise function.error(
-                "may combine texts, as x.mean() and x.mean(0) do, but they differ in length, so it "
-                "would read padding. Keep the first axis apart, as x.at[1].multiply(2) does, "
-                "choose one position with @, or give texts of one length."
-            )
-        groups.append(_Group(np.where(is_own_B, places_B, is_own_B.argmax()), cut, shape))
+        rows_B = np.where(is_own_B, places_B, is_own_B.argmax())
+        groups.append(_Group(rows_B, cut, shape, not (is_own_B.all() or cut.is_local(1))))
     return Write(where, tuple(groups))
 
 
@@ -224,9 +259,13 @@ def _check_padding(
     function: _Function, traced: Traced, shape: tuple[int, ...], counts: list[int]
 ) -> None:
     """Refuses an array that was cached from texts of other lengths, as its zeros show."""
-    where = function.where
-    for held in traced.arrays(where.shown_shape((len(counts), *shape))):
-        is_token_BT = where.unshown(held).reshape(len(counts), shape[0], -1).any(-1)
+    where, leading = function.where, (len(counts), shape[0])
+    for held in traced.arrays():
+        if held.shape == where.shown_shape((len(counts), *shape)):
+            held = where.unshown(held)
+        elif held.shape[:2] != leading or held[0, 0].size == 1:  # One number a token is a mask.
+            continue
+        is_token_BT = held.reshape(*leading, -1).any(-1)
         own_B = is_token_BT.sum(1)
         is_padded = 0 < own_B.min() < own_B.max() == shape[0]
         is_padded &= (is_token_BT == (np.arange(shape[0]) < own_B[:, None])).all()

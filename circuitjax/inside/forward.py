@@ -18,7 +18,7 @@ from circuitjax.commands.dictionaries import dictionaries_for
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, suggestion
 from circuitjax.hardware import tuning
-from circuitjax.inside.edits import Edits, Write, prompt_edits
+from circuitjax.inside.edits import Edits, Write, check_texts_apart, prompt_edits
 from circuitjax.inside.run import (
     Autoencoders,
     bucketed,
@@ -225,6 +225,7 @@ def read_sites(
     logits_BV, cached = _forward(
         weights_of(model), tokens_BT, lengths_B, writes, reads, used, tuple(shapes)
     )
+    check_texts_apart(writes, (logits_BV, cached))
     return logits_BV, tuple(map(_cut, cached, cuts))
 
 

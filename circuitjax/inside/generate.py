@@ -14,7 +14,7 @@ from circuitjax.commands.dictionaries import dictionaries_for
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
 from circuitjax.hardware import tuning
-from circuitjax.inside.edits import Edits, Write, prompt_edits, step_edits
+from circuitjax.inside.edits import Edits, Write, check_texts_apart, generation_edits, prompt_edits
 from circuitjax.inside.forward import read_sites
 from circuitjax.inside.run import (
     Autoencoders,
@@ -94,8 +94,7 @@ def generate(
         )
     dictionaries = dictionaries_for(model, dictionary, ids)
     records = load.features_of(model, dictionaries).dictionaries
-    first = prompt_edits(config, edit, lengths, more, records)
-    later, unproven = step_edits(config, edit, lengths, more, records)
+    first, later, unproven = generation_edits(config, edit, lengths, more, records)
     kinds = [write.where.kind for write in first + later]
     # An edit of one query head's keys or values needs a copy of them for each head.
     has_copies = any(kind.startswith("head_") for kind in kinds)
@@ -107,6 +106,7 @@ def generate(
 
     net, ends, lengths_B = weights_of(model), end_tokens(model), np.array(lengths, np.int32)
     logits_BV, past = _read_prompts(net, bucketed(ids, config), lengths_B, first, used, room, heads)
+    check_texts_apart(first, logits_BV)
     new: list[list[int]] = [[] for _ in ids]
     going, logits_SBV = list(range(len(ids))), []
     for step in range(count):

@@ -1,5 +1,6 @@
 """How well dictionaries reconstruct a user's own prompts, and what a poor result suggests."""
 
+import weakref
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,9 @@ _LEAST_EXPLAINED = 0.5
 # Another centring is suggested if it leaves less than this share of the error.
 _BETTER = 0.7
 _MOST_SEARCHED = 3
+
+# Those that passed their test, or were accepted.
+TESTED: weakref.WeakSet[load.Dictionary] = weakref.WeakSet()
 
 
 class Quality(NamedTuple):
@@ -69,6 +73,7 @@ def measure(
                     hints.append(f"Its files say that it was trained on {trained_on}.")
             if hints:
                 doubt("poor_dictionary", " ".join([str(found[-1]), *hints]))
+            TESTED.add(dictionary)
     return found
 
 

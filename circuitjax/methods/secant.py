@@ -76,6 +76,8 @@ def _any_function(step: Step) -> jax.Array:
     # Between runs that are nearly equal, what is missed is rounding, and its slope would be huge.
     size_B = jnp.abs(before_B) + (jnp.abs(slope_BV) * (jnp.abs(a_BV) + 1)).sum(-1)
     is_real_B = jnp.abs(missed_B) > 16 * jnp.finfo(a_BV.dtype).eps * size_B
+    is_read_BV = (slope_BV != 0) | ~slope_BV.any(-1, keepdims=True)
+    change_BV = jnp.where(is_read_BV, change_BV, 0)  # A logit that is never read gets no share.
     squared_B = jnp.square(change_BV).sum(-1)
     along_B = jnp.where(is_real_B & (squared_B > 0), missed_B / squared_B, 0)
     return ((slope_BV + along_B[:, None] * change_BV) * step.inputs[0]).sum(-1)

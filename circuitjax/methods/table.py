@@ -54,7 +54,7 @@ class MethodRow:
 METHODS = {
     "secant": MethodRow(
         "secant:Secant",
-        "one backward pass along the secants between the two runs",
+        "secants between the two runs",
         "the part's share of the whole change in the metric, from the clean to the corrupted "
         "prompt. The method exact gives the effect of corrupting the part alone",
         is_share=True,
@@ -67,7 +67,7 @@ METHODS = {
     ),
     "eap_ig": MethodRow(
         "eap_ig:EapIg",
-        "attribution patching with integrated gradients",
+        "integrated gradients",
         "about the part's share of the whole change in the metric, from the mean gradient on runs "
         "between the clean and the corrupted one. The method exact gives the effect of corrupting "
         "the part alone",

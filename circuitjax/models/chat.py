@@ -9,7 +9,7 @@ from circuitjax.models.model import Model, settings_folders, tokenizer_files_of
 from circuitjax.models.tokenizer_files import TokenizerFiles, chat_template
 
 OPEN_THINKING = (
-    "would be read as the first token of the model's reasoning, since the prompt ends inside a "
+    "would be read as a token of the model's reasoning, since the prompt ends inside a "
     "thinking block. Close the block, with a --prefill that starts with </think>"
 )
 _ANSWER = "\ue001"  # A character for private use, which no template holds.
@@ -37,8 +37,8 @@ def chat_text(model: Model, message: str, prefill: str = "", *, answered: bool =
 
 
 def is_thinking(prompt: str) -> bool:
-    """Whether a prompt ends by opening a block of reasoning."""
-    return prompt.rstrip().endswith("<think>")
+    """Whether a prompt ends inside a block of reasoning."""
+    return prompt.rfind("<think>") > prompt.rfind("</think>")
 
 
 def chat_bos(bos: str) -> str:

@@ -61,6 +61,8 @@ def _sections(scores: Scores) -> list[Section]:
     ]
     if scores.estimate is not None:
         text = "Each point is one part. On the line, the approximation is exact."
+        if is_share(scores.estimate_method):
+            text = "Each point is one part. On the line, its share equals its effect alone."
         sections.append(Section("The approximation", text, None, _scatter(scores), "agreement"))
     return [*sections, *estimates.sections(scores)]
 
@@ -116,7 +118,7 @@ def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
     return found + method_findings(scores, is_aligned=bool(audit.get("alignment")))
 
 
-def method_findings(scores: Scores, *, is_aligned: bool) -> list[str]:
+def method_findings(scores: Scores, *, is_aligned: bool = False) -> list[str]:
     """What a method found besides its scores. Aligned pairs have prompts of unequal length."""
     found = []
     if (error_B := scores.conservation_error) is not None:
@@ -138,10 +140,10 @@ def method_findings(scores: Scores, *, is_aligned: bool) -> list[str]:
 
 def _agreement(scores: Scores, which: str) -> list[str]:
     found = scores.agreement()
-    sentences = [
-        f"{which}, {scores.estimate_method} has the right sign for {found['same_sign']:.0%}, and "
-        f"is off by {found['mean_error']:.3g} on average."
-    ]
+    said = f"{which}, {scores.estimate_method} has the right sign for {found['same_sign']:.0%}"
+    if not is_share(scores.estimate_method):  # A share is not meant to have an effect's size.
+        said += f", and is off by {found['mean_error']:.3g} on average"
+    sentences = [f"{said}."]
     if "pearson" in found:
         sentences.append(
             f"Its correlation with the truth is {found['pearson']:.2f} "

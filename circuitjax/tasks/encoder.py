@@ -79,7 +79,7 @@ class Encoder:
         sets = pair.correct_set, pair.incorrect_set
         fed: Tokens = ()
         if isinstance(pair.correct, AnswerSet) or isinstance(pair.incorrect, AnswerSet):
-            fed, firsts = self._parting([answers[each] for each in right + wrong], warnings)
+            fed, firsts = self._parting([answers[x] for x in right + wrong], bool(wrong), warnings)
             sets = _distinct(firsts[: len(right)]), _distinct(firsts[len(right) :])
             correct, incorrect = self._one_of_each(*sets)
         labels = tuple(answers[label] for label in pair.labels)
@@ -181,10 +181,13 @@ class Encoder:
         except InvalidPairError:
             return None
 
-    def _parting(self, members: list[Tokens], warnings: Warnings) -> tuple[Tokens, Tokens]:
+    def _parting(
+        self, members: list[Tokens], has_wrong: bool, warnings: Warnings
+    ) -> tuple[Tokens, Tokens]:
         """The tokens that all the sets' answers start with, and the one at which each is read."""
         least, most = min(members), max(members)
-        count = min(common_length(least, most), min(map(len, members)) - 1) if least < most else 0
+        count = min(common_length(least, most), min(map(len, members)) - 1)
+        count *= has_wrong and least < most  # Only a comparison cancels what is shared.
         by_token: dict[int, Tokens] = {}
         for member in members:
             if (other := by_token.setdefault(member[count], member)) != member:
@@ -302,6 +305,8 @@ def _lacks_space(prompt: str, answer: str) -> bool:
     """
     first, last = answer[0], prompt[-1]
     if not first.isalnum() or not (last.isalnum() or last in ".,:;!?=)"):
+        return False
+    if last == "=" and not prompt.endswith(" ="):  # As in "12+34=".
         return False
     if first.isdigit() and prompt.rstrip(".,:")[-1:].isdigit():
         return False

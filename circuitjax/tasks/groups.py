@@ -12,14 +12,15 @@ from circuitjax.tasks.task import Example
 
 # With fewer examples than this, an order's mean would be too near each example's own values.
 _FEWEST_OF_AN_ORDER = 4
+_FIRST = "0"  # No span has a number for its name.
 
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
     """Each token is in one group, and a removed part carries that group's mean there.
 
-    Under `mean`, the first position is a group of its own, because its activations are huge in most
-    models. Under the span means, a group is one span in the prompts that have the spans in one
+    The first position is a group of its own, because its activations are huge in most models.
+    Under the span means, each other group is one span in the prompts that have the spans in one
     order. Prompts of a rare order take the span's mean over all prompts.
 
     Attributes:
@@ -43,7 +44,7 @@ class Groups:
                 "a template column, as docs/own-task.md shows."
             )
         counts = collections.Counter(map(_order, examples))
-        spans = dict.fromkeys([*(name for order in counts for name in order), ANSWER])
+        spans = dict.fromkeys([_FIRST, *(name for order in counts for name in order), ANSWER])
         orders = [order for order, count in counts.items() if count >= _FEWEST_OF_AN_ORDER]
         return cls(tuple(spans), tuple(orders), ablation == "corrupted_span_mean")
 
@@ -59,7 +60,8 @@ class Groups:
             return (0, *[1] * (len(example.clean) - 1), *[2] * fed)
         order = _order(example)
         start = len(self.spans) * (1 + self.orders.index(order)) if order in self.orders else 0
-        return tuple(start + self.spans.index(name) for name in (*example.spans, *[ANSWER] * fed))
+        names = _FIRST, *example.spans[1:], *[ANSWER] * fed
+        return tuple(start + self.spans.index(name) for name in names)
 
     def pooled(self, sums_P: np.ndarray) -> np.ndarray:
         """From each group's sum over its own tokens, its sum over those that make its mean."""

@@ -71,11 +71,11 @@ class Places:
         return xp.concatenate([keep_P, *(row[None] for row in rows)])
 
 
-def names_by(by: str, task: Task, metric: Metric, what: str = "--by=span") -> tuple[str, ...]:
-    """The places of scores `by` position or span. `what` needs them, for a message."""
+def names_by(by: str, task: Task, metric: Metric) -> tuple[str, ...]:
+    """The places of scores `by` position or span."""
     one_of("by", by, BY)
     if by == "span":
-        names = span_names(task, what)
+        names = span_names(task, "--by=span")
     else:
         longest = max(len(example.clean) for example in task.examples)
         names = tuple(map(str, range(-longest, 0)))

@@ -54,7 +54,8 @@ def _token(model: Model, name: str, target: object, prompt: Tokens) -> int:
         raise InputError(f"{name} is empty. Give one token.")
     tokenizer.encode(target)  # A model with no tokenizer says so here.
     tokens = continuation(tokenizer, target)
-    follows_word = re.match(r"[A-Za-z][A-Za-z]", tokenizer.decode(prompt[-1:])[-1:] + target)
+    text = tokenizer.decode(prompt)
+    follows_word = re.match(r"[A-Za-z:,][A-Za-z]", text[-1:] + target)
     hint = ""
     if (follows_word or len(tokens) > 1) and tokenizer.unknown_part(f" {target}") is None:
         spaced = continuation(tokenizer, f" {target}")
@@ -69,6 +70,8 @@ def _token(model: Model, name: str, target: object, prompt: Tokens) -> int:
         doubt(
             "spacing", f"{name} is {target!r}, which would continue the prompt's last word.{hint}"
         )
-    if is_thinking(tokenizer.decode(prompt[-8:])):
+    if re.search(r"\S $", text) and re.match(r" \S", target):
+        doubt("spacing", f"{name} is {target!r}, and the prompt ends in a space too. Remove that.")
+    if is_thinking(text):
         doubt("open_thinking", f"{name} {OPEN_THINKING}.")
     return tokens[0]

@@ -1,6 +1,7 @@
 """Files of plain texts."""
 
 import os
+import re
 from pathlib import Path
 
 from circuitjax.errors import InputError, warn
@@ -22,6 +23,7 @@ def json_strings(path: str | os.PathLike[str], encoding: str | None) -> list[tup
     Quoted lines may also be plain text or a CSV, so only a file's name makes them JSON Lines.
     """
     notes: list[str] = []
+    text = ""
     try:
         if not (file := Path(path).expanduser()).is_file():  # A pipe can be read only once.
             return []
@@ -33,8 +35,10 @@ def json_strings(path: str | os.PathLike[str], encoding: str | None) -> list[tup
             values = list(enumerate(values[0][1], 1))
         elif not {".json", ".jsonl", ".ndjson"} & set(map(str.lower, file.suffixes)):
             return []
-    except (InputError, OSError, RuntimeError, ValueError):  # `read_rows` says what is wrong.
-        return []
+    except (InputError, OSError, RuntimeError, ValueError) as error:
+        if re.match(r"\s*\[\s*\n", text):  # No text is a bracket alone.
+            raise InputError(f"{os.fspath(path)}: {error}") from error
+        return []  # `read_rows` says what is wrong.
     if not all(isinstance(value, str) for _, value in values):
         return []
     for note in notes:

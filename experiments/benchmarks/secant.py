@@ -36,7 +36,9 @@ def memory(method: str, tokens: int, count: int) -> dict[str, Any]:
         dataclasses.replace(x, clean=x.clean[:tokens], corrupted=x.corrupted[:tokens])
         for x in task.examples
     ]
-    task = dataclasses.replace(task, examples=tuple(cut))
+    task = dataclasses.replace(
+        task, examples=tuple(cut), answers_are_ids=False
+    )  # Cut prompts have no answer.
     attribute(model, task, level="edge", method=method, progress=False)
     return {"examples": count, "kernel_gb_each": working_bytes(model, task, method) / 1e9}
 

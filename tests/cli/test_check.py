@@ -48,7 +48,9 @@ from circuitjax.cli.main import main
 main(["check", "--model={tmp_path}"])
 """
     environment = os.environ | tiny.QUICK_COMPILES
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    printed = done.stdout.decode()
+    assert done.returncode == 1 and b"install what is named above" in done.stderr
     assert "ok       The token ids agree" in printed
     assert "port was NOT checked" in printed.splitlines()[-1] and "pip install torch" in printed
 

@@ -13,12 +13,12 @@ import pytest
 import circuitjax
 from circuitjax.cli import device_notice
 from circuitjax.cli.main import main
-from circuitjax.hardware import tuning
+from circuitjax.hardware import devices, tuning
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 PLAN = f"--model={ROOT}/models/qwen3-8b.toml", "--dry_run", "--prompt_tokens=4"
-LISTING = "GPU 0: NVIDIA H200 (UUID: GPU-6f1e0c52-8d3a-47b9-a1c4-2e9b7d50f3a8)"
+LISTING = "NVIDIA H200"
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It is about a CPU.")
 
@@ -51,6 +51,20 @@ def test_a_card_that_jax_cannot_use_gets_the_readmes_install_line(nvidia_smi):
         device_notice.announce_devices()
     line = re.search(r"run: (.*)", str(caught[0].message))[1]
     assert line in (ROOT / "README.md").read_text("utf-8")
+
+
+def test_on_windows_the_advice_is_wsl2(nvidia_smi, monkeypatch):
+    nvidia_smi(LISTING)
+    monkeypatch.setattr(device_notice, "sys", types.SimpleNamespace(platform="win32"))
+    with pytest.warns(circuitjax.InputWarning, match="install under WSL2"):
+        device_notice.announce_devices()
+
+
+def test_a_gpu_with_no_statistics_has_its_cards_memory(nvidia_smi, monkeypatch):
+    nvidia_smi("1024")
+    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+    monkeypatch.setattr(devices.jax, "local_devices", lambda: [card])
+    assert devices.total_memory() == 0.75 * 2**30
 
 
 @pytest.mark.filterwarnings("error")
@@ -99,7 +113,7 @@ def test_three_pass_bfloat16_is_a_precision_for_scores_and_not_for_the_search(
 ):
     monkeypatch.setattr("circuitjax.reports.draw.ensure_report", lambda folder: None)
     model = circuitjax.load_model(tiny.save(tiny.hugging_face("llama"), tmp_path / "model"))
-    (tmp_path / "pairs.csv").write_text("clean,corrupted,correct,incorrect\nab,cb,x,y\n")
+    (tmp_path / "pairs.csv").write_text("clean,corrupted,correct,incorrect\nab,cb, x, y\n")
     flags = f"--model={tmp_path}/model", "--matmul_precision=BF16_BF16_F32_X3"
     main(["attribute", *flags, f"--data={tmp_path}/pairs.csv", f"--out={tmp_path}/run"])
     settings = json.loads((tmp_path / "run/run.json").read_text())["settings"]

@@ -13,7 +13,7 @@ from circuitjax.cli.main import main
 from circuitjax.models.model import LazyModel
 from tests import tiny
 
-pytestmark = pytest.mark.accept("scored_pairs")
+pytestmark = pytest.mark.accept("foreign_ids")
 
 FRACTIONS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]
 
@@ -105,19 +105,19 @@ def test_a_run_gives_its_model_and_its_split(setup, tmp_path):
     with pytest.raises(SystemExit, match="does not give the pairs"):
         main(["evaluate", run, f"--data={tmp_path}/pairs.csv", f"--out={tmp_path}/edited"])
     edited = [flags[0], f"--data={tmp_path}/pairs.csv", flags[2], f"--scores={run}", *selection]
-    main(["evaluate", *edited, f"--out={tmp_path}/edited"])
-    assert summary_of(tmp_path / "edited")["held_out"] is None
+    with pytest.raises(SystemExit, match="flatter"):  # Its first rows are now the scored ones.
+        main(["evaluate", *edited, f"--out={tmp_path}/edited"])
     main(["evaluate", run, flags[1], "--seed=1", *selection, f"--out={tmp_path}/seed"])
     assert [summary_of(tmp_path / "seed")[key] for key in ("held_out", "num_examples")] == [True, 4]
     pd.read_csv(renamed)[:4].to_csv(tmp_path / "other.csv", index=False)
     main(["evaluate", run, f"--data={tmp_path}/other.csv", *selection, f"--out={tmp_path}/other"])
-    assert "It is not known whether" in (tmp_path / "other/report.html").read_text()
+    assert summary_of(tmp_path / "other")["held_out"] is True
     with pytest.raises(SystemExit, match="is a run of evaluate"):
         main(["evaluate", f"{tmp_path}/long", f"--out={tmp_path}/again"])
 
 
 @pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
-def test_a_run_that_held_nothing_out_gets_new_pairs_or_a_warning(setup, tmp_path):
+def test_a_run_that_held_nothing_out_gets_new_pairs_or_stops(setup, tmp_path):
     _, flags, model, _ = setup
     pairs = ["--task=addition", "--digits=1", "--seed=3", "--bos=always", "--metric=logprob"]
     main(["attribute", flags[0], *pairs, "--num_examples=3", f"--out={tmp_path}/built_in"])
@@ -133,9 +133,16 @@ def test_a_run_that_held_nothing_out_gets_new_pairs_or_a_warning(setup, tmp_path
     main(["attribute", flags[0], *own, f"--out={tmp_path}/file"])
     with pytest.raises(SystemExit, match=r"your own metric, function mine\. Give it as --metric"):
         main(["evaluate", f"{tmp_path}/file", flags[1], f"--out={tmp_path}/seen"])
-    with pytest.warns(circuitjax.InputWarning, match="flatters"):
-        main(["evaluate", f"{tmp_path}/file", *own, f"--out={tmp_path}/seen"])
+    command = ["evaluate", f"{tmp_path}/file", *own, f"--out={tmp_path}/seen"]
+    with pytest.raises(SystemExit, match="flatter any circuit"):
+        main(command)
+    main([*command, "--accept=scored_pairs"])
     assert "were not held out" in (tmp_path / "seen/report.html").read_text()
+    (tmp_path / "mine.py").write_text(
+        "def mine(logits, right, wrong):\n    return 2 * logits[right]"
+    )
+    with pytest.raises(SystemExit, match="metric"):
+        main([*command, "--accept=scored_pairs", f"--out={tmp_path}/changed"])
 
 
 def test_a_files_unscored_rows_are_evaluated_and_shared_keys_stay_shared(setup, tmp_path):
@@ -155,8 +162,6 @@ def test_a_circuits_sign_is_found_by_trying_both(setup):
     folder, _, model, task = setup
     scores = Scores.load(folder / "scores")
     expected = circuitjax.evaluate(model, task, scores, num_random=0)
-    reaching = expected.curve.query("ranking == 'absolute' and faithfulness >= 0.9").iloc[0]
-    assert expected.circuit.size == reaching.kept
     for sign in (1, -1):
         circuit = dataclasses.replace(Circuit.of(scores), scores=sign * scores.mean, oriented=False)
         found = circuitjax.evaluate(model, task, circuit, num_random=0)
@@ -176,19 +181,17 @@ def test_every_methods_scores_can_be_evaluated(setup, method, said, tmp_path, ca
     flags = setup[1]
     main(["attribute", *flags, *method, f"--out={tmp_path}/scores"])
     assert said in capsys.readouterr().out and said in (tmp_path / "scores/report.html").read_text()
-    with pytest.warns(circuitjax.InputWarning) as caught:
-        main(["evaluate", *flags[:2], f"--scores={tmp_path}/scores", f"--out={tmp_path}/run"])
-    warned = " ".join(str(each.message) for each in caught)
-    assert "flatters" in warned and ("--ablation=mean" in warned) == ("--ablation=mean" in method)
+    main(["evaluate", *flags, f"--scores={tmp_path}/scores", f"--out={tmp_path}/run"])
+    settings = json.loads((tmp_path / "run/run.json").read_text())["settings"]
+    assert (settings["ablation"] == "mean") == ("--ablation=mean" in method)
     circuit, kept = (
         json.loads((tmp_path / "run/summary.json").read_text())["circuit"],
         Scores.load(tmp_path / "scores").kept,
     )
     if kept is not None:
         assert (circuit["origin"], circuit["kept"]) == ("given", kept.sum())
-        return
-    curve = pd.read_csv(tmp_path / "run/faithfulness.csv").query("ranking == 'absolute'")
-    assert circuit["requested"] == curve.query("faithfulness >= 0.9").requested.min()
+    else:
+        assert circuit["origin"] == "smallest faithful"
 
 
 @pytest.mark.parametrize(

@@ -191,9 +191,13 @@ def test_json_strings_are_texts(name, content, texts, tmp_path):
     assert rows_of(tmp_path / name, content) == [(text, None) for text in texts]
 
 
+@pytest.mark.filterwarnings("ignore:.*comments are skipped")
 def test_a_table_with_other_columns_gets_advice(tmp_path):
-    with pytest.warns(circuitjax.InputWarning, match="answer of .* --columns=target:answer"):
-        assert rows_of(tmp_path / "a", "text,answer\na,b\n") == [("a", None)]
+    with pytest.raises(circuitjax.InputError, match=r"answer of .* --columns=target:answer"):
+        rows_of(tmp_path / "a", "text,answer\na,b\n")
+    assert rows_of(tmp_path / "a", '// Mine\n["a",\n"b"]') == [("a", None), ("b", None)]
+    with pytest.raises(circuitjax.InputError, match=r"not valid JSON.*line 2"):
+        rows_of(tmp_path / "a", '[\n// Mine\n"a"]')
     for content in "prompt,answer\na,b\n", "id\tprompt\n1\tb\n", '{"prompt": "a", "answer": "b"}':
         with pytest.raises(circuitjax.InputError, match=r"--columns=text:prompt\.$") as caught:
             rows_of(tmp_path / "a", content)
@@ -202,8 +206,8 @@ def test_a_table_with_other_columns_gets_advice(tmp_path):
         rows_of(tmp_path / "a", '{"text": [1, 2, 3]}')
 
 
-def test_a_target_with_no_space_is_warned_of():
-    with pytest.warns(circuitjax.InputWarning, match="You probably mean ' Paris'"):
+def test_a_target_with_no_space_is_doubted():
+    with pytest.raises(SystemExit, match="You probably mean ' Paris'"):
         main(["explain", f"--model={GPT2}", "--text=It is", "--target=Paris", "--dry_run"])
 
 

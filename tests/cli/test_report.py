@@ -18,6 +18,7 @@ def runs(tmp_path_factory):
     home, model = tmp_path_factory.mktemp("runs"), tiny.model("llama")
     edges = circuitjax.attribute(model, tiny.task(), level="edge", out=home / "a")
     circuitjax.attribute(model, tiny.task(), level="edge", metric="logprob", out=home / "b")
+    circuitjax.attribute(model, tiny.task(), level="edge", method="eap", out=home / "eap")
     circuitjax.attribute(model, tiny.task(), out=home / "nodes")
     circuitjax.attribute(tiny.model("llama", layers=3), tiny.task(), out=home / "deeper")
     circuitjax.evaluate(model, tiny.task(), edges, top_n=30, num_random=0, out=home / "chosen")
@@ -40,10 +41,11 @@ def test_overlap_differences_and_rank_agreement(runs, capsys):
     assert f"{spearman:.3f} by rank" in " ".join(capsys.readouterr().out.split())
     for size, share in tables["overlap"][["top_n", "shared"]].itertuples(index=False):
         assert share == len(a.top(size).keys() & b.top(size).keys()) / size
+    assert tables["settings"].to_numpy().tolist() == [["metric", "logit_diff", "logprob"]]
+    tables, b = compare(runs, "a", "eap"), circuitjax.Scores.load(runs / "eap")
     most = tables["differences"].iloc[0]
     assert most["name"] == a.names[np.abs(a.mean - b.mean).argmax()]
     assert most["difference"] == pytest.approx(b[most["name"]] - a[most["name"]])
-    assert tables["settings"].to_numpy().tolist() == [["metric", "logit_diff", "logprob"]]
 
 
 def test_other_levels_meet_at_the_nodes_and_other_commands_by_their_circuits(runs):

@@ -23,13 +23,14 @@ def home(tmp_path_factory):
 
 def reuse(home, out, *flags):
     tasks = f"--tasks={home / '007.csv'},{home / '=$x$ <b>.csv'}"
+    flags = "--nounrelated_control", *flags
     main(["reuse", f"--model={home / 'model'}", tasks, "--num_eval=4", f"--out={out}", *flags])
 
 
 def outgoing_magnitudes(model, task, metric):
     """From each example's edge scores, with a k and a v reader for each kv head."""
     how = {"level": "edge", "metric": metric, "shared_kv": True, "per_example": True}
-    scores = circuitjax.attribute(model, task, **how)
+    scores = circuitjax.attribute(model, task, method="eap", **how)
     sources, _ = scores.shape.graph.edges
     return np.stack([np.bincount(sources, np.abs(row))[1:] for row in scores.per_example])
 
@@ -56,7 +57,7 @@ def test_a_run_then_the_same_again_then_another_analysis(
     assert table["reuse"][0] == pytest.approx(counts[counts >= 4].sum() / 24)
     html = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "do not show that the model can do 007" in html and "Selective ablation" in html
-    assert len(list((tmp_path / "figures").glob("*.pdf"))) == html.count("<img") == 8
+    assert len(list((tmp_path / "figures").glob("*.pdf"))) == html.count("<img") == 7
 
     def stamps():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("[!.]*.*")}

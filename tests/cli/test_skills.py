@@ -35,7 +35,7 @@ def run(tmp_path_factory):
 @pytest.mark.oracle
 def test_removal_from_the_full_graph_is_that_of_masked_logits(run):
     folder, _, model = run
-    edges = pd.read_csv(folder / "run/edges.csv").query("skill == '<yours>'")
+    edges = pd.read_csv(folder / "run/edges.csv").query("skill == 'mine'")
     ends = [9 * edges[f"{x}_layer"] + edges[f"{x}_circuit"] - 1 for x in ("receiver", "sender")]
     masks = np.stack([EDGES.valid()] * 2)
     masks[1, *ends] = False
@@ -43,7 +43,7 @@ def test_removal_from_the_full_graph_is_that_of_masked_logits(run):
     tokens = chances.argmax(-1)
     full, without = chances[np.arange(5), :, tokens[:, 0]].T
     row = pd.read_csv(folder / "run/full_removal.csv").set_index(["skill", "of_skill"])
-    row = row.loc["mine", "<yours>"]
+    row = row.loc["mine", "mine"]
     assert row["change"] == pytest.approx((without - full).mean(), abs=1e-5) != 0
     assert row["kept"] == (tokens[:, 0] == tokens[:, 1]).mean()
     assert row["edges_removed"] == len(edges)
@@ -74,8 +74,9 @@ def test_the_files_agree_with_the_kernels_called_by_hand(run):
         tuple(13 * (i // 9) + i % 9 + 1 for i in (s, r)): effects[r, s]
         for r, s in np.argwhere(effects > 0.1)
     }
+    # 3 of 5 is the least count whose interval lies above 0.1.
     survived = [
-        circuitjax.masked_logits(model, word, graph & (effects <= 0.1)).argmax() == answer
+        circuitjax.masked_logits(model, word, graph & (effects < 0.6)).argmax() == answer
         for word, graph, answer in zip(WORDS, kept[:, 0], saved["answer"], strict=False)
     ]
     removal = pd.read_csv(folder / "run/removal.csv").query("skill == 'mine'").set_index("removed")
@@ -102,13 +103,15 @@ def test_another_analysis_needs_no_weights_and_other_samples_another_folder(run,
 def test_faithfulness_and_key_circuits_of_one_sample(run, monkeypatch):
     folder, _, model = run
     monkeypatch.setattr(key_circuits, "KEY_EDGES", 0)
-    settings = circuitjax.SkillSettings(num_examples=1, parts=["faithfulness", "circuits"])
+    settings = circuitjax.SkillSettings(
+        num_examples=1, delta=0.0, parts=["faithfulness", "circuits"]
+    )
     tables = circuitjax.study_skills(model, settings=settings, graphs=folder / "run")
     assert tables["skills"]["num_samples"].tolist() == [1, 1]
     original, background, own = EDGES.unpack(Records.load(folder / "run").deleted[0])
     masks = np.stack([EDGES.valid(), original, original & ~background & ~own])
     whole, graph, skill = special.softmax(circuitjax.masked_logits(model, WORDS[0], masks), -1)
-    row = tables["faithfulness"].iloc[5]
+    row = tables["faithfulness"].iloc[0]
     assert row["kl_from_model"] == pytest.approx(special.rel_entr(whole, skill).sum(), abs=1e-4)
     assert row["kl_from_graph"] == pytest.approx(special.rel_entr(graph, skill).sum(), abs=1e-4)
 
@@ -161,7 +164,7 @@ def test_mistakes_are_named_and_write_nothing(tmp_path, flags, cause):
 
 def test_two_runs_of_skills_are_compared_by_their_edges(run, tmp_path):
     folder, _, _ = run
-    main(["skills", f"--graphs={folder}/run", f"--out={tmp_path}/high", "--delta=0.3"])
+    main(["skills", f"--graphs={folder}/run", f"--out={tmp_path}/high", "--delta=0.01"])
     main(["report", f"{folder}/run", f"{tmp_path}/high", f"--out={tmp_path}/both"])
     found = pd.read_csv(tmp_path / "both/agreement.csv").set_index("task").loc["mine"]
     low, high = (pd.read_csv(f / "edges.csv") for f in (folder / "run", tmp_path / "high"))

@@ -80,7 +80,7 @@ def test_any_other_type_is_refused_by_name(call, cause):
         call(tiny.model("gpt2"))
 
 
-@pytest.mark.parametrize("options", [{"per_example": False}, {"method": "exact"}])
+@pytest.mark.parametrize("options", [{"method": "eap"}, {"method": "exact"}])
 def test_a_metric_need_only_be_finite_on_real_examples(options):
     def log_gap(logits, correct, incorrect):
         return jnp.log(jnp.abs(logits[correct] - logits[incorrect]))
@@ -94,7 +94,7 @@ def test_a_metric_need_only_be_finite_on_real_examples(options):
 
 def test_showing_a_node_among_edges_gives_the_nodes_score(folder, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("circuitjax.reports.draw.ensure_report", lambda folder: None)
-    (tmp_path / "p.csv").write_text("clean,corrupted,correct,incorrect\n1a,1b,x,y\n2a,2b,x,y\n")
+    (tmp_path / "p.csv").write_text("clean,corrupted,correct,incorrect\n1a,1b, x, y\n2a,2b, x, y\n")
     flags = f"--model={folder}", f"--data={tmp_path}/p.csv", f"--out={tmp_path}/run"
     main(["attribute", *flags, "--level=edge", "--show=a0.h1,m0->logits"])
     nodes = circuitjax.attribute(

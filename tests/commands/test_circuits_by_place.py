@@ -118,7 +118,7 @@ def test_unequal_pairs_run_from_the_corrupted_metric_to_the_clean_one(family):
 @pytest.mark.parametrize("level", ["node", "edge"])
 def test_scores_by_place_are_the_gradient_in_the_mask(level):
     model = tiny.model("qwen3")
-    scores = attribute(model, TASK, level=level, by="position")
+    scores = attribute(model, TASK, level=level, by="position", method="eap")
     full = np.ones_like(scores.by_span)
     gradient = jax.grad(lambda keep: patch(model, TASK, keep, by="position").mean())(full)
     np.testing.assert_allclose(-gradient, scores.by_span, atol=2e-5)

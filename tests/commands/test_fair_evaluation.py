@@ -48,9 +48,13 @@ def test_a_reversed_pair_and_a_repeated_prompt_are_left_out_and_counted(model):
     held_out = [row("i", "a"), row("b", "z"), row("q", "r"), row("s", "t")]
     task = circuitjax.load_task(model, held_out + ROWS, num_eval=4)
     summary = circuitjax.evaluate(model, task, circuitjax.attribute(model, task), top_n=4).summary
-    assert (summary["num_examples"], summary["scored_pairs"], summary["held_out"]) == (2, 2, True)
+    assert (summary["num_examples"], summary["num_scored_left_out"], summary["held_out"]) == (
+        2,
+        2,
+        True,
+    )
     expected = circuitjax.patch(model, circuitjax.load_task(model, held_out[2:]), np.ones(10))
-    assert summary["clean"] == pytest.approx(expected.mean(), abs=1e-5)
+    assert summary["clean"] == pytest.approx(float(expected.mean()), abs=1e-5)
 
 
 def test_the_metric_and_ablation_are_those_of_the_scores(model):
@@ -59,6 +63,8 @@ def test_the_metric_and_ablation_are_those_of_the_scores(model):
     scores = circuitjax.attribute(model, task, method=method, metric="logprob")
     found = circuitjax.evaluate(model, task, scores, top_n=3).summary
     asked = circuitjax.evaluate(model, task, scores, top_n=3, metric="logprob", ablation="zero")
+    other = dataclasses.replace(task, name="another file")
+    assert circuitjax.evaluate(model, other, scores, top_n=3).summary["metric"] == "logprob"
     assert found["metric"] == "logprob" and found["corrupted"] == asked.summary["corrupted"]
 
 

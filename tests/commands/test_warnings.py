@@ -9,8 +9,6 @@ import circuitjax
 from circuitjax.passes.pairs import Pairs
 from tests import tiny
 
-pytestmark = pytest.mark.accept("scored_pairs")
-
 
 def warnings_of(function, *arguments, **options):
     with warnings.catch_warnings(record=True) as caught:
@@ -21,7 +19,7 @@ def warnings_of(function, *arguments, **options):
 
 def rows(*words):
     return [
-        {"clean": f"{word} a", "corrupted": f"{word} b", "correct": "x", "incorrect": "y"}
+        {"clean": f"{word} a", "corrupted": f"{word} b", "correct": " x", "incorrect": " y"}
         for word in words
     ]
 
@@ -29,7 +27,7 @@ def rows(*words):
 def test_attribute_audits_the_task_with_or_without_a_folder(tmp_path):
     model, task = tiny.model("gpt2"), tiny.task(count=6, seed=1)
     in_memory = warnings_of(circuitjax.attribute, model, task)
-    assert "at most half of the sampled examples" in in_memory
+    assert "33% of 6 sampled examples right, which is not shown to be above" in in_memory
     assert in_memory == warnings_of(circuitjax.attribute, model, task, out=tmp_path)
 
 
@@ -45,8 +43,7 @@ def test_evaluate_knows_how_its_scores_were_made(is_saved, tmp_path):
         scores = circuitjax.Scores.load(out) if out else scores
         return warnings_of(circuitjax.evaluate, model, evaluated, scores, num_random=0, **options)
 
-    assert "flatters" in said(task, task)
-    assert said(task, other) == said(held_out, held_out) == ""
+    assert "scores" not in said(task, other) + said(held_out, held_out)
     assert "other weights" in said(task, other, tiny.model("gpt2", seed=1))
     assert "--ablation=counterfactual" in said(task, other, ablation="zero")
 
@@ -69,5 +66,5 @@ def test_each_command_plans_its_batches_once(tmp_path, monkeypatch):
     monkeypatch.setattr(Pairs, "plan", lambda *a, **k: plans.append(1) or plan(*a, **k))
     scores = circuitjax.attribute(model, task, out=tmp_path / "scores")
     assert len(plans) == 1
-    circuitjax.evaluate(model, task, scores, out=tmp_path / "evaluation")
+    circuitjax.evaluate(model, task, scores, top_n=3, out=tmp_path / "test", accept="scored_pairs")
     assert len(plans) == 2

@@ -45,7 +45,7 @@ def test_shards_share_a_grid_and_the_tables_say_what_is_missing(tmp_path, monkey
     assert dict(zip(merged["name"], merged["score"], strict=True)) == pytest.approx(
         circuitjax.Scores.load("out/runs/two_b").top(10)
     )
-    assert pd.read_csv("out/summary.csv")["cpr"].nunique() == 4
+    assert pd.read_csv("out/summary.csv")["cpr"].nunique(dropna=False) == 4
 
     with pytest.raises(SystemExit, match="Failed: one a, one b"):
         run("--level=edge")

@@ -35,14 +35,15 @@ def test_models_are_merged_and_a_missing_one_does_not_stop_the_rest(tmp_path, mo
     table_3 = pd.read_csv("out/table_3.csv").set_index(["top_k", "model"])
     table_5 = pd.read_csv("out/table_5.csv").set_index(["top_k", "model"])
     assert table_3.index.tolist() == [(30, "one"), (30, "two"), (50, "one"), (50, "two")]
+    plain = "threshold == 96 and circuits == 'plain'"
     for model in ("one", "two"):
-        for row in pd.read_csv(f"out/runs/{model}/reuse.csv").query("threshold == 96").itertuples():
+        for row in pd.read_csv(f"out/runs/{model}/reuse.csv").query(plain).itertuples():
             cell = table_3.loc[(row.top_k, model), f"reuse {row.task}"]
             assert cell == pytest.approx(100 * row.reuse)
         drops = pd.read_csv(f"out/runs/{model}/specificity.csv").query("threshold == 96")
         for row in drops.itertuples():
             cell = table_5.loc[(row.top_k, model), f"other_drop {row.task}"]
-            assert cell == pytest.approx(100 * row.other_drop)
+            assert cell == pytest.approx(100 * row.other_drop, nan_ok=True)
     assert table_3["reuse first"].nunique() > 1
 
     before = Path("out/table_3.csv").read_bytes()

@@ -109,7 +109,7 @@ def test_the_skill_study(hub, monkeypatch):
     for path in re.findall(r"data/\w+\.json", flags):
         Path(path).write_text(json.dumps(rows))
     few = "--num_examples=2", "--sizes=induction=2", "--num_eval=1", "--num_strategy_texts=1"
-    out = run("language_skills", *few)
+    out = run("language_skills", *few, "--accept=same_first_token")  # A space is a token here.
     assert len(pd.read_csv(out / "skills.csv")) == 6 and (out / "report.html").exists()
     assert {"strategies.csv", "backgrounds.csv"} <= {path.name for path in out.iterdir()}
 
@@ -126,10 +126,12 @@ def test_each_prints_its_plan_at_full_size(name, capsys, monkeypatch, tmp_path):
     printed = capsys.readouterr().out
     petaflop, hours = map(float, re.findall(r"is (\S+) PFLOP, (\S+) hours at 100", printed)[-1])
     assert "It fits" in printed and hours == pytest.approx(petaflop * 10 / 3600, rel=0.01)
-    if name == "circuit_reuse":  # Three passes over six tasks' 1,000 prompts of 8 tokens.
+    if name == "circuit_reuse":  # Three passes over six tasks' 1,000 prompts, and their controls.
         config = find_model("models/gemma-2-2b.toml", config_only=True).config
         scoring = float(re.search(r"scoring: (\S+) PFLOP", printed)[1])
-        assert scoring == pytest.approx(3 * 6 * 8000 * cost.token_flops(config) / 1e15, rel=0.01)
+        assert scoring == pytest.approx(
+            3 * 6 * (8000 + 9000) * cost.token_flops(config) / 1e15, rel=0.01
+        )
     if name == "language_skills":  # 58,000 samples have more texts than GPT-2 has tokens.
         config = find_model("models/gpt2.toml", config_only=True).config
         each = search_plan.pass_flops(config, search_plan.Strategy(), [8])

@@ -13,8 +13,6 @@ from tests import tiny
 from tests.features.plain import Sae
 from tests.tasks import mock_hub
 
-pytestmark = pytest.mark.accept("poor_dictionary")
-
 KINDS = (
     "standard jumprelu topk topk_rescaled gated no_b_dec_on_input layer_norm "
     "constant_norm_rescale flat_v5_topk flat_unversioned gemma_scope"
@@ -197,7 +195,7 @@ def fitted(model, site, texts):
 def test_the_first_use_reports_quality_and_suggests_the_right_site(tmp_path, capsys):
     model, texts = tiny.model("llama"), ["a red fox", "Jump!"]
     folder = fitted(model, "a1", texts).save(tmp_path / "sae")
-    with pytest.warns(InputWarning, match=r"That is poor.* of a1: add ,site=a1"):
+    with pytest.raises(InputError, match=r"That is poor.* of a1: add ,site=a1"):
         circuitjax.forward(model, texts, dictionary=folder)
     exact = load_dictionary(model, Sae.exact("m1", 16).save(tmp_path / "exact"))
     capsys.readouterr()
@@ -215,8 +213,9 @@ def test_a_missing_centring_is_named_and_known_sets_are_centred(tmp_path):
     sae = Sae.exact("m0", 16)
     # It is exact on centred activations, and only on those.
     sae.weights["W_enc"] = sae.weights["W_enc"] + np.random.default_rng(0).normal(size=32) / 16
-    with pytest.warns(InputWarning, match="With ,centre=true after its path"):
+    with pytest.raises(InputError, match="With ,centre=true after its path"):
         circuitjax.forward(model, texts, dictionary=sae.save(tmp_path / "sae"))
-    known = sae.save(tmp_path / "GPT2-Small-SAEs-Reformatted/blocks.0.hook_mlp_out")
+    known = tmp_path / "GPT2-Small-SAEs-Reformatted/blocks.0.hook_mlp_out"
+    sae.save(known, metadata={"hook_name": known.name})
     with warnings.catch_warnings(action="error", category=InputWarning):
         circuitjax.forward(model, texts, dictionary=known)

@@ -29,7 +29,8 @@ def results(model, out=None, *, every_job=True):
     graphs = circuitjax.prune(model, TEXTS, repeat=True, **how, out=out and out / "graphs")
     if not every_job:
         return {"edges": edges.mean, "graphs": graphs.deleted}
-    found = circuitjax.evaluate(model, TASK, edges, num_random=0, **how, out=out and out / "curve")
+    tested = {"num_random": 0, "accept": "scored_pairs", "out": out and out / "curve"}
+    found = circuitjax.evaluate(model, TASK, edges, **tested, **how)
     acdc = Method("acdc", threshold=0.02)
     spans = circuitjax.attribute(
         model, SPANS, level="edge", by="span", **how, out=out and out / "spans"
@@ -42,6 +43,7 @@ def results(model, out=None, *, every_job=True):
         level="feature",
         by="span",
         dictionary=model.folder / "sae",
+        accept="poor_dictionary",
         **how,
         out=out and out / "features",
     )

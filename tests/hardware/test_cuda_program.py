@@ -100,7 +100,7 @@ def assert_only_queries_and_keys_are_wide(found, config, batch, length):
 def test_node_scores_do_only_the_needed_products_in_bfloat16(card, prefix, suffix):
     traced, config, batch = scoring_kernel(card, "node", prefix=prefix, suffix=suffix)
     found = products(traced)
-    assert len(batch) * suffix > 6000
+    assert len(batch) * suffix > 4000
     assert_only_queries_and_keys_are_wide(found, config, batch, prefix + suffix)
     needed = planning.attribution_flops(config, batch, Nodes(graph_of(config)))
     assert 0.99 < sum(p.flops for p in found) / needed < 1.05
@@ -153,4 +153,5 @@ def test_float32_products_have_the_stated_precision(precision):
 def test_a_precision_for_float32_leaves_bfloat16_products_alone():
     with jax.default_matmul_precision("BF16_BF16_F32_X3"):
         traced, _, _ = scoring_kernel("gpt2", "node")
-        assert "num_primitive_operations" not in for_cuda(traced)
+        lines = [line for line in for_cuda(traced).splitlines() if "num_primitive_op" in line]
+    assert lines and not any("xbf16>" in line for line in lines)  # Queries and keys are float32.

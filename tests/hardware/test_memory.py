@@ -69,7 +69,8 @@ def test_a_plan_by_place_covers_what_the_compiler_needs(level):
     scorer = Attribute(source, task, level, Method(), None, True, False, 16, print, "span").scorer
     ((_, batch),), (fit,) = scorer.pairs.batches(scorer.plan.buckets), scorer.plan.memory
     net = shapes.abstract_transformer(source.config, source.dtype, tuning.ACCELERATOR)
-    scoring = Scoring(scorer.pairs.metric, scorer.parts, False, planning.tile_tokens(source))
+    tile = planning.tile_tokens(source)
+    scoring = Scoring(scorer.pairs.metric, scorer.parts, False, tile, scorer.rule)
     rows = EdgeScores.of(scorer.parts.graph) if level == "edge" else None
     sizes = (
         eap.score_batch.trace(net, batch, rows, scoring=scoring).lower().compile().memory_analysis()

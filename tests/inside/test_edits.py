@@ -141,7 +141,9 @@ def test_padding_never_changes_an_edit(model, site, function):
         (lambda x: jnp.where(x > 0.5, x, 0) - (x @ DIRECTION)[..., None] * DIRECTION, True),
         (lambda x: x * jnp.arange(len(x))[:, None, None], True),
         (lambda x: x.at[0].set(0), False),
-        (lambda x: x.at[1].multiply(2), False),
+        (lambda x: x.at[1].set(2 * x[1]), False),
+        (lambda x: (x.reshape(-1, 16) @ np.outer(DIRECTION, DIRECTION)).reshape(x.shape), False),
+        (lambda x: x * jnp.einsum("d,btd->bt", DIRECTION, x)[..., None], False),
         (lambda x: x / x.shape[1], False),
         (lambda x: x ** x.shape[1], False),
         (jax.jit(lambda x: x / x.shape[1]), False),
@@ -175,10 +177,10 @@ def test_an_edit_for_each_length_sweeps_and_differentiates(model):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x - x.mean(), lambda x: x[::-1], lambda x: x * (x.max(0) > 9)]
+    "function", [lambda x: x - x.mean(), lambda x: x[::-1], lambda x: x * (x.max(0) > 0.5)]
 )
 def test_combining_texts_that_would_meet_padding_is_refused(model, function):
-    with pytest.raises(InputError, match="may combine texts, as"):
+    with pytest.raises(InputError, match="combines texts, as"):
         forward(model, TEXTS, edit={"resid.1": function})
 
 
@@ -226,8 +228,9 @@ def test_an_edit_that_keeps_state_is_refused(model):
     for count in 1, 2, 3:
         with pytest.raises(InputError, match=r"changes from one call to the next.* @prompt"):
             forward(model, TEXTS, edit={"resid.1": first_calls(count)})
-    with pytest.raises(InputError, match="changes from one call to the next"):
-        generate(model, TEXTS[:1], 12, edit={"resid.1@-1:": first_calls(10)})
+    for count in range(1, 12):
+        with pytest.raises(InputError, match="changes from one call to the next"):
+            generate(model, TEXTS[:1], 12, edit={"resid.1@-1:": first_calls(count)})
 
 
 @pytest.mark.parametrize(
@@ -247,7 +250,8 @@ def test_a_faulty_edit_is_refused_by_its_cause(model, function, message):
 @pytest.mark.parametrize("texts", [[[1, 2, 3], [4, 5, 6, 7, 8]], [[1, 2, 3, 4, 5]] * 2])
 def test_a_cached_sites_padding_never_replaces_real_tokens(model, texts):
     source = forward(model, TEXTS[:2], cache="resid.1")["resid.1"]
-    for edit in source, lambda x: (x + source) / 2:
+    part = source[..., :4]
+    for edit in source, lambda x: x.at[..., :4].set(part):
         with pytest.raises(InputError, match=r"texts of \[5, 3\] tokens"):
             forward(model, texts, edit={"resid.1": edit})
 

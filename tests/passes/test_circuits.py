@@ -104,9 +104,11 @@ def test_removing_nodes_or_all_their_edges_matches_hooks(family, ablation, tmp_p
 def test_a_removed_input_loses_its_token_and_keeps_its_position(ablation):
     model = tiny.model("gpt2")
     net, keep = model.transformer, graph_of(model.config).edges[0] > 0
-    mean = np.asarray(net.embedding[...])[np.concatenate([e.clean for e in TASK.examples])].mean(0)
+    rows = [np.asarray(net.embedding[...])[list(e.clean)] for e in TASK.examples]
+    first, later = np.mean([x[0] for x in rows], 0), np.concatenate([x[1:] for x in rows]).mean(0)
     expected = []
     for e in TASK.examples:
+        mean = np.stack([first, *[later] * (len(e.clean) - 1)])
         resid = net.positions[: len(e.clean)] + (mean if ablation == "mean" else 0)
         logits = net.logits(net.layer(1)(net.layer(0)(resid))[-1])
         expected.append(logits[e.correct[0]] - logits[e.incorrect[0]])

@@ -61,7 +61,7 @@ def run(folder, scores, **audit):
     shutil.copytree(RUNS / "nodes", folder)
     scores.save(folder / "scores.npz")
     manifest = json.loads((folder / "run.json").read_text())
-    manifest["audit"] |= {"clean": 3, "corrupted": -3, "top_token_accuracy": 1} | audit
+    manifest["audit"] |= {"clean": 3, "corrupted": -3, "best_label_accuracy": 1} | audit
     (folder / "run.json").write_text(json.dumps(manifest))
     return folder
 

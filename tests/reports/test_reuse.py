@@ -15,7 +15,7 @@ SETTINGS = ReuseSettings(top_k=[20], thresholds=[100], num_controls=2)
 
 def run(monkeypatch, out=None, scattered=(), **changes):
     planted.install(monkeypatch, scattered)
-    settings = dataclasses.replace(SETTINGS, **changes)
+    settings = dataclasses.replace(SETTINGS, **{"unrelated_control": False} | changes)
     return study_reuse(tiny.model("llama"), planted.tasks(), settings, out=out, progress=False)
 
 
@@ -58,9 +58,9 @@ def test_a_claim_needs_both_the_interval_and_the_test(monkeypatch, low, high, p_
 
 def test_no_set_is_called_specific_beside_empty_ones(monkeypatch, tmp_path):
     tables = run(monkeypatch, tmp_path, ["names", "hard"], level="neuron", parts=["cross_task"])
-    assert tables["specificity"]["gap"][0] == pytest.approx(0.9)
+    assert tables["specificity"][["gap", "p_value"]].iloc[0].isna().all()
     _, specificity, variant = reuse_findings.findings(tables)
-    assert specificity == "Specificity: undecided, as no two tasks both have a shared set."
+    assert specificity.startswith("Specificity: undecided, as no two tasks both have a shared set")
     assert "too many shared sets are empty" in variant
     drops = sections(monkeypatch, tmp_path)["cross_task"].figure.axes[0].images[0].get_array()
     assert drops.mask.tolist() == [[False, True, True]] * 3
@@ -68,7 +68,9 @@ def test_no_set_is_called_specific_beside_empty_ones(monkeypatch, tmp_path):
 
 def test_a_finding_counts_the_empty_sets_among_the_others(monkeypatch):
     tables = run(monkeypatch, scattered=["hard"], parts=["cross_task"])
-    assert reuse_findings.findings(tables)[1].endswith("empty, and so count as no drop: 1.")
+    assert reuse_findings.findings(tables)[1].endswith("the model cannot do them: 1.")
+    assert tables["specificity"]["others_compared"].tolist() == [1, 1, 2]
+    assert tables["specificity"]["gap"][0] == 0  # Counting the empty set would make it 0.45.
     merged = {name: table.assign(model="tiny") for name, table in tables.items()}
     [row] = paper.model_tables(merged)["table_5"].to_dict("records")
     assert (row["empty"], row["others_empty"]) == ("hard", "sums, names")

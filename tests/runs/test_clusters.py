@@ -10,12 +10,8 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.circuits.parts import Nodes
 from circuitjax.cli import binary
-from circuitjax.models.graphs import graph_of
-from circuitjax.passes import ablation
-from circuitjax.passes.pairs import Pairs
-from circuitjax.passes.patcher import Patcher
+from circuitjax.passes import means
 from circuitjax.runs import checkpoints
 from circuitjax.runs.folder import open_run
 from circuitjax.studies.reuse import worker
@@ -29,7 +25,9 @@ def task_named(name):
 
 
 def study(out, name="random", **settings):
-    settings = circuitjax.ReuseSettings(**SETTINGS | {"parts": ["reuse"]} | settings)
+    settings = circuitjax.ReuseSettings(
+        **SETTINGS | {"parts": ["reuse"], "unrelated_control": False} | settings
+    )
     return circuitjax.study_reuse(tiny.model("gpt2"), [task_named(name)], settings, out=out)
 
 
@@ -108,14 +106,9 @@ def test_only_a_lone_process_gets_a_cache_and_it_is_limited(is_shared, tmp_path,
     assert (settings["jax_compilation_cache_max_size"] > 0) != is_shared
 
 
-def test_means_are_planned_and_recorded_once_for_all_chunks_of_masks(monkeypatch):
-    record, calls = ablation.record, []
-    monkeypatch.setattr(ablation, "record", lambda *a, **k: calls.append(1) or record(*a, **k))
+def test_means_are_recorded_once_for_all_chunks_of_masks(monkeypatch):
+    record, calls = means.constants, []
+    monkeypatch.setattr(means, "constants", lambda *a, **k: calls.append(1) or record(*a, **k))
     monkeypatch.setattr(worker, "_MASKS_PER_SAVE", (1, 1))
     assert len(study(None, parts=["necessity"], ablation="mean")["ablations"]) > 1
     assert len(calls) == 1
-    model = tiny.model("gpt2")
-    patcher = Patcher(
-        model, Pairs.of(model, tiny.task(), None), Nodes(graph_of(model.config)), "mean"
-    )
-    assert any(each.what.startswith("ablations") for each in patcher.plan.memory)

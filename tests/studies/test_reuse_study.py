@@ -21,7 +21,7 @@ from tests import span_task, tiny
 from tests.conftest import GPT2
 from tests.studies import planted
 
-SMALL = ReuseSettings(top_k=[20, 30], thresholds=[100], num_controls=3)
+SMALL = ReuseSettings(top_k=[20, 30], thresholds=[100], num_controls=3, unrelated_control=False)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,9 @@ def test_the_tables_are_those_of_the_kernels_called_by_hand(model):
     np.testing.assert_allclose(measured, [*metric[:2], metric[5:].mean()], atol=1e-5)
     kept = one(tables["sufficiency"], "task == 'a'")
     assert kept["kept_metric"] == pytest.approx(metric[3], abs=1e-5)
-    assert one(tables["specificity"], "task == 'a'")["gap"] == pytest.approx(right[2] - right[1])
+    specificity = one(tables["specificity"], "task == 'a'")  # The model cannot do b.
+    assert specificity["own_drop"] == pytest.approx(right[0] - right[1])
+    assert np.isnan(specificity["gap"])
     crossed = one(tables["ablations"], "task == 'b' and group == 'shared' and on == 'a'")
     assert crossed["metric"] == pytest.approx(metric[2], abs=1e-5)
     core = one(tables["selective"], "task == 'a' and group == 'core'")
@@ -106,7 +108,7 @@ def test_planted_structure_is_found(model, evaluated):
         {"core": 0.9, "task_only": 0.9, "other_only": 0, "core_control": 0.9}
     )
     assert drops.loc["task_only", "others_drop"] == 0
-    assert drops.loc["other_only", "others_drop"] == pytest.approx(0.9 / 4)
+    assert drops.loc["other_only", "others_drop"] == pytest.approx(0.9 / 2)
     assert (drops["others_cannot_do"] == 1).all()
 
 
@@ -279,7 +281,8 @@ def test_exact_patching_gives_the_circuits_when_it_is_the_method(model):
 
 def test_circuits_by_span_are_ablated_at_their_spans_and_on_their_own_task(model):
     own = span_task.task()
-    tasks = [dataclasses.replace(own, name=name, held_out=own.examples) for name in "ab"]
+    others = tuple(dataclasses.replace(e, clean=(*e.clean[:-1], 77)) for e in own.examples)
+    tasks = [dataclasses.replace(own, name=name, held_out=others) for name in "ab"]
     tables = study(model, tasks=tasks, by="span", top_k=[20], thresholds=[50])
     scores = attribute(model, own, by="span").by_place()
     sizes = np.abs(scores.per_example)
@@ -288,7 +291,7 @@ def test_circuits_by_span_are_ablated_at_their_spans_and_on_their_own_task(model
     members = tables["members"].query("circuits == 'span' and task == 'a'")["component"]
     assert set(members) == set(scores.names[counts >= 2]) != set()
     shared = Circuit.of(attribute(model, own, by="span")).keeping(members)
-    expected = ablate(model, own, shared.complement()).metric
+    expected = ablate(model, dataclasses.replace(own, examples=others), shared.complement()).metric
     found = one(tables["necessity"], "circuits == 'span' and task == 'a'")["ablated_metric"]
     assert found == pytest.approx(expected.mean(), abs=1e-5)
     assert set(tables["specificity"]["circuits"]) == {"plain"}

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import circuitjax
 from circuitjax.memory.edges import Convention, MemoryEdges
@@ -70,7 +71,13 @@ def test_paths_are_those_of_plain_enumeration(count, preset, monkeypatch):
     found = paths.find_paths(samples, 0.7)
     assert as_dict(found) == pytest.approx(expected)
     assert max(map(len, expected)) >= 2
-    assert np.flatnonzero(samples.graph(0.7)).tolist() == [p[0] for p in expected if len(p) == 1]
+    lows = {
+        p: stats.binomtest(round(x * count), count).proportion_ci().low
+        for p, x in expected.items()
+        if len(p) == 1
+    }
+    supported = [p[0] for p, low in lows.items() if low > 0.7 or preset == "authors"]
+    assert np.flatnonzero(samples.graph(0.7)).tolist() == supported
     for each in found:
         np.testing.assert_array_equal(paths.effects_on(samples, each), each.effects)
 
@@ -103,14 +110,14 @@ def test_clustering_finds_the_samples_with_the_skill_and_no_skill_in_noise():
 
 def test_findings_on_planted_graphs(tmp_path):
     """The second skill has the first one's 12 edges into one receiver, and 9 in a lower layer."""
-    kept = np.zeros((20, 3, EDGES.count), bool)
+    kept = np.zeros((24, 3, EDGES.count), bool)
     receivers = np.nonzero(EDGES.valid())[0]
-    kept[:, 0, receivers == 12], kept[10:, 0, receivers == 9] = True, True
-    kept[:10, 1, receivers == 9] = True
+    kept[:, 0, receivers == 12], kept[12:, 0, receivers == 9] = True, True
+    kept[:12, 1, receivers == 9] = True
     wrong = kept[:2, 0] & (np.cumsum(receivers == 12) > 3)
     records = dataclasses.replace(
         records_of(kept),
-        skill=np.repeat(["induction", "icl"], 10),
+        skill=np.repeat(["induction", "icl"], 12),
         error_deleted=np.packbits(~wrong, axis=-1),
         error_skill=np.array(["induction"] * 2),
         error_kind=np.array(["wrong token"] * 2),
@@ -204,3 +211,13 @@ def test_intervals_repeat_the_clustering():
     skill = Skill.find(records_of(kept), "mine", SkillSettings(parts=()))
     assert skill.graph.sum() == 45 and (skill.resampled.sum(1) == 45).all()
     assert 0.1 < (skill.resampled == skill.graph).all(1).mean() < 0.95
+
+
+def test_few_samples_rarely_give_edges_that_all_the_samples_deny(reference_data):
+    everyone = Records.load(reference_data / "skills/published_graphs.npz")
+    rows = np.flatnonzero(everyone.skill == "previous_token")
+    assert not Samples(everyone, rows, "paper").graph(0.7).any()
+    rng = np.random.default_rng(0)
+    draws = [Samples(everyone, rng.choice(rows, 15, replace=False), "paper") for _ in range(100)]
+    assert np.mean([each.graph(0.7).any() for each in draws]) < 0.1
+    assert np.mean([(each.effects > 0.7).any() for each in draws]) > 0.7

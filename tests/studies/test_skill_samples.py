@@ -109,18 +109,18 @@ def test_the_papers_icl_files(source, reference_data, name):
     assert {each[2].strip() for each in found} == {"Sentiment:" if name == "sst2" else "A:"}
 
 
-def test_labels_that_share_their_first_token_are_warned_of(source, tmp_path):
+def test_labels_that_share_their_first_token_are_doubted(source, tmp_path):
     (tmp_path / "a.csv").write_text("text,label\na,very good\nb,very bad\nc,very good\n")
-    with pytest.warns(circuitjax.InputWarning, match="starts with the token ' very'"):
+    with pytest.raises(circuitjax.InputError, match="--accept=same_first_token"):
         texts(source, f"icl={tmp_path}/a.csv")
 
 
 def test_every_distinct_triple_is_used_by_default(source, tmp_path, no_model):
-    rows = "".join(f"a b,{index},b\n" for index in [*range(25), 0])
+    rows = "".join(f"a b,{index},b\n" for index in [*range(125), 0])
     (tmp_path / "a.csv").write_text(f"original,background,self\n{rows}")
     (found,) = sources.read_candidates(source, [tmp_path / "a.csv"], SkillSettings()).values()
-    assert len(sources.choose(None, "a", found, SkillSettings()).right) == 25
-    assert len(sources.choose(None, "previous_token", found, SkillSettings()).right) == 20
+    assert len(sources.choose(None, "a", found, SkillSettings()).right) == 125
+    assert len(sources.choose(None, "previous_token", found, SkillSettings()).right) == 100
 
 
 def test_right_samples_are_kept_and_wrong_ones_sorted_by_kind(gpt2):
@@ -140,8 +140,8 @@ def test_right_samples_are_kept_and_wrong_ones_sorted_by_kind(gpt2):
 
 def test_a_triples_answer_with_no_space_is_pointed_out(source, tmp_path):
     (tmp_path / "a.csv").write_text("original,background,self,answer\nGo to,Go, to,Paris\n")
-    with pytest.warns(circuitjax.InputWarning, match="' Paris'"):
-        assert texts(source, f"{tmp_path}/a.csv") == {("Go to", "Go", " to", "Paris")}
+    with pytest.raises(circuitjax.InputError, match="' Paris'"):
+        texts(source, f"{tmp_path}/a.csv")
 
 
 def test_every_default_skill_has_samples_with_one_bos(smollm_source):
@@ -159,7 +159,7 @@ def test_every_default_skill_has_samples_with_one_bos(smollm_source):
         ("mine", f"original,background,self\n{'a ' * 2000},b,c\n", "takes at most 1,024"),
         ("icl", "text,answer\na,x\nb,x\n", "two different answers"),
         ("icl", "text\na\n", "no column answer"),
-        ("icl", 'text,answer\na,x\nb,"x "\n', "two different answers"),
+        ("icl", 'text,answer\na,x\nb,"x "\n', "trailing space"),
         ("icl", 'text,answer\na,x\nb," "\n', "blank|has no answer"),
         ("induction", "text\nno repeats\n", "no sample of induction"),
     ],

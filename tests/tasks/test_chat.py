@@ -70,7 +70,7 @@ def test_spans_follow_a_trimmed_message_and_the_bos_is_not_doubled(trimming, bos
         **{"BOS": "<s>", "chat_start": "[user]", "prefix": "user", "x": " ab"},
         **{"chat_end": "\n[assistant", "END": "]"},
     }
-    assert trimming.tokenizer.decode(e.correct) == " yes"
+    assert trimming.tokenizer.decode(e.correct) == "yes"
 
 
 def test_a_template_that_rewrites_the_message_leaves_no_spans(tmp_path):
@@ -79,9 +79,9 @@ def test_a_template_that_rewrites_the_message_leaves_no_spans(tmp_path):
         assert load_task(model, [template_row()], chat=True).spans == ()
 
 
-def test_answer_ids_with_a_space_at_the_start_of_a_line_give_a_warning(smollm_source):
+def test_answer_ids_with_a_space_at_the_start_of_a_line_are_doubted(smollm_source):
     row = {"clean": "a", "corrupted": "b", "correct_idx": smollm_source.tokenizer.encode(" yes")}
-    with pytest.warns(InputWarning, match="token ids that start with a space"):
+    with pytest.raises(InputError, match="token ids that start with a space"):
         load_task(smollm_source, [row], chat=True)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import circuitjax
 from circuitjax.commands.audit import Auditor
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError
 from circuitjax.tasks import metrics
 from tests import tiny
 
@@ -102,6 +102,5 @@ def test_gpt2_on_sets_and_on_another_tokenizers_ids(gpt2):
     scores = circuitjax.attribute(gpt2, task, metric="prob_diff")
     np.testing.assert_allclose(scores.clean, [0.1776, 0.4459], atol=1e-4)
     task = circuitjax.load_task(gpt2, CASES / "ids_of_another_tokenizer.csv")
-    with pytest.warns(InputWarning) as caught:
+    with pytest.raises(circuitjax.InputError, match="another tokenizer's"):
         circuitjax.attribute(gpt2, task)
-    assert any("another tokenizer's" in str(each.message) for each in caught)

@@ -44,10 +44,14 @@ def test_a_trailing_space_belongs_to_the_answer(request, source):
     assert spaced.clean + spaced.correct == model.tokenizer.encode("The sky is blue")
 
 
-def test_missing_spaces_get_one_warning(gpt2_source):
-    with pytest.warns(InputWarning) as caught:
-        task = load_task(gpt2_source, [SKY] + [SKY | {"correct": "blue"}] * 30)
-    assert task.warnings == tuple(str(warning.message) for warning in caught)
+def test_missing_spaces_are_doubted_once(gpt2_source):
+    rows = [SKY] + [SKY | {"correct": "blue"}] * 30
+    with pytest.raises(InputError, match="--accept=spacing"):
+        load_task(gpt2_source, rows)
+    assert not load_task(
+        gpt2_source, [{"clean": "1+2=", "corrupted": "1+3=", "correct": "3"}]
+    ).warnings
+    task = load_task(gpt2_source, rows, accept="spacing")
     (message,) = task.warnings
     assert "row 2," in message and "and 19 more" in message
     assert "['blue']" in message and '" blue"' in message
@@ -69,9 +73,10 @@ def test_answers_that_need_no_space(bytes_source, row):
     assert tuple(map(bytes_source.tokenizer.decode, (e.clean, e.correct))) == row[::2]
 
 
-def test_two_spaces_are_kept_with_a_warning(bytes_source):
-    with pytest.warns(InputWarning, match="ends with a space and the answer starts with one"):
-        e = one(bytes_source, clean="The sky is ")
+def test_two_spaces_are_doubted(bytes_source):
+    with pytest.raises(InputError, match="ends with a space and the answer starts with one"):
+        one(bytes_source, clean="The sky is ")
+    (e,) = load_task(bytes_source, [SKY | {"clean": "The sky is "}], accept="spacing").examples
     assert bytes_source.tokenizer.decode(e.clean + e.correct) == "The sky is  blue"
 
 

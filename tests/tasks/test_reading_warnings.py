@@ -125,8 +125,8 @@ def test_a_markdown_table_is_refused():
 
 
 def test_an_encoding_other_than_unicode_is_named_and_can_be_set(saved):
-    said = table(CASES / "cp1250.csv")[1]
-    assert "Windows-1252" in said and "--encoding" in said and "Øeka" in said
+    with pytest.raises(InputError, match=r"row 2 is not valid text.*--encoding=cp1252"):
+        table(CASES / "cp1250.csv")
     right = [["Řeka je", "Řepa je", " modrá", " černá"]]
     assert table(CASES / "cp1250.csv", encoding="cp1250") == (right, "")
     assert texts(saved("text\n空は\n".encode("shift_jis")), encoding="shift_jis") == (["空は"], "")
@@ -139,9 +139,10 @@ def test_an_encoding_other_than_unicode_is_named_and_can_be_set(saved):
 def test_stray_spaces_are_kept_and_pointed_out(saved):
     found, said = table(CASES / "body_spaced.csv")
     assert found[0][1] == " The grass is" and "in row 2, a space starts" in said
-    found, said = table(CASES / "trail.csv")
-    assert found[0][3] == " green " and "row 2, incorrect is ' green '" in said
-    assert "trailing space" in table(saved('{"clean": "a", "correct": "b "}'))[1]
+    with pytest.raises(InputError, match="row 2, incorrect is ' green '"):
+        table(CASES / "trail.csv")
+    with pytest.raises(InputError, match="trailing space"):
+        table(saved('{"clean": "a", "correct": "b "}'))
     assert "Row 3 is not" in table(saved("clean, correct\na, b\nc,d\n"))[1]
     for meant in CASES / "leading_space.csv", "clean,correct\nGo to ,Rome\nGo to, Rome\n":
         assert table(saved(meant))[1] == ""

@@ -178,8 +178,8 @@ def test_faulty_templates_are_refused(bytes_source, row, message):
         ({"other_x": "b"}, "other_x is not read"),
     ],
 )
-def test_doubtful_cells_give_a_warning(bytes_source, cells, message):
-    with pytest.warns(InputWarning, match=message):
+def test_doubtful_cells_stop_the_work(bytes_source, cells, message):
+    with pytest.raises(InputError, match=message):
         load_task(bytes_source, [template_row() | cells])
 
 

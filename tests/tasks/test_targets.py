@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 from tokenizers import decoders, normalizers
 
-from circuitjax import InputWarning, explain
+from circuitjax import explain
+from circuitjax.errors import InputError
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.tasks.targets import read_targets
 from tests import tiny
@@ -36,5 +37,5 @@ def test_pieces_keep_their_spaces(model):
 def test_a_target_continues_its_prompt(model):
     graphs = explain(model, ["ab", "ab"], target=[".", " ab"], top_n=5, progress=False)
     assert [(each.target_id, each.target_text) for each in graphs] == [(5, "."), (7, " ab")]
-    with pytest.warns(InputWarning, match="You probably mean ' ab'"):
-        assert read_targets(model, "target", "ab", [(7,)]).tolist() == [6]
+    with pytest.raises(InputError, match="You probably mean ' ab'"):
+        read_targets(model, "target", "ab", [(7,)])

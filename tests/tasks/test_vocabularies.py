@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from circuitjax.errors import InputError, InputWarning
+from circuitjax.errors import InputError
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.tasks.load import load_task
 from circuitjax.tasks.suitability import check_task
@@ -61,8 +61,7 @@ def test_characters(kind):
     arguments = (vocabulary, []) if kind == "BPE" else (vocabulary,)
     backend = tokenizers.Tokenizer(getattr(tokenizers.models, kind)(*arguments))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Split("", "isolated")
-    with pytest.warns(InputWarning, match="no space before it"):
-        (e,) = load_task(source(backend), CASES / "toy_moves.csv").examples
+    (e,) = load_task(source(backend), CASES / "toy_moves.csv", accept="spacing").examples
     assert (len(e.clean), e.correct, e.incorrect) == (13, (13,), (14,))
     row = {"clean": "Qa", "corrupted": "Qb", "correct": "3", "incorrect": "4"}
     with pytest.raises(InputError, match='"Qa" is not in the vocabulary'):
@@ -74,8 +73,9 @@ def test_prompts_of_token_ids():
     (e,) = load_task(model, path).examples
     assert (e.clean, e.corrupted, e.correct) == ((6, 1, 7, 2), (6, 1, 8, 2), (10,))
     assert load_task(model, path, bos="always").examples[0].clean == (0, *e.clean)
-    with pytest.warns(InputWarning, match="read as token ids.*clean:clean,corrupted:corrupted"):
-        assert load_task(words(), path).examples == (e,)
+    with pytest.raises(InputError, match=r"read as token ids.*clean:clean,corrupted:corrupted"):
+        load_task(words(), path)
+    assert load_task(words(), path, accept="list").examples == (e,)
     assert load_task(words(), path, columns="clean_idx:clean,corrupted_idx:corrupted").examples == (
         e,
     )

@@ -92,6 +92,8 @@ class GradientScorer(Scorer):
         is_summed = not (self.per_example or is_sparse)
         scoring = Scoring(self.pairs.metric, self.parts, is_summed, tile_tokens, self.rule)
 
+        conserves_B = np.array([not example.partners for example in self.pairs.examples])
+
         def steps(saved: State | None) -> Iterator[Step]:
             sums = saved or {
                 "total": np.zeros(size),
@@ -111,8 +113,8 @@ class GradientScorer(Scorer):
                     if self.rule.conserves:
                         change_B = scoring.metric.sign * (found.corrupted - found.clean)
                         sums["error"][indices] = found.input - change_B
-                if self.rule.conserves and not self.pairs.is_aligned and sums["total"].any():
-                    done_B = sums["done"]
+                if self.rule.conserves and sums["total"].any():
+                    done_B = sums["done"] & conserves_B
                     clean_B, corrupted_B = sums["metric"][:, done_B]
                     conservation.check(sums["error"][done_B], clean_B, corrupted_B, self._remedy())
                 new_rows = [(indices, found.scores) for indices, found in batches]
@@ -125,7 +127,7 @@ class GradientScorer(Scorer):
     def _remedy(self) -> str:
         """What to do about rounding that spoils the scores."""
         if self.model.dtype != "float32":
-            return "Load the model with --dtype=float32 (in Python, dtype=)."
+            return "Load the model with --dtype=float32 (in Python, dtype=), and change --out."
         if matmul_precision() != "highest":
             return "Leave out --matmul_precision, so that float32 products keep all their digits."
         return "The prompts change the metric by less than float32 resolves. Check the pairs."

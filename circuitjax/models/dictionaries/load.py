@@ -146,10 +146,6 @@ def weights_of(model: Model, dictionaries: Iterable[Dictionary]) -> tuple[Autoen
         return tuple(_weights_on(x, sharding.mesh_of(model.transformer)) for x in dictionaries)
 
 
-def is_read(dictionary: Dictionary) -> bool:
-    return bool(dictionary._placed)
-
-
 def trained_on(dictionary: Dictionary) -> str:
     """The name of its model, if its files give one."""
     return dictionary._stored.model_name

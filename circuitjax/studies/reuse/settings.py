@@ -67,9 +67,8 @@ class ReuseSettings:
     """How `study_reuse` works. From `score` to `method`, None takes the preset's value.
 
     Attributes:
-      preset: Follow the text of Li and Subramani's `paper`, or the code of its `authors`. It
-        sets `score`, `metric`, `reuse_formula`, `accuracy`, `split`, `digits`, `bos` and
-        `method`. With no preset these are the paper's, except that the method is `secant`.
+      preset: Follow the text of Li and Subramani's `paper`, or the code of its `authors`. With no
+        preset, the settings are the paper's, except that the method is `secant`.
       score: A component's score is the absolute score of its `node`, or the sum of the absolute
         scores of its `outgoing` edges.
       metric: The metric to attribute. By default the preset's.

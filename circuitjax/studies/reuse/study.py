@@ -93,9 +93,10 @@ def study_reuse(
 
     >>> settings = ReuseSettings(num_examples=8, top_k=[10], thresholds=[100], parts=["reuse"])
     >>> tables = study_reuse("openai-community/gpt2", ["ioi"], settings, progress=False)
-    >>> tables["reuse"][["task", "top_k", "circuit_size", "empty"]]
-      task  top_k  circuit_size  empty
-    0  ioi     10            15  False
+    >>> tables["reuse"][["circuits", "task", "top_k", "circuit_size"]]
+        circuits task  top_k  circuit_size
+    0      plain  ioi     10            15
+    1  unrelated  ioi     10            15
     """
     model = as_model(model)
     return run_job(ReuseStudy.of(model, tasks, settings or ReuseSettings()), out, progress)
