@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import circuitjax
-from circuitjax import Method
+from circuitjax import Method, doubts
 from circuitjax.hardware import cluster, sharding, tuning
 from tests import span_task, tiny
 
@@ -18,6 +18,7 @@ SPANS = span_task.task()
 TEXTS = ["Red", "fox", "Red", "sky", "at", "sea"]
 
 
+@doubts.accepting(["poor_dictionary", "scored_pairs"])
 def results(model, out=None, *, every_job=True):
     """Arrays by name. Those that can be are saved in folders under `out`.
 
@@ -29,7 +30,7 @@ def results(model, out=None, *, every_job=True):
     graphs = circuitjax.prune(model, TEXTS, repeat=True, **how, out=out and out / "graphs")
     if not every_job:
         return {"edges": edges.mean, "graphs": graphs.deleted}
-    tested = {"num_random": 0, "accept": "scored_pairs", "out": out and out / "curve"}
+    tested = {"num_random": 0, "out": out and out / "curve"}
     found = circuitjax.evaluate(model, TASK, edges, **tested, **how)
     acdc = Method("acdc", threshold=0.02)
     spans = circuitjax.attribute(
@@ -43,7 +44,6 @@ def results(model, out=None, *, every_job=True):
         level="feature",
         by="span",
         dictionary=model.folder / "sae",
-        accept="poor_dictionary",
         **how,
         out=out and out / "features",
     )

@@ -22,7 +22,7 @@ _BINS = np.linspace(0, 1, 11)
 
 
 def finding_tables(records: Records, skills: Sequence[Skill]) -> dict[str, pd.DataFrame]:
-    """The tables by name. Those with no rows are left out."""
+    """The tables by name. Those with no rows are left out, except `edges`."""
     each = {
         "skills": _summary,
         "edges": _edges,
@@ -39,7 +39,9 @@ def finding_tables(records: Records, skills: Sequence[Skill]) -> dict[str, pd.Da
         for name, make in each.items()
     }
     rows |= {"overlap": list(_overlap(skills)), "confounding": list(_confounding(skills))}
-    return {name: pd.DataFrame(table) for name, table in rows.items() if table}
+    none = records.edges.table(np.zeros(records.edges.count, bool)).assign(effect=0.0, skill="")
+    tables = {name: pd.DataFrame(table) for name, table in rows.items() if table}
+    return tables | {"edges": tables.get("edges", none)}
 
 
 def _with_margin(
