@@ -1,10 +1,12 @@
 import contextlib
 import io
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -168,3 +170,13 @@ def test_edges_are_named_and_the_token_s_probability_is_given(model, command, tm
     np.testing.assert_allclose(graphs.probability[0], expected, atol=1e-5)
     assert f"{100 * graphs.probability[0, 2]:.3g}% in the empty one" in " ".join(printed.split())
     assert edges["receiver"][0] in (tmp_path / "run/report.html").read_text(encoding="utf-8")
+
+
+def test_a_dry_run_plans_the_order_that_was_asked_for(capsys):
+    def petaflop(order):
+        card = Path(__file__).parents[2] / "models/gpt2.toml"
+        main(["prune", f"--model={card}", "--dry_run", "--prompt_tokens=8", f"--order={order}"])
+        return float(re.search(r"is (\S+) PFLOP", capsys.readouterr().out)[1])
+
+    assert petaflop("depth") == pytest.approx(0.184, rel=0.01)
+    assert petaflop("breadth1") == pytest.approx(0.0142, rel=0.01)
