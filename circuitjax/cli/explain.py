@@ -179,6 +179,10 @@ def _encoded(
             prompt = text if has_text or "[" not in text else cells.token_ids(text, "the text")
             token = int(target) if target and target.isdecimal() and not has_text else target
             tokens = encode_prompt(model, prompt, **how)
-            yield tokens, int(read_targets(model, "The target", token, [tokens], TOP_TOKEN)[0])
+            is_first = values.chat and not values.prefill
+            ids = read_targets(
+                model, "The target", token, [tokens], TOP_TOKEN, starts_answer=is_first
+            )
+            yield tokens, int(ids[0])
         except InputError as error:
             raise InputError(f"{place}: {error}") from error

@@ -81,7 +81,9 @@ def explain(
     model = as_model(model)
     prompting: dict[str, Any] = {"bos": bos, "chat": bool(chat), "prefill": prefill}
     tokens = encode_prompts(model, texts, **prompting)
-    targets = read_targets(model, "target", target, tokens, TOP_TOKEN).tolist()
+    targets = read_targets(
+        model, "target", target, tokens, TOP_TOKEN, starts_answer=chat and not prefill
+    ).tolist()
     sizes, thresholds = (top_n, num_ablated, seed), Thresholds(node_threshold, edge_threshold)
     job = Explain(model, tokens, targets, prompting, *sizes, thresholds, batch_size)
     return run_job(job, out, progress)

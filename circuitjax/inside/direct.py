@@ -129,8 +129,9 @@ def direct_logit_attribution(
     model = as_model(model)
     one_of("level", level, ("node", "neuron"))
     ids = encode_prompts(model, texts, bos=bos, chat=chat, prefill=prefill)
-    targets_B = None if target is None else read_targets(model, "target", target, ids)
-    others_B = None if versus is None else read_targets(model, "versus", versus, ids)
+    read = functools.partial(read_targets, model, prompts=ids, starts_answer=chat and not prefill)
+    targets_B = None if target is None else read("target", target)
+    others_B = None if versus is None else read("versus", versus)
     sites = ["resid.0@-1", "resid.final@-1", "a*.z@-1", "m*.neurons@-1"]
     seen = forward(model, ids, cache=sites)
     logits_BV = np.asarray(seen.logits)

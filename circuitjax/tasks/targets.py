@@ -9,7 +9,7 @@ import numpy as np
 
 from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, check_integer
-from circuitjax.models.chat import OPEN_THINKING, is_thinking
+from circuitjax.models.chat import OPEN_THINKING, chat_text, is_thinking
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.tasks.pairs import check_characters, continuation
@@ -23,10 +23,13 @@ def read_targets(
     target: Targets | None,
     prompts: Sequence[Tokens],
     default: int | None = None,
+    *,
+    starts_answer: bool = False,
 ) -> np.ndarray:
     """A token id for each prompt, from one text or id for all, or from one for each.
 
-    With a `default`, that stands for None.
+    With a `default`, that stands for None. Where the token `starts_answer` in a chat, the template
+    decides whether a space comes before it.
     """
     given: Any = target.tolist() if target is not None and hasattr(target, "tolist") else target
     is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping | Set)
@@ -36,6 +39,10 @@ def read_targets(
             f"{name} has {len(each)} tokens for {len(prompts)} text(s). Give one token, or a list "
             "with one for each text."
         )
+    if starts_answer:
+        prompt, answered = (chat_text(model, "a", answered=x) for x in (False, True))
+        space = " " * (answered == f"{prompt} ")
+        each = [re.sub(r"^ ?(?=\S)", space, x) if isinstance(x, str) else x for x in each]
     ids = [
         default if one is None and default is not None else _token(model, name, one, prompt)
         for one, prompt in zip(each, prompts, strict=True)

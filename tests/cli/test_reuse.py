@@ -41,6 +41,7 @@ def test_a_run_then_the_same_again_then_another_analysis(
     flags = ["--top_k=30", "--thresholds=50,100", "--num_controls=2"]
     reuse(home, tmp_path, *flags)
     said = capsys.readouterr()
+    assert said.err.count("The conservation error") == 2
     assert "evaluations" in said.err and "it is: 007" in " ".join(said.out.split())
 
     manifest = json.loads((tmp_path / "run.json").read_text())

@@ -95,3 +95,11 @@ def test_a_tokenizers_padded_ids_are_doubted(smollm_source, side):
         encode_prompts(smollm_source, batch.input_ids)
     with pytest.raises(circuitjax.InputError, match="Give the texts themselves"):
         encode_prompts(smollm_source, batch)
+
+
+@pytest.mark.parametrize("template", [("[INST] @ [/INST]", " "), ("Q: @", "<|Bot|>", "<|Bot|>")])
+def test_a_target_that_starts_an_answer_has_the_templates_space(templated, template):
+    theirs, model = templated(*template)
+    for target in "Paris", " Paris":
+        lens = circuitjax.logit_lens(model, ROW["clean"], target, position=-1, chat=True)
+        assert lens.to_frame()["target"][0] == theirs.decode(rendered(theirs, "Paris")[-1])

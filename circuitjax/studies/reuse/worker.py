@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tqdm
 
+from circuitjax.circuits import conservation
 from circuitjax.circuits.parts import Edges, Nodes, Parts
 from circuitjax.circuits.scores import Scores
 from circuitjax.hardware.devices import MemoryEstimate
@@ -148,8 +149,14 @@ class Worker:
 def _attribute(scorer: Scorer, workspace: Workspace) -> Scores:
     """Each example's scores. A scorer of edges gives their magnitudes for each node."""
     if isinstance(scorer, GradientScorer) and isinstance(scorer.parts, Edges):
-        return scorer.outgoing_magnitudes(workspace)
-    return scorer.score(workspace)
+        scores = scorer.outgoing_magnitudes(workspace)
+    else:
+        scores = scorer.score(workspace)
+    if (error_B := scores.conservation_error) is not None:
+        assert scores.clean is not None and scores.corrupted is not None
+        ends, is_aligned = (scores.clean, scores.corrupted), scorer.pairs.is_aligned
+        workspace.announce(conservation.finding(error_B, *ends, is_aligned=is_aligned))
+    return scores
 
 
 def _ablate(ablator: Ablator, parts: Parts, keep_ME: np.ndarray, bar: tqdm.tqdm) -> State:
