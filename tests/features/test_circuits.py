@@ -40,7 +40,7 @@ def replacements(setup, ablation):
     def replaced(own, site, part):
         rows = torch.cat([splits[site][part] for splits in each])
         is_first = np.concatenate([np.arange(len(x)) == 0 for x in spans])
-        groups = [flat == span for span in own]
+        groups = [is_first, *(~is_first & (flat == span) for span in own[1:])]
         if ablation == "mean":
             groups = [is_first, *[~is_first & (flat != "ANSWER")] * (len(own) - 1)]
         return torch.stack([rows[group].mean(0) for group in groups]) * (ablation != "zero")
