@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -262,10 +263,10 @@ def _check_padding(
     where, leading = function.where, (len(counts), shape[0])
     for held in traced.arrays():
         if held.shape == where.shown_shape((len(counts), *shape)):
-            held = where.unshown(held)
-        elif held.shape[:2] != leading or held[0, 0].size == 1:  # One number a token is a mask.
+            held = where.unshown(np.asarray(held))
+        elif held.shape[:2] != leading or math.prod(held.shape[2:]) == 1:  # That is a mask.
             continue
-        is_token_BT = held.reshape(*leading, -1).any(-1)
+        is_token_BT = np.asarray(held).reshape(*leading, -1).any(-1)
         own_B = is_token_BT.sum(1)
         is_padded = 0 < own_B.min() < own_B.max() == shape[0]
         is_padded &= (is_token_BT == (np.arange(shape[0]) < own_B[:, None])).all()

@@ -64,9 +64,9 @@ class Traced:
         pairs = itertools.zip_longest(self.numbers, other.numbers)
         return ours == theirs and all(_is_same(a, b) or not _is_readable(a) for a, b in pairs)
 
-    def arrays(self) -> list[np.ndarray]:
+    def arrays(self) -> list[Any]:
         """The arrays that it holds, and whose values are known."""
-        return [np.asarray(x) for x in self.numbers if _is_readable(x) and x.ndim]
+        return [x for x in self.numbers if _is_readable(x) and x.ndim]
 
     def is_local(self, axes: int | None) -> bool:
         """Whether it surely treats each index of the first `axes` axes, or of all, by itself."""

@@ -4,16 +4,18 @@ An edge passes through no MLP, so only attention lies between its ends. A node's
 of attention layers below the place where it writes to the stream, or reads from it.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 
+from circuitjax.methods.relp import Relp
 from circuitjax.models import layers
 from circuitjax.models.block import Block
 from circuitjax.models.layers import Norm
-from circuitjax.models.rules import Rule, constant, halved, through_origin
+from circuitjax.models.rules import constant
 
-RULE = Rule(divisor=constant, activation=through_origin, gate=halved, softmax=constant)
+RULE = dataclasses.replace(Relp.rule, softmax=constant)
 
 
 class Frozen(NamedTuple):
