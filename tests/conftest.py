@@ -53,6 +53,12 @@ def pytest_configure(config):
     jax.config.update("jax_disable_most_optimizations", not is_optimized)
     with mock.patch.dict(os.environ, tiny.ONE_THREAD if is_optimized else tiny.QUICK_COMPILES):
         jax.devices()  # Reads the flags.
+    # All workers, their child processes and later runs share the kernels, apart from the user's.
+    folder = str(config.rootpath / ".pytest_cache" / "kernels")
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -78,11 +84,13 @@ def no_download_in_a_quick_test(request, tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Commands under test never touch the user's cache, and share one of their own."""
-    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("jit")))
-    jax.config.update("jax_compilation_cache_dir", folder)
+@pytest.fixture(autouse=True)
+def figures_are_made_and_not_drawn(request):
+    """Drawing takes most of a report's time, so only the tests marked `draws` do it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("draws"):
+            patch.setattr("circuitjax.reports.page._save_figure", lambda *_: "")
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -87,7 +87,6 @@ def test_a_pages_examples_run(page, substitute, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "experiments")
     monkeypatch.setattr(hub, "fetch", lambda model, revision: substitute)
-    monkeypatch.setattr("circuitjax.reports.page._save_figure", lambda *_: "")
     for name in "experiments", "models":
         Path(name).symlink_to(ROOT / name)
     sae = Sae.random("m0", 8, size=64).save(

@@ -112,16 +112,22 @@ SETTINGS = {
     "phi3": _WIDE_HEADS | {"model_type": "phi3", "partial_rotary_factor": 0.75},
 }
 FAMILIES = tuple(SETTINGS)
-# These add only rotations, windows and weight layouts to the layers of the other families.
-_DERIVED = ("gemma3", "olmo3", "mistral", "smollm3", "phi3")
-# Each family is on one of the two paths, and both paths have each kind of norm and of attention.
-RECORDS = dict(zip(FAMILIES, itertools.cycle([tuning.CPU, tuning.ACCELERATOR])))
+# Between them these have every switch of `Config`, which tests/models/test_block.py checks. So the
+# passes are tested on these, and the other families only on their logits and their config keys.
+CORE = ("gpt2", "gpt_neox", "llama", "gemma2", "olmo3", "qwen3")
+# Each is on one of the two paths. Both paths have a layer norm, an output norm and grouped heads.
+RECORDS = dict(
+    zip(dict.fromkeys(CORE + FAMILIES), itertools.cycle([tuning.CPU, tuning.ACCELERATOR]))
+)
+# These are tested again under XLA's optimizations.
+OPTIMIZED = ("gpt2", "gemma2")
 
 
 def families_with(*variants):
-    """Pairs of a family and a variant: all of them, but a derived family gets one in turn."""
-    pairs = [(family, each) for family in FAMILIES if family not in _DERIVED for each in variants]
-    return pairs + list(zip(_DERIVED, itertools.cycle(variants)))
+    """Pairs of a core family and a variant: all for the two with output norms, else one in turn."""
+    normed = ("gemma2", "olmo3")
+    others = [family for family in CORE if family not in normed]
+    return [*itertools.product(normed, variants), *zip(others, itertools.cycle(variants))]
 
 
 def name_of(parameter):

@@ -74,7 +74,7 @@ def test_hand_made_circuits_may_mix_spans_and_positions_from_either_end(tmp_path
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_a_circuit_of_edges_and_links_matches_the_plain_model(family):
     model, task = tiny.retuned(tiny.model(family), tiny.RECORDS[family]), TASK
     circuit = Circuit.from_names(model, ["*@B->END", "*@ANSWER"], task)

@@ -46,7 +46,6 @@ def test_every_paper_flag_file_is_rehearsed_here():
 def hub(tmp_path, monkeypatch):
     """The working folder gets the real cards, less the sizes that a tiny model would not have."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("circuitjax.reports.page._save_figure", lambda *_: "")
 
     @functools.cache
     def files(family):

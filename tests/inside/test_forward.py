@@ -38,7 +38,7 @@ def assert_padded_equal(ours, theirs, name):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_sites_and_edits_equal_hooks(pair_of, family):
     def change(site, x):
         for whole, index in PARTS.values():

@@ -21,7 +21,7 @@ def greedy(reference, ids, count, **options):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_greedy_tokens_are_those_of_transformers(pair_of, family):
     model, reference = pair_of(family)
     ours = generate(model, TEXTS, 12, return_ids=True)

@@ -38,7 +38,7 @@ def test_the_lens_is_the_models_own_head_on_each_stream(pair_of, family):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_direct_attributions_add_up_and_equal_hooks(pair_of, family):
     model, reference = pair_of(family)
     # The least likely tokens, since the difference of two close logits is mostly rounding.

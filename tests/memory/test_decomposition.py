@@ -15,7 +15,7 @@ def random_mask(seed, share=0.7):
     return np.random.default_rng(seed).random((EDGES.size, EDGES.size)) < share
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_circuits_sum_to_each_layers_output(family):
     with jax.enable_x64():
         model = tiny.model(family, layers=3, dtype="float64")
@@ -36,7 +36,7 @@ def test_circuits_sum_to_each_layers_output(family):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("family", "convention"),
-    [(family, {}) for family in tiny.FAMILIES]
+    [(family, {}) for family in tiny.CORE]
     + [(family, {"senders": "layer0", "mlp_norms": 2}) for family in ("gpt2", "gemma2")],
     ids=str,
 )

@@ -43,7 +43,7 @@ def hooked(load, family):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_node_scores_match_hooks_and_finite_differences(family, load):
     model, reference = load(family)
     expected = hooked(load, family)
@@ -96,7 +96,7 @@ def edge_scores(load):
 
 
 # By layer, and by tiles: in turn, those of parts of an example and those of two or more examples.
-_TILES = dict(zip(tiny.FAMILIES, itertools.cycle([4, 25])))
+_TILES = dict(zip(tiny.CORE, itertools.cycle([4, 25])))
 EDGE_CASES = [
     (family, _TILES[family] if is_tiled else None)
     for family, is_tiled in tiny.families_with(False, True)

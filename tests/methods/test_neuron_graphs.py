@@ -65,7 +65,7 @@ def assert_equals_hooks(graph, reference, top_n):
         assert found == pytest.approx(graph_hooks.probability(*prompt, zeroed), rel=1e-4)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_the_whole_graph_is_conserved_and_equals_hooks(family, tmp_path):
     reference, model = loaded(family, tmp_path)
     (graph,) = explain(model, TEXTS[:1], top_n=EVERY_NEURON, progress=False)

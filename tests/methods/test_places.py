@@ -26,7 +26,7 @@ def both(family, folder):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_parts_and_the_stream_match_hooks(family, tmp_path):
     model, reference = both(family, tmp_path)
     level, by = ("neuron", "position") if family in ("gpt2", "gemma2") else ("node", "span")
@@ -43,7 +43,7 @@ def test_parts_and_the_stream_match_hooks(family, tmp_path):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_edges_within_and_between_spans_match_brute_force(family):
     model = tiny.retuned(tiny.model(family), tiny.RECORDS[family])
     found = attribute(model, TASK, level="edge", by="span", per_example=True, method="eap")

@@ -32,7 +32,7 @@ def plain_edge_scores(model, names, method):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_edges_match_the_plain_rules_and_sum_to_nodes(family):
     model = tiny.retuned(tiny.model(family), tiny.RECORDS[family])
     edges = circuitjax.attribute(model, TASK, level="edge", method="relp")

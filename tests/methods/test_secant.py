@@ -40,7 +40,7 @@ def sharp(logits, correct, incorrect):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_edges_match_the_plain_secants(family):
     edges = circuitjax.attribute(model_of(family), TASK, level="edge")
     plain = Secants(model_of(family), PAIR)

@@ -7,7 +7,7 @@ from circuitjax.models.transformer import Transformer
 from tests import tiny
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_the_embedding_and_all_parts_add_up_to_the_final_stream(family):
     net, tokens = tiny.model(family).transformer, np.arange(16).reshape(2, 8)
     if family == "gemma2":

@@ -59,7 +59,7 @@ def test_circuits_match_eap_ig_on_gpt2(gpt2, data):
     np.testing.assert_allclose(found, [row["logit_diff"] for row in rows], atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.CORE)
 def test_values_and_gradients_match_the_plain_pass(family, rng):
     model = tiny.model(family, layers=3)
     keep, weights = (

@@ -23,7 +23,6 @@ def release(request, tmp_path, monkeypatch):
     """A copy of what the release stored, as the working folder."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
     monkeypatch.syspath_prepend(ROOT / "experiments")
-    monkeypatch.setattr("circuitjax.reports.page._save_figure", lambda *_: "")
     return request.param
 
 

@@ -49,11 +49,6 @@ def scores(model):
     )
 
 
-@pytest.fixture(autouse=True)
-def unsaved_figures(monkeypatch):
-    monkeypatch.setattr(page, "_save_figure", lambda *_: "")
-
-
 def report(folder):
     return html.unescape(draw.write_report(folder).read_text("utf-8"))
 

@@ -16,7 +16,7 @@ from circuitjax import Circuit, Scores
 from circuitjax.circuits.graph import Graph
 from circuitjax.circuits.parts import parts_of
 from circuitjax.commands.compare_runs import compare_runs
-from circuitjax.reports import attribute, draw, estimates, page, place_labels, places, style
+from circuitjax.reports import attribute, draw, estimates, place_labels, places, style
 from circuitjax.reports import compare_runs as comparison
 from tests.reports import drawn
 
@@ -68,11 +68,6 @@ def run(folder, scores, **audit):
 
 def report(folder):
     return html.unescape(draw.write_report(folder).read_text("utf-8"))
-
-
-@pytest.fixture
-def unsaved_figures(monkeypatch):
-    monkeypatch.setattr(page, "_save_figure", lambda *_: "")
 
 
 def test_the_maps_have_layers_up_and_places_across():
@@ -186,7 +181,7 @@ def test_a_spot_check_tells_top_from_random_and_names_what_disagrees():
     assert to_hex(axes.collections[2].get_edgecolor()[0]) == style.RED
 
 
-def test_findings_name_places_only_on_evidence(tmp_path, unsaved_figures):
+def test_findings_name_places_only_on_evidence(tmp_path):
     said = report(run(tmp_path / "able", linked()))
     assert "By span, these help most: a1.h0->logits@END, m0->a1.h0<v>@S2, input->m0@S2." in said
     assert "help most: a1.h0<v>@S2->END. These are most against the task: a1.h0<k>@IO->END" in said
@@ -208,7 +203,7 @@ def evaluation(folder, scores, kept):
     return folder
 
 
-def test_an_evaluation_counts_parts_by_place(tmp_path, unsaved_figures):
+def test_an_evaluation_counts_parts_by_place(tmp_path):
     folder = evaluation(tmp_path / "run", linked(), ["input->m0@S2"])
     summary = json.loads((folder / "summary.json").read_text())
     summary |= {"level": "edge", "parts": 900, "scored_parts": 9, "beats_empty": True}

@@ -20,7 +20,6 @@ REUSE = "--num_eval=0", "--top_k=30", "--thresholds=50", "--parts=reuse"
 )
 def test_equal_checkpoints_get_a_warning(script, flags, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("circuitjax.reports.page._save_figure", lambda *_: "")
     for name in ("early", "late"):
         shutil.copytree(RELEASE / "model", name)
     with Path("late/config.json").open("a") as config:  # This gives it another commit.
