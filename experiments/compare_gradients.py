@@ -13,7 +13,7 @@ from absl import flags
 
 from circuitjax.cli import binary, options
 from circuitjax.cli.declare import Flag, definer
-from circuitjax.methods.table import GRADIENT_METHODS
+from circuitjax.method_table import GRADIENT_METHODS
 
 if TYPE_CHECKING:
     from circuitjax.models.model import Model
@@ -89,11 +89,11 @@ def _circuits(model: "Model", task: "Task", method: str) -> "State":
     import numpy as np
 
     import circuitjax
-    from circuitjax.circuits.scores import scored_parts
-    from circuitjax.commands.areas import THOUSANDTHS
+    from circuitjax.api.evaluation.areas import THOUSANDTHS
     from circuitjax.passes.pairs import Pairs
     from circuitjax.passes.patcher import Patcher
     from circuitjax.passes.sweep import sweep
+    from circuitjax.results.scores import scored_parts
     from circuitjax.runs.workspace import Workspace
 
     scores = circuitjax.attribute(model, task, level="edge", method=method, per_example=True)
@@ -126,7 +126,7 @@ def _statistics(found: "State", exact: "State") -> dict[str, float]:
     import numpy as np
 
     from circuitjax import intervals
-    from circuitjax.commands import areas
+    from circuitjax.api.evaluation import areas
 
     values_MB = found["metric"].astype(float)
     curves_IM = areas.faithfulness(values_MB, values_MB[-2], values_MB[-1], seed=0)

@@ -51,7 +51,6 @@ def run(values: flags.FlagValues) -> None:
     from benchmarks.gpu import jobs, program
     from jax.experimental import topologies
 
-    from circuitjax.circuits.parts import parts_of
     from circuitjax.hardware import devices, tuning
     from circuitjax.methods import eap, secant
     from circuitjax.methods.gradients import planning
@@ -60,6 +59,7 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.models import shapes
     from circuitjax.models.graphs import graph_of
     from circuitjax.models.model import find_model
+    from circuitjax.parts.kinds import parts_of
     from circuitjax.passes.pairs import Pairs
 
     if values.shared >= values.tokens:

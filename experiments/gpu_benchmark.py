@@ -78,7 +78,7 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _card(path: str | Path) -> tuple[str, Mapping[str, Any]]:
-    from circuitjax.models import cards
+    from circuitjax.models.loading import cards
 
     settings = cards.read_card(path).config
     if settings.get("model_type") not in ("gpt2", "llama"):

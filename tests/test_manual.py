@@ -14,8 +14,8 @@ import pytest
 import circuitjax
 from circuitjax.cli import binary
 from circuitjax.cli.main import main
-from circuitjax.methods.table import METHODS
-from circuitjax.models import hub
+from circuitjax.method_table import METHODS
+from circuitjax.models.loading import hub
 from examples import explain_capital, ioi_heads
 from tests import tiny
 from tests.conftest import GPT2

@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 from circuitjax import intervals
-from circuitjax.commands import areas
+from circuitjax.api.evaluation import areas
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.passes.ablator import distinct_rows
 

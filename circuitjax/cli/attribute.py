@@ -10,12 +10,12 @@ from absl import flags
 from circuitjax.choices import BY, LEVELS
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer
-from circuitjax.methods.table import METHODS, Method, is_signed
+from circuitjax.method_table import METHODS, Method, is_signed
 
 if TYPE_CHECKING:
-    from circuitjax.circuits.scores import Scores
-    from circuitjax.commands.attribute import Attribute
+    from circuitjax.api.attribute import Attribute
     from circuitjax.models.model import LazyModel
+    from circuitjax.results.scores import Scores
 
 _SEARCHED_EXAMPLES = 8
 _SEARCHES = " and ".join(name for name, row in METHODS.items() if row.is_search)
@@ -50,10 +50,10 @@ def run(values: flags.FlagValues) -> None:
     """Checks the input, scores it unless the folder holds the result, and prints the top scores."""
     name, method = options.task_name(values), method_of(values)
 
-    from circuitjax.circuits.parts import Edges, Nodes, Stream
-    from circuitjax.circuits.scores import by_node, is_stream
     from circuitjax.cli import loading
-    from circuitjax.reports.attribute import method_findings
+    from circuitjax.parts.kinds import Edges, Nodes, Stream
+    from circuitjax.reports.attribution.attribute import method_findings
+    from circuitjax.results.scores import by_node, is_stream
 
     source = loading.find_model(values)
     job = job_of(values, method, source, name)
@@ -86,8 +86,8 @@ def job_of(
     values: flags.FlagValues, method: Method, source: "LazyModel", name: str | None
 ) -> "Attribute":
     """The job that the flags give, on the task of that name or file."""
+    from circuitjax.api.attribute import Attribute
     from circuitjax.cli import loading
-    from circuitjax.commands.attribute import Attribute
     from circuitjax.tasks.sources import GENERATED, ON_HUB
 
     few = _SEARCHED_EXAMPLES if method.is_search and name in (*GENERATED, *ON_HUB, None) else None

@@ -15,8 +15,8 @@ define = definer(options.MODEL)
 
 def run(values: flags.FlagValues) -> None:
     """Prints each check as it ends, and exits non-zero if any fails or cannot be run."""
+    from circuitjax.api.check import self_check
     from circuitjax.cli import loading
-    from circuitjax.commands.check import self_check
     from circuitjax.models import cost
     from circuitjax.models.graphs import graph_of
     from circuitjax.models.model import weights_memory

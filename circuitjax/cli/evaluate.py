@@ -19,9 +19,9 @@ from circuitjax.doubts import accepting
 from circuitjax.errors import InputError
 
 if TYPE_CHECKING:
-    from circuitjax.circuits.circuit import Circuit
-    from circuitjax.circuits.scores import Scores
     from circuitjax.cli.scored_run import ScoredRun
+    from circuitjax.results.circuit import Circuit
+    from circuitjax.results.scores import Scores
 
 _REQUEST = {
     "top_n": Flag(int, "Select the circuit of this many parts, from the best.", least=0),
@@ -83,9 +83,9 @@ def run(values: flags.FlagValues, folder: str | None = None) -> None:
     if not all(size.strip().isdecimal() for size in values.sizes):
         raise InputError("Write --sizes as whole numbers, such as 100,250.")
 
-    from circuitjax.circuits.circuit import Circuit
-    from circuitjax.circuits.scores import Scores
     from circuitjax.cli import scored_run
+    from circuitjax.results.circuit import Circuit
+    from circuitjax.results.scores import Scores
 
     if scored := scored_run.ScoredRun.read(folder) if folder else None:
         scored.fill(values)
@@ -107,12 +107,12 @@ def _evaluate(
     name: str | None,
     given: "Scores | Circuit | None",
 ) -> None:
-    from circuitjax.circuits.circuit import Circuit
-    from circuitjax.circuits.scores import Scores
+    from circuitjax.api.evaluation.evaluate import Evaluate
+    from circuitjax.api.evaluation.faithfulness import Request
     from circuitjax.cli import loading, scored_run
-    from circuitjax.commands.evaluate import Evaluate
-    from circuitjax.commands.faithfulness import Request
     from circuitjax.reports.evaluate import findings
+    from circuitjax.results.circuit import Circuit
+    from circuitjax.results.scores import Scores
     from circuitjax.tasks.metrics import resolve
 
     source = loading.find_model(values)

@@ -17,7 +17,7 @@ from circuitjax.errors import InputError, noting
 if TYPE_CHECKING:
     from circuitjax.models.model import Model
     from circuitjax.models.tokenizer import Tokens
-    from circuitjax.tasks.reading import Row
+    from circuitjax.tasks.tables.reading import Row
 
 _ROLES = "text", "target"
 _PROMPTING = "bos", "chat", "prefill"
@@ -57,12 +57,12 @@ def run(values: flags.FlagValues) -> None:
         raise InputError("--columns, --encoding and --lines describe a file, and need --data.")
 
     from circuitjax import storage
-    from circuitjax.circuits.influence import Thresholds
+    from circuitjax.api.explain import Explain
     from circuitjax.cli import loading
-    from circuitjax.commands.explain import Explain
     from circuitjax.methods.neuron_graphs.nodes import TOP_TOKEN
-    from circuitjax.reports.explain import findings
-    from circuitjax.reports.neuron_graph import ending
+    from circuitjax.reports.prompt_graphs.explain import findings
+    from circuitjax.reports.prompt_graphs.neuron_graph import ending
+    from circuitjax.results.influence import Thresholds
 
     thresholds = Thresholds(values.node_threshold, values.edge_threshold)
     with noting() as warnings:
@@ -92,7 +92,7 @@ def run(values: flags.FlagValues) -> None:
 
 def _rows(values: flags.FlagValues) -> Iterator[tuple[str, str, str | None]]:
     """Where each text is from, the text, and its target."""
-    from circuitjax.tasks import texts
+    from circuitjax.tasks.tables import texts
 
     if not values.data:
         for number, text in enumerate(values.text or (), 1):
@@ -121,7 +121,7 @@ def _rows(values: flags.FlagValues) -> Iterator[tuple[str, str, str | None]]:
 
 def _read(values: flags.FlagValues, column: str, is_named: bool) -> list["Row"]:
     """The rows of --data, whose texts are in `column`."""
-    from circuitjax.tasks import headers, reading, texts
+    from circuitjax.tasks.tables import headers, reading, texts
 
     path, encoding = values.data, values.encoding
     if not is_named and not values.lines and (strings := texts.json_strings(path, encoding)):
@@ -168,8 +168,8 @@ def _encoded(
 ) -> Iterator[tuple["Tokens", int]]:
     from circuitjax.methods.neuron_graphs.nodes import TOP_TOKEN
     from circuitjax.models.chat import check_chat
-    from circuitjax.tasks import cells
     from circuitjax.tasks.prompts import encode_prompt
+    from circuitjax.tasks.tables import cells
     from circuitjax.tasks.targets import read_targets
 
     check_chat(model, values.chat, values.prefill)

@@ -16,7 +16,7 @@ from circuitjax.models.model import LazyModel
 from circuitjax.reports import draw
 from circuitjax.runs.protocol import Job, Result, run_job
 from circuitjax.tasks import load
-from circuitjax.tasks.reading import MAX_ROWS
+from circuitjax.tasks.tables.reading import MAX_ROWS
 from circuitjax.tasks.task import Example, Task
 
 _MOST_PLANNED_TOKENS = 50_000_000

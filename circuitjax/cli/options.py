@@ -9,7 +9,7 @@ from absl import flags
 from circuitjax.choices import BOS_MODES, DTYPES, METRICS, TASK_PRESETS
 from circuitjax.cli.declare import Flag, flags_of
 from circuitjax.errors import InputError
-from circuitjax.methods.table import CHOICES, LEAST, METHODS, Method
+from circuitjax.method_table import CHOICES, LEAST, METHODS, Method
 from circuitjax.tasks.alignment import ALIGNMENTS
 
 DEVICES = {

@@ -63,13 +63,13 @@ def run(values: flags.FlagValues) -> None:
     if bool(values.text) == bool(values.data) and not values.prompt_tokens:
         raise InputError("Give either --text=TEXT or --data=FILE.")
 
+    from circuitjax.api.prune import Prune, encode_texts
     from circuitjax.cli import loading
-    from circuitjax.commands.prune import Prune, encode_texts
     from circuitjax.memory.edges import convention_of
     from circuitjax.memory.search import plan
     from circuitjax.memory.search.criteria import Criterion
     from circuitjax.runs.protocol import run_job
-    from circuitjax.tasks import texts
+    from circuitjax.tasks.tables import texts
 
     rows = list(enumerate(values.text or (), 1))
     with noting() as warnings:
@@ -107,7 +107,7 @@ def run(values: flags.FlagValues) -> None:
 
 def _print(graphs: "circuitjax.Graphs") -> None:
     from circuitjax.memory.edges import MemoryEdges
-    from circuitjax.reports.prune_findings import findings, shortened
+    from circuitjax.reports.memory.prune_findings import findings, shortened
 
     count = MemoryEdges(graphs.n_layers, graphs.n_heads).count
     columns = graphs.text.tolist(), graphs.predicted_text.tolist(), graphs.edges_kept

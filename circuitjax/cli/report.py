@@ -25,7 +25,7 @@ def run(values: flags.FlagValues, folder: str, other: str | None = None) -> None
         print(draw.write_report(folder))
         return
 
-    from circuitjax.commands.compare_runs import compare_runs
+    from circuitjax.api.compare_runs import compare_runs
     from circuitjax.reports.compare_runs import findings
 
     first, second = (Path(each).expanduser().resolve() for each in (folder, other))

@@ -46,7 +46,7 @@ def run(values: flags.FlagValues) -> None:
     settings = settings_of(values)
 
     from circuitjax.cli import loading
-    from circuitjax.reports import reuse_answer, reuse_findings
+    from circuitjax.reports.reuse import reuse_answer, reuse_findings
 
     source = loading.find_model(values)
     warnings.simplefilter("ignore", Caution)

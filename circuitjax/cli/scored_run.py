@@ -9,12 +9,13 @@ from typing import Any
 import jax
 from absl import flags
 
-from circuitjax.circuits.scores import Scores
 from circuitjax.cli import loading, options
 from circuitjax.errors import InputError
 from circuitjax.models.model import LazyModel
+from circuitjax.results.scores import Scores
 from circuitjax.runs.folder import read_manifest
-from circuitjax.tasks import leaks, mib
+from circuitjax.tasks import leaks
+from circuitjax.tasks.builtin import mib
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
 from circuitjax.tasks.metrics import Metric

@@ -40,10 +40,10 @@ def run(values: flags.FlagValues) -> None:
     given["sizes"] = {name: int(count) for name, _, count in sizes}
     settings = SkillSettings(**given)
 
+    from circuitjax.api.prune import Prune
     from circuitjax.cli import loading
-    from circuitjax.commands.prune import Prune
     from circuitjax.memory.search.plan import Strategy
-    from circuitjax.reports import skill_findings
+    from circuitjax.reports.memory import skill_findings
     from circuitjax.studies.skills.study import SkillStudy
 
     source = loading.find_model(values, dtype="float32") if values.model else None

@@ -12,7 +12,7 @@ import numpy as np
 
 from circuitjax.choices import SENDERS
 from circuitjax.errors import one_of
-from circuitjax.models.config import Config
+from circuitjax.parts.config import Config
 
 if TYPE_CHECKING:
     import pandas as pd

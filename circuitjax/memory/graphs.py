@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from circuitjax import storage
-from circuitjax.circuits import display
 from circuitjax.errors import InputError, check_integer
+from circuitjax.figures import display
 from circuitjax.memory.edges import MemoryEdges
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from circuitjax.errors import InputError, read_array
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
-from circuitjax.tasks import cells
 from circuitjax.tasks.pairs import InvalidPairError, check_characters
+from circuitjax.tasks.tables import cells
 
 Text = str | Sequence[int]
 

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from flax import struct
 
-from circuitjax.circuits.scores import Scores
 from circuitjax.methods.removal import removal_loop
 from circuitjax.methods.scorer import MaskScorer
 from circuitjax.passes.loop import Driver, Loop
 from circuitjax.passes.masked import BatchMetric, Masked, Receiver
+from circuitjax.results.scores import Scores
 from circuitjax.tasks.metrics import Logits
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.circuits.features import SITE_FORMS, locate
 from circuitjax.doubts import doubt
 from circuitjax.errors import warn
 from circuitjax.hardware import sharding, tuning
@@ -16,6 +15,7 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder, centre
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
+from circuitjax.parts.features import SITE_FORMS, locate
 from circuitjax.passes.site_reader import TokenRows, read_sites
 
 # The tokens that quality is measured on, and those that other sites and centrings are tried on.

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.circuits.features import Features
-from circuitjax.circuits.parts import Edges, Parts
 from circuitjax.hardware.sharding import on_each_replica
+from circuitjax.method_table import Method
 from circuitjax.methods.gradients.batch import BatchScorer, BatchScores, Found, Scoring, changes_at
 from circuitjax.methods.gradients.edge_rows import EdgeRows
 from circuitjax.methods.gradients.scorer import GradientScorer
-from circuitjax.methods.table import Method
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.features import Features
+from circuitjax.parts.kinds import Edges, Parts
 from circuitjax.passes.pairs import PairBatch
 from circuitjax.passes.suffix import Result, SuffixPass
 from circuitjax.passes.taps import Offset

@@ -9,9 +9,9 @@ import numpy as np
 
 from circuitjax.hardware import sharding, tuning
 from circuitjax.hardware.devices import MemoryEstimate
+from circuitjax.method_table import METHODS, Method
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.scorer import MaskScorer, scorer_for
-from circuitjax.methods.table import METHODS, Method
 from circuitjax.models import layers
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.masked import BatchMetric, Masked

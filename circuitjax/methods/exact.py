@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.circuits.parts import Neurons, Nodes, Stream
-from circuitjax.circuits.scores import Scores, largest
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.estimates import EstimatingScorer
+from circuitjax.parts.kinds import Neurons, Nodes, Stream
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import check_effects_fit, effects
+from circuitjax.results.scores import Scores, largest
 
 # How many edges, neurons or features are patched by default.
 _DEFAULT_COUNT = 100

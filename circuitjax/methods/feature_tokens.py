@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.circuits.features import Features
-from circuitjax.circuits.scores import Scores, example_scores, largest
 from circuitjax.hardware import sharding, tuning
 from circuitjax.methods.neuron_graphs import promotion
 from circuitjax.models import layers
@@ -16,7 +14,9 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.features import Features
 from circuitjax.passes.site_reader import read_sites
+from circuitjax.results.scores import Scores, example_scores, largest
 from circuitjax.tasks.task import Example
 
 DESCRIBED = 30

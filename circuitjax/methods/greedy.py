@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from circuitjax.circuits.scores import Scores
 from circuitjax.memory.search.search import SAFE_SHARE, SAFE_SLACK
 from circuitjax.methods.removal import removal_loop, top_tokens
 from circuitjax.methods.scorer import MaskScorer
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.masked import BatchMetric
+from circuitjax.results.scores import Scores
 from circuitjax.tasks.metrics import Logits
 
 

@@ -14,15 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from circuitjax.circuits.scores import Scores
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, threads, tuning
+from circuitjax.method_table import Method
 from circuitjax.methods.estimates import EstimatingScorer
-from circuitjax.methods.table import Method
 from circuitjax.models.model import hardware_of
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes.loop import Driver, Loop, State, Step
 from circuitjax.passes.masked import BatchMetric, Masked
+from circuitjax.results.scores import Scores
 
 _TRAINING_BATCH = 8
 

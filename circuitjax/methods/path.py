@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.circuits import patterns
-from circuitjax.circuits.graph import Graph
-from circuitjax.circuits.parts import Edges, Nodes
-from circuitjax.circuits.scores import Scores
 from circuitjax.errors import InputError, suggestion
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.scorer import Scorer
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
+from circuitjax.parts import patterns
+from circuitjax.parts.graph import Graph
+from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import effects
+from circuitjax.results.scores import Scores
 from circuitjax.tasks.places import check_places, span_settings
 from circuitjax.tasks.task import Task
 

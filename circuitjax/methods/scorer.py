@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.circuits.features import Features, dictionary_settings
-from circuitjax.circuits.parts import Parts
-from circuitjax.circuits.scores import Scores
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate
-from circuitjax.methods.table import METHODS, Method, row_of
+from circuitjax.method_table import METHODS, Method, row_of
 from circuitjax.models import cost
 from circuitjax.models.dictionaries.load import Dictionary, weight_bytes
 from circuitjax.models.model import Model
+from circuitjax.parts.features import Features, dictionary_settings
+from circuitjax.parts.kinds import Parts
 from circuitjax.passes import packing
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
+from circuitjax.results.scores import Scores
 from circuitjax.tasks.places import sample_texts
 
 

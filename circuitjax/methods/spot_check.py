@@ -6,12 +6,12 @@ import hashlib
 
 import numpy as np
 
-from circuitjax.circuits.parts import Edges
-from circuitjax.circuits.scores import Scores, largest
 from circuitjax.methods.scorer import Scorer
+from circuitjax.parts.kinds import Edges
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import effects
+from circuitjax.results.scores import Scores, largest
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,9 +17,9 @@ from flax import nnx
 
 from circuitjax.hardware.tuning import Tuning
 from circuitjax.models import attention, layers
-from circuitjax.models.config import Config
 from circuitjax.models.layers import Linear, Norm
 from circuitjax.models.rules import GRADIENT, Steps
+from circuitjax.parts.config import Config
 
 SITES = (
     "resid",  # [..., D]: the residual stream that enters the layer.

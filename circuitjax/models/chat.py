@@ -5,8 +5,8 @@ from typing import Any
 
 from circuitjax.choices import BOS_MODES
 from circuitjax.errors import InputError, one_of
+from circuitjax.models.loading.tokenizer_files import TokenizerFiles, chat_template
 from circuitjax.models.model import Model, settings_folders, tokenizer_files_of
-from circuitjax.models.tokenizer_files import TokenizerFiles, chat_template
 
 OPEN_THINKING = (
     "would be read as a token of the model's reasoning, since the prompt ends inside a "

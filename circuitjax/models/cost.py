@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from circuitjax.hardware import sharding, tuning
 from circuitjax.models import layers, shapes
-from circuitjax.models.config import Config
+from circuitjax.parts.config import Config
 
 
 def parameter_count(config: Config) -> int:

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from circuitjax.circuits.circuit import Circuit, circuit_parts
-from circuitjax.circuits.graph import Graph, make_graph
-from circuitjax.circuits.parts import Parts
 from circuitjax.errors import InputError
-from circuitjax.models.config import Config
+from circuitjax.parts.config import Config
+from circuitjax.parts.graph import Graph, make_graph
+from circuitjax.parts.kinds import Parts
+from circuitjax.results.circuit import Circuit, circuit_parts
 
 
 def graph_of(config: Config, *, shared_kv: bool = False) -> Graph:

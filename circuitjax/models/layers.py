@@ -13,8 +13,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from circuitjax.hardware.devices import matmul_precision
-from circuitjax.models.config import Config, Rotary, ScaledRotary
 from circuitjax.models.rules import GRADIENT, Steps
+from circuitjax.parts.config import Config, Rotary, ScaledRotary
 
 # Names what a backward pass keeps, such as the results of weight products. It recomputes the rest.
 KEPT = "kept"

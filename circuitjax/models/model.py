@@ -15,12 +15,13 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, noting, one_of
 from circuitjax.hardware import sharding
 from circuitjax.hardware.devices import Hardware, MemoryEstimate, matmul_precision
-from circuitjax.models import cards, cost, edits, families, hub, weights
-from circuitjax.models.adapters import Adapter
-from circuitjax.models.config import Config
+from circuitjax.models import cost, families
+from circuitjax.models.loading import cards, edits, hub, weights
+from circuitjax.models.loading.adapters import Adapter
+from circuitjax.models.loading.tokenizer_files import TokenizerFiles
 from circuitjax.models.tokenizer import Tokenizer, byte_tokenizer, id_tokenizer
-from circuitjax.models.tokenizer_files import TokenizerFiles
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.config import Config
 
 # The event of `jax.monitoring` that spans the reading of weights, for a run's timing.
 LOAD_EVENT = "/circuitjax/load_weights"

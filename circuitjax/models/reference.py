@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.models import tensors, weights
 from circuitjax.models.families import FAMILIES
+from circuitjax.models.loading import tensors, weights
 from circuitjax.models.model import Model
 
 

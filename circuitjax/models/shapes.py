@@ -8,8 +8,8 @@ from jax.typing import DTypeLike
 
 from circuitjax.hardware import sharding, tuning
 from circuitjax.hardware.tuning import Tuning
-from circuitjax.models.config import Config
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.config import Config
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -10,7 +10,7 @@ import tokenizers
 
 from circuitjax.choices import BOS_MODES
 from circuitjax.errors import InputError, one_of
-from circuitjax.models.tokenizer_files import TokenizerFiles, is_byte_level
+from circuitjax.models.loading.tokenizer_files import TokenizerFiles, is_byte_level
 
 Tokens = tuple[int, ...]
 

@@ -10,9 +10,9 @@ from flax import nnx
 from circuitjax.hardware.tuning import Tuning
 from circuitjax.models import layers
 from circuitjax.models.block import Block, LayerOutputs
-from circuitjax.models.config import Config
 from circuitjax.models.layers import Norm
 from circuitjax.models.rules import GRADIENT, Steps
+from circuitjax.parts.config import Config
 
 
 class Transformer(nnx.Module):

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from circuitjax.circuits.parts import Parts
 from circuitjax.hardware.sharding import on_each_replica
 from circuitjax.models.block import Block, Sites
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.kinds import Parts
 from circuitjax.passes import labels, taps
 from circuitjax.passes.features import SiteRows, Swapper
 from circuitjax.passes.packing import Packed

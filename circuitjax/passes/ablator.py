@@ -9,14 +9,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from circuitjax.circuits.features import Features
-from circuitjax.circuits.parts import Parts
 from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.models import cost
-from circuitjax.models.config import Config
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, hardware_of
+from circuitjax.parts.config import Config
+from circuitjax.parts.features import Features
+from circuitjax.parts.kinds import Parts
 from circuitjax.passes import ablation, batching, means, packing
 from circuitjax.passes.features import Swapper
 from circuitjax.passes.labels import GROUP, LabelBatch, LabelBatcher

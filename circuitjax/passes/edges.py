@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from circuitjax.circuits.parts import Edges
 from circuitjax.models import layers
+from circuitjax.parts.kinds import Edges
 from circuitjax.passes import links
 from circuitjax.passes.nodes import PairPass
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from circuitjax.circuits.features import Features
 from circuitjax.hardware import sharding
 from circuitjax.models import layers
 from circuitjax.models.block import Edit
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.dictionaries.load import Dictionary, weights_of
 from circuitjax.models.model import Model
+from circuitjax.parts.features import Features
 from circuitjax.passes import means
 from circuitjax.passes.nodes import PairPass
 from circuitjax.passes.pairs import Pairs

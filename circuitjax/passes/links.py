@@ -7,9 +7,9 @@ out and the baseline's share is put in its place. The pattern's rows are not ren
 import jax
 import jax.numpy as jnp
 
-from circuitjax.circuits.parts import Edges
 from circuitjax.models import layers
 from circuitjax.models.block import Block, Qkv
+from circuitjax.parts.kinds import Edges
 from circuitjax.passes.suffix import SuffixPass
 from circuitjax.tasks.places import Places
 

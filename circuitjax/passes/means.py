@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.circuits.features import Features
-from circuitjax.circuits.parts import Parts
 from circuitjax.hardware import sharding, tuning
 from circuitjax.models import layers
 from circuitjax.models.block import Block, Causal, Sites
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.features import Features
+from circuitjax.parts.kinds import Parts
 from circuitjax.passes import links
 from circuitjax.passes.loop import State
 from circuitjax.passes.pairs import PairBatch, Pairs

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from circuitjax.circuits.parts import Parts
 from circuitjax.models.block import Sites
+from circuitjax.parts.kinds import Parts
 from circuitjax.passes import taps
 from circuitjax.passes.masked import Masked
 from circuitjax.passes.pairs import PairBatch

@@ -9,9 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.circuits.features import Features
-from circuitjax.circuits.parts import Edges, Neurons, Parts
-from circuitjax.circuits.selection import grouped
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, tuning
 from circuitjax.hardware.devices import MemoryEstimate
@@ -20,6 +17,9 @@ from circuitjax.models.block import Sites
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.features import Features
+from circuitjax.parts.kinds import Edges, Neurons, Parts
+from circuitjax.parts.selection import grouped
 from circuitjax.passes import links, means
 from circuitjax.passes.edges import EdgePass
 from circuitjax.passes.features import FeaturePass, Swapper

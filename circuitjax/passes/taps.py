@@ -15,10 +15,10 @@ import numpy as np
 from flax import struct
 from jax.ad_checkpoint import checkpoint_name
 
-from circuitjax.circuits.parts import Parts
 from circuitjax.models import layers
 from circuitjax.models.block import Edit, Sites
 from circuitjax.models.rules import differentiated_as
+from circuitjax.parts.kinds import Parts
 
 # Takes an array [B, T, ...] to the positions that a layer computes.
 Positions = Callable[[jax.Array], jax.Array]

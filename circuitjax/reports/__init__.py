@@ -1,1 +1,1 @@
-"""Figures and the HTML report."""
+"""Findings, and each command's `report.html`."""

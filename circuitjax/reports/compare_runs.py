@@ -5,8 +5,8 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from circuitjax.commands.compare_runs import WHOLE
-from circuitjax.reports import style
+from circuitjax.api.compare_runs import WHOLE
+from circuitjax.figures import style
 from circuitjax.reports.page import Section, write_page
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.tables import Tables, read_tables

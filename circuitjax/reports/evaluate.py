@@ -10,15 +10,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from circuitjax import storage
-from circuitjax.circuits.circuit import Circuit
-from circuitjax.circuits.display import counted
-from circuitjax.circuits.place_scores import place_word
-from circuitjax.circuits.scores import Scores
-from circuitjax.commands import evidence
 from circuitjax.errors import InputError
+from circuitjax.figures import diagram_figure, place_circuit, style
+from circuitjax.figures.display import counted
 from circuitjax.intervals import describe
-from circuitjax.reports import diagram, diagram_figure, kept_circuit, place_circuit, style
 from circuitjax.reports.page import Section, write_page
+from circuitjax.results import evidence
+from circuitjax.results.circuit import Circuit
+from circuitjax.results.place_scores import place_word
+from circuitjax.results.plots import diagram, kept_circuit
+from circuitjax.results.scores import Scores
 from circuitjax.runs.folder import read_manifest
 
 _LINES = {

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from circuitjax.reports import charts, reuse_findings
+from circuitjax.figures import charts
 from circuitjax.reports.page import Section, example_prompts, write_page
-from circuitjax.reports.reuse import DROPS, K, labelled
+from circuitjax.reports.reuse import reuse_findings
+from circuitjax.reports.reuse.sections import DROPS, K, labelled
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.tables import Tables, read_tables
 from circuitjax.storage import MANIFEST

@@ -16,8 +16,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from circuitjax import storage
-from circuitjax.circuits.display import shared_name
 from circuitjax.errors import InputError
+from circuitjax.figures.display import shared_name
 from circuitjax.runs.folder import DRAWN, FIGURES, MANIFEST, PAGE, read_manifest, remove_report
 
 _BOOKKEEPING = (

@@ -2,24 +2,18 @@
 
 from matplotlib.figure import Figure
 
-from circuitjax.circuits.attribution_graph import AttributionGraph
-from circuitjax.circuits.circuit import Circuit
-from circuitjax.circuits.scores import Scores
-from circuitjax.commands import evidence
-from circuitjax.commands.faithfulness import Evaluation
+from circuitjax.api.evaluation.faithfulness import Evaluation
 from circuitjax.errors import InputError, check_integer, one_of, warn
+from circuitjax.figures import diagram_figure, skill_figures
 from circuitjax.memory.graphs import Graphs
-from circuitjax.methods.table import is_signed
-from circuitjax.reports import (
-    diagram,
-    diagram_figure,
-    evaluate,
-    kept_circuit,
-    neuron_figure,
-    places,
-    score_figures,
-    skill_figures,
-)
+from circuitjax.method_table import is_signed
+from circuitjax.reports import evaluate
+from circuitjax.reports.attribution import places
+from circuitjax.results import evidence
+from circuitjax.results.attribution_graph import AttributionGraph
+from circuitjax.results.circuit import Circuit
+from circuitjax.results.plots import diagram, kept_circuit, neuron_figure, score_figures
+from circuitjax.results.scores import Scores
 
 _MOST_DRAWN = 500
 _NO_PATH = "No edge is on a path from the input to the logits, so there is nothing to draw."

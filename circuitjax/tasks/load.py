@@ -13,12 +13,12 @@ from circuitjax.errors import InputError, check_integer, noting, one_of, warn
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.tasks.alignment import ALIGNMENTS
 from circuitjax.tasks.encoder import Encoder
-from circuitjax.tasks.layouts import parse_columns
 from circuitjax.tasks.options import Options
 from circuitjax.tasks.pairs import InvalidPairError
-from circuitjax.tasks.reading import MAX_ROWS
 from circuitjax.tasks.sources import Opened, TaskSource, open_source
 from circuitjax.tasks.spans import reading_order
+from circuitjax.tasks.tables.layouts import parse_columns
+from circuitjax.tasks.tables.reading import MAX_ROWS
 from circuitjax.tasks.task import Example, Task
 
 _FAULTS_SHOWN = 5

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from circuitjax.choices import ANSWER, BOS, BY, OTHER
-from circuitjax.circuits.parts import unknown_place
-from circuitjax.circuits.patterns import is_position
 from circuitjax.errors import InputError, one_of
 from circuitjax.models.tokenizer import Tokenizer
+from circuitjax.parts.kinds import unknown_place
+from circuitjax.parts.patterns import is_position
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example, Task
 

@@ -11,12 +11,21 @@ from typing import Any
 from circuitjax.doubts import DoubtError
 from circuitjax.errors import InputError, suggestion, warn
 from circuitjax.models.tokenizer import Tokenizer
-from circuitjax.tasks import choices, layouts, mib, schemas
-from circuitjax.tasks.generators import addition, boolean, copycolors, greater_than, induction, ioi
+from circuitjax.tasks import choices
+from circuitjax.tasks.builtin import (
+    addition,
+    boolean,
+    copycolors,
+    greater_than,
+    induction,
+    ioi,
+    mib,
+)
 from circuitjax.tasks.options import Options
 from circuitjax.tasks.pairs import check_has_text
 from circuitjax.tasks.problems import Problems
-from circuitjax.tasks.reading import Row, doubt_padded_answer, make_rows, read_rows
+from circuitjax.tasks.tables import layouts, schemas
+from circuitjax.tasks.tables.reading import Row, doubt_padded_answer, make_rows, read_rows
 
 GENERATED = ("ioi", "greater_than", "induction", "addition", "boolean", "copycolors")
 ON_HUB = ("arc_easy", "arc_challenge")

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.circuits.scores import Scores
-from circuitjax.commands.attribute import attribute
+from circuitjax.api.attribute import attribute
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, load_model
+from circuitjax.results.scores import Scores
 
 from . import counts, timing, workload
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from circuitjax.reports import style
+from circuitjax.figures import style
 
 from .results import Outcome
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circuitjax.circuits.parts import parts_of
 from circuitjax.memory.search import plan
 from circuitjax.methods.gradients import planning
 from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import LazyModel, Model, hardware_of
+from circuitjax.parts.kinds import parts_of
 from circuitjax.passes import batching, packing
 from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.labels import LabelBatcher

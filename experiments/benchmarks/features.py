@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 import circuitjax
-from circuitjax.commands.attribute import Attribute
+from circuitjax.api.attribute import Attribute
 from circuitjax.hardware import tuning
 from circuitjax.models import cost, layers
 from circuitjax.models.dictionaries import load

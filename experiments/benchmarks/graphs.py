@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.circuits.attribution_graph import AttributionGraph
-from circuitjax.commands.explain import explain
+from circuitjax.api.explain import explain
 from circuitjax.errors import InputWarning
 from circuitjax.models.model import Model, load_model
+from circuitjax.results.attribution_graph import AttributionGraph
 
 from . import graph_work, timing, workload
 

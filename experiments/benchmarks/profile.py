@@ -15,8 +15,8 @@ import jax
 import jax.extend
 import numpy as np
 
-from circuitjax.commands.ablate import ablate
-from circuitjax.commands.attribute import attribute
+from circuitjax.api.ablate import ablate
+from circuitjax.api.attribute import attribute
 from circuitjax.models.model import load_model
 
 from . import search, workload

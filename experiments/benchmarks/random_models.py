@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from circuitjax.circuits.parts import Edges, Nodes, parts_of
-from circuitjax.commands.ablate import ablate
-from circuitjax.commands.attribute import attribute
-from circuitjax.commands.check import Check, self_check
+from circuitjax.api.ablate import ablate
+from circuitjax.api.attribute import attribute
+from circuitjax.api.check import Check, self_check
 from circuitjax.hardware import devices, sharding
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.search import plan, rivals
@@ -20,6 +19,7 @@ from circuitjax.methods.gradients import planning
 from circuitjax.models import cost, shapes
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import LazyModel, Model, find_model, weights_memory
+from circuitjax.parts.kinds import Edges, Nodes, parts_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import sweep

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.commands.attribute import attribute
+from circuitjax.api.attribute import attribute
 from circuitjax.models.model import load_model
 from circuitjax.tasks.load import load_task
 

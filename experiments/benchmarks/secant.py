@@ -4,15 +4,15 @@ import dataclasses
 import functools
 from typing import Any
 
-from circuitjax.circuits.parts import Edges
-from circuitjax.commands.attribute import attribute
+from circuitjax.api.attribute import attribute
+from circuitjax.method_table import Method
 from circuitjax.methods.gradients import planning
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.methods.gradients.edge_rows import EdgeScores
 from circuitjax.methods.scorer import scorer_for
-from circuitjax.methods.table import Method
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, load_model
+from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from circuitjax.tasks.task import Task
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.commands.ablate import ablate
+from circuitjax.api.ablate import ablate
 from circuitjax.models.model import load_model
 
 from . import counts, timing, workload

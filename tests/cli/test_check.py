@@ -8,9 +8,10 @@ import pytest
 import tokenizers
 
 import circuitjax
+from circuitjax.api import check
 from circuitjax.cli.main import main
-from circuitjax.commands import check
-from circuitjax.models import families, reference, tokenizer_files
+from circuitjax.models import families, reference
+from circuitjax.models.loading import tokenizer_files
 from tests import tiny
 
 

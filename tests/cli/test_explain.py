@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 
 import circuitjax
+from circuitjax.api.explain import explain
 from circuitjax.cli.explain import _rows
 from circuitjax.cli.main import main
-from circuitjax.commands.explain import explain
 from circuitjax.methods.neuron_graphs import tracing
-from circuitjax.models import weights
-from circuitjax.reports.explain import findings
+from circuitjax.models.loading import weights
+from circuitjax.reports.prompt_graphs.explain import findings
 from circuitjax.studies.reuse import sets
 from tests import tiny
 from tests.conftest import GPT2

@@ -4,14 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from circuitjax.circuits.parts import Edges, Nodes
-from circuitjax.commands.explain import explain
+from circuitjax.api.explain import explain
 from circuitjax.errors import InputError
 from circuitjax.methods import eap
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import find_model
+from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.passes.ablator import sweep_flops
 from circuitjax.passes.pairs import Pairs
 from circuitjax.tasks.task import Example, Task

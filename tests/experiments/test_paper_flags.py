@@ -14,7 +14,7 @@ from circuitjax.cli import binary, skills
 from circuitjax.memory.search import plan as search_plan
 from circuitjax.models import cost
 from circuitjax.models.model import find_model
-from circuitjax.tasks import mib
+from circuitjax.tasks.builtin import mib
 from experiments import circuit_reuse, compare_methods, pretraining_dynamics
 from tests import tiny
 from tests.tasks import mock_hub
@@ -117,7 +117,7 @@ def test_the_skill_study(hub, monkeypatch):
 def test_each_prints_its_plan_at_full_size(name, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "models", "models")
-    monkeypatch.setattr("circuitjax.models.hub.download", None)
+    monkeypatch.setattr("circuitjax.models.loading.hub.download", None)
     model = ["--model=models/gpt2.toml"] if name in ("compare_methods", "language_skills") else []
     cells = {"circuit_reuse": ["--num_shards=6"], "pretraining_dynamics": ["--num_shards=20"]}
     plan = "--dry_run", "--prompt_tokens=8", "--device_gb=80", "--tflops=100"

@@ -12,7 +12,7 @@ import torch
 import circuitjax
 from circuitjax import Circuit, InputError, Method
 from circuitjax.cli.main import main
-from circuitjax.commands import evidence
+from circuitjax.results import evidence
 from circuitjax.studies.reuse import sets
 from tests import span_task, tiny
 from tests.features import plain

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import circuitjax
+from circuitjax.api.check import self_check
 from circuitjax.cli.main import main
-from circuitjax.commands.check import self_check
 from circuitjax.hardware import tuning
 from circuitjax.models.graphs import graph_of
 from tests import oracles, tiny

@@ -9,7 +9,6 @@ import jax.extend
 import numpy as np
 import pytest
 
-from circuitjax.circuits.parts import Nodes, parts_of
 from circuitjax.hardware import devices, tuning
 from circuitjax.methods import eap, secant
 from circuitjax.methods.gradients import planning
@@ -17,6 +16,7 @@ from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.models import cost, shapes
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import find_model
+from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes import ablation
 from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.labels import LabelBatcher

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.circuits.parts import Edges
 from circuitjax.hardware import sharding, tuning
 from circuitjax.methods import eap
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.models.graphs import graph_of
+from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from tests import tiny
 from tests.features.plain import Sae

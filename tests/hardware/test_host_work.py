@@ -10,13 +10,14 @@ import pytest
 
 import circuitjax
 from circuitjax import Method
-from circuitjax.circuits.parts import Edges
-from circuitjax.commands.audit import Auditor
+from circuitjax.api.audit import Auditor
 from circuitjax.hardware import sharding, threads, tuning
 from circuitjax.methods import eap
 from circuitjax.methods.gradients import planning
-from circuitjax.models import cost, edits
+from circuitjax.models import cost
 from circuitjax.models.graphs import graph_of
+from circuitjax.models.loading import edits
+from circuitjax.parts.kinds import Edges
 from circuitjax.passes import ablation, sweep
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher

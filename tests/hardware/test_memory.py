@@ -9,18 +9,19 @@ import pytest
 
 import circuitjax
 from circuitjax import storage
-from circuitjax.circuits.parts import Edges, parts_of
+from circuitjax.api.attribute import Attribute
 from circuitjax.cli.main import main
-from circuitjax.commands.attribute import Attribute
 from circuitjax.hardware import devices, tuning
+from circuitjax.method_table import Method
 from circuitjax.methods import eap
 from circuitjax.methods.gradients import planning
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.methods.gradients.edge_rows import EdgeScores
-from circuitjax.methods.table import Method
-from circuitjax.models import hub, shapes
+from circuitjax.models import shapes
 from circuitjax.models.graphs import graph_of
+from circuitjax.models.loading import hub
 from circuitjax.models.model import find_model
+from circuitjax.parts.kinds import Edges, parts_of
 from circuitjax.passes import patcher
 from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.edges import EdgePass

@@ -10,8 +10,8 @@ import pytest
 
 from circuitjax import InputError, forward, generate
 from circuitjax.hardware import tuning
-from circuitjax.inside.edits import prompt_edits, step_edits
-from circuitjax.inside.traced import Traced
+from circuitjax.passes.inside.edits import prompt_edits, step_edits
+from circuitjax.passes.inside.traced import Traced
 from tests import tiny
 
 TEXTS = [[5, 9, 200, 31, 7], [17, 3, 99], [8, 1, 4]]

@@ -120,6 +120,6 @@ def test_refusals_name_the_cause(pair_of, options, message):
 
 
 def test_a_batch_that_cannot_fit_is_refused(pair_of, monkeypatch):
-    monkeypatch.setattr("circuitjax.inside.run.total_memory", lambda: 10**7)
+    monkeypatch.setattr("circuitjax.passes.inside.run.total_memory", lambda: 10**7)
     with pytest.raises(InputError, match="40 x 200 tokens needs about"):
         forward(pair_of("llama")[0], [[1] * 200] * 40)

@@ -11,7 +11,7 @@ import pytest
 import tqdm
 
 import circuitjax
-from circuitjax.commands.prune import Prune
+from circuitjax.api.prune import Prune
 from circuitjax.hardware import devices, tuning
 from circuitjax.memory.edges import Convention, MemoryEdges
 from circuitjax.memory.search import plan, rivals, search, streamed
@@ -137,7 +137,7 @@ def test_a_search_resumed_with_other_batches_keeps_those_it_finished(tmp_path):
 def test_later_passes_show_their_progress(monkeypatch, capsys):
     eager = functools.partial(tqdm.tqdm, mininterval=0)
     monkeypatch.setattr(
-        "circuitjax.commands.prune.progress_bar", lambda total, *_, **__: eager(total=total)
+        "circuitjax.api.prune.progress_bar", lambda total, *_, **__: eager(total=total)
     )
     circuitjax.prune(tiny.model("gpt2", layers=4), TEXTS, repeat=True, progress=False)
     assert re.search(r"search \(pass 2 at \d\d%\): 100%", capsys.readouterr().err)

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.circuits.parts import Edges
 from circuitjax.hardware import tuning
 from circuitjax.methods.gradients import planning
 from circuitjax.models.graphs import graph_of
+from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.reference import patch_edges
 from circuitjax.tasks.task import Example, Task

@@ -6,8 +6,8 @@ import pytest
 
 import circuitjax
 from circuitjax import Method
-from circuitjax.circuits.parts import Edges
 from circuitjax.models.graphs import graph_of
+from circuitjax.parts.kinds import Edges
 from tests import oracles, tiny
 
 TASK = tiny.task(count=3, answer_tokens=(1, 2))

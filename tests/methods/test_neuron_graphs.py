@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.commands.explain import explain
+from circuitjax.api.explain import explain
 from circuitjax.hardware import tuning
 from circuitjax.methods.neuron_graphs import ablation, edges, promotion
 from tests import tiny

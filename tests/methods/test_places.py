@@ -9,8 +9,8 @@ import pytest
 
 import circuitjax
 from circuitjax import InputError, InputWarning, Method, attribute
-from circuitjax.circuits import spot_checks
 from circuitjax.models.model import find_model
+from circuitjax.results import spot_checks
 from circuitjax.tasks.task import Example, Task
 from tests import place_oracles, span_task, tiny
 

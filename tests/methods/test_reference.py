@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.circuits.parts import Edges
 from circuitjax.methods.eap import Eap
 from circuitjax.models.graphs import graph_of
+from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from circuitjax.runs.workspace import Workspace
 from tests import tiny

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import circuitjax
+from circuitjax import method_table as table
 from circuitjax.hardware import tuning
-from circuitjax.methods import table
 from circuitjax.methods.relp import Relp
 from circuitjax.models import layers
 from circuitjax.models.graphs import graph_of

@@ -10,13 +10,13 @@ import pytest
 from scipy import special
 
 import circuitjax
-from circuitjax.circuits import conservation, spot_checks
 from circuitjax.cli.main import main
 from circuitjax.hardware import tuning
 from circuitjax.methods.secant import Secant
 from circuitjax.models import attention, layers
 from circuitjax.models.block import MASKED
 from circuitjax.models.rules import recorder
+from circuitjax.results import conservation, spot_checks
 from circuitjax.tasks.task import Example, Task
 from tests import tiny
 from tests.methods.plain_secant import Secants

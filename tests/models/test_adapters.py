@@ -10,7 +10,8 @@ import safetensors.numpy
 import torch
 
 import circuitjax
-from circuitjax.models import hub, reference
+from circuitjax.models import reference
+from circuitjax.models.loading import hub
 from circuitjax.models.model import find_model
 from tests import tiny
 from tests.models.test_parity import logits

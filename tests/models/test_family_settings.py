@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import circuitjax
-from circuitjax.commands.check import self_check
+from circuitjax.api.check import self_check
 from circuitjax.models import families, reference
 from tests import tiny
 from tests.models.test_parity import logits, their_logits

@@ -15,7 +15,8 @@ from huggingface_hub import constants, errors
 
 import circuitjax
 from circuitjax.hardware import tuning
-from circuitjax.models import families, stacking
+from circuitjax.models import families
+from circuitjax.models.loading import stacking
 from circuitjax.models.model import find_model
 from tests import tiny
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import circuitjax
-from circuitjax.circuits.neuronpedia import scan_of
 from circuitjax.models.model import end_tokens, find_model
+from circuitjax.results.neuronpedia import scan_of
 from tests import tiny
 
 IDS = [5, 9, 33, 7]

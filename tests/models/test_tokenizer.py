@@ -8,9 +8,9 @@ import transformers
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
 import circuitjax
+from circuitjax.models.loading.tokenizer_files import TokenizerFiles
 from circuitjax.models.model import find_model
 from circuitjax.models.tokenizer import Tokenizer
-from circuitjax.models.tokenizer_files import TokenizerFiles
 from tests import tiny
 from tests.conftest import GPT2, SMOLLM
 

@@ -9,8 +9,8 @@ import pytest
 from scipy import special
 
 import circuitjax
-from circuitjax.circuits.parts import Edges, parts_of
 from circuitjax.models.graphs import graph_of
+from circuitjax.parts.kinds import Edges, parts_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.reference import patch_edges

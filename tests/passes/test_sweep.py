@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.circuits.parts import Nodes, parts_of
 from circuitjax.hardware import tuning
 from circuitjax.models.graphs import graph_of
+from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes import ablation, labels, means
 from circuitjax.passes.pairs import Pairs
 from circuitjax.tasks.metrics import Metric

@@ -33,7 +33,8 @@ def result_files(folder):
 @pytest.mark.parametrize("name", runs.FINISHED)
 def test_a_finished_run_keeps_its_results_and_is_not_run_again(release, name, monkeypatch):
     monkeypatch.setattr(
-        "circuitjax.models.weights.read_transformer", lambda *_: pytest.fail("It was run again")
+        "circuitjax.models.loading.weights.read_transformer",
+        lambda *_: pytest.fail("It was run again"),
     )
     folder = Path("finished", name)
     if name == "comparison":  # It is known by where its two runs were, so it is only drawn.

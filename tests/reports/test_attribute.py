@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from circuitjax.circuits.scores import Scores
-from circuitjax.methods.table import METHODS, MethodRow
-from circuitjax.reports import attribute
+from circuitjax.method_table import METHODS, MethodRow
+from circuitjax.reports.attribution import attribute
+from circuitjax.results.scores import Scores
 
 RUN = Path(__file__).parents[1] / "data/releases/814adfa/finished/nodes"
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from circuitjax import Circuit, InputError, InputWarning, Scores
-from circuitjax.circuits.backbone import label
-from circuitjax.circuits.graph import Shape
-from circuitjax.circuits.parts import Edges, Neurons, Nodes
+from circuitjax.figures.backbone import label
+from circuitjax.parts.graph import Shape
+from circuitjax.parts.kinds import Edges, Neurons, Nodes
 from tests.reports.drawn import assert_clear, assert_joined, drawn, ends
 
 SHAPE = Shape(n_layers=6, n_heads=4, n_kv_readers=4, d_model=8, parallel=False)

@@ -14,11 +14,14 @@ import pytest
 
 import circuitjax
 from circuitjax import Circuit, InputError, InputWarning, Scores
-from circuitjax.circuits.parts import parts_of
-from circuitjax.commands import evidence, faithfulness
-from circuitjax.commands.compare_runs import compare_runs
+from circuitjax.api.compare_runs import compare_runs
+from circuitjax.api.evaluation import faithfulness
 from circuitjax.models.graphs import graph_of
-from circuitjax.reports import draw, evaluate, page, reuse_findings, skill_findings
+from circuitjax.parts.kinds import parts_of
+from circuitjax.reports import draw, evaluate, page
+from circuitjax.reports.memory import skill_findings
+from circuitjax.reports.reuse import reuse_findings
+from circuitjax.results import evidence
 from circuitjax.studies.grids import cautions
 from circuitjax.studies.reuse import ability, worker
 from circuitjax.studies.reuse.cautions import cautions as reuse_cautions

@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from circuitjax.commands.explain import explain
+from circuitjax.api.explain import explain
 from circuitjax.reports import draw
-from circuitjax.reports.explain import MOST_GRAPHS
+from circuitjax.reports.prompt_graphs.explain import MOST_GRAPHS
 from tests import tiny
 from tests.reports.test_browser import HOSTILE, browser  # noqa: F401
 
@@ -60,7 +60,7 @@ def test_a_click_shows_a_neurons_inputs_outputs_and_tokens(browser, tmp_path):  
 
 
 def test_the_page_stops_growing_with_the_texts(tmp_path, monkeypatch):
-    monkeypatch.setattr("circuitjax.reports.explain._MOST_ROWS", 10)
+    monkeypatch.setattr("circuitjax.reports.prompt_graphs.explain._MOST_ROWS", 10)
     model, sizes = tiny.model("gpt2"), []
     for count in 20, 80:
         texts, out = np.random.default_rng(0).integers(97, 123, (count, 5)), tmp_path / str(count)

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from circuitjax.errors import InputError
-from circuitjax.reports import draw, style
+from circuitjax.figures import style
+from circuitjax.reports import draw
 from circuitjax.reports.page import Section, write_page
 from circuitjax.runs.folder import open_run
 

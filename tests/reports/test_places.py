@@ -13,11 +13,13 @@ from matplotlib.colors import to_hex
 from matplotlib.patches import PathPatch
 
 from circuitjax import Circuit, Scores
-from circuitjax.circuits.graph import Graph
-from circuitjax.circuits.parts import parts_of
-from circuitjax.commands.compare_runs import compare_runs
-from circuitjax.reports import attribute, draw, estimates, place_labels, places, style
+from circuitjax.api.compare_runs import compare_runs
+from circuitjax.figures import place_labels, style
+from circuitjax.parts.graph import Graph
+from circuitjax.parts.kinds import parts_of
 from circuitjax.reports import compare_runs as comparison
+from circuitjax.reports import draw
+from circuitjax.reports.attribution import attribute, estimates, places
 from tests.reports import drawn
 
 RUNS = Path(__file__).parents[1] / "data/releases/814adfa/finished"

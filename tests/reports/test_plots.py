@@ -9,7 +9,7 @@ from matplotlib.patches import PathPatch
 
 import circuitjax
 from circuitjax import Circuit, Graphs, InputError
-from circuitjax.circuits.display import HELPS
+from circuitjax.figures.display import HELPS
 from tests import tiny
 from tests.reports import drawn
 

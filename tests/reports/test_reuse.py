@@ -3,7 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from circuitjax.reports import charts, reuse, reuse_answer, reuse_findings
+from circuitjax.figures import charts
+from circuitjax.reports.reuse import reuse_answer, reuse_findings
+from circuitjax.reports.reuse import sections as reuse
 from circuitjax.studies.reuse import paper
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.study import study_reuse

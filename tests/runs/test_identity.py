@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.models import edits
+from circuitjax.models.loading import edits
 from circuitjax.runs.folder import open_run
 from circuitjax.tasks.metric_identity import metric_settings
 from circuitjax.tasks.metrics import Metric

@@ -11,7 +11,7 @@ import circuitjax
 from circuitjax import storage
 from circuitjax.cli.main import main
 from circuitjax.methods import eap
-from circuitjax.models import hub
+from circuitjax.models.loading import hub
 from circuitjax.runs import checkpoints
 from tests import tiny
 from tests.features.plain import Sae

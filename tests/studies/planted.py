@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from circuitjax.circuits.scores import Scores
-from circuitjax.commands.ablate import Outcomes
+from circuitjax.api.ablate import Outcomes
+from circuitjax.results.scores import Scores
 from circuitjax.studies.reuse import worker
 from circuitjax.tasks.task import Task
 from tests import tiny

@@ -11,8 +11,8 @@ from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 from circuitjax import intervals
-from circuitjax.circuits.graph import Graph
-from circuitjax.circuits.parts import Nodes
+from circuitjax.parts.graph import Graph
+from circuitjax.parts.kinds import Nodes
 from circuitjax.studies.reuse import ability, sets
 from circuitjax.studies.reuse.circuits import find_circuits, reuse_margins
 from circuitjax.studies.reuse.kinds import Kind

@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from circuitjax.circuits.circuit import Circuit
-from circuitjax.circuits.scores import Scores
-from circuitjax.commands.ablate import ablate
-from circuitjax.commands.attribute import attribute
+from circuitjax.api.ablate import ablate
+from circuitjax.api.attribute import attribute
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.models.model import find_model
+from circuitjax.results.circuit import Circuit
+from circuitjax.results.scores import Scores
 from circuitjax.studies.reuse import data, plan, sets, variants, worker
 from circuitjax.studies.reuse.kinds import Kind
 from circuitjax.studies.reuse.settings import ReuseSettings

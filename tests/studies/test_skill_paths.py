@@ -11,7 +11,7 @@ from scipy import stats
 
 import circuitjax
 from circuitjax.memory.edges import Convention, MemoryEdges
-from circuitjax.reports import skill_findings
+from circuitjax.reports.memory import skill_findings
 from circuitjax.studies.skills import clustering, paths
 from circuitjax.studies.skills.effects import Samples
 from circuitjax.studies.skills.records import Records

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from circuitjax.commands.audit import Auditor
+from circuitjax.api.audit import Auditor
 from circuitjax.errors import InputError
 from circuitjax.memory import forward, texts
 from circuitjax.memory.edges import Convention, MemoryEdges

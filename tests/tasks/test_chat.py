@@ -3,8 +3,8 @@
 import pytest
 import transformers
 
+from circuitjax.api.prune import Prune, encode_texts
 from circuitjax.cli.grid import request_of
-from circuitjax.commands.prune import Prune, encode_texts
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.memory.search.plan import Strategy
 from circuitjax.studies.reuse.data import load_tasks

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax.commands.audit import Auditor
+from circuitjax.api.audit import Auditor
 from circuitjax.errors import InputError
 from circuitjax.tasks import metrics
 from tests import tiny

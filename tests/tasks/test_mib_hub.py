@@ -11,7 +11,7 @@ from circuitjax.cli import binary
 from circuitjax.cli.reuse import settings_of
 from circuitjax.errors import InputError
 from circuitjax.studies.reuse.data import load_tasks
-from circuitjax.tasks import mib
+from circuitjax.tasks.builtin import mib
 from circuitjax.tasks.load import load_task
 from experiments import circuit_reuse, pretraining_dynamics
 from tests.tasks import mock_hub

@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 from circuitjax import InputError
-from circuitjax.models import hub
+from circuitjax.models.loading import hub
 from circuitjax.models.model import end_tokens, find_model
 from circuitjax.tasks.prompts import encode_prompts
 from tests import tiny

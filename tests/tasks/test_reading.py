@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuitjax.errors import InputError
-from circuitjax.tasks import reading
-from circuitjax.tasks.reading import read_rows
-from circuitjax.tasks.texts import read_texts
+from circuitjax.tasks.tables import reading
+from circuitjax.tasks.tables.reading import read_rows
+from circuitjax.tasks.tables.texts import read_texts
 
 COLUMNS = ("clean", "correct")
 ROWS = [

@@ -17,8 +17,8 @@ from circuitjax.cli.main import main
 from circuitjax.errors import InputError, noting
 from circuitjax.studies.skills import sources
 from circuitjax.studies.skills.settings import SkillSettings
-from circuitjax.tasks import cells, reading, spreadsheets
-from circuitjax.tasks.texts import read_texts
+from circuitjax.tasks.tables import cells, reading, spreadsheets
+from circuitjax.tasks.tables.texts import read_texts
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")

@@ -15,7 +15,7 @@ from circuitjax.memory.edges import Convention, MemoryEdges
 from circuitjax.memory.search import streamed
 from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models import cost
-from circuitjax.models.config import Config
+from circuitjax.parts.config import Config
 from circuitjax.tasks.tokens import bucket
 
 # The candidates that one call of the general loop decides.

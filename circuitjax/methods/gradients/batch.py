@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from circuitjax.circuits.features import Features
-from circuitjax.circuits.parts import Edges, Parts
 from circuitjax.methods.gradients import edge_ends, edges_by_layer, edges_by_tile, links
 from circuitjax.methods.gradients.edge_rows import EdgeRows
 from circuitjax.methods.gradients.feature_rows import AtSites
 from circuitjax.models import layers
 from circuitjax.models.block import Sites
 from circuitjax.models.rules import GRADIENT, Rule, Steps, recorder
+from circuitjax.parts.features import Features
+from circuitjax.parts.kinds import Edges, Parts
 from circuitjax.passes.suffix import Result, SuffixPass
 from circuitjax.passes.taps import Gate, Gradient, Offset, Tap
 from circuitjax.tasks.metrics import Metric, Targets

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from circuitjax.circuits.graph import Graph
+from circuitjax.parts.graph import Graph
 from circuitjax.tasks.tokens import Array
 
 

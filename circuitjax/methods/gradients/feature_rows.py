@@ -12,10 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 from scipy import sparse
 
-from circuitjax.circuits.features import Features
 from circuitjax.hardware import sharding, threads
 from circuitjax.methods.gradients.rows import row_size
 from circuitjax.models.dictionaries.autoencoder import Autoencoder, Code
+from circuitjax.parts.features import Features
 
 
 class AtSites(NamedTuple):

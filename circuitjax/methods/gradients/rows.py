@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from circuitjax.circuits.parts import Parts
+from circuitjax.parts.kinds import Parts
 
 
 def row_shapes(parts: Parts) -> dict[str, tuple[int, ...]]:

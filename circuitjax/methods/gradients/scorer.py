@@ -8,10 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from circuitjax.circuits import conservation
-from circuitjax.circuits.features import Features
-from circuitjax.circuits.parts import Edges, Nodes
-from circuitjax.circuits.scores import Scores
 from circuitjax.errors import warn
 from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import MemoryEstimate, matmul_precision
@@ -23,9 +19,13 @@ from circuitjax.models.dictionaries.load import weights_of
 from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import hardware_of
 from circuitjax.models.rules import GRADIENT, Rule
+from circuitjax.parts.features import Features
+from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.passes import batching
 from circuitjax.passes.loop import Driver, Loop, State, Step
 from circuitjax.passes.pairs import Bucket, Plan
+from circuitjax.results import conservation
+from circuitjax.results.scores import Scores
 from circuitjax.tasks.task import check_finite
 
 # The batches that run at once, one on each replica.

@@ -10,8 +10,8 @@ from circuitjax.hardware.devices import Hardware, MemoryEstimate
 from circuitjax.methods.neuron_graphs import promotion
 from circuitjax.methods.neuron_graphs.edges import Shape
 from circuitjax.models import cost
-from circuitjax.models.config import Config
 from circuitjax.models.model import Model, hardware_of
+from circuitjax.parts.config import Config
 from circuitjax.passes.batching import even_batches, length_buckets
 
 _MOST_PROMPTS = 256  # Their graphs wait on the host until the batch ends.

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from circuitjax.circuits import attribution_graph
-from circuitjax.circuits.attribution_graph import AttributionGraph
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, threads
 from circuitjax.methods.neuron_graphs import ablation, edges
@@ -16,10 +14,12 @@ from circuitjax.methods.neuron_graphs.edges import Carried, Chunk
 from circuitjax.methods.neuron_graphs.linear import Linearized
 from circuitjax.methods.neuron_graphs.nodes import Nodes, PromptBatch, find_nodes
 from circuitjax.methods.neuron_graphs.plan import Bucket
-from circuitjax.models.config import Config
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.tokenizer import Tokens
+from circuitjax.parts.config import Config
 from circuitjax.passes.batching import chunks
+from circuitjax.results import attribution_graph
+from circuitjax.results.attribution_graph import AttributionGraph
 from circuitjax.tasks.tokens import padded
 
 Found = list[tuple[int, AttributionGraph]]

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from circuitjax.errors import InputError
-from circuitjax.models import tensors
 from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS
+from circuitjax.models.loading import tensors
 
 # Each format's weights, and the file of its settings.
 FILES = {

@@ -18,15 +18,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from circuitjax.circuits.features import DictionaryRecord, Features, Records, locate, site_order
 from circuitjax.errors import InputError, check_number, one_of, read_array
 from circuitjax.hardware import sharding
-from circuitjax.models import hub
-from circuitjax.models.config import Config
 from circuitjax.models.dictionaries import formats
 from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder
 from circuitjax.models.graphs import graph_of
+from circuitjax.models.loading import hub
 from circuitjax.models.model import Model
+from circuitjax.parts.config import Config
+from circuitjax.parts.features import DictionaryRecord, Features, Records, locate, site_order
 
 _OPTION = re.compile(r",\s*(site|centre|center|scale|normalize)=([^,]*)$")
 _PICKLES = ".pt", ".pth", ".pkl", ".bin"

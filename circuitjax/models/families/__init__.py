@@ -3,7 +3,6 @@
 import re
 
 from circuitjax.errors import InputError
-from circuitjax.models.config import Config
 from circuitjax.models.families import (
     family,
     gemma2,
@@ -18,6 +17,7 @@ from circuitjax.models.families import (
     qwen,
     smollm3,
 )
+from circuitjax.parts.config import Config
 
 FAMILIES = {
     "gemma2": gemma2.GEMMA2,

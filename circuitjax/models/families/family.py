@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from circuitjax.errors import InputError
-from circuitjax.models.config import Config
+from circuitjax.parts.config import Config
 
 Settings = Mapping[str, Any]
 

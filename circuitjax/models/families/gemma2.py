@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from circuitjax.models.config import Config
 from circuitjax.models.families import family
 from circuitjax.models.families.family import Settings
 from circuitjax.models.families.llama import LLAMA, OUTPUT_NORM_MODULES
+from circuitjax.parts.config import Config
 
 _DEFAULTS = {
     "attn_logit_softcapping": 50.0,

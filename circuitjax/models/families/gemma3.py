@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from circuitjax.models.config import Config
 from circuitjax.models.families import family, rope
 from circuitjax.models.families.family import FULL, SLIDING, Settings
 from circuitjax.models.families.gemma2 import GEMMA2
+from circuitjax.parts.config import Config
 
 # Multimodal checkpoints state only what differs from these, and from Gemma 2's defaults.
 _DEFAULTS = {

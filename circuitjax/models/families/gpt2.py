@@ -1,8 +1,8 @@
 """GPT-2."""
 
-from circuitjax.models.config import Config
 from circuitjax.models.families import family
 from circuitjax.models.families.family import Family, Layout, Settings, as_stored
+from circuitjax.parts.config import Config
 
 # Other families' names for the sizes, which transformers prefers to GPT-2's own.
 _ALIASES = {

@@ -1,8 +1,8 @@
 """GPT-NeoX, the architecture of Pythia."""
 
-from circuitjax.models.config import Config
 from circuitjax.models.families import family, rope
 from circuitjax.models.families.family import Family, Layout, Settings, as_stored, transposed
+from circuitjax.parts.config import Config
 
 
 def _config(settings: Settings) -> Config:

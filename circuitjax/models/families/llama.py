@@ -1,8 +1,8 @@
 """Llama and SmolLM2. Most other families are written as changes to it."""
 
-from circuitjax.models.config import Config
 from circuitjax.models.families import family, rope
 from circuitjax.models.families.family import Family, Settings, as_stored, transposed
+from circuitjax.parts.config import Config
 
 
 def _config(settings: Settings) -> Config:

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from circuitjax.models.config import Config
 from circuitjax.models.families import family
 from circuitjax.models.families.family import Settings
 from circuitjax.models.families.llama import LLAMA
+from circuitjax.parts.config import Config
 
 _DEFAULTS = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from circuitjax.models.config import Config
 from circuitjax.models.families.family import Settings
 from circuitjax.models.families.llama import LLAMA, OUTPUT_NORM_MODULES
+from circuitjax.parts.config import Config
 
 
 def _config(settings: Settings) -> Config:

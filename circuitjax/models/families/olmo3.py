@@ -3,10 +3,10 @@
 import dataclasses
 
 from circuitjax.errors import InputError
-from circuitjax.models.config import Config
 from circuitjax.models.families import family, rope
 from circuitjax.models.families.family import FULL, SLIDING, Settings
 from circuitjax.models.families.olmo2 import OLMO2
+from circuitjax.parts.config import Config
 
 _THETA = 500_000
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from circuitjax.models.config import Config
 from circuitjax.models.families import family, rope
 from circuitjax.models.families.family import SLIDING, Layout, Settings, Tensor
 from circuitjax.models.families.llama import LLAMA
+from circuitjax.parts.config import Config
 
 _DEFAULTS = {
     "max_position_embeddings": 4096,

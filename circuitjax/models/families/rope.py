@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from circuitjax.errors import InputError
-from circuitjax.models.config import Rotary, ScaledRotary
 from circuitjax.models.families.family import FULL, SLIDING, Settings, require
+from circuitjax.parts.config import Rotary, ScaledRotary
 
 # Hides the rotary settings from the family that another is built on, so that it can read its own.
 UNSCALED = dict.fromkeys(("rope_scaling", "rope_parameters", "partial_rotary_factor"))

@@ -3,10 +3,10 @@
 import dataclasses
 
 from circuitjax.errors import InputError
-from circuitjax.models.config import Config, Rotary
 from circuitjax.models.families import family
 from circuitjax.models.families.family import Settings
 from circuitjax.models.families.llama import LLAMA
+from circuitjax.parts.config import Config, Rotary
 
 _DEFAULTS = {
     "max_position_embeddings": 32_768,

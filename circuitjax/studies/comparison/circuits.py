@@ -11,11 +11,11 @@ from circuitjax.hardware.sharding import fetch
 from circuitjax.memory import texts
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.search import plan
+from circuitjax.method_table import Method
 from circuitjax.methods.acdc import acdc_loop
 from circuitjax.methods.estimates import mask_scores
 from circuitjax.methods.learned import ranks, training_loop
 from circuitjax.methods.removal import top_tokens
-from circuitjax.methods.table import Method
 from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.passes import batching

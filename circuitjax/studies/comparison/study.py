@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from circuitjax.commands.prune import check_searchable
+from circuitjax.api.prune import check_searchable
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.intervals import binomial_interval
 from circuitjax.memory.edges import Convention
-from circuitjax.methods.table import Method
+from circuitjax.method_table import Method
 from circuitjax.models.model import Model, model_settings
 from circuitjax.runs.folder import Run, digest
 from circuitjax.runs.tables import Tables, TablesJob

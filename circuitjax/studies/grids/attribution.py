@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from circuitjax.circuits.scores import Scores
-from circuitjax.commands import evidence
-from circuitjax.commands.attribute import Attribute
-from circuitjax.commands.evaluate import evaluate
+from circuitjax.api.attribute import Attribute
+from circuitjax.api.evaluation.evaluate import evaluate
 from circuitjax.doubts import doubt
 from circuitjax.errors import warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.passes.patcher import Patcher
+from circuitjax.results import evidence
+from circuitjax.results.scores import Scores
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.grid import Cell
 from circuitjax.runs.protocol import run_job

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from circuitjax.circuits.scores import SCORES
+from circuitjax.results.scores import SCORES
 from circuitjax.runs.folder import read_manifest
 from circuitjax.storage import MANIFEST
 

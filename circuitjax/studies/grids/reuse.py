@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from circuitjax.errors import InputError, warn
-from circuitjax.models import cards
+from circuitjax.models.loading import cards
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.grid import Cell, short_names
 from circuitjax.runs.tables import Tables, read_tables

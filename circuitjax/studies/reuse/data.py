@@ -11,9 +11,9 @@ from circuitjax.errors import InputError, InputWarning, noting
 from circuitjax.models.model import Model
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.tasks import leaks, sources
-from circuitjax.tasks.layouts import parse_columns
 from circuitjax.tasks.load import load_task
 from circuitjax.tasks.options import Options
+from circuitjax.tasks.tables.layouts import parse_columns
 from circuitjax.tasks.task import Task
 
 _PAPER_EXAMPLES = 1000

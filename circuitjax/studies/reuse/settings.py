@@ -6,7 +6,7 @@ from typing import Any
 
 from circuitjax.choices import BOS_MODES, METRICS
 from circuitjax.errors import InputError, check_integer, one_of
-from circuitjax.methods.table import METHODS, Method
+from circuitjax.method_table import METHODS, Method
 from circuitjax.tasks.alignment import ALIGNMENTS
 
 ABLATION_PARTS = ("necessity", "sufficiency", "cross_task", "selective")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.circuits.scores import Scores
 from circuitjax.passes.loop import State
+from circuitjax.results.scores import Scores
 from circuitjax.runs.folder import digest
 from circuitjax.runs.workspace import Workspace
 from circuitjax.studies.reuse.effects import MEASURES

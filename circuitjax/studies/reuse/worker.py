@@ -8,18 +8,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tqdm
 
-from circuitjax.circuits import conservation
-from circuitjax.circuits.parts import Edges, Nodes, Parts
-from circuitjax.circuits.scores import Scores
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.scorer import Scorer, scorer_for
 from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
+from circuitjax.parts.kinds import Edges, Nodes, Parts
 from circuitjax.passes import batching
 from circuitjax.passes.ablator import Ablator, sweep_flops
 from circuitjax.passes.loop import State
 from circuitjax.passes.pairs import Pairs
+from circuitjax.results import conservation
+from circuitjax.results.scores import Scores
 from circuitjax.runs.progress import announce, duration, progress_bar
 from circuitjax.runs.workspace import Workspace
 from circuitjax.studies.reuse.kinds import Kind

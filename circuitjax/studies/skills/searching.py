@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.commands.prune import Prune
+from circuitjax.api.prune import Prune
 from circuitjax.memory.edges import Convention, MemoryEdges
 from circuitjax.memory.graphs import Graphs
 from circuitjax.memory.search import plan

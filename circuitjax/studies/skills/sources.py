@@ -14,9 +14,9 @@ from circuitjax.studies.skills import builders, defaults, samples
 from circuitjax.studies.skills.records import ROLES
 from circuitjax.studies.skills.samples import Candidate, Sample, Selection
 from circuitjax.studies.skills.settings import SkillSettings
-from circuitjax.tasks import reading, schemas, texts
 from circuitjax.tasks.chat_pairs import Chat
 from circuitjax.tasks.sources import name_and_file
+from circuitjax.tasks.tables import reading, schemas, texts
 
 _MANY_WEAK = 0.25
 _BUILT_EXAMPLES = 100  # A corpus gives far more samples than can be searched.

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from circuitjax.commands.prune import Prune, check_searchable
+from circuitjax.api.prune import Prune, check_searchable
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import Caution, InputError, noting, warn
 from circuitjax.hardware.devices import MemoryEstimate

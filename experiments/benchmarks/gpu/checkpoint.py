@@ -12,9 +12,10 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
-from circuitjax.models import families, shapes, weights
+from circuitjax.models import families, shapes
+from circuitjax.models.loading import weights
 from circuitjax.models.tokenizer import byte_tokenizer
-from circuitjax.tasks.generators import ioi
+from circuitjax.tasks.builtin import ioi
 
 # Drawing billions of numbers takes a minute. The weights are slices of this many instead. It is
 # a prime, so that no two rows of a matrix are alike.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circuitjax.models import cost, families
-from circuitjax.models.config import Config
+from circuitjax.parts.config import Config
 
 from .. import graph_work, runner
 from . import agreement, checkpoint, jobs, processes

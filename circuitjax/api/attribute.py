@@ -1,0 +1,310 @@
+"""Scores for a task by any method, and the folder of such a run."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import sparse
+
+from circuitjax import storage
+from circuitjax.api.audit import Auditor
+from circuitjax.choices import LEVELS, SPAN_MEANS
+from circuitjax.doubts import Accept, accepts
+from circuitjax.errors import InputError, check_integer, one_of, warn
+from circuitjax.hardware.devices import MemoryEstimate
+from circuitjax.method_table import Method, is_share, row_of
+from circuitjax.methods import dictionary_quality, feature_tokens
+from circuitjax.methods.gradients.scorer import GradientScorer
+from circuitjax.methods.scorer import Scorer, scorer_for
+from circuitjax.methods.spot_check import SpotCheck
+from circuitjax.models import cost
+from circuitjax.models.dictionaries import load
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import Model, as_model, hardware_of, is_edited, model_settings
+from circuitjax.parts.features import Features
+from circuitjax.parts.kinds import Edges, Nodes, Parts, parts_of
+from circuitjax.passes.pairs import Pairs
+from circuitjax.results import spot_checks
+from circuitjax.results.feature_table import feature_table
+from circuitjax.results.scores import SCORES, Scores, scores_of
+from circuitjax.runs import rows
+from circuitjax.runs.folder import STATE, Run
+from circuitjax.runs.progress import announce
+from circuitjax.runs.protocol import Job, run_job
+from circuitjax.tasks import leaks, previews
+from circuitjax.tasks.groups import mean_settings
+from circuitjax.tasks.load import task_settings
+from circuitjax.tasks.metric_identity import metric_settings
+from circuitjax.tasks.metrics import MetricFunction
+from circuitjax.tasks.places import names_by, span_settings
+from circuitjax.tasks.task import Task
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A run that takes as long as this many compilations is audited before it starts.
+_LONG_RUN_COMPILATIONS = 20
+
+
+@accepts
+def attribute(
+    model: Model | str | os.PathLike[str],
+    task: Task,
+    *,
+    level: str = "node",
+    method: str | Method = "secant",
+    metric: str | MetricFunction | None = None,
+    per_example: bool | None = None,
+    shared_kv: bool = False,
+    batch_size: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    by: str | None = None,
+    spot_check: int | None = None,
+    dictionary: load.Sources | None = None,
+    accept: Accept = (),
+) -> Scores:
+    """Scores every node, edge, neuron or feature. **A part that helps the task is negative.**
+
+    With a the part's activation, each example's score is, summed over positions,
+
+        score = (a(corrupted) - a(clean)) . g
+
+    where g comes from one backward pass from the metric. By default that pass follows the secants
+    between the two runs, and a score is the part's share of the whole change in the metric. The
+    method `"exact"` gives the effect of corrupting the part alone. A node's score is the sum of its
+    outgoing edges', and an MLP's is the sum of its neurons' unless its output is normed.
+
+    Args:
+      model: From `load_model`, or what it takes.
+      task: From `load_task`.
+      level: `"node"` (heads and MLPs), `"edge"`, `"neuron"` (heads and MLP neurons) or
+        `"feature"` (the features and the error of each `dictionary`).
+      method: A name from the table in docs/circuits.md, such as `"secant"`, `"eap"` or
+        `"exact"`; or a `Method`, which also holds its options.
+      metric: `"logit_diff"`, `"logprob"`, `"prob_diff"`, `"kl"`, or a JAX function
+        `(logits [V], correct_id, incorrect_id) -> scalar`, which is read at the token where the
+        answers differ. By default the task's own, and `"kl"` for `acdc`.
+      per_example: Whether to keep each example's scores, where the method has them. By default,
+        only for nodes and features.
+      shared_kv: At edge level, one k and one v reader for each kv head, not for each query head.
+      batch_size: The most examples in a batch. By default chosen from the device's memory.
+      out: A folder to save in, as the command does. Each example's scores stream to it, and the
+        same call carries on from it or returns its finished scores.
+      progress: Whether long work shows a bar.
+      by: `"position"` or `"span"` also scores each part and the residual stream at each place, by a
+        gradient method or by `exact`. Edges by span include each head's edges between spans.
+      spot_check: After a gradient method, patch this many of the top parts exactly, and as many
+        random ones. It warns where their scores are far from the truth.
+      dictionary: For features, what `load_dictionary` takes or returns, or a list with one for
+        each site. A folder of dictionaries stands for all of them.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
+
+    >>> import circuitjax
+    >>> model = circuitjax.load_model("openai-community/gpt2")
+    >>> task = circuitjax.load_task(model, "ioi", num_examples=8)
+    >>> attribute(model, task).per_example.shape
+    (8, 156)
+    """
+    model = as_model(model)
+    method = method if isinstance(method, Method) else Method(method)
+    say = functools.partial(announce, show=progress and out is not None)
+    options = metric, per_example, shared_kv, batch_size, say, by, spot_check, dictionary
+    return run_job(Attribute(model, task, level, method, *options), out, progress)
+
+
+@dataclasses.dataclass
+class Attribute(Job[Scores]):
+    """A call of `attribute`. `say` is given the audit, which a user should see first."""
+
+    command = "attribute"
+
+    model: Model
+    task: Task
+    level: str
+    method: Method
+    metric: str | MetricFunction | None
+    per_example: bool | None
+    shared_kv: bool
+    batch_size: int | None
+    say: Callable[[str], None]
+    by: str | None = None
+    spot_check: int | None = None
+    dictionary: load.Sources | None = None
+
+    @functools.cached_property
+    def dictionaries(self) -> list[load.Dictionary]:
+        one_of("level", self.level, LEVELS)
+        if (self.level == Features.level) != (self.dictionary is not None):
+            raise InputError(
+                "Features need both --level=feature and --dictionary=PATH (in Python, level= and "
+                "dictionary=)."
+            )
+        return (
+            [] if self.dictionary is None else load.open_dictionaries(self.model, self.dictionary)
+        )
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        row, per_example = row_of(self.method.name), self.per_example
+        parts = self._whole_parts()
+        if per_example is None:
+            per_example = isinstance(parts, Nodes | Features) and row.scores_examples
+        if self.metric is not None and not row.takes_metric:
+            raise InputError(f"{self.method.name} is {row.summary}, and takes no metric.")
+        pairs = Pairs.of(self.model, self.task, self.metric or row.metric)
+        if self.by is not None:
+            parts = dataclasses.replace(parts, places=names_by(self.by, self.task, pairs.metric))
+        if isinstance(parts, Edges) and self.by == "span" and not row.uses_masks:
+            parts = dataclasses.replace(parts, has_links=True)
+        return scorer_for(
+            self.model,
+            pairs.placed(parts.places),
+            parts,
+            self.method,
+            per_example=per_example,
+            batch_size=self.batch_size,
+            dictionaries=self.dictionaries,
+        )
+
+    @functools.cached_property
+    def checker(self) -> SpotCheck | None:
+        if self.spot_check is None or not check_integer("spot_check", self.spot_check, least=0):
+            return None
+        if self.method.uses_masks:
+            raise InputError(
+                f"spot_check tests a gradient method's scores, and {self.method.name} is not one."
+            )
+        return SpotCheck(self.scorer, int(self.spot_check))
+
+    def memory(self) -> list[MemoryEstimate]:
+        return self.scorer.memory() + (self.checker.patcher.plan.memory if self.checker else [])
+
+    def analysis(self) -> dict[str, Any]:
+        return {"spot_check": self.checker.count} if self.checker else {}
+
+    def settings(self) -> dict[str, Any]:
+        own = (
+            metric_settings(self.scorer.pairs.metric, self.model.config.vocab_size)
+            | self.scorer.settings()
+        )
+        own["shared_kv"] = self.shared_kv and isinstance(self.scorer.parts, Edges)
+        own |= {"by": self.by} if self.by else {}
+        if self.by == "span" or self.method.ablation in SPAN_MEANS:
+            own |= span_settings(self.task)
+        own |= mean_settings(self.method.ablation)
+        return model_settings(self.model) | {"task": task_settings(self.task)} | own
+
+    def input_warnings(self) -> tuple[str, ...]:
+        return self.task.warnings
+
+    def compute(self, run: Run) -> Scores:
+        """A short run's audit comes from its own batches. A long run is audited first, so that a
+        user can stop it, and so are answers that are ids, which may be another tokenizer's."""
+        scorer, metric = self.scorer, self.scorer.pairs.metric
+        if run.folder is None and scorer.per_example and not self.dictionaries:
+            rows.check_held(len(self.task.examples), scorer.row_size)
+        is_audits_metric = metric.name != "kl" and row_of(self.method.name).takes_metric
+        own = "logit_diff" if self.task.metric == "kl" else None  # The audit cannot measure KL.
+        audited = self.metric if is_audits_metric else own
+        auditor = Auditor(self.model, self.task, audited, scorer.batch_size)
+        quality = self._quality(run)
+        is_first = self.task.answers_are_ids or _is_long(scorer)
+        if stored := run.folder and run.finished and run.read(SCORES, unshared="per_example"):
+            self._report(run, auditor)  # Only the spot check is new.
+            scores = scores_of(stored)
+        elif isinstance(scorer, GradientScorer) and is_audits_metric and not is_first:
+            scores = scorer.score(run / STATE, auditor.observe)
+            self._report(run, auditor)
+        else:
+            self._report(run, auditor)
+            scores = scorer.score(run / STATE)
+        if not (scores.mean.any() or isinstance(scorer, GradientScorer)):  # That one warns itself.
+            warn("Every score is 0, so no part is found. Check the pairs and the metric.")
+        if self.dictionaries and not stored:
+            examples = self.task.examples
+            tokens = feature_tokens.describe(self.model, self.dictionaries, examples, scores)
+            scores = dataclasses.replace(scores, **quality, **tokens)
+        if self.checker:
+            scores = self.checker.checked(scores, run / STATE)
+        by_rank = is_share(scores.method)
+        if scores.checked is not None and (concern := spot_checks.concern(scores, by_rank=by_rank)):
+            warn(concern)
+        prints_B2 = leaks.fingerprints(self.task, self.task.examples)
+        return self._with_settings(dataclasses.replace(scores, fingerprints=prints_B2))
+
+    def save(self, run: Run, result: Scores) -> Scores:
+        result.save(run.result(SCORES))
+        for name, table in _tables(result):
+            storage.write_table(run.result(name), table)
+        meaning = f"{row_of(self.method.name).meaning}. A helpful part is negative."
+        run.record(
+            conventions={"score": meaning, "ranking": "absolute"},
+            task=self.task.name,
+            architecture=dataclasses.asdict(self.model.config),
+            num_examples=len(self.task.examples),
+            left_out=dict(self.task.left_out),
+            example_prompts=[previews.pair(self.model.tokenizer, self.task.examples[0])],
+            **({} if result.estimate is None else {"agreement": result.agreement()}),
+        )
+        # Dense scores are mapped from the loop's state, which is about to be removed.
+        is_mapped = storage.is_first_process() and not sparse.issparse(result.per_example)
+        return self._with_settings(Scores.load(run.path)) if is_mapped else result
+
+    def load(self, run: Run) -> Scores | None:
+        if not (arrays := run.read(SCORES, unshared="per_example")):
+            return None
+        self.say("This run is already finished.")
+        if not run.finished:
+            for name, table in _tables(scores_of(arrays)):
+                run.restore_table(name, table)
+        return self._with_settings(scores_of(arrays))
+
+    def _whole_parts(self) -> Parts:
+        if self.dictionaries:
+            return load.features_of(self.model, self.dictionaries)
+        shared_kv = self.shared_kv and self.level == Edges.level
+        return parts_of(graph_of(self.model.config, shared_kv=shared_kv), self.level)
+
+    def _quality(self, run: Run) -> dict[str, Any]:
+        """Tests any dictionaries before the work, and gives those fields of the scores."""
+        if not self.dictionaries:
+            return {}
+        prompts = [example.clean for example in self.task.examples]
+        found = dictionary_quality.measure(self.model, self.dictionaries, prompts)
+        run.announce("\n".join(map(str, found)))
+        names = "variance_explained", "active_features"
+        return {name: np.array([getattr(each, name) for each in found]) for name in names}
+
+    def _with_settings(self, scores: Scores) -> Scores:
+        settings: dict[str, Any] = {"model": self.model.name, "model_commit": self.model.commit}
+        settings["edited_weights"] = is_edited(self.model)
+        settings["metric_function"] = self.scorer.pairs.metric.function
+        return dataclasses.replace(
+            scores, settings=settings | self.method.settings() | {"task": task_settings(self.task)}
+        )
+
+    def _report(self, run: Run, auditor: Auditor) -> None:
+        audit = auditor.audit()
+        audit.doubt_ids()
+        run.record(audit=dataclasses.asdict(audit))
+        self.say(f"{self.model.name} on {self.task.name}: {audit}")
+        for concern in audit.concerns():
+            warn(concern)
+
+
+def _tables(scores: Scores) -> Iterator[tuple[str, "pd.DataFrame"]]:
+    table = scores.to_frame()
+    yield "scores.csv", table.query("score != 0") if scores.dictionaries else table
+    if scores.described is not None:
+        yield "features.csv", feature_table(scores)
+    if scores.spans is not None:
+        yield "scores_by_place.csv", scores.by_place().to_frame().query("score != 0")
+
+
+def _is_long(scorer: Scorer) -> bool:
+    flops = scorer.passes * sum(scorer.pairs.suffix_lengths) * cost.token_flops(scorer.model.config)
+    return flops > _LONG_RUN_COMPILATIONS * hardware_of(scorer.model).tuning.compile_flops

@@ -1,0 +1,203 @@
+"""A look at a task before any long work: is it what was meant, and can the model do it?"""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from circuitjax.api.ablate import Outcomes, ablate
+from circuitjax.doubts import doubt
+from circuitjax.hardware import sharding, tuning
+from circuitjax.intervals import binomial_interval
+from circuitjax.methods.gradients.batch import BatchScores
+from circuitjax.models.graphs import graph_of
+from circuitjax.models.model import Model
+from circuitjax.models.tokenizer import Tokens
+from circuitjax.models.transformer import Transformer
+from circuitjax.parts.kinds import Nodes
+from circuitjax.passes.labels import LabelBatch, LabelBatcher, judge
+from circuitjax.tasks import metrics, previews
+from circuitjax.tasks.chance import levels_to_beat
+from circuitjax.tasks.task import Example, Task
+
+SAMPLE = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    """Counts and lengths of all examples; the rest is measured on `sampled`, evenly spaced.
+
+    `unlikely_ids` is the share of examples whose answers are ids, and all wildly unlikely.
+    `alignment` shows the partners in the first pair that has any, and `spans` the first's spans.
+    """
+
+    first: str
+    examples: int
+    shortest: int
+    longest: int
+    sampled: int
+    metric: str
+    clean: float
+    corrupted: float
+    top_token_accuracy: float
+    best_label_accuracy: float
+    layout: str = ""
+    has_wrong_answers: bool = True
+    unlikely_ids: float = 0.0
+    spans: str = ""
+    alignment: str = ""
+    chance: float = 0.5
+
+    @property
+    def beats_chance(self) -> bool:
+        """Whether the 95% interval of the best label's accuracy lies above chance.
+
+        A few examples that are all right have no such interval, and pass too.
+        """
+        right = round(self.best_label_accuracy * self.sampled)
+        return right == self.sampled or binomial_interval(right, self.sampled)[0] > self.chance
+
+    def concerns(self) -> list[str]:
+        """Reasons why scores on this task may mean little."""
+        found = []
+        if self.clean <= self.corrupted:
+            found.append("The metric is no higher on the clean prompts than on the corrupted ones.")
+        if not self.beats_chance:
+            found.append(
+                f"The model gets {self.best_label_accuracy:.0%} of {self.sampled} sampled examples "
+                f"right, which is not shown to be above the chance level of {self.chance:.0%}."
+            )
+        return found
+
+    def doubt_ids(self) -> None:
+        """Stops at answers whose ids seem to be another tokenizer's."""
+        if self.unlikely_ids > 0.5:
+            doubt(
+                "foreign_ids",
+                f"In {self.unlikely_ids:.0%} of the sampled examples, the model finds each answer "
+                "less likely than a random token. The answers' ids may be another tokenizer's: "
+                f"here they read {self.first}. Give the answers as text.",
+            )
+
+    def __str__(self) -> str:
+        lengths = " to ".join(map(str, sorted({self.shortest, self.longest})))
+        layout = f"Layout: {self.layout}\n" if self.layout else ""
+        spans = f"Spans: {self.spans}\n" if self.spans else ""
+        alignment = f"{self.alignment}\n" if self.alignment else ""
+        by_label = f" and {self.best_label_accuracy:.0%} by best label"
+        return (
+            f"{self.examples:,} examples of {lengths} tokens, such as\n  {self.first}\n{layout}"
+            f"{spans}{alignment}On {self.sampled} of them:\n"
+            f"  {self.metric} is {self.clean:.3f} clean and {self.corrupted:.3f} corrupted\n"
+            f"  accuracy is {self.top_token_accuracy:.0%} by top token"
+            f"{by_label if self.has_wrong_answers else ''}"
+        )
+
+
+class Auditor:
+    """Measures the unchanged model on a sample of the clean and the corrupted prompts.
+
+    Where a scoring pass showed it every sampled example, and each answer is one token, it needs
+    only that pass's results. Otherwise it runs the sample itself.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        task: Task,
+        metric: str | metrics.MetricFunction | None,
+        batch_size: int | None,
+    ) -> None:
+        if metric is None and not all(example.incorrect for example in task.examples):
+            metric = "logprob"  # The run's own metric is KL, or its method takes none.
+        self._model, self._task, self._metric, self._batch_size = model, task, metric, batch_size
+        count = len(task.examples)
+        self._places = np.linspace(0, count - 1, min(count, SAMPLE)).round().astype(int).tolist()
+        self._sample = [task.examples[place] for place in self._places]
+        self._observed: dict[int, tuple[np.ndarray, ...]] = {}
+
+    def observe(self, indices: list[int], found: BatchScores) -> None:
+        """Keeps what a batch, scored under the audit's own metric, found of sampled examples."""
+        for slot in np.flatnonzero(np.isin(indices, self._places)):
+            final_D = found.final[slot].copy()  # A view would keep the whole batch alive.
+            self._observed[indices[slot]] = found.clean[slot], found.corrupted[slot], final_D
+
+    def audit(self) -> Audit:
+        """The findings."""
+        metric = metrics.resolve(self._metric, self._task)
+        batcher = LabelBatcher(self._sample, metric)
+        labels = [label for index in range(len(self._sample)) for label in batcher.labels(index)]
+        is_observed = len(self._observed) == len(self._sample) and max(map(len, labels)) == 1
+        measured = self._from_observed(batcher) if is_observed else self._from_own_pass()
+        clean, corrupted, top_token, best_label = (float(each.mean()) for each in measured)
+        has_doubt = self._task.answers_are_ids and self._model.tokenizer.has_text
+        lengths = [len(example.clean) for example in self._task.examples]
+        return Audit(
+            first=previews.clean_prompt(self._model.tokenizer, self._sample[0]),
+            examples=len(lengths),
+            shortest=min(lengths),
+            longest=max(lengths),
+            sampled=len(self._sample),
+            metric=metric.name,
+            clean=clean,
+            corrupted=corrupted,
+            top_token_accuracy=top_token,
+            best_label_accuracy=best_label,
+            chance=levels_to_beat(self._task, self._sample)["best_label"],
+            layout=self._task.layout,
+            has_wrong_answers=metric.has_wrong_answers,
+            unlikely_ids=self._unlikely() if has_doubt else 0.0,
+            spans=previews.spans(self._model.tokenizer, self._sample[0]),
+            alignment=previews.alignment(self._model.tokenizer, self._task),
+        )
+
+    def _unlikely(self) -> float:
+        """The share of the sample in which both answers start with a wildly unlikely token."""
+        firsts_BC = np.array([(e.correct[0], (e.incorrect or e.correct)[0]) for e in self._sample])
+        alone = [
+            Example(e.clean, e.clean, (token,), (), row=e.row)
+            for e, tokens in zip(self._sample, firsts_BC.tolist(), strict=True)
+            for token in tokens
+        ]
+        logprobs_BC = self._run(alone, "logprob").metric.reshape(firsts_BC.shape)
+        limit = -math.log(self._model.config.vocab_size)  # That of a blind guess.
+        return float(np.mean(logprobs_BC.max(-1) < limit))
+
+    def _from_observed(self, batcher: LabelBatcher) -> tuple[np.ndarray, ...]:
+        observed = zip(*(self._observed[place] for place in self._places), strict=True)
+        clean_B, corrupted_B, final_BD = map(np.stack, observed)
+        ((_, batch),) = batcher.batches([list(range(len(self._sample)))])
+        final_ND = np.empty((len(batch.read_rows), final_BD.shape[1]), final_BD.dtype)
+        final_ND[batch.label_reads[:, 0, 0]] = final_BD  # Equal prompts share a read.
+        judged = sharding.fetch(_judge(self._model.transformer, final_ND, batch))
+        return clean_B, corrupted_B, *judged
+
+    def _from_own_pass(self) -> tuple[np.ndarray, ...]:
+        sample, count = self._sample, len(self._sample)
+        alone = [_alone(e, e.clean) for e in sample] + [_alone(e, e.corrupted) for e in sample]
+        outcomes = self._run(alone, self._metric)
+        clean_B, corrupted_B = outcomes.metric[0].reshape(2, count)
+        return clean_B, corrupted_B, outcomes.top_token[0, :count], outcomes.best_label[0, :count]
+
+    def _run(
+        self, examples: list[Example], metric: str | metrics.MetricFunction | None
+    ) -> Outcomes:
+        return ablate(
+            self._model,
+            dataclasses.replace(self._task, examples=tuple(examples), held_out=(), spans=()),
+            np.ones((1, Nodes(graph_of(self._model.config)).size), bool),
+            metric=metric,
+            batch_size=self._batch_size,
+            progress=False,
+        )
+
+
+def _alone(example: Example, prompt: Tokens) -> Example:
+    """One prompt of a pair with the pair's answers, for a pass that patches nothing."""
+    return dataclasses.replace(example, clean=prompt, corrupted=prompt, spans=(), partners=())
+
+
+@tuning.jit
+def _judge(net: Transformer, final_ND: jax.Array, batch: LabelBatch) -> tuple[jax.Array, jax.Array]:
+    return judge(net.logits(final_ND), batch)

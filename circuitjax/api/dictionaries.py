@@ -1,0 +1,71 @@
+"""Loading a dictionary, and testing it on the first prompts that it is used on."""
+
+import os
+from collections.abc import Sequence
+
+from circuitjax.errors import InputError
+from circuitjax.methods import dictionary_quality
+from circuitjax.models.dictionaries import load
+from circuitjax.models.dictionaries.load import Dictionary, Sources
+from circuitjax.models.model import Model, as_model
+from circuitjax.models.tokenizer import Tokens
+from circuitjax.parts.features import Records
+from circuitjax.runs.progress import announce
+
+
+def load_dictionary(
+    model: Model | str | os.PathLike[str],
+    source: str | os.PathLike[str],
+    *,
+    site: str | None = None,
+    centre: bool | None = None,
+    scale: float | None = None,
+    normalize: str | None = None,
+) -> Dictionary:
+    """Opens a sparse autoencoder of SAELens, Gemma Scope or Gemma Scope 2, to use many times.
+
+    Its matrices are read on first use. That also prints the variance that it explains on those
+    prompts, and stops if that suggests the wrong site, model or centring.
+
+    Args:
+      model: From `load_model`, or what it takes. Its weights are not read.
+      source: A folder, or a folder on the hub as `owner/repository/folder`.
+      site: What it encodes: `resid.8`, `resid.8.mid`, `m8`, `a8` or `a8.z`. By default the site
+        that its files or its path name.
+      centre: Whether to take the mean over the width away before encoding. By default only for
+        dictionaries that are known to be trained on TransformerLens's centred stream.
+      scale: A factor on the activations, for weights that lack their normalization.
+      normalize: How each token is normalized before encoding, in place of what its files say:
+        `none`, `constant_norm_rescale` or `layer_norm`.
+
+    Raises:
+      InputError: Its format or kind is not supported, or its width is not the site's.
+    """
+    options = {"site": site, "centre": centre, "scale": scale, "normalize": normalize}
+    given = {name: value for name, value in options.items() if value is not None}
+    found = load.open_dictionaries(as_model(model), source, **given)
+    if len(found) > 1:
+        raise InputError(
+            f"{source} holds {len(found)} dictionaries. Load each of its folders, or give the "
+            "path itself as `dictionary`."
+        )
+    return found[0]
+
+
+def dictionaries_for(
+    model: Model,
+    given: Sources | None,
+    prompts: Sequence[Tokens],
+    records: Records = (),
+    *,
+    show: bool = True,
+) -> list[Dictionary]:
+    """The dictionaries `given`, or those of a circuit's `records`. New ones are tested first."""
+    if records:
+        found = load.reopened(model, records, given)
+    else:
+        found = [] if given is None else load.open_dictionaries(model, given)
+    if new := [each for each in found if each not in dictionary_quality.TESTED]:
+        for quality in dictionary_quality.measure(model, new, prompts):
+            announce(str(quality), show)
+    return found

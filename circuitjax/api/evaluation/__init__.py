@@ -1,0 +1,1 @@
+"""`evaluate`: which pairs test a circuit, its size, and its faithfulness."""

@@ -1,0 +1,289 @@
+"""The evaluation of circuits on a model, and the folder of such a run."""
+
+import dataclasses
+import functools
+import io
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from circuitjax import storage
+from circuitjax.api.evaluation.faithfulness import Evaluation, Request, evaluation
+from circuitjax.api.evaluation.splits import Split, split_of
+from circuitjax.api.masks import check_dictionary_use, circuit_parts_on
+from circuitjax.choices import METRICS, OTHER, SPAN_MEANS
+from circuitjax.doubts import Accept, accepts
+from circuitjax.errors import InputError, warn
+from circuitjax.hardware import cluster
+from circuitjax.hardware.devices import MemoryEstimate
+from circuitjax.method_table import METHODS, Method
+from circuitjax.methods import dictionary_quality
+from circuitjax.models.dictionaries import load
+from circuitjax.models.model import Model, as_model, is_edited, model_settings
+from circuitjax.parts.features import dictionary_settings
+from circuitjax.parts.kinds import Edges
+from circuitjax.parts.patterns import at_more_places, is_position
+from circuitjax.parts.selection import live_nodes
+from circuitjax.passes.ablator import distinct_rows
+from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.patcher import Patcher
+from circuitjax.passes.sweep import sweep
+from circuitjax.results.circuit import Circuit, circuit_parts
+from circuitjax.results.scores import Scores
+from circuitjax.runs.folder import STATE, Run
+from circuitjax.runs.protocol import Job, run_job
+from circuitjax.tasks import previews
+from circuitjax.tasks.groups import mean_settings
+from circuitjax.tasks.load import task_settings
+from circuitjax.tasks.metric_identity import metric_settings
+from circuitjax.tasks.metrics import MetricFunction
+from circuitjax.tasks.places import Places, span_settings
+from circuitjax.tasks.sources import GENERATED
+from circuitjax.tasks.task import Task
+
+_CONVENTIONS = {
+    "faithfulness": "(circuit - empty) / (model - empty), of the mean metric",
+    "cpr": "ranked by helpfulness",
+    "cmd": "ranked by absolute score",
+    "circuit.json": "a helpful part is positive",
+}
+
+
+@accepts
+def evaluate(
+    model: Model | str | os.PathLike[str],
+    task: Task,
+    scores: Scores | Circuit,
+    *,
+    top_n: int | None = None,
+    threshold: float | None = None,
+    greedy: bool = False,
+    ranking: str = "absolute",
+    metric: str | MetricFunction | None = None,
+    ablation: str | None = None,
+    sizes: Sequence[int] = (),
+    num_random: int = 3,
+    seed: int = 0,
+    batch_size: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    dictionary: load.Sources | None = None,
+    accept: Accept = (),
+) -> Evaluation:
+    """Measures the circuits that scores select, at MIB's ten sizes (Mueller et al., 2025).
+
+    With m the mean metric, and dangling nodes removed from each circuit,
+
+        faithfulness = (m(circuit) - m(empty circuit)) / (m(model) - m(empty circuit))
+
+    Args:
+      model: From `load_model`, or what it takes.
+      task: From `load_task`. Its held-out pairs are evaluated, or if it has none, its examples.
+        Pairs that made the scores are left out, and if no other remains, the call is refused.
+      scores: From `attribute`, by any method; or a `Circuit`. An unknown sign is tried both ways.
+        Scores by position or span select circuits by place.
+      top_n: As in `Circuit.select`: one more circuit to measure. By default the one given, or
+        else the smallest that reaches a faithfulness of 0.9 on the scored pairs.
+      threshold: Likewise.
+      greedy: Likewise.
+      ranking: Likewise.
+      metric: As in `attribute`. By default that of the scores.
+      ablation: As in `patch`. By default that of the scores, or else `"counterfactual"`.
+      sizes: More sizes for the curve. They do not enter CPR or CMD.
+      num_random: The random rankings that the baseline is the mean of.
+      seed: Of those, and of the bootstrap.
+      batch_size: The most examples in a batch. By default chosen from the device's memory.
+      out: A folder to save in, as the command does. The same call carries on from it.
+      progress: Whether long work shows a bar.
+      dictionary: For features, their dictionaries, if these are no longer where they were.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
+
+    >>> import circuitjax
+    >>> model = circuitjax.load_model("openai-community/gpt2")
+    >>> task = circuitjax.load_task(model, "ioi", num_examples=8, num_eval=2)
+    >>> found = evaluate(model, task, circuitjax.attribute(model, task), num_random=0)
+    >>> found.cpr > 0.5
+    True
+    """
+    model = as_model(model)
+    request = Request(scores, top_n, threshold, greedy, ranking, ablation, sizes, num_random, seed)
+    job = Evaluate(model, task, request, metric, batch_size, dictionary=dictionary)
+    return run_job(job, out, progress)
+
+
+@dataclasses.dataclass
+class Evaluate(Job[Evaluation]):
+    """A call of `evaluate`. `origin` names, for the report, a circuit that comes with no method."""
+
+    command = "evaluate"
+
+    model: Model
+    task: Task
+    request: Request
+    metric: str | MetricFunction | None
+    batch_size: int | None
+    origin: str = "a circuit"
+    dictionary: load.Sources | None = None
+
+    @functools.cached_property
+    def covering(self) -> Request:
+        """The request, with a place for any positions that none of its circuit's places cover.
+
+        The full circuit is then the model, also on prompts longer than those that were scored.
+        """
+        circuit, examples = self.request.circuit, (*self.task.held_out, *self.task.examples)
+        parts = circuit_parts_on(circuit, self.model, self.task)
+        if not (parts.places and Places.of(parts.places, examples).has_gaps):
+            return self.request
+        kept, scores = (at_more_places(parts, x, OTHER) for x in (circuit.kept, circuit.scores))
+        wider = dataclasses.replace(
+            circuit, kept=kept, scores=scores, places=(*parts.places, OTHER)
+        )
+        return dataclasses.replace(self.request, scores=wider)
+
+    @functools.cached_property
+    def split(self) -> Split:
+        return split_of(self.task, self.request.circuit)
+
+    @functools.cached_property
+    def pairs(self) -> Pairs:
+        """The task under the given metric, or else that of the scores or of another built-in."""
+        before, metric = self.request.circuit.settings, self.metric
+        name, method = before.get("metric") or "", METHODS.get(before.get("method", ""))
+        is_other = before.get("task", {}).get("task", self.task.name) != self.task.name
+        has_own = is_other and self.task.settings.get("source") in GENERATED
+        if metric is None and not has_own and (method is None or method.takes_metric):
+            metric = before.get("metric_function") or (name if name in METRICS else None)
+            if metric is None and name.startswith("function "):
+                raise InputError(f"The scores are of your own metric, {name}. Give it as metric.")
+        return Pairs.of(self.model, self.task, metric)
+
+    @functools.cached_property
+    def patcher(self) -> Patcher:
+        parts, ablation = self.covering.checked_parts(self.model.config), self.request.baseline
+        pairs = dataclasses.replace(self.pairs, examples=self.split.tested).placed(parts.places)
+        check_dictionary_use(circuit := self.request.circuit, self.dictionary)
+        records = circuit.dictionaries
+        opened = load.reopened(self.model, records, self.dictionary) if records else ()
+        return Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
+
+    def memory(self) -> list[MemoryEstimate]:
+        return self.patcher.plan.memory + (self._chooser.plan.memory if self._searches else [])
+
+    @property
+    def _searches(self) -> bool:
+        return not (self.request.selects or self.request.has_circuit)
+
+    @functools.cached_property
+    def _chooser(self) -> Patcher:
+        """Runs the pairs that the circuit's size is searched on."""
+        pairs = dataclasses.replace(self.pairs, examples=self.split.choosing)
+        return dataclasses.replace(self.patcher, pairs=pairs.placed(self.patcher.parts.places))
+
+    def settings(self) -> dict[str, Any]:
+        settings = model_settings(self.model) | {"task": task_settings(self.task)}
+        settings |= metric_settings(self.patcher.pairs.metric, self.model.config.vocab_size)
+        if places := self.patcher.parts.places:
+            settings["places"] = places
+        if self.split.num_left_out:
+            settings["scored_pairs_left_out"] = self.split.num_left_out
+        settings |= mean_settings(self.request.baseline)
+        if self.request.baseline in SPAN_MEANS or not all(map(is_position, places)):
+            settings |= span_settings(self.task)
+        return settings | self.request.settings() | dictionary_settings(self.patcher.parts)
+
+    def input_warnings(self) -> tuple[str, ...]:
+        return (*self.task.warnings, *self.split.notes)
+
+    def compute(self, run: Run) -> Evaluation:
+        def measure(patcher: Patcher, name: str, masks: Sequence[np.ndarray]) -> np.ndarray:
+            """The metric [masks, examples], with equal masks run once."""
+
+            def values() -> dict[str, np.ndarray]:
+                first, original = distinct_rows(masks)
+                loop = sweep(name, patcher, lambda i: masks[first[i]], len(first))
+                return {"values": (run / STATE).run(loop)["values"][original]}
+
+            return (run / "values").once(name, values)["values"].astype(np.float64)
+
+        if "model_commit" in (scored_with := self.request.circuit.settings):
+            self._warn_of_mismatches(scored_with)
+        if self.patcher.dictionaries:
+            prompts = [example.clean for example in self.patcher.pairs.examples]
+            quality = dictionary_quality.measure(self.model, self.patcher.dictionaries, prompts)
+            run.announce("\n".join(map(str, quality)))
+        test, choose = (functools.partial(measure, x) for x in (self.patcher, self._chooser))
+        found = evaluation(self.covering, self.pairs.metric, test, choose, self.split.first_tested)
+        if self._searches:
+            found.summary["circuit"]["is_size_held_out"] = self.split.is_choice_apart
+        known = {"held_out": self.split.is_held_out, "num_scored_left_out": self.split.num_left_out}
+        return dataclasses.replace(found, summary=found.summary | known)
+
+    def save(self, run: Run, result: Evaluation) -> Evaluation:
+        storage.write_table(run.result("faithfulness.csv"), result.curve)
+        summary = result.summary | {"format_version": storage.FORMAT_VERSION}
+        storage.write_json(run.result("summary.json"), summary)
+        result.circuit.save(run.result("circuit.json"))
+        storage.write_table(run.result("circuit.csv"), result.circuit.to_frame())
+        result.circuit.save(run.result("circuit.dot"))
+        run.record(
+            conventions=_CONVENTIONS,
+            task=self.task.name,
+            method=getattr(self.request.scores, "method", self.origin),
+            num_examples=result.summary["num_examples"],
+            left_out=dict(self.task.left_out),
+            layout=self.task.layout,
+            n_kv_readers=result.circuit.shape.n_kv_readers,
+            example_prompts=[previews.pair(self.model.tokenizer, self.patcher.pairs.examples[0])],
+        )
+        return result
+
+    def load(self, run: Run) -> Evaluation | None:
+        if not run.finished:
+            return None
+        summary = json.loads(cluster.first_bytes((run.path / "summary.json").read_bytes))
+        del summary["format_version"]
+        curve = cluster.first_bytes((run.path / "faithfulness.csv").read_bytes)
+        circuit = self.covering.circuit
+        kept_E = np.zeros_like(circuit.kept)
+        kept_E[cluster.agreed(lambda: _stored_parts(run.path, circuit))] = True
+        scores_E = 0 - circuit.scores if summary["sign_flipped"] else circuit.scores
+        cpr, cmd = (math.nan if summary[area] is None else summary[area] for area in ("cpr", "cmd"))
+        return Evaluation(
+            cpr,
+            cmd,
+            storage.read_table(io.BytesIO(curve)),
+            dataclasses.replace(circuit, kept=kept_E, scores=scores_E, oriented=True),
+            summary,
+        )
+
+    def _warn_of_mismatches(self, before: Mapping[str, Any]) -> None:
+        """Compares this evaluation with the settings that its scores were made with."""
+        is_edit = "edited_weights" in before and bool(before["edited_weights"]) != is_edited(
+            self.model
+        )
+        if is_edit or before.get("model_commit") != self.model.commit:
+            warn(f"The scores were made with other weights, of {before.get('model')}.")
+        old, new = before.get("task", {}), task_settings(self.task)
+        for name, then, now in (
+            ("ablation", before.get("ablation", Method.ablation), self.request.baseline),
+            ("align", old and old.get("align", "refuse"), new.get("align", "refuse")),
+            ("bos", old.get("bos"), new.get("bos")),
+        ):
+            if then and now and then != now:
+                warn(f"The scores were made with --{name}={then}, and this run has {now}.")
+
+
+def _stored_parts(folder: Path, circuit: Circuit) -> list[int]:
+    """The indices of the parts that a finished run's `circuit.json` keeps."""
+    parts, stored = circuit_parts(circuit), Circuit.load(folder / "circuit.json")
+    if stored.level != circuit.level:  # A circuit of nodes with no scores reads as their edges.
+        return np.flatnonzero(live_nodes(stored.shape.graph, stored.kept)[1:]).tolist()
+    if isinstance(parts, Edges) and not parts.places:  # The file has no shared kv readers.
+        return parts.graph.places()[stored.shape.graph.edges][stored.kept].tolist()
+    return np.flatnonzero(stored.kept).tolist()

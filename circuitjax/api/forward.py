@@ -1,0 +1,274 @@
+"""`forward`: one pass over some texts that reads or changes any site."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from circuitjax.api.dictionaries import dictionaries_for
+from circuitjax.doubts import Accept, accepts
+from circuitjax.errors import InputError, check_integer, suggestion
+from circuitjax.hardware import tuning
+from circuitjax.models.dictionaries import load
+from circuitjax.models.model import Model, as_model
+from circuitjax.models.tokenizer import Tokenizer, Tokens
+from circuitjax.models.transformer import Transformer
+from circuitjax.parts.config import Config
+from circuitjax.parts.features import Records
+from circuitjax.parts.sites import Site, parse_site
+from circuitjax.passes.inside.edits import Edits, Write, check_texts_apart, prompt_edits
+from circuitjax.passes.inside.run import (
+    Autoencoders,
+    bucketed,
+    check_memory,
+    run,
+    used_weights,
+    weights_of,
+)
+from circuitjax.passes.inside.selection import STATIC, Selection, form_of, stacked
+from circuitjax.tasks.prompts import Prompts, encode_prompts
+from circuitjax.tasks.tokens import bucket
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Activations:
+    """What `forward` gives. It is a pytree, and `activations[site]` is a cached site.
+
+    Attributes:
+      logits: [texts, vocabulary], at each text's last position.
+      ids: Each text's token ids.
+      sites: The names that were cached.
+    """
+
+    logits: jax.Array
+    _cached: tuple[jax.Array, ...]
+    ids: tuple[Tokens, ...] = dataclasses.field(metadata=STATIC)
+    sites: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    _config: Config = dataclasses.field(metadata=STATIC)
+    _tokenizer: Tokenizer = dataclasses.field(metadata=STATIC)
+    _records: Records = dataclasses.field(metadata=STATIC)
+
+    @property
+    def tokens(self) -> list[list[str]]:
+        """Each text's tokens, as text."""
+        return list(map(self._tokenizer.pieces, self.ids))
+
+    @property
+    def mask(self) -> np.ndarray:
+        """[texts, positions]: True at a token, and False at padding, where a cached site is 0."""
+        lengths_B = np.array(list(map(len, self.ids)))
+        return np.arange(lengths_B.max()) < lengths_B[:, None]
+
+    def top_tokens(self, n: int = 5) -> list[list[tuple[str, float]]]:
+        """For each text, the `n` likeliest next tokens, each as (token, probability)."""
+        n = check_integer("n", n, least=1, most=self._config.vocab_size)
+        if self.logits.ndim != 2 or isinstance(self.logits, jax.core.Tracer):
+            raise InputError("top_tokens reads one finished pass. With jit or vmap, use logits.")
+        check_logits(self.logits)
+        chances_BC, tokens_BC = jax.device_get(jax.lax.top_k(jax.nn.softmax(self.logits), n))
+        return [
+            list(zip(self._tokenizer.pieces(tokens_C), chances_C.tolist(), strict=True))
+            for tokens_C, chances_C in zip(tokens_BC, chances_BC, strict=True)
+        ]
+
+    def plot_attention(self, heads: str | Sequence[str] | None = None, text: int = 0) -> "Figure":
+        """A matplotlib figure of cached attention patterns, labelled with their tokens.
+
+        Args:
+          heads: Such as `"a9.h9"`, a whole layer `"a9"`, or a list. By default, all cached ones.
+          text: Which text to draw, from 0.
+        """
+        from circuitjax.figures import readings as figures
+
+        tokens = self.tokens[check_integer("text", text, least=0, most=len(self.ids) - 1)]
+        if heads is None:
+            heads = [name for name in self.sites if name.endswith(".pattern")]
+        names = []
+        for name in _names("heads", heads):
+            site = parse_site(self._config, name)
+            if site.kind not in ("pattern", "heads", "attn") or site.place != ":":
+                raise InputError(f"{name} is not a head or a layer of heads, such as a0.h1 or a0.")
+            units = range(self._config.n_heads) if site.unit is None else [site.unit]
+            names += [f"a{layer}.h{unit}" for layer in site.layers(self._config) for unit in units]
+        if not names:
+            raise InputError("There is no pattern to draw. Cache one: cache=['a0.h1.pattern'].")
+        size = len(tokens)
+        patterns = {name: np.asarray(self[f"{name}.pattern"])[text, :size, :size] for name in names}
+        return figures.attention(patterns, tokens)
+
+    def __getitem__(self, name: str) -> jax.Array:
+        """A cached site, or a layer, a head, a neuron or a position of one."""
+        wanted = parse_site(self._config, name, self._records)
+        sites = [parse_site(self._config, each, self._records) for each in self.sites]
+        if wanted in sites:
+            return self._cached[sites.index(wanted)]
+        hint = suggestion(name, self.sites)
+        for site, value in zip(sites, self._cached, strict=True):
+            has_part = site.layer in (None, wanted.layer) and site.unit in (None, wanted.unit)
+            has_place = site.place == wanted.place or (site.place == ":" and wanted.is_single)
+            if site.kind == wanted.kind and has_part and has_place:
+                part = functools.partial(self._part, name, wanted, site)
+                for _ in self.logits.shape[:-2]:  # The axes that `jax.vmap` has added.
+                    part = jax.vmap(part)  # type: ignore[assignment]
+                return part(value)
+            if site.kind == wanted.kind and has_part:
+                hint = " Only a single position can be read out, and only of a site with no @."
+        raise InputError(
+            f"{name} was not cached. Add it to cache, which was {list(self.sites)!r:.200}.{hint}"
+        )
+
+    def _part(self, name: str, wanted: Site, site: Site, value: jax.Array) -> jax.Array:
+        x_LB = value if site.layer is None else value[None]
+        if site.layer != wanted.layer:
+            x_LB = x_LB[wanted.layer][None]
+        has_heads_first = site.kind == "pattern" and site.unit is None
+        if site.unit is None and wanted.unit is not None:
+            x_LB = jnp.take(x_LB, wanted.unit, axis=2 if site.is_single or has_heads_first else 3)
+        if site.place != wanted.place:
+            x_LB = x_LB.swapaxes(2, 3) if has_heads_first and wanted.unit is None else x_LB
+            at_B = wanted.bounds(name, list(map(len, self.ids)))[0]
+            x_LB = x_LB[:, np.arange(len(at_B)), at_B]
+        return x_LB if wanted.layer is None else x_LB[0]
+
+    def __iter__(self) -> Any:
+        return iter(self.sites)
+
+    def __repr__(self) -> str:
+        shapes = {name: value.shape for name, value in zip(self.sites, self._cached, strict=True)}
+        return f"Activations(logits={self.logits.shape}, cached={shapes})"
+
+
+@accepts
+def forward(
+    model: Model | str | os.PathLike[str],
+    texts: Prompts,
+    *,
+    cache: str | Iterable[str] | None = None,
+    edit: Edits | None = None,
+    bos: str = "auto",
+    chat: bool = False,
+    prefill: str = "",
+    dictionary: load.Sources | None = None,
+    accept: Accept = (),
+) -> Activations:
+    """Runs the model on one batch of texts, and reads or changes any of its sites.
+
+    It is a pure function, so `jax.grad`, `jax.vmap` and `jax.jit` work through an edit. Another
+    number in an edit, or another layer, head, neuron or position, compiles nothing new.
+
+    Args:
+      model: What `load_model` takes or returns.
+      texts: A text, a list of token ids, or a sequence of either. They may differ in length.
+      cache: Sites to keep, as they are after any edit: the stream `resid.8` or `resid.final`; a
+        head's output `a9.h9`, or its `a9.h9.q`, `.k`, `.v`, `.pattern` or `.z`; `a9`, `m9`, a
+        neuron `m9.n3026`, or `logits`. `*` is every layer, head or neuron. `@4`, `@-1` or `@2:5` at
+        the end chooses positions. Shorter texts are padded with zeros on the right.
+      edit: For some sites, a function from the activation [texts, ...] to its replacement, or the
+        replacement itself. Padding never changes its result: each text gets its row of the
+        result for the batch cut to its own length. Combining texts of different lengths is refused.
+      bos: "auto" starts a text as the tokenizer does; or "always", "never".
+      chat: Whether each text is a user's message, to be put in the model's chat template.
+      prefill: With `chat`, the start of the model's answer.
+      dictionary: As in `attribute`. It adds sites: a feature `m3.f120`, all of them `m3.f*`, and
+        the error `m3.error`. The output changes only if one of those is edited.
+      accept: The kinds of doubtful input that are meant, by the names that their errors give.
+
+    >>> seen = forward("openai-community/gpt2", "One, two, three,", cache=["a9.h9.pattern"])
+    >>> seen.top_tokens(1)[0][0][0], seen["a9.h9.pattern"].shape
+    (' four', (1, 6, 6))
+    """
+    model = as_model(model)
+    config, ids = model.config, encode_prompts(model, texts, bos=bos, chat=chat, prefill=prefill)
+    names, lengths = _names("cache", cache), list(map(len, ids))
+    dictionaries = dictionaries_for(model, dictionary, ids)
+    records = load.features_of(model, dictionaries).dictionaries
+    sites = [parse_site(config, name, records) for name in names]
+    reads = [(site, site.bounds(name, lengths)) for name, site in zip(names, sites, strict=True)]
+    writes = prompt_edits(config, edit, lengths, records=records)
+    logits_BV, cached = read_sites(model, ids, reads, writes, dictionaries)
+    return Activations(logits_BV, cached, tuple(ids), names, config, model.tokenizer, records)
+
+
+def read_sites(
+    model: Model,
+    ids: Sequence[Tokens],
+    sites: Sequence[tuple[Site, np.ndarray]],
+    writes: list[Write],
+    dictionaries: Sequence[load.Dictionary],
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """Each text's last logits, and each site between its bounds."""
+    config, tokens_BT = model.config, bucketed(ids, model.config)
+    lengths, reads, shapes, cuts = list(map(len, ids)), [], [], []
+    for site, bounds_2B in sites:
+        count = int((bounds_2B[1] - bounds_2B[0]).max())
+        reads.append(read := Selection.of(config, site, bounds_2B, bucket(count)))
+        layers = (read.n_layers,) * (site.layer is None)
+        wide = len(ids), read.width, *site.token_shape(config, tokens_BT.shape[1])
+        shapes.append(layers + read.shown_shape(wide))
+        own = len(ids), count, *site.token_shape(config, max(lengths))
+        cuts.append(layers + read.shown_shape(own))
+    kinds = [each.kind for each in reads + [write.where for write in writes]]
+    check_memory(config, lengths, kinds, shapes, load.widest(dictionaries))
+    used, lengths_B = used_weights(model, dictionaries, kinds), np.array(lengths, np.int32)
+    logits_BV, cached = _forward(
+        weights_of(model), tokens_BT, lengths_B, writes, reads, used, tuple(shapes)
+    )
+    check_texts_apart(writes, (logits_BV, cached))
+    return logits_BV, tuple(map(_cut, cached, cuts))
+
+
+def _cut(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The corner of that shape. NumPy cuts it, as JAX would compile a kernel for each length."""
+    corner = tuple(map(slice, shape))
+    if x.shape == shape or isinstance(x, jax.core.Tracer):
+        return x[corner]
+    return jax.device_put(np.asarray(x)[corner], x.sharding if x.committed else None)
+
+
+def check_logits(logits: jax.Array | np.ndarray) -> None:
+    """Refuses logits [..., V] that give no distribution."""
+    if not np.isfinite(np.max(np.asarray(logits), axis=-1)).all():
+        raise InputError("The logits are NaN or infinite. Check any edit.")
+
+
+@functools.partial(tuning.jit, static_argnames="shapes")
+def _forward(
+    net: Transformer,
+    tokens_BT: jax.Array,
+    lengths_B: jax.Array,
+    writes: list[Write],
+    reads: list[Selection],
+    dictionaries: Autoencoders,
+    shapes: tuple[tuple[int, ...], ...],
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    alike = collections.defaultdict(list)
+    for place, read in enumerate(reads):
+        alike[form_of(read)].append(place)
+    stacks, blank = [], []
+    for places in alike.values():
+        stacks.append(stacked([reads[place] for place in places]))
+        size = len(places), stacks[-1].n_layers, math.prod(shapes[places[0]]) // stacks[-1].n_layers
+        blank.append(jnp.zeros(size, jnp.float32))
+    logits_BV, found, _ = run(net, tokens_BT, lengths_B, writes, stacks, blank, None, dictionaries)
+    values = dict(zip(itertools.chain(*alike.values()), itertools.chain(*found), strict=True))
+    return logits_BV, tuple(values[place].reshape(shape) for place, shape in enumerate(shapes))
+
+
+def _names(argument: str, names: str | Iterable[str] | None) -> tuple[str, ...]:
+    if names is None or isinstance(names, str):
+        return () if names is None else (names,)
+    if not isinstance(names, Iterable):
+        raise InputError(f"{argument} is {names!r:.60}; give a list of names, such as ['a0.h1'].")
+    return tuple(names)

@@ -1,0 +1,1 @@
+"""Arrays and frames to figures. Nothing here knows a result."""

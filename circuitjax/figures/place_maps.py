@@ -1,0 +1,64 @@
+"""Heat maps of scores by place: layers by places, and heads by places."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from circuitjax.figures import charts, place_labels, style
+from circuitjax.results.scores import Scores, largest
+
+MOST_LABELLED = 40
+_MOST_HEADS = 26
+_WIDEST_ROW = 20
+
+
+def strongest(maps: Sequence[np.ndarray]) -> np.ndarray:
+    """The places that fit on an axis, in order: those whose scores are largest in some map."""
+    sizes_XP = np.array([np.nan_to_num(np.abs(map_PL)).max(1) for map_PL in maps])
+    shares_XP = sizes_XP / np.maximum(sizes_XP.max(1, keepdims=True), np.finfo(np.float32).tiny)
+    return np.sort(largest(shares_XP.max(0), MOST_LABELLED))
+
+
+def layers(scores: Scores, maps: Mapping[str, np.ndarray], shown: np.ndarray, label: str) -> Figure:
+    """A panel for each map [places, layers], at the places `shown`. Each has its own scale."""
+    n_layers = next(iter(maps.values())).shape[1]
+    height = min(3.4, 1.0 + 0.14 * n_layers)
+    if len(shown) <= _WIDEST_ROW:
+        figure, panels = style.panels(1, len(maps), (1.6 + 0.17 * max(8, len(shown)), height + 0.8))
+    else:
+        figure, panels = style.panels(len(maps), 1, (9.5, height + 0.3), sharex=True)
+    for panel, (title, map_PL) in zip(panels.flat, maps.items(), strict=True):
+        charts.score_map(panel, map_PL[shown].T, label, origin="lower")
+        panel.set_title(title, fontsize=10)
+        panel.set_ylabel("Layer", fontsize=9)
+        panel.set_yticks(range(0, n_layers, -(-n_layers // 16)))
+        mark_places(panel, scores, shown)
+        panel.tick_params(labelbottom=panel in panels[-1])
+    return figure
+
+
+def heads(scores: Scores, heads_PLH: np.ndarray, shown: np.ndarray, label: str) -> Figure:
+    """The heads with the largest score at any place. Those that peak at one place are together."""
+    heads_XP = heads_PLH[shown].reshape(len(shown), -1).T
+    sizes_XP = np.nan_to_num(np.abs(heads_XP))
+    top = largest(sizes_XP.max(1), min(_MOST_HEADS, int(sizes_XP.any(1).sum())))
+    top = top[np.lexsort((top, sizes_XP[top].argmax(1)))]
+    figure, axes = style.panel(2.4 + 0.2 * max(12, len(shown)), max(3.0, 1.2 + 0.17 * len(top)))
+    charts.score_map(axes, heads_XP[top], label, origin="lower")
+    names = [f"a{layer}.h{head}" for layer, head in np.ndindex(heads_PLH.shape[1:])]
+    axes.set_yticks(range(len(top)), [names[i] for i in top])
+    axes.set_yticks(np.arange(len(top)) - 0.5, minor=True)
+    axes.tick_params(which="minor", length=0)
+    axes.grid(which="minor", axis="y", color="white", linewidth=0.8)
+    mark_places(axes, scores, shown)
+    return figure
+
+
+def mark_places(axes: Axes, scores: Scores, shown: np.ndarray) -> None:
+    """Labels as many places as fit, counted from the last, and marks where some were left out."""
+    at = list(range(len(shown) - 1, -1, -len(shown) // MOST_LABELLED))[::-1]
+    place_labels.name_places(axes, scores, shown[at].tolist(), at)
+    for gap in np.flatnonzero(np.diff(shown) > 1):
+        axes.axvline(gap + 0.5, linestyle=":", **style.GUIDE)

@@ -1,1 +1,0 @@
-"""Looking inside a model and changing it: `forward`, `generate` and two readings of the logits."""

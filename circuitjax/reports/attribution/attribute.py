@@ -1,0 +1,217 @@
+"""The report of `circuitjax attribute`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from circuitjax.api.audit import Audit
+from circuitjax.errors import InputError
+from circuitjax.figures import diagram_figure, style
+from circuitjax.method_table import METHODS, is_share, is_signed
+from circuitjax.reports.attribution import estimates, features, places
+from circuitjax.reports.page import Section, write_page
+from circuitjax.results import conservation, spot_checks
+from circuitjax.results.place_scores import place_word
+from circuitjax.results.plots import diagram, score_figures
+from circuitjax.results.scores import Scores, example_scores, largest
+from circuitjax.runs.folder import read_manifest
+
+_SUMS = {
+    "node": "",
+    "neuron": " An MLP shows the sum of its neurons' scores.",
+    "edge": " The left map sums the scores of each node's outgoing edges. The right one shows its "
+    "direct effect alone. They differ where later nodes amplify that effect or undo it.",
+}
+_MOST_POINTS = 500
+
+
+def write(folder: Path) -> None:
+    """Draws the page from `run.json` and `scores.npz`."""
+    manifest, scores = read_manifest(folder), Scores.load(folder)
+    if "audit" not in manifest or scores.shape is None:
+        raise InputError("Its manifest has no results.")
+    sections = _sections(scores) if _has_scores(scores) else []
+    title = f"Attribution of {manifest['settings']['model']} on {manifest['task']}: {scores.method}"
+    write_page(folder, title, sections, _findings(scores, manifest["audit"]))
+
+
+def _has_scores(scores: Scores) -> bool:
+    """A part's scores at its places may cancel."""
+    return bool(scores.mean.any() or (scores.by_span is not None and scores.by_span.any()))
+
+
+def _sections(scores: Scores) -> list[Section]:
+    meaning, label = _meaning(scores), score_figures.label_of(scores)
+    if scores.per_example is not None and scores.per_example.shape[0] > 1:
+        meaning += " Lines span the middle 80% of the examples."
+    table = scores.to_frame().head(score_figures.BARS)
+    sections = [
+        Section("The largest scores", meaning, table, score_figures.bars(scores), "largest"),
+        *(features.sections if scores.dictionaries else _by_node)(scores, label),
+        *_spread(scores, label),
+    ]
+    if scores.estimate is not None:
+        text = "Each point is one part. On the line, the approximation is exact."
+        if is_share(scores.estimate_method):
+            text = "Each point is one part. On the line, its share equals its effect alone."
+        sections.append(Section("The approximation", text, None, _scatter(scores), "agreement"))
+    return [*sections, *estimates.sections(scores)]
+
+
+def _by_node(scores: Scores, label: str) -> Iterator[Section]:
+    yield from places.sections(scores, label)
+    text = "This method tells how much a part matters, and not whether it helps."
+    if is_signed(scores.method):
+        text = "Blue helps the task, and red works against it."
+    text += _SUMS[scores.level]
+    yield Section("Heads and MLPs", text, None, score_figures.node_map(scores), "heads")
+    yield from _circuit(scores)
+
+
+def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
+    """The metric and the accuracy, then the parts that matter, or why none is named."""
+    count, metric, ends = audit["sampled"], audit["metric"], (audit["clean"], audit["corrupted"])
+    if scores.clean is not None and scores.corrupted is not None and scores.metric == metric:
+        count, ends = len(scores.clean), (scores.clean.mean(), scores.corrupted.mean())
+    top_token, best_label = audit["top_token_accuracy"], audit["best_label_accuracy"]
+    by_label = f", and beats the wrong answers in {best_label:.0%}"
+    if not audit.get("has_wrong_answers", True):
+        by_label = ""
+    found = [
+        f"Over {count:,} examples, {metric} is {ends[0]:.3g} on the clean prompts and "
+        f"{ends[1]:.3g} on the corrupted ones.",
+        f"In a sample of {audit['sampled']}, the correct answer is the model's top prediction in "
+        f"{top_token:.0%}{by_label}.",
+    ]
+    if audit["examples"] == 1:
+        found = [
+            f"On the one example, {metric} is {ends[0]:.3g} on the clean prompt and {ends[1]:.3g} "
+            "on the corrupted one.",
+            "One example gives no accuracy and no spread. The scores describe that pair of "
+            "prompts, and are no evidence about the task.",
+        ]
+    is_unable = ends[0] <= ends[1] or not Audit(**audit).beats_chance
+    helpful = ", ".join(n for n, x in scores.top(3, ranking="helpful").items() if x < 0) or "none"
+    harmful = ", ".join(n for n, x in scores.top(3, ranking="signed").items() if x > 0) or "none"
+    if not _has_scores(scores):
+        found.append("Every score is 0, so no part is found. Check the pairs and the metric.")
+    elif is_unable:
+        found.append(
+            "These examples do not show that the model can do the task, so the scores are no "
+            "evidence of a circuit for it. They show only which parts matter most to its output."
+        )
+    elif is_signed(scores.method):
+        found.append(f"These help most: {helpful}. These are most against the task: {harmful}.")
+        found += places.findings(scores)
+        found += features.findings(scores) if scores.dictionaries else []
+    else:
+        found.append(f"These matter most, for the task or against it: {helpful}.")
+    return found + method_findings(scores, is_aligned=bool(audit.get("alignment")))
+
+
+def method_findings(scores: Scores, *, is_aligned: bool = False) -> list[str]:
+    """What a method found besides its scores. Aligned pairs have prompts of unequal length."""
+    found = []
+    if (error_B := scores.conservation_error) is not None:
+        assert scores.clean is not None and scores.corrupted is not None
+        ends = scores.clean, scores.corrupted
+        found.append(conservation.finding(error_B, *ends, is_aligned=is_aligned))
+    if scores.checked is not None:
+        found.append(spot_checks.finding(scores, by_rank=is_share(scores.method)))
+    if scores.kept is not None:
+        kept = f"{scores.kept.sum():,} of {len(scores.kept):,}"
+        found.append(f"The circuit keeps {kept} {scores.level}s.")
+    if scores.estimate is not None and (scores.mean.any() or scores.estimate.any()):
+        found += _agreement(scores, f"On these {len(scores.names):,} {scores.level}s")
+    if scores.spans is not None and (flat := estimates.patched_by_place(scores)):
+        which = f"By {place_word(scores.spans)}, on the {len(flat.names):,} scores that are not 0"
+        found.append(" ".join(_agreement(flat, which)))
+    return found
+
+
+def _agreement(scores: Scores, which: str) -> list[str]:
+    found = scores.agreement()
+    said = f"{which}, {scores.estimate_method} has the right sign for {found['same_sign']:.0%}"
+    if not is_share(scores.estimate_method):  # A share is not meant to have an effect's size.
+        said += f", and is off by {found['mean_error']:.3g} on average"
+    sentences = [f"{said}."]
+    if "pearson" in found:
+        sentences.append(
+            f"Its correlation with the truth is {found['pearson']:.2f} "
+            f"({found['spearman']:.2f} by rank)."
+        )
+    if "top_10" in found:
+        sentences.append(f"{10 * found['top_10']:.0f} of the ten largest are among its own ten.")
+    return sentences
+
+
+def _meaning(scores: Scores) -> str:
+    if (row := METHODS.get(scores.method)) is None:
+        return f"The scores are from {scores.method}, which is not a method of circuitjax."
+    return f"A score is {row.meaning}."
+
+
+def _circuit(scores: Scores) -> Iterator[Section]:
+    is_edge, signed = scores.level == "edge", is_signed(scores.method)
+    usual = diagram.USUAL_EDGES if is_edge else diagram.USUAL_NODES
+    drawings = diagram.drawings(scores, [usual // 4, usual // 2, usual, 2 * usual, 4 * usual])
+    if not drawings:
+        return
+    first = max(0, sum(each["count"] <= usual for each in drawings) - 1)
+    kept = "" if scores.kept is None else " that were kept"
+    joined = ", with the strongest paths that join them to the input and the logits"
+    text = (
+        f"The {scores.level}s with the largest scores{kept}{joined if is_edge else ''}. "
+        f"{diagram.caption(scores.level, signed=signed)} Point at a part for its score. "
+        "The command evaluate tests how much of the model's behaviour a circuit recovers."
+    )
+    figure = diagram_figure.figure_of(drawings[first], signed=signed)
+    yield Section(
+        "The circuit", text, None, figure, "circuit", {"drawings": drawings, "first": first}
+    )
+
+
+def _spread(scores: Scores, label: str) -> Iterator[Section]:
+    """The metric and the largest scores of each example, where the run stored them."""
+    has_metric, has_scores = scores.clean is not None, scores.per_example is not None
+    stored = scores.per_example if scores.clean is None else scores.clean
+    if stored is None or stored.shape[0] == 1:
+        return
+    figure, (panels,) = style.panels(1, has_metric + has_scores, size=(4.8, 3.2))
+    text = []
+    if scores.clean is not None and scores.corrupted is not None:
+        bins = np.histogram_bin_edges([*scores.clean, *scores.corrupted], 30)
+        for name, colour in ("clean", style.BLUE), ("corrupted", style.ORANGE):
+            panels[0].hist(getattr(scores, name), bins, color=colour, alpha=0.7, label=name)
+        panels[0].set(xlabel=style.plain(scores.metric), ylabel="Examples")
+        panels[0].locator_params(axis="y", integer=True)
+        panels[0].legend(**style.LEGEND)
+        text.append("The metric on each pair of prompts.")
+    if scores.per_example is not None:
+        order, step = (
+            largest(scores.mean, score_figures.BARS // 2),
+            -(-stored.shape[0] // _MOST_POINTS),
+        )
+        values_BE = example_scores(scores, order)[::step]
+        jitter_BE = np.random.default_rng(0).uniform(-0.3, 0.3, values_BE.shape)
+        places_BE, size = np.arange(len(order)) + jitter_BE, 5 if len(values_BE) > 40 else 16
+        colours = np.where(values_BE < 0, style.BLUE, style.RED).ravel()
+        panels[-1].scatter(values_BE, places_BE, s=size, c=colours, alpha=0.5, linewidths=0)
+        panels[-1].axvline(0, **style.GUIDE)
+        panels[-1].set_yticks(range(len(order)), scores.names[order])
+        panels[-1].set(xlabel=label, ylim=(len(order) - 0.5, -0.5))
+        text.append("The largest scores, with a point for each example.")
+    else:
+        text.append("With --per_example, the scores' own spread is shown too.")
+    yield Section("The spread across examples", " ".join(text), None, figure, "spread")
+
+
+def _scatter(scores: Scores) -> Figure:
+    figure, axes = style.panel(4.0, 3.8)
+    axes.axline((0, 0), slope=1, **style.GUIDE)
+    axes.scatter(scores.mean, np.asarray(scores.estimate), s=14, color=style.BLUE, alpha=0.7)
+    axes.set(xlabel="Exact patching", ylabel=scores.estimate_method)
+    return figure

@@ -1,0 +1,181 @@
+"""What the report of `circuitjax attribute` adds for scores by position or by span."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from circuitjax.figures import diagram_figure, place_circuit, place_labels, place_maps
+from circuitjax.figures.diagram_layout import Drawing
+from circuitjax.reports.page import Section
+from circuitjax.results.place_scores import (
+    Placed,
+    nodes_by_place,
+    place_word,
+    top_between,
+    top_within,
+)
+from circuitjax.results.plots import diagram
+from circuitjax.results.scores import Scores, largest, scored_parts
+
+_LISTED = 50
+_DRAWN_NODES, _DRAWN_EDGES = 30, 60
+_NAMED = 3
+_COLOURS = "Blue helps the task, and red works against it. The colour scale is not linear."
+
+
+def sections(scores: Scores, label: str) -> Iterator[Section]:
+    """The maps, the circuit and the table, if the scores have places. `label` names a score."""
+    if scores.spans is None or not top_within(scores, 1):
+        return
+    word, (maps, heads_PLH, shown) = place_word(scores.spans), _maps(scores)
+    every = np.arange(len(scores.spans))
+    text = (
+        f"The score at each layer and {word}: of the residual stream that enters the layer, of its "
+        f"MLP, and of its heads, summed. {_COLOURS} Each map has its own colour scale. "
+        f"{_sums(scores)}The text "
+        "on the axis is one example's, and the table has it in full. Other examples may have other "
+        f"words at a {word}."
+    )
+    some = ""
+    if len(shown) < len(every):
+        some = (
+            f" Only the {len(shown)} of {len(every):,} {word}s with the largest scores are shown. "
+            "A dotted line marks where others were left out."
+        )
+    figure = place_maps.layers(scores, maps, shown, label)
+    yield Section(f"Layers by {word}", text + some, _texts(scores, word), figure, "layers_by_place")
+    if some:
+        figure = place_maps.layers(scores, maps, every, label)
+        text = f"The same maps at every {word}. Only some are labelled."
+        yield Section(f"All {len(every):,} {word}s", text, None, figure, "layers_at_all_places")
+    if np.nan_to_num(heads_PLH[shown]).any():
+        text = (
+            f"The heads with the largest score at any {word}, grouped by the {word} where each "
+            f"matters most, and then by layer. {_COLOURS}{some}"
+        )
+        figure = place_maps.heads(scores, heads_PLH, shown, label)
+        yield Section(f"Heads by {word}", text, None, figure, "heads_by_place")
+    yield _circuit(scores, word)
+    top = _by_size([*top_within(scores, _LISTED), *top_between(scores, _LISTED)])[:_LISTED]
+    table = pd.DataFrame({"name": [x.name for x in top], "score": [x.score for x in top]})
+    if texts := _text_by_place(scores):
+        table.insert(1, "text", [texts[x.place] for x in top])
+    yield Section(f"The largest scores by {word}", table=table)
+
+
+def layer_figure(scores: Scores, label: str) -> Figure:
+    """The first figure of `sections`."""
+    maps, _, shown = _maps(scores)
+    return place_maps.layers(scores, maps, shown, label)
+
+
+def _maps(scores: Scores) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+    """The maps [places, layers] by title, the heads' scores, and the places that fit on an axis."""
+    nodes_PLQ = nodes_by_place(scores)
+    heads_PLH = nodes_PLQ[..., :-1]
+    maps = {} if scores.stream_by_span is None else {"Residual stream": scores.stream_by_span}
+    maps["MLP"] = nodes_PLQ[..., -1]
+    maps["Attention"] = np.where(np.isnan(heads_PLH).all(-1), np.nan, np.nansum(heads_PLH, -1))
+    maps = {title: map_PL for title, map_PL in maps.items() if not np.isnan(map_PL).all()}
+    shown = place_maps.strongest([*maps.values(), heads_PLH.reshape(len(heads_PLH), -1)])
+    return maps, heads_PLH, shown
+
+
+def findings(scores: Scores) -> list[str]:
+    """The top parts with their places. The caller decides whether they are evidence."""
+    if scores.spans is None or not top_within(scores, 1):
+        return []
+    word, found = place_word(scores.spans), []
+    for start, top in (f"By {word}", top_within), ("Between spans", top_between):
+        helpful, harmful = (
+            ", ".join(x.name for x in top(scores, _NAMED, ranking))
+            for ranking in ("helpful", "signed")
+        )
+        if helpful or harmful:
+            found.append(
+                f"{start}, these help most: {helpful or 'none'}. These are most against the task: "
+                f"{harmful or 'none'}."
+            )
+    return found + _heads_by_place(scores)
+
+
+def _heads_by_place(scores: Scores) -> list[str]:
+    """The most helpful heads at each place where one has a tenth of the best head's score."""
+    assert scores.spans is not None
+    if scores.dictionaries or (scores.level == "edge" and _is_partial(scores)):
+        return []  # Features, or a few of a head's edges, do not tell its score.
+    help_PLH = np.maximum(0, -np.nan_to_num(nodes_by_place(scores)[..., :-1]))
+    names = np.array([f"a{layer}.h{head}" for layer, head in np.ndindex(help_PLH.shape[1:])])
+    help_PX = np.where(help_PLH >= help_PLH.max() / 10, help_PLH, 0).reshape(len(help_PLH), -1)
+    texts, found = _text_by_place(scores), []
+    for index in np.sort(largest(help_PX.max(1), _NAMED)):
+        place, top = str(scores.spans[index]), largest(help_PX[index], _NAMED)
+        if listed := ", ".join(names[top[help_PX[index, top] > 0]]):
+            sample = f" (in one example, {texts[place]})" if texts.get(place) else ""
+            found.append(f"At {place}{sample}, these heads help most: {listed}.")
+    return found
+
+
+def circuit_drawing(scores: Scores) -> Drawing | None:
+    """The largest parts at their places. None if no edge is on a path to the logits."""
+    assert scores.spans is not None and scores.shape is not None
+    parts = [*top_within(scores, diagram.CANDIDATES), *top_between(scores, diagram.CANDIDATES)]
+    texts = [""] * len(scores.spans) if scores.span_texts is None else scores.span_texts.tolist()
+    places = dict(zip(scores.spans.tolist(), texts, strict=True))
+    count = _DRAWN_EDGES if scores.level == "edge" else _DRAWN_NODES
+    return place_circuit.drawing_of(_by_size(parts), scores.shape, places, count)
+
+
+def _circuit(scores: Scores, word: str) -> Section:
+    assert scores.spans is not None
+    title = f"The circuit by {word}"
+    if not (drawing := circuit_drawing(scores)):
+        return Section(title, "No scored edge is on a path from the input to the logits.")
+    text = f"The largest {scores.level}s."
+    if scores.level == "edge":
+        text = "The largest edges, with the strongest paths that join them to both ends."
+    text += f" {diagram.caption(scores.level, signed=True)} {place_circuit.caption(drawing, word)}"
+    if len(scores.spans) > (most := place_circuit.MOST_PLACES):
+        text += f" Only parts at the {most} {word}s with the largest scores are drawn."
+    if scores.between_spans is None:
+        text += " With --level=edge --by=span, a gradient method also scores edges between spans."
+    return Section(title, text, None, diagram_figure.figure_of(drawing), "circuit_by_place")
+
+
+def _by_size(parts: Sequence[Placed]) -> list[Placed]:
+    return sorted(parts, key=lambda part: -abs(part.score))
+
+
+def _is_partial(scores: Scores) -> bool:
+    return len(scores.names) < scored_parts(scores).size
+
+
+def _sums(scores: Scores) -> str:
+    """Sentences on what the cells add up, each with a space after it."""
+    text = {
+        "edge": "A node shows the sum of its outgoing edges' scores. ",
+        "neuron": "An MLP shows the sum of its neurons' scores. ",
+    }.get(scores.level, "")
+    if scores.estimate_by_span is not None:
+        text += "Parts were patched one at a time, so a sum is not their effect together. "
+    if _is_partial(scores):
+        text += (
+            f"Only {len(scores.names):,} of {scored_parts(scores).size:,} {scores.level}s were "
+            "scored. A sum has only those, a dark grey cell has none, and an empty map is left "
+            "out. "
+        )
+    return text
+
+
+def _text_by_place(scores: Scores) -> dict[str, str]:
+    if scores.spans is None or scores.span_texts is None:
+        return {}
+    pairs = zip(scores.spans.tolist(), scores.span_texts.tolist(), strict=True)
+    return {place: place_labels.quoted(text) if text else "" for place, text in pairs}
+
+
+def _texts(scores: Scores, word: str) -> pd.DataFrame | None:
+    texts = _text_by_place(scores)
+    return pd.DataFrame(texts.items(), columns=[word, "text"]) if texts else None

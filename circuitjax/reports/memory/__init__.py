@@ -1,0 +1,1 @@
+"""The reports on memory circuits: those of `circuitjax prune` and `circuitjax skills`."""

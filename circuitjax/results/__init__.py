@@ -1,0 +1,1 @@
+"""Scores, circuits and prompt graphs, with their files and plots. None of this runs a model."""

@@ -1,0 +1,1 @@
+"""What the `plot` methods of results draw. Reports show the same figures."""

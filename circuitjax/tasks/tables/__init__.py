@@ -1,0 +1,1 @@
+"""Users' tables: the reader, the layouts of columns, and rows as pairs."""

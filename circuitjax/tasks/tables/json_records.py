@@ -1,0 +1,115 @@
+"""JSON tables: a list of objects, one object after another, or pandas' layouts."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from circuitjax.errors import InputError
+from circuitjax.tasks.tables import headers
+from circuitjax.tasks.tables.headers import Request
+
+# What may stand between values: white space, commas, comments and Markdown's code fences.
+_GAP = re.compile(r"(?:[\s,\ufeff]++|(?:#|//|```)[^\r\n]*+)*+")
+_START = re.compile(_GAP.pattern + r"""(\{\s*["'}]|\[\s*[{\["\]])""")
+_COMMENT = re.compile(r"(?:#|//)[^\r\n]*+")
+# Everything up to a mark that a key or a value follows. Marks in strings and comments are passed.
+_UP_TO_MARK = r"""(?:[^",:\[{#/]++|"(?:[^"\\]++|\\.)*+"|[#/][^\r\n]*+)*+[,:\[{]"""
+
+
+def is_json(text: str) -> bool:
+    """Whether the text starts as a JSON table does. A title such as "[draft]" does not."""
+    return _START.match(text) is not None
+
+
+def has_more_values(text: str, count: int) -> bool:
+    """Whether it has more keys and values than that. Parsing takes 25 times a text's memory.
+
+    >>> has_more_values('{"a": [1, "2, 3"]}', 3), has_more_values('{"a": [1, "2, 3"]}', 4)
+    (True, False)
+    """
+    pattern = f"(?:{_UP_TO_MARK}){{{count + 1}}}+"
+    return len(text) > count and re.match(pattern, text, re.DOTALL) is not None
+
+
+def records(text: str, request: Request) -> Iterator[tuple[int, Any]]:
+    """Each record with its row number: its line, or its position if the file is one table."""
+    if "\n" not in text:
+        text = text.replace("\r", "\n")
+    values = values_in(text, request.notes)
+    first, second = next(values), next(values, None)
+    if second is not None:
+        yield from (first, second)
+        yield from values
+    elif (table := _table(first[1], request)) is not None:
+        yield from enumerate(table, 1)
+    else:
+        yield first
+
+
+def values_in(text: str, notes: list[str]) -> Iterator[tuple[int, Any]]:
+    """The top-level values, each with its first line."""
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_conflicts)
+    line, start, end, comments = 1, 0, 0, []
+    while gap := _GAP.match(text, end):
+        comments += _COMMENT.findall(text, end, gap.end())
+        if gap.end() == len(text):
+            break
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            place = f"line {error.lineno}, column {error.colno}"
+            raise InputError(f"row {line} is not valid JSON: {error.msg} ({place}).") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"row {line} cannot be read as JSON: {error}.") from error
+        yield line, value
+    if comments:
+        notes.append(f"these comments are skipped: {headers.quoted(comments)}.")
+
+
+def _without_conflicts(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in items:
+        if key in values and values[key] != value:
+            raise ValueError(f"an object has two values for {key!r}")
+        values[key] = value
+    return values
+
+
+def _table(value: Any, request: Request) -> Iterable[Any] | None:
+    """The records of a file's only value, or None if that value is itself one record.
+
+    `pandas.read_json` would turn whole numbers into floats in a column with a missing cell.
+    """
+    if isinstance(value, list):
+        return value
+    columns, data = value.get("columns"), value.get("data")
+    if _is_list_of(columns, str) and _is_list_of(data, list):
+        return (dict(zip(columns, cells, strict=False)) for cells in data)
+    parts, own = list(value.values()), request.rank(value)
+    # {"prompts": [record]}. Other entries may describe the file, even under a column's name.
+    lists = [key for key in value if _is_list_of(value[key], dict) and not request.known([key])]
+    tables = [key for key in lists if not any(own) or request.rank(value[key][0]) > own]
+    if len(tables) > 1:
+        raise InputError(
+            f"there are several lists of rows, {headers.quoted(tables)}. Save the one to use by "
+            "itself."
+        )
+    if tables:
+        return value[tables[0]]
+    if not any(own):
+        return parts if all(isinstance(part, dict) for part in parts) else None  # {index: record}
+    if all(isinstance(part, dict) for part in parts):  # {column: {index: cell}}
+        indices = dict.fromkeys(index for part in parts for index in part)
+        return ({name: part.get(index) for name, part in value.items()} for index in indices)
+    if all(isinstance(part, list) for part in parts):  # {column: [cell]}
+        if len(set(map(len, parts))) > 1:
+            raise InputError("the columns have different lengths.")
+        return (dict(zip(value, cells, strict=True)) for cells in zip(*parts, strict=True))
+    return None
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(v, kind) for v in value)

@@ -1,0 +1,284 @@
+"""The table of known layouts, and the choice among them by a file's columns and `--columns`."""
+
+import dataclasses
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from circuitjax.errors import InputError, suggestion
+from circuitjax.tasks.tables import headers
+
+# Each part of a problem, and the roles in which a column can give it. In a row the first one wins.
+PARTS = {
+    "template": ("template",),
+    "clean": ("clean", "clean_idx"),
+    "corrupted": ("corrupted", "corrupted_idx"),
+    "correct": ("correct", "correct_idx", "correct_set", "correct_set_idx"),
+    "incorrect": ("incorrect", "incorrect_idx", "incorrect_set", "incorrect_set_idx"),
+    "year": ("year",),
+    "question": ("question",),
+    "choices": ("choices",),
+    "answer": ("answer_index", "answerkey", "answer_number", "answer"),
+}
+_PART_OF = {role: part for part, roles in PARTS.items() for role in roles}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """One way to lay out a task as a table.
+
+    Attributes:
+      name: What a run calls it.
+      kind: Which reader in `schemas.py` takes its rows.
+      columns: The column for each role. A table needs one for each part that these roles give.
+      metric: The metric that suits it.
+      adds_space: Whether its answers are words that are stored without the space before them.
+      is_published: Whether other people wrote its files, so that a faulty row is left out.
+      rank: Where several layouts fit a table, the lowest rank is taken. A tie is refused.
+      declared: The roles that the user chose.
+    """
+
+    name: str
+    kind: str
+    columns: Mapping[str, str]
+    metric: str = "logit_diff"
+    adds_space: bool = False
+    is_published: bool = True
+    rank: int = 1
+    declared: Collection[str] = ()
+
+    @property
+    def flag(self) -> str:
+        """The flag that chooses this reading."""
+        return "--columns=" + ",".join(f"{role}:{name}" for role, name in self.columns.items())
+
+    def __str__(self) -> str:
+        columns = (n if n == role else f"{n} as {role}" for role, n in self.columns.items())
+        return f"{self.name} ({', '.join(columns)})"
+
+
+def _own(*parts: str) -> dict[str, str]:
+    return {role: role for part in parts for role in PARTS[part]}
+
+
+_PROMPTS = {"clean": "clean", "corrupted": "corrupted"}
+_QUESTIONS = {"question": "question", "choices": "choices"}
+_NO_WRONG_ANSWER = _own("clean", "corrupted", "correct")
+_LAST = 2  # The rank from which a layout only takes tables that no other fits.
+
+LAYOUTS = (
+    # With correct_idx and incorrect_idx, this is also EAP-IG's layout for IOI and coloured objects.
+    Layout("pairs", "pairs", _NO_WRONG_ANSWER | _own("incorrect"), is_published=False, rank=0),
+    Layout(
+        "EAP-IG gender bias",
+        "pairs",
+        _PROMPTS | {"correct_idx": "clean_answer_idx", "incorrect_idx": "corrupted_answer_idx"},
+    ),
+    Layout(
+        "EAP-IG fact retrieval",
+        "pairs",
+        _PROMPTS
+        | {"correct": "country", "correct_idx": "country_idx"}
+        | {"incorrect": "corrupted_country", "incorrect_idx": "corrupted_country_idx"},
+        adds_space=True,
+    ),
+    Layout(
+        "EAP-IG hypernymy",
+        "pairs",
+        _PROMPTS
+        | {"correct_set": "answers", "correct_set_idx": "answers_idx"}
+        | {"incorrect_set": "corrupted_answers", "incorrect_set_idx": "corrupted_answers_idx"},
+        metric="prob_diff",
+        adds_space=True,
+    ),
+    Layout(
+        "auto-circuit",
+        "pairs",
+        {"clean": "clean", "corrupted": "corrupt"}
+        | {"correct_set": "answers", "incorrect_set": "wrong_answers"},
+    ),
+    Layout(
+        "feature-circuits",
+        "pairs",
+        {"clean": "clean_prefix", "corrupted": "patch_prefix"}
+        | {"correct": "clean_answer", "incorrect": "patch_answer"},
+    ),
+    Layout(
+        "BLiMP",
+        "pairs",
+        {"clean": "two_prefix_prefix_good", "corrupted": "two_prefix_prefix_bad"}
+        | {"correct": "two_prefix_word"},
+        metric="logprob",
+        adds_space=True,
+    ),
+    # MIB's corrupted prompts are in columns named *_counterfactual, chosen by --counterfactual.
+    Layout("MIB", "mib", {"clean": "prompt", "choices": "choices", "answerkey": "answerkey"}),
+    Layout(
+        "multiple choice",
+        "questions",
+        _QUESTIONS | {role: role for role in ("answer_index", "answerkey", "answer_number")},
+        rank=_LAST,
+    ),
+    Layout("MMLU", "questions", _QUESTIONS | {"answer": "answer"}, rank=_LAST + 1),
+    # The choices go on from column A through B, C and any later letters.
+    Layout(
+        "MMLU with a column for each choice",
+        "lettered",
+        {"question": "question", "choices": "a", "answer": "answer"},
+        rank=_LAST + 2,
+    ),
+    Layout(
+        "pairs with no wrong answer", "pairs", _NO_WRONG_ANSWER, is_published=False, rank=_LAST + 3
+    ),
+    Layout(
+        "EAP-IG greater-than",
+        "years",
+        _PROMPTS | {"year": "label"},
+        metric="prob_diff",
+        is_published=False,
+        rank=_LAST + 4,
+    ),
+    # MIB's ARC rows have these columns too.
+    Layout("MIB arithmetic", "arithmetic", {"clean": "prompt", "correct": "label"}, rank=_LAST + 5),
+    # The prompts are made from the template, and from a column for each of its slots.
+    Layout(
+        "templates",
+        "templates",
+        _own("template", "correct", "incorrect"),
+        is_published=False,
+        rank=_LAST + 6,
+    ),
+    Layout(
+        "templates with no wrong answer",
+        "templates",
+        _own("template", "correct"),
+        is_published=False,
+        rank=_LAST + 7,
+    ),
+)
+
+# Published files that hold no pairs with answers, each known by one column.
+_UNUSABLE = {
+    "plural": "EAP-IG's agreement files have only a flag, plural, for which verbs are right",
+    "one_prefix_prefix": "BLiMP's one-prefix files have one prompt for both words, and no pair",
+    "sentence_good": "Of BLiMP's files, only those with two_prefix columns hold pairs of prompts",
+}
+
+# The names by which the reader finds a header. Other plain words, such as `label`, are any table's.
+COLUMNS = (
+    *("clean", "corrupted", "correct", "incorrect", "prompt", "question", "choices", "answerkey"),
+    *dict.fromkeys(name for each in LAYOUTS for name in each.columns.values() if "_" in name),
+    "sentence_good",
+)
+
+
+def parse_columns(columns: Any) -> dict[str, str]:
+    """A user's `columns` as the column for each role. A name that ends in _idx holds token ids.
+
+    >>> parse_columns("clean:My Text, correct_set:answers_idx")
+    {'clean': 'my_text', 'correct_set_idx': 'answers_idx'}
+    """
+    if columns is None:
+        return {}
+    if isinstance(columns, str):
+        items = [item.partition(":")[::2] for item in columns.split(",") if item.strip()]
+    else:
+        items = list(columns.items()) if isinstance(columns, Mapping) else [("", "")]
+    if not all(isinstance(each, str) and each.strip() for item in items for each in item):
+        raise InputError(
+            f"columns is {columns!r:.100}; write ROLE:COLUMN pairs, as in "
+            "clean:sentence,correct:answer."
+        )
+    declared: dict[str, str] = {}
+    for item in items:
+        role, name = headers.column_names(item, (), 0)
+        if role not in _PART_OF:
+            raise InputError(
+                f"columns has the role {role!r}.{suggestion(role, _PART_OF)} Write ROLE:COLUMN, "
+                f"with the roles {', '.join(_PART_OF)}."
+            )
+        if name.endswith("_idx") and f"{role}_idx" in _PART_OF:
+            role = f"{role}_idx"
+        if role in declared:
+            raise InputError(f"columns gives the role {role} twice. Keep one.")
+        declared[role] = name
+    return declared
+
+
+def choose(columns: Sequence[str], declared: Mapping[str, str]) -> tuple[Layout, list[Layout]]:
+    """The layout of a table with these columns, and any other readings that it was preferred to."""
+    for name in declared.values():
+        if name not in columns:
+            raise InputError(
+                f"--columns names {name}, but the columns are {', '.join(columns):.200}."
+                f"{suggestion(name, columns)}"
+            )
+    fitting = [(each, found) for each in LAYOUTS if (found := _fit(each, columns, declared))]
+    if not fitting:
+        raise InputError(_why_none_fits(columns, declared))
+    # Naming some of a layout's own columns chooses that layout.
+    named = [found for each, found in fitting if declared.items() <= each.columns.items()]
+    readings: dict[frozenset[tuple[str, str]], Layout] = {}
+    for found in sorted(named or [found for _, found in fitting], key=lambda each: each.rank):
+        readings.setdefault(frozenset(found.columns.items()), found)
+    first, *others = readings.values()
+    if others and others[0].rank == first.rank:
+        raise InputError(two_readings(first, others[0]))
+    return first, [other for other in others if other.rank < _LAST]
+
+
+def two_readings(first: Layout, second: Layout) -> str:
+    """The message about a table that can be read in two ways."""
+    return (
+        f"it can be read as {first.name}, with {first.flag}, or as {second.name}, with "
+        f"{second.flag}. Give one of these flags."
+    )
+
+
+def _fit(layout: Layout, columns: Sequence[str], declared: Mapping[str, str]) -> Layout | None:
+    """The layout with the declared roles and only the table's columns, if none of it is missing."""
+    parts, replaced = _parts(layout.columns), _parts(declared)
+    own = {role: name for role, name in layout.columns.items() if name in columns}
+    takes_any_names = not layout.is_published or layout.kind in ("questions", "lettered")
+    if not replaced <= parts or not (takes_any_names or _parts(own) == parts):
+        return None
+    if layout.kind in ("mib", "arithmetic") and not any(
+        name.endswith("_counterfactual") for name in columns
+    ):
+        return None
+    kept = {r: n for r, n in own.items() if _PART_OF[r] not in replaced}
+    found = {r: n for r, n in kept.items() if n not in declared.values()} | dict(declared)
+    if _parts(found) != parts:
+        return None
+    ordered = {role: found[role] for role in _PART_OF if role in found}
+    return dataclasses.replace(layout, columns=ordered, declared=tuple(declared))
+
+
+def _parts(roles: Collection[str]) -> set[str]:
+    return {_PART_OF[role] for role in roles}
+
+
+def _why_none_fits(columns: Sequence[str], declared: Mapping[str, str]) -> str:
+    present = _parts([name for name in (*columns, *declared) if name in _PART_OF])
+    is_quiz = "clean" not in present and present & {"question", "choices"}
+    needs = {
+        "clean": "a clean prompt, and a corrupted prompt to pair with it",
+        "corrupted": "a corrupted prompt to pair with the clean one",
+        "correct": "its answer in a column of its own, and not inside the prompts or their tags",
+    }
+    has_slots = "template" in present and any(name.startswith("corrupted_") for name in columns)
+    if has_slots and "clean" not in present:
+        needs = {"correct": needs["correct"]}
+    elif is_quiz:
+        needs = {"question": "a question", "choices": "its choices", "answer": "its answer"}
+    missing = next((part for part in needs if part not in present), None)
+    if missing is None:
+        return f"--columns mixes the roles of different layouts: {', '.join(declared)}."
+    causes = [f" {cause}." for name, cause in _UNUSABLE.items() if name in columns][:1]
+    close = difflib.get_close_matches(missing, [n for n in columns if n not in _PART_OF], n=1)
+    flag = f"--columns={missing}:{close[0] if close else 'COLUMN'}"
+    remedy = f"Rename {close[0]}, or give {flag}." if close else f"Add it, or name it with {flag}."
+    return (
+        f"there is no column {missing}; the columns are {', '.join(columns):.200}."
+        f"{''.join(causes)} Each row needs {needs[missing]}. {remedy}"
+    )

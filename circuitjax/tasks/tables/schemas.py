@@ -1,0 +1,180 @@
+"""Turns a table's rows into problems, by the reader that its layout names."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError, warn
+from circuitjax.models.tokenizer import Tokenizer
+from circuitjax.tasks import choices
+from circuitjax.tasks.builtin import greater_than, mib
+from circuitjax.tasks.options import Options
+from circuitjax.tasks.pairs import InvalidPairError, Pair, check_has_text
+from circuitjax.tasks.problems import Problems
+from circuitjax.tasks.spans import Marked
+from circuitjax.tasks.tables import cells, layouts, pair_rows, question_rows, template_rows
+from circuitjax.tasks.tables.layouts import Layout
+from circuitjax.tasks.tables.pair_rows import Values
+from circuitjax.tasks.tables.reading import Row, is_blank
+
+
+class Table(NamedTuple):
+    """A table's problems, the layout that it was read by, and whether it gives answers as ids."""
+
+    problems: Problems
+    layout: Layout
+    has_ids: bool = False
+
+
+def read_table(
+    rows: Sequence[Row], title: str, tokenizer: Tokenizer, vocab_size: int, options: Options
+) -> Table:
+    """Chooses the rows' layout, and reads them by it. `title` starts each warning."""
+    columns = list(dict.fromkeys(name for row in rows for name in row.values))
+    layout, others = layouts.choose(columns, options.columns)
+    layout = _years_or_ids(rows, layout)
+    for other in others:
+        doubt("two_layouts", f"{title} has two layouts: {layouts.two_readings(layout, other)}")
+
+    marks: dict[int, list[Marked]] = {}
+    why_no_spans = None
+    if layout.kind in ("pairs", "years"):
+        marks, why_no_spans = template_rows.marks_of_prompts(rows, layout)
+    if why_no_spans:
+        warn(f"{title}: {why_no_spans}")
+
+    def problems(pairs: Callable[[Values], Iterable[Pair]], kind: str | None = None) -> Problems:
+        def lazily(row: Row) -> Iterator[Pair]:  # A row's fault is raised when the row is used.
+            for pair in pairs(row.values):
+                pair = dataclasses.replace(pair, prefills=_prefills(row.values))
+                yield pair.marked(*marks[row.number]) if marks else pair
+
+        numbered = ((row.number, lazily(row)) for row in rows)
+        has_spans = bool(marks) or layout.kind not in ("pairs", "years", "arithmetic")
+        return Problems(len(rows), numbered, layout.metric, kind, has_spans)
+
+    if layout.kind in ("pairs", "years", "templates"):
+        options.counterfactual_among((), title)
+    if layout.kind == "pairs":
+        has_ids = pair_rows.check_ids(rows, layout, tokenizer.has_text, vocab_size)
+        found = problems(lambda values: [pair_rows.pair(values, layout, tokenizer.has_text)])
+        return Table(found, layout, has_ids)
+    check_has_text(tokenizer)
+    if layout.kind == "templates":
+        has_ids = pair_rows.check_ids(rows, layout, tokenizer.has_text, vocab_size)
+        return Table(problems(lambda values: [template_rows.pair(values, layout)]), layout, has_ids)
+    if layout.kind == "years":
+        endings = greater_than.Endings.after_century(tokenizer)
+        return Table(problems(lambda values: [_years(values, layout, endings)]), layout)
+    if layout.kind in ("questions", "lettered"):
+        question_rows.check_counting(rows, layout, title)
+        wanted = options.counterfactual_among(choices.COUNTERFACTUALS, title)
+        kind = choices.counterfactual_named(wanted)
+
+        def question(values: Values) -> Iterator[Pair]:
+            pairs = question_rows.candidates(values, layout, kind, options.seed)
+            return options.by_protocol(pairs, tokenizer)
+
+        return Table(problems(question, kind), layout)
+
+    offered = [name.removesuffix(mib.SUFFIX) for name in columns if name.endswith(mib.SUFFIX)]
+    default = "random" if layout.kind == "arithmetic" else None
+    kind = mib.counterfactual_named(
+        options.counterfactual_among(offered, title) or default, columns
+    )
+    return Table(problems(lambda v: _mib_pairs(v, layout, kind, tokenizer, options), kind), layout)
+
+
+def _prefills(values: Values) -> tuple[str, ...]:
+    """A row's `prefill` for its clean and its corrupted prompt, or none."""
+    if is_blank(clean := values.get("prefill")):
+        return ()
+    corrupted = clean if is_blank(values.get("corrupted_prefill")) else values["corrupted_prefill"]
+    return cells.text(clean, "prefill"), cells.text(corrupted, "corrupted_prefill")
+
+
+def require(columns: Sequence[str], *needs: Sequence[str]) -> None:
+    """Refuses a table unless it has at least one column from each list of names in `needs`."""
+    for names in needs:
+        if not set(names) & set(columns):
+            unknown = [column for column in columns if column not in layouts.COLUMNS]
+            close = difflib.get_close_matches(names[0], unknown, n=1)
+            hint = f" Rename {close[0]}?" if close else ""
+            if "choices" in names and not close:
+                hint = (
+                    " Without choices, a row needs a corrupted prompt: clean, corrupted, correct."
+                )
+            raise InputError(
+                f"there is no column {' or '.join(names)}; the columns are "
+                f"{', '.join(columns):.200}.{hint}"
+            )
+
+
+def _years_or_ids(rows: Sequence[Row], layout: Layout) -> Layout:
+    """EAP-IG's greater-than files keep the year in `correct_idx`, with no wrong answer beside it.
+
+    Each row shows by itself which it holds. A table with rows of both kinds is refused.
+    """
+    columns = {"clean": "clean", "corrupted": "corrupted", "correct_idx": "correct_idx"}
+    if layout.columns != columns or "correct_idx" in layout.declared:
+        return layout
+    years = next(each for each in layouts.LAYOUTS if each.kind == "years")
+    years = dataclasses.replace(years, columns={**years.columns, "year": "correct_idx"})
+    first_rows: dict[bool, int] = {}
+    for row in rows:
+        clean = str(row.values.get("clean")).rstrip()
+        try:
+            start = f"{clean[-2:]}{cells.integer(row.values.get('correct_idx'), ''):02}"
+        except InvalidPairError:
+            continue  # It is a list of ids, or is faulty under either reading.
+        first_rows.setdefault(len(start) == 4 and start.isdigit() and start in clean, row.number)
+    if len(first_rows) > 1:
+        raise InputError(
+            f"correct_idx ends the prompt's start year in row {first_rows[True]}, but not in row "
+            f"{first_rows[False]}. So {layouts.two_readings(years, layout)}"
+        )
+    return years if True in first_rows else layout
+
+
+def _years(values: Values, layout: Layout, endings: greater_than.Endings) -> Pair:
+    clean, corrupted = (
+        cells.text(values.get(layout.columns.get(role, role)), role)
+        for role in ("clean", "corrupted")
+    )
+    name = layout.columns["year"]
+    year = cells.integer(values.get(name), name)
+    if not (0 <= year <= 99 and f"{year:02}" in clean and clean.rstrip()[-2:].isdigit()):
+        raise InvalidPairError(
+            f"a {name} column is for greater-than, where it is the start year's last two digits "
+            "and clean ends with the century. For other tasks, give correct and incorrect "
+            f"columns, or name them, as in --columns=correct:{name}"
+        )
+    return endings.pair(clean.rstrip(), corrupted.rstrip(), year)
+
+
+def _mib_pairs(
+    values: Values, layout: Layout, counterfactual: str, tokenizer: Tokenizer, options: Options
+) -> Iterator[Pair]:
+    column = counterfactual + mib.SUFFIX
+    changed = cells.fields(values.get(column))
+    if changed is None:
+        raise InvalidPairError(f"{column} is not an object with a prompt")
+    own = next(each for each in layouts.LAYOUTS if each.kind == layout.kind).columns
+    renamed: dict[str, Any] = {n: values.get(layout.columns.get(r, n)) for r, n in own.items()}
+    clean = cells.text(renamed["prompt"], "prompt")
+    corrupted = cells.text(changed.get("prompt"), f"the prompt of {column}")
+    if layout.kind == "mib":
+        pair = mib.pair({**values, **renamed}, counterfactual)
+    else:
+        right, wrong = (
+            cells.text(each.get("label"), "label").strip() for each in (renamed, changed)
+        )
+        if not right or not wrong:
+            raise InvalidPairError("label is empty")
+        pair = Pair(clean.removesuffix(" "), corrupted.removesuffix(" "), f" {right}", f" {wrong}")
+    if options.preset == "mib":  # Its answers have no space, so a prompt keeps its own.
+        pair = dataclasses.replace(pair, clean=clean, corrupted=corrupted)
+    are_names = layout.kind == "mib" and cells.fields(renamed["choices"]) is None
+    return options.by_protocol([pair], tokenizer, are_names=are_names)
