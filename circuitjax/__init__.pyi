@@ -5,7 +5,6 @@ from .api.dictionaries import load_dictionary as load_dictionary
 from .api.direct import DirectAttribution as DirectAttribution
 from .api.direct import direct_logit_attribution as direct_logit_attribution
 from .api.evaluation.evaluate import evaluate as evaluate
-from .api.evaluation.faithfulness import Evaluation as Evaluation
 from .api.explain import explain as explain
 from .api.explanations import Explanations as Explanations
 from .api.forward import Activations as Activations
@@ -27,6 +26,7 @@ from .models.dictionaries.load import Dictionary as Dictionary
 from .models.model import Model as Model
 from .models.model import load_model as load_model
 from .results.circuit import Circuit as Circuit
+from .results.evaluation import Evaluation as Evaluation
 from .results.scores import Scores as Scores
 from .studies.reuse.settings import ReuseSettings as ReuseSettings
 from .studies.reuse.study import study_reuse as study_reuse

@@ -20,7 +20,8 @@ PRESETS = ("paper", "authors")
 SENDERS = ("live", "layer0")
 ORDERS = ("breadth1", "breadth2", "breadth3", "breadth4", "depth")
 CRITERIA = ("top", "loss_increase", "loss_ratio")
+KEY_EDGES = 10  # A key receiver gets more skill edges than this.
 
-# Places that circuitjax names itself: the start token, any answer tokens that are fed to the model,
-# and in a circuit, the positions that none of its other places cover.
-BOS, ANSWER, OTHER = "BOS", "ANSWER", "OTHER"
+# Places that circuitjax names itself: the start token, a prompt's last token, any answer tokens
+# that are fed to the model, and in a circuit, the positions that none of its other places cover.
+BOS, END, ANSWER, OTHER = "BOS", "END", "ANSWER", "OTHER"

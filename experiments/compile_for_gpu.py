@@ -57,8 +57,8 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.methods.gradients.batch import Scoring
     from circuitjax.methods.gradients.edge_rows import EdgeScores
     from circuitjax.models import shapes
-    from circuitjax.models.graphs import graph_of
     from circuitjax.models.model import find_model
+    from circuitjax.parts.graph import graph_of
     from circuitjax.parts.kinds import parts_of
     from circuitjax.passes.pairs import Pairs
 

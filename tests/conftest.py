@@ -21,7 +21,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # `-m quick` runs the tests whose ids start with one of these. They may download nothing.
 QUICK = (
-    "tests/circuits/",
+    "tests/results/",
     "tests/memory/test_search.py::test_the_default_search_is_the_plain_one[cpu-gpt2]",
     "tests/methods/test_families.py::test_each_edge_is_a_finite_difference_of_the_numpy_model[llama",
     "tests/methods/test_families.py::test_node_scores",

@@ -14,8 +14,8 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_batch_size, one_of, read_array
 from circuitjax.figures import display
 from circuitjax.models.dictionaries.load import Dictionary, Sources
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, as_model
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Neurons, Nodes, Parts
 from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.pairs import Pairs

@@ -22,9 +22,9 @@ from circuitjax.methods.scorer import Scorer, scorer_for
 from circuitjax.methods.spot_check import SpotCheck
 from circuitjax.models import cost
 from circuitjax.models.dictionaries import load
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, as_model, hardware_of, is_edited, model_settings
 from circuitjax.parts.features import Features
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes, Parts, parts_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.results import spot_checks
@@ -227,14 +227,14 @@ class Attribute(Job[Scores]):
         if self.dictionaries and not stored:
             examples = self.task.examples
             tokens = feature_tokens.describe(self.model, self.dictionaries, examples, scores)
-            scores = dataclasses.replace(scores, **quality, **tokens)
+            scores = scores.with_details(**quality, **tokens)
         if self.checker:
             scores = self.checker.checked(scores, run / STATE)
         by_rank = is_share(scores.method)
         if scores.checked is not None and (concern := spot_checks.concern(scores, by_rank=by_rank)):
             warn(concern)
         prints_B2 = leaks.fingerprints(self.task, self.task.examples)
-        return self._with_settings(dataclasses.replace(scores, fingerprints=prints_B2))
+        return self._with_settings(scores.with_details(fingerprints=prints_B2))
 
     def save(self, run: Run, result: Scores) -> Scores:
         result.save(run.result(SCORES))

@@ -11,10 +11,10 @@ from circuitjax.doubts import doubt
 from circuitjax.hardware import sharding, tuning
 from circuitjax.intervals import binomial_interval
 from circuitjax.methods.gradients.batch import BatchScores
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes
 from circuitjax.passes.labels import LabelBatch, LabelBatcher, judge
 from circuitjax.tasks import metrics, previews

@@ -15,13 +15,13 @@ from circuitjax.hardware.sharding import fetch
 from circuitjax.method_table import Method
 from circuitjax.methods.scorer import scorer_for
 from circuitjax.models import layers, reference
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, tokenizer_files_of
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes
+from circuitjax.parts.ranking import largest
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.reference import patch_edges
-from circuitjax.results.scores import largest
 from circuitjax.runs.workspace import Workspace
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example

@@ -16,9 +16,10 @@ from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.graphs import Graphs
 from circuitjax.method_table import is_signed
 from circuitjax.parts.kinds import Nodes, at_places
-from circuitjax.results.circuit import Circuit, circuit_parts
+from circuitjax.parts.ranking import largest
+from circuitjax.results.circuit import Circuit
 from circuitjax.results.place_scores import nodes_by_place, place_word
-from circuitjax.results.scores import Scores, by_node, largest, scored_parts
+from circuitjax.results.scores import Scores, by_node, scored_parts
 from circuitjax.runs import folder
 from circuitjax.runs import tables as stored
 
@@ -60,8 +61,9 @@ def compare_runs(
         raise InputError(f"The runs share no task or skill: {[*ours]} and {[*theirs]}.")
     with noting() as notes:
         parts = [_compare_at_places(name, ours[name], theirs[name]) for name in shared]
-    for path, manifest in zip((first, second), manifests, strict=True):
-        notes += [f"{path}: {warning}" for warning in manifest.get("warnings", ())]
+    names = [shared_name(str(each)) for each in (first, second)]
+    for name, manifest in zip(names, manifests, strict=True):
+        notes += [f"{name}: {warning}" for warning in manifest.get("warnings", ())]
     tables = {name: pd.concat([part[name] for part in parts]) for name in parts[0]}
     changes = folder.changes(*(each["settings"] | each.get("analysis", {}) for each in manifests))
     shown = {"model": shared_name}
@@ -71,7 +73,7 @@ def compare_runs(
     compared = {"first": str(folders[0].resolve()), "second": str(folders[1].resolve())}
     with (
         folder.open_run(Path(out), "compare_runs", compared) as run,
-        run.finishing(runs=[str(first), str(second)], warnings=notes, example_prompts=examples),
+        run.finishing(runs=names, warnings=notes, example_prompts=examples),
     ):
         stored.write_tables(run, tables)
     return tables
@@ -148,7 +150,7 @@ def _of_scores(scores: Scores) -> Ranking:
     is_whole = len(values) == scored_parts(scores).size
     own = Ranking(pd.Series(values, scores.names, float), kept, kind, model, signed)
     coarse = Ranking(nodes, None, "node", model, signed) if is_whole else None
-    own = own._replace(nodes=own if isinstance(scored_parts(scores), Nodes) else coarse)
+    own = own._replace(nodes=own if scores.level == Nodes.level else coarse)
     if (spans := scores.spans) is None:
         return own
 
@@ -167,26 +169,20 @@ def _of_scores(scores: Scores) -> Ranking:
 
 def _of_circuit(circuit: Circuit, method: str) -> Ranking:
     """By place, a whole part has the sum of its scores, and is kept if it is kept anywhere."""
-    parts = circuit_parts(circuit).whole
+    parts = circuit.parts.whole
     count = max(1, len(circuit.places)) * parts.size  # Edges between spans come after these.
     scores_PE, kept_PE = (x[:count].reshape(-1, parts.size) for x in (circuit.scores, circuit.kept))
-    whole = Scores(
-        circuit.level,
-        parts.names,
-        scores_PE.sum(0),
-        method=method,
-        shape=circuit.shape,
-        kept=kept_PE.max(0),
-        dictionaries=circuit.dictionaries or None,
-    )
+    whole = Scores(circuit.level, parts.names, scores_PE.sum(0), method=method, parts=parts)
+    whole = whole.with_details(kept=kept_PE.max(0))
     if not circuit.places:
         return _of_scores(whole)
-    own = _of_scores(dataclasses.replace(whole, spans=np.array(circuit.places), by_span=scores_PE))
+    placed = dataclasses.replace(parts, places=circuit.places)
+    own = _of_scores(dataclasses.replace(whole, parts=placed).with_details(by_span=scores_PE))
 
     def by_place() -> Ranking:
         assert own.by_place is not None
         if circuit.dictionaries:
-            kept = circuit_parts(circuit).names_at(np.flatnonzero(circuit.kept))
+            kept = circuit.parts.names_at(np.flatnonzero(circuit.kept))
             return own.by_place()._replace(kept=pd.Index(kept))
         values = pd.Series(circuit.scores, circuit.names)
         return own.by_place()._replace(values=values, kept=values.index[circuit.kept])

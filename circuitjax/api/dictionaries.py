@@ -9,7 +9,7 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.load import Dictionary, Sources
 from circuitjax.models.model import Model, as_model
 from circuitjax.models.tokenizer import Tokens
-from circuitjax.parts.features import Records
+from circuitjax.parts.dictionaries import Records
 from circuitjax.runs.progress import announce
 
 

@@ -20,7 +20,7 @@ from circuitjax.models.block import Block
 from circuitjax.models.model import Model, as_model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
-from circuitjax.results.scores import largest
+from circuitjax.parts.ranking import largest
 from circuitjax.tasks.prompts import Prompts, encode_prompts
 from circuitjax.tasks.targets import Targets, read_targets
 

@@ -22,7 +22,7 @@ from circuitjax.models.model import Model, as_model
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
-from circuitjax.parts.features import Records
+from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sites import Site, parse_site
 from circuitjax.passes.inside.edits import Edits, Write, check_texts_apart, prompt_edits
 from circuitjax.passes.inside.run import (
@@ -98,7 +98,7 @@ class Activations:
         names = []
         for name in _names("heads", heads):
             site = parse_site(self._config, name)
-            if site.kind not in ("pattern", "heads", "attn") or site.place != ":":
+            if site.kind not in ("pattern", "heads", "attn_out") or site.place != ":":
                 raise InputError(f"{name} is not a head or a layer of heads, such as a0.h1 or a0.")
             units = range(self._config.n_heads) if site.unit is None else [site.unit]
             names += [f"a{layer}.h{unit}" for layer in site.layers(self._config) for unit in units]

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.errors import InputError, warn
 from circuitjax.models.dictionaries.load import Dictionary, Sources, features_of
-from circuitjax.models.graphs import graph_of, parts_for
 from circuitjax.models.model import Model
 from circuitjax.parts.features import Features
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Parts, parts_of
 from circuitjax.passes.pairs import Pairs
-from circuitjax.results.circuit import Circuit
+from circuitjax.results.circuit import Circuit, parts_for
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.places import check_places, names_by
 from circuitjax.tasks.task import Task

@@ -12,8 +12,8 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import check_batch_size, read_array
 from circuitjax.hardware import tuning
 from circuitjax.models.dictionaries.load import Sources
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, as_model
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import KINDS, Edges
 from circuitjax.passes.masked import BatchMetric, Masked
 from circuitjax.passes.pairs import Pairs

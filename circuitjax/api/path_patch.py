@@ -7,8 +7,8 @@ import numpy as np
 
 from circuitjax.errors import check_batch_size
 from circuitjax.methods.path import plan_paths
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, as_model
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.sweep import effects
@@ -62,6 +62,6 @@ def path_patch(
         paths = {"together": np.concatenate(list(paths.values()))}
     effects_BE = effects("paths", patcher, list(paths.values()), Workspace(progress=progress))
     names = np.array(list(paths))
-    shape = graph.shape if np.isin(names, Nodes(graph).names).all() else None
+    parts = Nodes(graph) if np.isin(names, Nodes(graph).names).all() else None
     mean_E, name = effects_BE.mean(0), pairs.metric.name
-    return Scores(Nodes.level, names, mean_E, effects_BE, name, method="path", shape=shape)
+    return Scores(Nodes.level, names, mean_E, effects_BE, name, "path", parts)

@@ -126,7 +126,6 @@ def _print_top(scores: "Scores", count: int, where: str) -> None:
 
 
 def _tokens(scores: "Scores", index: int) -> str:
-    assert scores.fires_on is not None and scores.promotes is not None
     fires_on, promotes = (
         ", ".join(repr(token) for token in tokens[index, :3].tolist() if token)
         for tokens in (scores.fires_on, scores.promotes)

@@ -18,8 +18,8 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.api.check import self_check
     from circuitjax.cli import loading
     from circuitjax.models import cost
-    from circuitjax.models.graphs import graph_of
     from circuitjax.models.model import weights_memory
+    from circuitjax.parts.graph import graph_of
 
     source = loading.find_model(values)
     if values.dry_run:

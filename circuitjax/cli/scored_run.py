@@ -168,4 +168,4 @@ class ScoredRun:
 
 def knowing_pairs(scores: Scores, task: Task) -> Scores:
     """Tells `evaluate` that the task's examples are the scored pairs, as they are tokenized now."""
-    return dataclasses.replace(scores, fingerprints=leaks.fingerprints(task, task.examples))
+    return scores.with_details(fingerprints=leaks.fingerprints(task, task.examples))

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from circuitjax.parts.graph import Shape, ends_of
+from circuitjax.parts.graph import Shape
+from circuitjax.parts.names import ends_of, split
 
 INPUT, LOGITS = "input", "logits"
 
@@ -41,7 +42,7 @@ def label(node: str) -> str:
     >>> label("a3.h0<v>@S2")
     'a3.h0'
     """
-    return node.partition("@")[0].partition("<")[0]
+    return split(node).part.partition("<")[0]
 
 
 def depth(node: str) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 from circuitjax.figures.backbone import Arc, depth
+from circuitjax.parts.names import split
 
 # A node's name, or an arc and the row in which it has a lane.
 Slot = Hashable
@@ -22,7 +23,7 @@ _LANE_WIDTH, _MARGIN = 4.5, 7.0  # In points. The margin is around a node.
 
 def place_of(node: str) -> str:
     """What follows the `@` in a node's name, if it has one."""
-    return node.partition("@")[2]
+    return split(node).place
 
 
 def rows_of(arcs: Sequence[Arc]) -> dict[str, int]:

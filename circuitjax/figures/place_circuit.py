@@ -7,9 +7,8 @@ from circuitjax.choices import ANSWER, OTHER
 from circuitjax.figures import backbone, diagram_layout, lanes, place_labels
 from circuitjax.figures.backbone import LOGITS, Arc
 from circuitjax.figures.diagram_layout import Drawing
-from circuitjax.parts import patterns
-from circuitjax.parts.graph import Shape, ends_of
-from circuitjax.results.place_scores import Placed
+from circuitjax.parts.graph import Shape
+from circuitjax.parts.names import Placed, ends_of, is_position, may_overlap, split
 
 MOST_PLACES = 12
 
@@ -77,8 +76,8 @@ def caption(drawing: Drawing, word: str) -> str:
 def _sorted(places: Iterable[str]) -> list[str]:
     """A circuit that was built by hand has its positions in the order in which they were named."""
     places = list(places)
-    positions = sorted(filter(patterns.is_position, places), key=lambda x: (int(x) < 0, int(x)))
-    places = [positions.pop(0) if patterns.is_position(x) else x for x in places]
+    positions = sorted(filter(is_position, places), key=lambda x: (int(x) < 0, int(x)))
+    places = [positions.pop(0) if is_position(x) else x for x in places]
     return sorted(places, key=lambda place: place != OTHER)
 
 
@@ -88,8 +87,8 @@ def _order_of(places: list[str]) -> tuple[list[str], list[str]]:
     `OTHER` stands for all the rest where no task has listed its spans.
     """
     named = [place for place in places if place != OTHER]
-    from_end = [place for place in named if patterns.is_position(place) and int(place) < 0]
-    if patterns.may_overlap(places) or (OTHER in places and not from_end):
+    from_end = [place for place in named if is_position(place) and int(place) < 0]
+    if may_overlap(places) or (OTHER in places and not from_end):
         return [], places
     if from_end and "-1" not in named:
         return named, [OTHER, ANSWER]
@@ -133,7 +132,7 @@ def _arc(placed: Placed) -> Arc:
 
 
 def _is_reader(node: str) -> bool:
-    return "<" in node.partition("@")[0]
+    return "<" in split(node).part
 
 
 def _heads_of(reader: str, shape: Shape) -> list[str]:

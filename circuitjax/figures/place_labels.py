@@ -9,8 +9,7 @@ from matplotlib import font_manager
 from matplotlib.axes import Axes
 
 from circuitjax.figures import style
-from circuitjax.parts.patterns import is_position
-from circuitjax.results.scores import Scores
+from circuitjax.parts.names import is_position
 
 # matplotlib's own font lacks many scripts. Those of these that are installed fill in for it.
 _FONTS = (
@@ -48,16 +47,13 @@ def caption(place: str, text: str) -> str:
     return f"position\n{place}" if is_position(place) else legible(place)
 
 
-def name_places(axes: Axes, scores: Scores, shown: Sequence[int], at: Sequence[float]) -> None:
-    """Labels the x axis with some places, given by index."""
-    assert scores.spans is not None
-    labels = [legible(scores.spans[i]) for i in shown]
-    if (texts := scores.span_texts) is not None:
-        labels = [
-            _left_to_right(legible(quoted(texts[i]))) + f"  {name}" if texts[i] else name
-            for i, name in zip(shown, labels, strict=True)
-        ]
-    turn = 45 if len(shown) <= 20 else 90
+def name_places(axes: Axes, places: Sequence[tuple[str, str]], at: Sequence[float]) -> None:
+    """Labels the x axis with some places, each a name and one example's text there."""
+    labels = [
+        f"{_left_to_right(legible(quoted(text)))}  {legible(name)}" if text else legible(name)
+        for name, text in places
+    ]
+    turn = 45 if len(places) <= 20 else 90
     look: dict[str, Any] = font() | {"ha": "right", "va": "top" if turn == 45 else "center"}
     axes.set_xticks(at, labels, rotation=turn, rotation_mode="anchor", **look)
 

@@ -7,7 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuitjax.figures import charts, place_labels, style
-from circuitjax.results.scores import Scores, largest
+from circuitjax.parts.ranking import largest
+
+# For each place, in order, one example's text there, which may be empty.
+Texts = Mapping[str, str]
 
 MOST_LABELLED = 40
 _MOST_HEADS = 26
@@ -21,7 +24,7 @@ def strongest(maps: Sequence[np.ndarray]) -> np.ndarray:
     return np.sort(largest(shares_XP.max(0), MOST_LABELLED))
 
 
-def layers(scores: Scores, maps: Mapping[str, np.ndarray], shown: np.ndarray, label: str) -> Figure:
+def layers(texts: Texts, maps: Mapping[str, np.ndarray], shown: np.ndarray, label: str) -> Figure:
     """A panel for each map [places, layers], at the places `shown`. Each has its own scale."""
     n_layers = next(iter(maps.values())).shape[1]
     height = min(3.4, 1.0 + 0.14 * n_layers)
@@ -34,12 +37,12 @@ def layers(scores: Scores, maps: Mapping[str, np.ndarray], shown: np.ndarray, la
         panel.set_title(title, fontsize=10)
         panel.set_ylabel("Layer", fontsize=9)
         panel.set_yticks(range(0, n_layers, -(-n_layers // 16)))
-        mark_places(panel, scores, shown)
+        mark_places(panel, texts, shown)
         panel.tick_params(labelbottom=panel in panels[-1])
     return figure
 
 
-def heads(scores: Scores, heads_PLH: np.ndarray, shown: np.ndarray, label: str) -> Figure:
+def heads(texts: Texts, heads_PLH: np.ndarray, shown: np.ndarray, label: str) -> Figure:
     """The heads with the largest score at any place. Those that peak at one place are together."""
     heads_XP = heads_PLH[shown].reshape(len(shown), -1).T
     sizes_XP = np.nan_to_num(np.abs(heads_XP))
@@ -52,13 +55,14 @@ def heads(scores: Scores, heads_PLH: np.ndarray, shown: np.ndarray, label: str) 
     axes.set_yticks(np.arange(len(top)) - 0.5, minor=True)
     axes.tick_params(which="minor", length=0)
     axes.grid(which="minor", axis="y", color="white", linewidth=0.8)
-    mark_places(axes, scores, shown)
+    mark_places(axes, texts, shown)
     return figure
 
 
-def mark_places(axes: Axes, scores: Scores, shown: np.ndarray) -> None:
+def mark_places(axes: Axes, texts: Texts, shown: np.ndarray) -> None:
     """Labels as many places as fit, counted from the last, and marks where some were left out."""
     at = list(range(len(shown) - 1, -1, -len(shown) // MOST_LABELLED))[::-1]
-    place_labels.name_places(axes, scores, shown[at].tolist(), at)
+    places = list(texts.items())
+    place_labels.name_places(axes, [places[i] for i in shown[at]], at)
     for gap in np.flatnonzero(np.diff(shown) > 1):
         axes.axvline(gap + 0.5, linestyle=":", **style.GUIDE)

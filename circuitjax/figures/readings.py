@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from circuitjax.errors import InputError
 from circuitjax.figures import style
-from circuitjax.results.scores import largest
+from circuitjax.parts.ranking import largest
 
 _MOST_PATTERNS = 256
 _MOST_LABELS = 64

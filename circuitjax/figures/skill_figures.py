@@ -7,8 +7,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
+from circuitjax.choices import KEY_EDGES
 from circuitjax.figures import charts, style
-from circuitjax.studies.skills.findings import KEY_EDGES
 
 
 def skill_graph(edges: pd.DataFrame, n_layers: int, n_heads: int) -> Figure:

@@ -108,9 +108,13 @@ class Graphs:
 
     def plot(self, text: int = 0) -> "Figure":
         """Draws the kept edges of the `text` with that index, by layer and memory circuit."""
-        from circuitjax.reports import plots
+        from circuitjax.figures.skill_figures import skill_graph  # It imports matplotlib.
 
-        return plots.of_pruned(self, text)
+        if (edges := self.edges(text)).empty:
+            raise InputError(
+                f"The graph of text {text} keeps no edge, so there is nothing to draw."
+            )
+        return skill_graph(edges, self.n_layers, self.n_heads)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.npz` with an entry for each attribute."""

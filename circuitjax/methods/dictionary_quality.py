@@ -15,7 +15,7 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder, centre
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
-from circuitjax.parts.features import SITE_FORMS, locate
+from circuitjax.parts.sites import DICTIONARY_SITES, dictionary_sites, locate
 from circuitjax.passes.site_reader import TokenRows, read_sites
 
 # The tokens that quality is measured on, and those that other sites and centrings are tried on.
@@ -107,11 +107,11 @@ def _site_hint(
     model: Model, weights: Autoencoder, own_site: str, prompts: Sequence[Tokens]
 ) -> list[str]:
     config = model.config
-    rows, used_N = _sample(model, prompts, [*SITE_FORMS.values(), "out"], _TRIAL)
-    sites = [form.replace("#", str(i)) for i in range(config.n_layers) for form in SITE_FORMS]
+    sites = dictionary_sites(config.n_layers)
+    rows, used_N = _sample(model, prompts, [*DICTIONARY_SITES, "out"], _TRIAL)
     unexplained = {
         site: _measured(weights, rows.at(locate(site, config.n_layers)), used_N)[0]
-        for site in (*sites, f"resid.{config.n_layers}")
+        for site in sites
         if load.site_width(config, site) == len(weights.b_dec)
         and not (config.parallel and site.endswith(".mid"))
     }

@@ -8,11 +8,12 @@ import numpy as np
 
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.estimates import EstimatingScorer
-from circuitjax.parts.kinds import Neurons, Nodes, Stream
+from circuitjax.parts.kinds import Nodes, Stream
+from circuitjax.parts.ranking import largest
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import check_effects_fit, effects
-from circuitjax.results.scores import Scores, largest
+from circuitjax.results.scores import Scores
 
 # How many edges, neurons or features are patched by default.
 _DEFAULT_COUNT = 100
@@ -59,7 +60,6 @@ class Exact(EstimatingScorer):
         return self.scores(
             whole_BE.mean(0, dtype=np.float64),
             names=parts.whole.names[chosen],
-            num_parts=parts.per_place if isinstance(parts, Neurons) else None,
             per_example=whole_BE if self.per_example else None,
             estimate=estimate_PE.sum(0)[chosen],
             estimate_method=self.estimator.method.name,

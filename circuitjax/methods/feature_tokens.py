@@ -15,8 +15,9 @@ from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.features import Features
+from circuitjax.parts.ranking import largest
 from circuitjax.passes.site_reader import read_sites
-from circuitjax.results.scores import Scores, example_scores, largest
+from circuitjax.results.scores import Scores, example_scores
 from circuitjax.tasks.task import Example
 
 DESCRIBED = 30

@@ -9,11 +9,11 @@ import numpy as np
 from circuitjax.errors import InputError, suggestion
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.scorer import Scorer
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
 from circuitjax.parts import patterns
-from circuitjax.parts.graph import Graph
+from circuitjax.parts.graph import Graph, graph_of
 from circuitjax.parts.kinds import Edges, Nodes
+from circuitjax.parts.names import Name, like, parse_all
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
@@ -76,10 +76,7 @@ def plan_paths(
     batch_size: int | None,
 ) -> tuple[Patcher, dict[str, np.ndarray]]:
     """A patcher of edges, and the entries of its mask that lead from each sender."""
-    senders, receivers = (
-        patterns.as_list("senders", senders),
-        patterns.as_list("receivers", receivers),
-    )
+    senders, receivers = parse_all(senders), parse_all(receivers)
     graph = graph_of(model.config, shared_kv=patterns.shares_kv(receivers))
     edges = Edges(graph, patterns.parts_named(graph, senders + receivers).places)
     check_places(edges.places, task, by_hand=True)
@@ -91,7 +88,7 @@ def plan_paths(
     return Patcher(model, pairs, edges, ablation, batch_size), _paths(edges, senders, receivers)
 
 
-def _paths(edges: Edges, senders: list[str], receivers: list[str]) -> dict[str, np.ndarray]:
+def _paths(edges: Edges, senders: list[Name], receivers: list[Name]) -> dict[str, np.ndarray]:
     """The entries of a mask that lead from each sender to the receivers."""
     graph, places = edges.graph, edges.places or ("",)
     (sources_E, readers_E), sources = graph.edges, edges.sources
@@ -102,12 +99,12 @@ def _paths(edges: Edges, senders: list[str], receivers: list[str]) -> dict[str, 
     paths = {}
     for sender in senders:
         name, at_P = _at(sender, places)
-        if not (is_sender_S := patterns.like(name, sources)).any():
+        if not (is_sender_S := like(name, sources)).any():
             raise Nodes(graph).unknown(name)
         reaches_PE = at_P[:, None] & reads_PR[:, readers_E]
         for source in np.flatnonzero(is_sender_S):
             if len(entries := np.flatnonzero(reaches_PE & (sources_E == source))):
-                paths[sources[source] + sender.removeprefix(name)] = entries
+                paths[str(sender._replace(part=sources[source]))] = entries
     if not paths:
         raise InputError(
             "No sender has an edge to any receiver. A sender must be in an earlier layer than its "
@@ -116,10 +113,10 @@ def _paths(edges: Edges, senders: list[str], receivers: list[str]) -> dict[str, 
     return paths
 
 
-def _at(name: str, places: tuple[str, ...]) -> tuple[str, np.ndarray]:
-    part, at, place = name.partition("@")
-    at_P = patterns.like(place if at else "*", places)
-    if not at_P.any() or ("*" in place and place != "*"):
+def _at(name: Name, places: tuple[str, ...]) -> tuple[str, np.ndarray]:
+    part, place, origin = name
+    at_P = like(place or "*", places)
+    if origin or not at_P.any() or ("*" in place and place != "*"):
         raise InputError(f"{name} must name one span or position, as in {part}@-1.")
     return part, at_P
 

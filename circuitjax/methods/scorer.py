@@ -15,7 +15,7 @@ from circuitjax.method_table import METHODS, Method, row_of
 from circuitjax.models import cost
 from circuitjax.models.dictionaries.load import Dictionary, weight_bytes
 from circuitjax.models.model import Model
-from circuitjax.parts.features import Features, dictionary_settings
+from circuitjax.parts.features import dictionary_settings
 from circuitjax.parts.kinds import Parts
 from circuitjax.passes import packing
 from circuitjax.passes.loop import Driver
@@ -73,24 +73,30 @@ class Scorer(abc.ABC):
         own = {"level": self.parts.level, "per_example": self.per_example}
         return self.method.settings() | own | dictionary_settings(self.parts)
 
-    def scores(self, mean_E: np.ndarray, **fields: Any) -> Scores:
-        """`Scores` with the fields that all methods fill alike, and with any others."""
-        parts = self.parts
-        common: dict[str, Any] = {
-            "names": parts.whole.names,
-            "metric": self.pairs.metric.name,
-            "method": self.method.name,
-        }
-        if isinstance(parts, Features):
-            common["dictionaries"] = parts.dictionaries
+    def scores(
+        self,
+        mean: np.ndarray,
+        per_example: Any = None,
+        names: np.ndarray | None = None,
+        **details: Any,
+    ) -> Scores:
+        """The scores of the parts with these `names`, or by default of all of them."""
+
+        def narrow(x: Any) -> Any:
+            return x.astype(np.float32) if isinstance(x, np.ndarray) and x.dtype == float else x
+
         if places := self.pairs.places:
             texts = sample_texts(places, self.pairs.examples, self.model.tokenizer)
-            common |= {"spans": np.array(places.names), "span_texts": np.array(texts)}
-        fields["mean"] = mean_E.astype(np.float32)
-        for name, x in fields.items():
-            if isinstance(x, np.ndarray) and x.dtype == np.float64:
-                fields[name] = x.astype(np.float32)
-        return Scores(parts.level, shape=parts.graph.shape, **common | fields)
+            details["span_texts"] = np.array(texts)
+        return Scores(
+            self.parts.level,
+            self.parts.whole.names if names is None else names,
+            mean.astype(np.float32),
+            narrow(per_example),
+            self.pairs.metric.name,
+            self.method.name,
+            self.parts,
+        ).with_details(**{name: narrow(x) for name, x in details.items()})
 
 
 class MaskScorer(Scorer):
@@ -134,7 +140,7 @@ def scorer_for(
     if parts.places and not row.scores_places:
         able = ", ".join(name for name, each in METHODS.items() if each.scores_places)
         raise InputError(f"{method.name} has no scores by position or span. These do: {able}.")
-    if isinstance(parts, Features) and not row.scores_features:
+    if parts.dictionaries and not row.scores_features:
         able = ", ".join(name for name, each in METHODS.items() if each.scores_features)
         raise InputError(f"{method.name} has no scores of features. These do: {able}.")
     if row.is_local and pairs.metric.name == "kl":

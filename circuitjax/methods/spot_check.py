@@ -7,11 +7,11 @@ import hashlib
 import numpy as np
 
 from circuitjax.methods.scorer import Scorer
-from circuitjax.parts.kinds import Edges
+from circuitjax.parts.ranking import largest
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import effects
-from circuitjax.results.scores import Scores, largest
+from circuitjax.results.scores import Scores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,7 @@ class SpotCheck:
 
     @functools.cached_property
     def patcher(self) -> Patcher:
-        scorer, parts = self.scorer, self.scorer.parts
-        parts = Edges(parts.graph, parts.places) if isinstance(parts, Edges) else parts  # No links.
+        scorer, parts = self.scorer, dataclasses.replace(self.scorer.parts, has_links=False)
         problem = scorer.model, scorer.pairs, parts, "counterfactual", scorer.batch_size
         return Patcher(*problem, dictionaries=scorer.dictionaries)
 
@@ -42,8 +41,7 @@ class SpotCheck:
         # A resumed run has the same scores up to rounding, which may choose other parts.
         name = f"spot-check-{hashlib.sha256(chosen.tobytes()).hexdigest()[:16]}"
         effects_BE = effects(name, self.patcher, list(chosen[by_layer, None]), driver)
-        return dataclasses.replace(
-            scores,
+        return scores.with_details(
             checked=parts.names_at(chosen),
             checked_exact=effects_BE.mean(0)[np.argsort(by_layer)],
             checked_is_top=np.arange(len(chosen)) < len(top),

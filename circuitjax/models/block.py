@@ -20,22 +20,7 @@ from circuitjax.models import attention, layers
 from circuitjax.models.layers import Linear, Norm
 from circuitjax.models.rules import GRADIENT, Steps
 from circuitjax.parts.config import Config
-
-SITES = (
-    "resid",  # [..., D]: the residual stream that enters the layer.
-    "q",  # [..., H, K], before any norm and rotation.
-    "k",  # [..., G, K], likewise.
-    "v",  # [..., G, K]
-    "pattern",  # [..., H, T, U]: the attention probabilities.
-    "z",  # [..., H, K]: the attention-weighted values.
-    "attn",  # [..., D]: the heads' sum and the output bias, before any output norm.
-    "attn_out",  # [..., D]: what attention adds to the stream.
-    "mid",  # [..., D]: the stream after attention.
-    "mlp_in",  # [..., D]: the stream as the MLP reads it, before its norm.
-    "neurons",  # [..., F]: the input of the MLP's last projection.
-    "mlp",  # [..., D]: what the MLP adds to the stream.
-    "out",  # [..., D]: the stream that leaves the layer.
-)
+from circuitjax.parts.sites import LAYER_SITES
 
 Sites = Mapping[str, jax.Array]
 Edit = Callable[[jax.Array], jax.Array]
@@ -131,13 +116,13 @@ class Block(nnx.Module):
         Args:
           resid_D: The stream that enters the layer.
           attender: How its rows attend, and which of them are computed.
-          edits: For some `SITES`, a function whose result takes the activation's place.
+          edits: For some `LAYER_SITES`, a function whose result takes the activation's place.
           record: The sites to return.
           mlp: Takes the place of `self.mlp`, for a pass that can skip the MLP's work.
         """
         edits, recorded = edits or {}, {}
         used = {*edits, *record}
-        assert used <= set(SITES), f"There is no site {used - set(SITES)}."
+        assert used <= set(LAYER_SITES), f"There is no site {used - set(LAYER_SITES)}."
         assert not (mlp and "neurons" in used), "Only the layer's own MLP has the site neurons."
 
         def site(name: str, value: jax.Array) -> jax.Array:

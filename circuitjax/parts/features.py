@@ -2,56 +2,22 @@
 
 import dataclasses
 import functools
-import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from circuitjax.errors import InputError
-from circuitjax.parts.kinds import Parts
+from circuitjax.parts.dictionaries import Records
+from circuitjax.parts.graph import Graph
+from circuitjax.parts.kinds import Neurons, Parts, parts_of
+from circuitjax.parts.names import split
+from circuitjax.parts.sites import locate
 
 MOST_ENTRIES = 200_000_000
 
-# The name of each site that a dictionary can read, where # is the layer, and the layer's own name
-# for it. They are in the order in which a layer computes them.
-SITE_FORMS = {
-    "resid.#": "resid",
-    "a#.z": "z",
-    "a#": "attn_out",
-    "resid.#.mid": "mid",
-    "m#": "mlp",
-}
 _NAME = re.compile(r"(?P<site>.+)\.(?:f(?P<feature>0|[1-9][0-9]{0,9})|error)")
-
-
-class DictionaryRecord(NamedTuple):
-    """What scores and circuits keep of a dictionary: enough to find it and to recognize it.
-
-    Attributes:
-      site: What it encodes, such as `m3` or `resid.8`.
-      size: How many features it has.
-      digest: A hash of its files.
-      centred: Whether the activation's mean over the width is taken away before encoding.
-      scale: What the activation is multiplied by before encoding.
-      source: Its folder, or its place on the hub.
-    """
-
-    site: str
-    size: int
-    digest: str
-    centred: bool
-    scale: float
-    source: str
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        """All but where it is kept, as JSON values."""
-        return {name: value for name, value in self._asdict().items() if name != "source"}
-
-
-Records = tuple[DictionaryRecord, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +28,6 @@ class Features(Parts):
     """
 
     level = "feature"
-
-    dictionaries: Records = ()
 
     def __post_init__(self) -> None:
         if self.size > MOST_ENTRIES:
@@ -89,10 +53,6 @@ class Features(Parts):
     @property
     def per_place(self) -> int:
         return int(self.starts[-1])
-
-    @property
-    def whole(self) -> "Features":
-        return dataclasses.replace(self, places=())
 
     @property
     def first_layers(self) -> np.ndarray:
@@ -126,10 +86,10 @@ class Features(Parts):
         sites = {record.site: which for which, record in enumerate(self.dictionaries)}
 
         def index(name: str) -> int:
-            part, at, place = name.partition("@")
+            part, place, origin = split(name)
             match = _NAME.fullmatch(part)
-            has_place = place in self.places if self.places else not at
-            if not (match and match["site"] in sites and has_place):
+            has_place = place in self.places if self.places else not place
+            if origin or not (match and match["site"] in sites and has_place):
                 return -1
             which = sites[match["site"]]
             size = self.dictionaries[which].size
@@ -156,55 +116,25 @@ class Features(Parts):
         return np.array(names)
 
 
-def locate(site: str, n_layers: int) -> tuple[int, str]:
-    """A dictionary's layer, and its site in that layer.
-
-    >>> locate("m3", 12), locate("resid.8", 12), locate("resid.12", 12)
-    ((3, 'mlp'), (8, 'resid'), (11, 'out'))
-    """
-    number = re.search("0|[1-9][0-9]{0,8}", site)
-    form = site.replace(number[0], "#", 1) if number else ""
-    if not number or form not in SITE_FORMS:
-        raise InputError(
-            f"A dictionary cannot read {site!r:.60}. Its site is the stream before a layer "
-            "(resid.8) or after its attention (resid.8.mid), the output of an MLP (m8) or of "
-            "attention (a8), or the heads before their projection (a8.z)."
-        )
-    if site == f"resid.{n_layers}":
-        return n_layers - 1, "out"
-    if int(number[0]) >= n_layers:
-        raise InputError(f"A model with {n_layers} layers has no site {site}.")
-    return int(number[0]), SITE_FORMS[form]
-
-
-def site_order(site: str, n_layers: int) -> tuple[int, int]:
-    """A key that sorts sites in the order in which the model computes them."""
-    layer, own = locate(site, n_layers)
-    return layer, [*SITE_FORMS.values(), "out"].index(own)
-
-
-def is_feature(name: str) -> bool:
-    """Whether a name, which may have a `*` or a place, is that of features or of an error."""
-    return re.search(r"\.(f[0-9*]+|features|error)$", name.partition("@")[0]) is not None
+def stored_parts(
+    graph: Graph,
+    level: str,
+    places: tuple[str, ...],
+    *,
+    count: int,
+    has_links: bool,
+    dictionaries: Records,
+) -> Parts:
+    """The parts that a file describes. For neurons, their `count` tells the MLP's width."""
+    if dictionaries:
+        return Features(graph, places, dictionaries=dictionaries)
+    if level == Neurons.level:
+        graph = dataclasses.replace(graph, d_mlp=count // graph.n_layers - graph.n_heads)
+    return dataclasses.replace(parts_of(graph, level), places=places, has_links=has_links)
 
 
 def dictionary_settings(parts: Parts) -> dict[str, Any]:
     """What identifies the parts' dictionaries among a run's settings, if they have any."""
-    if not isinstance(parts, Features):
+    if not parts.dictionaries:
         return {}
     return {"dictionaries": {record.site: record.identity for record in parts.dictionaries}}
-
-
-def to_text(records: Records) -> str:
-    return json.dumps([record._asdict() for record in records])
-
-
-def records_of(listed: Any) -> Records:
-    """The records in a file's JSON."""
-    kinds = DictionaryRecord.__annotations__
-    is_list = isinstance(listed, list) and listed and all(isinstance(x, dict) for x in listed)
-    if not is_list or any({k: type(v) for k, v in x.items()} != kinds for x in listed):
-        raise InputError(f"its dictionaries must be a list, each with {', '.join(kinds)}.")
-    if min(x["size"] for x in listed) < 1 or len({x["site"] for x in listed}) < len(listed):
-        raise InputError("its dictionaries must have different sites, and a size of 1 or more.")
-    return tuple(DictionaryRecord(**each) for each in listed)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circuitjax.parts.config import Config
+
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
@@ -98,17 +100,6 @@ class Graph:
         return places_SR.repeat([*map(len, self.nodes_of_readers), 1], axis=1)
 
 
-def ends_of(name: str) -> tuple[str, str, str]:
-    """An edge's source, its target and which input of that it enters. A node has only the first.
-
-    >>> ends_of("m0->a3.h0<v>"), ends_of("m0")
-    (('m0', 'a3.h0', 'v'), ('m0', '', ''))
-    """
-    source, _, reader = name.partition("->")
-    target, _, kind = reader.rstrip(">").partition("<")
-    return source, target, kind
-
-
 class Shape(NamedTuple):
     """The sizes of the model that scores or a circuit belong to."""
 
@@ -130,3 +121,11 @@ class Shape(NamedTuple):
 
 
 make_graph = functools.lru_cache(maxsize=8)(Graph)  # Listing a large graph's edges takes time.
+
+
+def graph_of(config: Config, *, shared_kv: bool = False) -> Graph:
+    """With `shared_kv`, query heads that share a kv head share its k and v readers too."""
+    n_kv_readers = config.n_kv_heads if shared_kv else config.n_heads
+    return make_graph(
+        config.n_layers, config.n_heads, n_kv_readers, config.d_mlp, config.parallel, config.d_model
+    )

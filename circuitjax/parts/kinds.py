@@ -17,7 +17,9 @@ import numpy as np
 
 from circuitjax import errors
 from circuitjax.parts import selection
-from circuitjax.parts.graph import Graph, Shape
+from circuitjax.parts.dictionaries import Records
+from circuitjax.parts.graph import Graph
+from circuitjax.parts.names import split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +30,18 @@ class Parts(abc.ABC):
       mlp_site: The site of a layer at which this kind reads and replaces the MLP.
       places: Names of spans or positions. If there are any, a part at a place, such as `a9.h9@END`,
         is one entry, and the entries are a flattened [places, parts].
+      has_links: For edges, whether each head's q, k and v edges from one span to another, such as
+        `a9.h9<v>@IO->END`, are entries too. They follow the others, as [`span_pairs`, L, H, 3].
+      dictionaries: For features, what they are features of.
     """
 
     level: ClassVar[str]
     mlp_site: ClassVar[str] = "mlp"
-    has_links = False  # Only `Edges` can have any.
 
     graph: Graph
     places: tuple[str, ...] = ()
+    has_links: bool = False
+    dictionaries: Records = ()
 
     @property
     def sites(self) -> dict[str, int]:
@@ -58,7 +64,7 @@ class Parts(abc.ABC):
     @property
     def whole(self) -> Self:
         """The same kind, where each part stands for all its positions."""
-        return type(self)(self.graph)
+        return dataclasses.replace(self, places=(), has_links=False)
 
     @property
     def names(self) -> np.ndarray:
@@ -103,13 +109,13 @@ class Parts(abc.ABC):
 
     def unknown(self, name: str) -> errors.InputError:
         """The error for a name that no entry has."""
-        part, at, place = name.partition("@")
-        if at and not self.places:
+        part, place, origin = split(name)
+        if place and not self.places:
             return errors.InputError(
                 f"{name} is a part at a place, and these {self.level}s have no places. Score them "
                 "with --by=position or --by=span (in Python, by=), or use Circuit.from_names."
             )
-        for each in place.split("->") if at else ():
+        for each in filter(None, (origin, place)):
             if each not in self.places:
                 return unknown_place(each, self.places)
         if self.places and part in self.whole.names:
@@ -166,13 +172,8 @@ class Stream(Parts):
         return np.array([f"resid.{layer}" for layer in range(self.graph.n_layers)])
 
 
-@dataclasses.dataclass(frozen=True)
 class Edges(Parts):
     """The edges of the graph, such as `m0->a3.h0<v>`. A node's value is its outgoing edges' sum.
-
-    Attributes:
-      has_links: Whether each head's q, k and v edges from one span to another, such as
-        `a9.h9<v>@IO->END`, are entries too. They follow the others, as [`span_pairs`, L, H, 3].
 
     >>> edges = Edges(Graph(n_layers=12, n_heads=12, n_kv_readers=12, d_mlp=3072))
     >>> edges.suggestion("mlp0->a9.h9<Q")
@@ -180,8 +181,6 @@ class Edges(Parts):
     """
 
     level = "edge"
-
-    has_links: bool = False
 
     @property
     def per_place(self) -> int:
@@ -253,17 +252,6 @@ def parts_of(graph: Graph, level: str) -> Parts:
     """The parts that a user's `level` stands for."""
     errors.one_of("level", level, KINDS)
     return KINDS[level](graph)
-
-
-def stored_parts(shape: Shape, level: str, count: int, places: tuple[str, ...] = ()) -> Parts:
-    """The `count` entries of stored results, which tells the MLP's width and if there are links."""
-    parts = dataclasses.replace(parts_of(shape.graph, level), places=places)
-    if isinstance(parts, Edges):
-        return dataclasses.replace(parts, has_links=len(places) > 1 and count > parts.size)
-    if not isinstance(parts, Neurons):
-        return parts
-    d_mlp = count // max(1, len(places)) // shape.n_layers - shape.n_heads
-    return Neurons(dataclasses.replace(shape.graph, d_mlp=d_mlp), places)
 
 
 def at_places(names: np.ndarray, places: Sequence[str] | np.ndarray) -> np.ndarray:

@@ -1,23 +1,42 @@
-"""The names of the places that a user can read or edit, such as `a9.h9.pattern@-1`."""
+"""The sites of a model: the tensors that can be read or edited, their names and their shapes."""
 
 import difflib
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from circuitjax.choices import END
 from circuitjax.errors import InputError
-from circuitjax.models.dictionaries.load import site_width
+from circuitjax.parts import names
 from circuitjax.parts.config import Config
-from circuitjax.parts.features import Records, is_feature, locate
+from circuitjax.parts.dictionaries import Records
+
+# A layer's own sites, in the order in which it computes them.
+LAYER_SITES = (
+    "resid",  # [..., D]: the residual stream that enters the layer.
+    "q",  # [..., H, K], before any norm and rotation.
+    "k",  # [..., G, K], likewise.
+    "v",  # [..., G, K]
+    "pattern",  # [..., H, T, U]: the attention probabilities.
+    "z",  # [..., H, K]: the attention-weighted values.
+    "attn",  # [..., D]: the heads' sum and the output bias, before any output norm.
+    "attn_out",  # [..., D]: what attention adds to the stream.
+    "mid",  # [..., D]: the stream after attention.
+    "mlp_in",  # [..., D]: the stream as the MLP reads it, before its norm.
+    "neurons",  # [..., F]: the input of the MLP's last projection.
+    "mlp",  # [..., D]: what the MLP adds to the stream.
+    "out",  # [..., D]: the stream that leaves the layer.
+)
 
 # Each form of name, and the tensor that it is a part of. The first # is a layer, and the second a
 # head or a neuron.
 _FORMS = {
     "resid.#": "resid",
     "resid.#.mid": "mid",
-    "a#": "attn",
+    "a#": "attn_out",
     "a#.h#": "heads",
     **{f"a#.{kind}": kind for kind in ("q", "k", "v", "pattern", "z")},
     **{f"a#.h#.{kind}": kind for kind in ("q", "pattern", "z")},
@@ -30,7 +49,21 @@ _FORMS = {
     "logits": "logits",
 }
 _NUMBER = re.compile(r"[0-9]{1,9}|\*")
-_PLACE = re.compile(r"(-?[0-9]{1,9})|(-?[0-9]{1,9})?:(-?[0-9]{1,9})?|prompt")
+DICTIONARY_SITES = ("resid", "z", "attn_out", "mid", "mlp")
+
+
+def token_shape(config: Config, kind: str, n_keys: int = 1) -> tuple[int, ...]:
+    """The shape of a site's tensor at one position of one text."""
+    heads, width = config.n_heads, config.d_head
+    shapes = {
+        **dict.fromkeys(("q", "z", "head_k", "head_v"), (heads, width)),
+        **dict.fromkeys("kv", (config.n_kv_heads, width)),
+        "pattern": (heads, n_keys),
+        "heads": (heads, config.d_model),
+        "neurons": (config.d_mlp,),
+        "logits": (config.vocab_size,),
+    }
+    return shapes.get(kind, (config.d_model,))
 
 
 class Site(NamedTuple):
@@ -53,7 +86,7 @@ class Site(NamedTuple):
     @property
     def is_single(self) -> bool:
         """Whether it is at one position, and so has no axis of positions."""
-        return ":" not in self.place and self.place != "prompt"
+        return names.is_position(self.place)
 
     def layers(self, config: Config) -> range:
         if self.layer is None:
@@ -62,16 +95,7 @@ class Site(NamedTuple):
 
     def token_shape(self, config: Config, n_keys: int) -> tuple[int, ...]:
         """Its shape at one position of one text."""
-        heads, width = config.n_heads, config.d_head
-        shapes = {
-            **dict.fromkeys(("q", "z", "head_k", "head_v"), (heads, width)),
-            **dict.fromkeys("kv", (config.n_kv_heads, width)),
-            "pattern": (heads, n_keys),
-            "heads": (heads, config.d_model),
-            "neurons": (config.d_mlp,),
-            "logits": (config.vocab_size,),
-        }
-        shape = shapes.get(self.kind, (self.width or config.d_model,))
+        shape = (self.width,) if self.width else token_shape(config, self.kind, n_keys)
         return shape if self.unit is None else shape[1:]
 
     def bounds(self, name: str, lengths: Sequence[int], more: int = 0) -> np.ndarray:
@@ -79,54 +103,40 @@ class Site(NamedTuple):
 
         A negative position counts from the prompt's end, though `more` tokens may follow it.
         """
-        lengths_B = np.array(lengths)
-        ends_B = lengths_B + more
-
-        def position(text: str) -> np.ndarray:
-            return int(text) + lengths_B * (int(text) < 0)
-
-        if self.is_single:
-            start_B = position(self.place)
-            stop_B = start_B + 1
-        else:
-            first, _, last = self.place.partition(":")
-            start_B = position("0" if first in ("", "prompt") else first)
-            stop_B = lengths_B if first == "prompt" else position(last) if last else ends_B
-        start_B, stop_B = np.maximum(start_B, 0), np.minimum(stop_B, ends_B)
-        for text in np.flatnonzero(stop_B <= start_B):
+        is_prompt = self.place == "prompt"
+        covered = [range(n) if is_prompt else names.positions(self.place, n, more) for n in lengths]
+        for text in (text for text, each in enumerate(covered) if not each):
             which = "the text" if len(lengths) == 1 else f"text {text + 1} of {len(lengths):,}"
             raise InputError(
                 f"{name} names no position of {which}, whose positions are 0 to "
-                f"{ends_B[text] - 1:,}. Its prompt's last is -1."
+                f"{lengths[text] + more - 1:,}. Its prompt's last is -1."
             )
-        return np.stack([start_B, stop_B]).astype(np.int32)
+        return np.array([(each.start, each.stop) for each in covered], np.int32).T
 
 
 def parse_site(config: Config, name: str, dictionaries: Records = ()) -> Site:
     """A name as a site of this model. An unknown one is refused, with the nearest known ones."""
-    if not isinstance(name, str):
-        raise InputError(f"{name!r:.60} is not the name of a site, such as 'resid.0' or 'a0.h1'.")
-    part, at, place = name.partition("@")
-    if at and not _PLACE.fullmatch(place):
+    parsed = names.parse(name)
+    place = "-1" if parsed.place == END else parsed.place or ":"
+    if parsed.origin or (names.is_span(place) and place != "prompt"):
         raise InputError(
-            f"{name!r:.60} has no position after its @. Write @4 (from 0), @-1 (the last), a range "
-            "such as @2:5 or @1:, or @prompt."
+            f"{name!r:.60} has no position after its @, and a plain text has only the spans END "
+            "and prompt. Write @4 (from 0), @-1 (the last), or a range such as @2:5 or @1:."
         )
-    if is_feature(part):
-        return _dictionary_site(config, part, place or ":", dictionaries)
-    part = re.sub(r"\.out(put)?$", "", part)
-    part = {"input": "resid.0", "resid.final": f"resid.{config.n_layers}"}.get(part, part)
-    form = "" if "#" in part else _NUMBER.sub("#", part)
-    if form not in _FORMS:
+    part = re.sub(r"<(.)>$", r".\1", parsed.part).replace("resid.final", f"resid.{config.n_layers}")
+    if parsed.is_feature:
+        return _dictionary_site(config, part, place, dictionaries)
+    part = "resid.0" if part == "input" else re.sub(r"\.out(put)?$", "", part)
+    if (form := _form(part)) not in _FORMS:
         raise InputError(
-            f"There is no site {name!r:.60}. The nearest are {_nearest(config, name)}."
+            f"There is no site {name!r:.60}. The nearest are {_nearest(config, parsed, part)}."
         )
     numbers = [None if each == "*" else int(each) for each in _NUMBER.findall(part)]
     for number, (count, noun) in zip(numbers, _limits(config, form), strict=False):
         if number is not None and number >= count:
             raise InputError(
                 f"There is no site {name!r}: this model's {noun} are 0 to {count - 1}. The nearest "
-                f"is {_filled(config, form, part)}{at}{place}."
+                f"is {parsed._replace(part=_filled(config, form, part))}."
             )
     kind = _FORMS[form]
     if kind == "mid" and config.parallel:
@@ -134,11 +144,53 @@ def parse_site(config: Config, name: str, dictionaries: Records = ()) -> Site:
     if config.n_kv_heads == config.n_heads:
         kind = kind.removeprefix("head_")
     layer, unit, *_ = *(numbers or [config.n_layers]), None
-    return Site(kind, layer, unit, place or ":")
+    return Site(kind, layer, unit, place)
+
+
+def locate(site: str, n_layers: int) -> tuple[int, str]:
+    """A dictionary's layer, and its site in that layer.
+
+    >>> locate("m3", 12), locate("resid.8", 12), locate("resid.12", 12)
+    ((3, 'mlp'), (8, 'resid'), (11, 'out'))
+    """
+    kind, numbers = _FORMS.get(_form(site)), re.findall(r"0|[1-9][0-9]*", site)
+    if kind not in DICTIONARY_SITES or len(numbers) != 1 or "*" in site:
+        raise InputError(
+            f"A dictionary cannot read {site!r:.60}. Its site is the stream before a layer "
+            "(resid.8) or after its attention (resid.8.mid), the output of an MLP (m8) or of "
+            "attention (a8), or the heads before their projection (a8.z)."
+        )
+    if site == f"resid.{n_layers}":
+        return n_layers - 1, "out"
+    if int(numbers[0]) >= n_layers:
+        raise InputError(f"A model with {n_layers} layers has no site {site}.")
+    return int(numbers[0]), kind
+
+
+def dictionary_sites(n_layers: int) -> list[str]:
+    """Every site that a dictionary could read."""
+    forms = [x for x, kind in _FORMS.items() if kind in DICTIONARY_SITES and x.count("#") == 1]
+    inner = [form.replace("#", str(layer)) for layer in range(n_layers) for form in forms]
+    return [*inner, f"resid.{n_layers}"]
+
+
+def site_order(site: str, n_layers: int) -> tuple[int, int]:
+    """A key that sorts dictionaries' sites in the order in which the model computes them."""
+    layer, kind = locate(site, n_layers)
+    return layer, LAYER_SITES.index(kind)
+
+
+def site_width(config: Config, site: str) -> int:
+    """How many numbers a dictionary's site has at one position."""
+    return math.prod(token_shape(config, locate(site, config.n_layers)[1]))
+
+
+def _form(part: str) -> str:
+    return "" if "#" in part else _NUMBER.sub("#", part)
 
 
 def _dictionary_site(config: Config, part: str, place: str, dictionaries: Records) -> Site:
-    site, _, own = part.replace("resid.final", f"resid.{config.n_layers}").rpartition(".")
+    site, _, own = part.rpartition(".")
     record = next((each for each in dictionaries if each.site == site), None)
     if "*" in site:
         raise InputError(f"{part:.60} needs one site, such as m3: dictionaries may differ in size.")
@@ -178,10 +230,12 @@ def _filled(config: Config, form: str, typed: str) -> str:
     return form
 
 
-def _nearest(config: Config, name: str) -> str:
-    part, at, place = name[:60].lower().partition("@")
+def _nearest(config: Config, name: names.Name, part: str) -> str:
+    part = part[:60].lower()
     # Other tools' words, as in TransformerLens's "blocks.8.hook_resid_pre".
     for word, ours in ("mlp", "m"), ("attn", "a"), ("head", "h"), ("blocks|layers|hook_", ""):
         part = re.sub(word, ours, part)
     known = [*(_filled(config, form, part) for form in _FORMS), "resid.final"]
-    return ", ".join(each + at + place for each in difflib.get_close_matches(part, known, 3, 0))
+    return ", ".join(
+        str(name._replace(part=x)) for x in difflib.get_close_matches(part, known, 3, 0)
+    )

@@ -16,6 +16,7 @@ from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.features import Features
 from circuitjax.parts.kinds import Parts
+from circuitjax.parts.sites import token_shape
 from circuitjax.passes import links
 from circuitjax.passes.loop import State
 from circuitjax.passes.pairs import PairBatch, Pairs
@@ -29,9 +30,8 @@ def constants(model: Model, pairs: Pairs, parts: Parts, batch_size: int) -> Stat
     """
     if pairs.groups is None:
         config = model.config
-        widths = {"z": (config.n_heads, config.d_head), "neurons": (config.d_mlp,)}
         return {"token": np.zeros((1, config.d_model), np.float32)} | {
-            site: np.zeros((config.n_layers, 1, *widths.get(site, [config.d_model])), np.float32)
+            site: np.zeros((config.n_layers, 1, *token_shape(config, site)), np.float32)
             for site in parts.sites
         }
     n_cells = pairs.places.n_cells if parts.has_links and pairs.places else 0

@@ -9,17 +9,17 @@ from circuitjax.runs.folder import PAGE, read_manifest
 
 # The function that draws each command's report. Only the one that is needed is imported.
 _WRITERS = {
-    "attribute": "attribute:write",
+    "attribute": "attribution.attribute:write",
     "attribution_grid": "experiments:write_attributions",
     "circuit_reuse": "experiments:write_models",
     "compare_methods": "experiments:write_methods",
     "compare_runs": "compare_runs:write",
     "evaluate": "evaluate:write",
-    "explain": "explain:write",
+    "explain": "prompt_graphs.explain:write",
     "pretraining_dynamics": "experiments:write_checkpoints",
-    "prune": "prune:write",
-    "reuse": "reuse:write",
-    "skills": "skills:write",
+    "prune": "memory.prune:write",
+    "reuse": "reuse.sections:write",
+    "skills": "memory.skills:write",
 }
 
 

@@ -6,27 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
-from matplotlib.figure import Figure
 
 from circuitjax import storage
 from circuitjax.errors import InputError
-from circuitjax.figures import diagram_figure, place_circuit, style
+from circuitjax.figures import diagram_figure, place_circuit
 from circuitjax.figures.display import counted
 from circuitjax.intervals import describe
+from circuitjax.parts.kinds import Edges
 from circuitjax.reports.page import Section, write_page
 from circuitjax.results import evidence
 from circuitjax.results.circuit import Circuit
 from circuitjax.results.place_scores import place_word
 from circuitjax.results.plots import diagram, kept_circuit
+from circuitjax.results.plots.curves import curves, parts_in_words
 from circuitjax.results.scores import Scores
 from circuitjax.runs.folder import read_manifest
 
-_LINES = {
-    "absolute": "Largest absolute score first (gives CMD)",
-    "helpful": "Most helpful first (gives CPR)",
-    "random": "Random order",
-}
 _ORDERS = {"absolute": "largest absolute scores first", "helpful": "most helpful parts first"}
 _FAITHFULNESS = (
     "faithfulness = (circuit - empty circuit) / (model - empty circuit), of the mean metric."
@@ -75,7 +70,7 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
 
     `places` are those of a circuit by place.
     """
-    parts = _parts(summary, places)
+    parts = parts_in_words(summary, places)
     found = [
         f"Over {counted(summary['num_examples'], 'example')}, {summary['metric']} is "
         f"{summary['clean']:.3f} for the model and {summary['corrupted']:.3f} for the empty "
@@ -122,11 +117,6 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
 def _has_circuit(summary: Mapping[str, Any]) -> bool:
     """With no ranking of all parts, the search for a size finds only an arbitrary circuit."""
     return not evidence.why_no_curve(summary) or summary["circuit"]["origin"] != "smallest faithful"
-
-
-def _parts(summary: Mapping[str, Any], places: Sequence[str]) -> str:
-    """What the counts are of, such as `nodes` or `nodes by span`."""
-    return f"{summary['level']}s by {place_word(places)}" if places else f"{summary['level']}s"
 
 
 def _counting(level: str, places: Sequence[str], measures: str) -> str:
@@ -194,14 +184,15 @@ def _circuit_section(
     if (n_kv_readers := manifest.get("n_kv_readers")) not in (None, circuit.shape.n_kv_readers):
         # That file repeats an edge into a shared key or value for each of its query heads.
         names, values = storage.read_table(folder / "circuit.csv").to_numpy().T
-        shape, kept = circuit.shape._replace(n_kv_readers=n_kv_readers), np.ones(len(names), bool)
-        listed = Scores(
-            circuit.level, names.astype(str), values.astype(float), shape=shape, kept=kept
-        )
-        circuit = Circuit.of(listed)
+        edges = Edges(circuit.shape._replace(n_kv_readers=n_kv_readers).graph)
+        listed = Scores(circuit.level, names.astype(str), values.astype(float), parts=edges)
+        circuit = Circuit.of(listed.with_details(kept=np.ones(len(names), bool)))
     drawing = kept_circuit.drawing_of(circuit, signed)
     figure = diagram_figure.figure_of(drawing, signed=signed) if drawing else None
-    is_scored, parts = bool(circuit.scores[circuit.kept].any()), _parts(summary, circuit.places)
+    is_scored, parts = (
+        bool(circuit.scores[circuit.kept].any()),
+        parts_in_words(summary, circuit.places),
+    )
     text = f"The circuit keeps {summary['circuit']['kept']:,} of {summary['parts']:,} {parts}."
     if drawing and drawing["count"] < circuit.size:
         text += f" The figure shows only {drawing['count']:,} of them"
@@ -212,24 +203,3 @@ def _circuit_section(
         text += f" {place_circuit.caption(drawing, place_word(circuit.places))}"
     text += " circuit.json holds the whole circuit. In that file, a helpful part is positive."
     return Section("The circuit", text, circuit.to_frame(), figure, "circuit")
-
-
-def curves(curve: pd.DataFrame, summary: Mapping[str, Any], places: Sequence[str]) -> Figure:
-    """Faithfulness against size, with a line for each ranking."""
-    figure, axes = style.panel(6.0, 3.8)
-    for index, (ranking, label) in enumerate(_LINES.items()):
-        line = curve[(curve["ranking"] == ranking) & (curve["requested"] > 0)]
-        look = style.series(index)
-        if len(line):
-            axes.plot(line["requested"], line["faithfulness"], label=label, markersize=4, **look)
-            ends = line["faithfulness_low"], line["faithfulness_high"]
-            axes.fill_between(line["requested"], *ends, color=look["color"], alpha=0.2, linewidth=0)
-    circuit = summary["circuit"]
-    if circuit["requested"]:
-        point = circuit["requested"], circuit["faithfulness"]
-        axes.plot(*point, "*", color=style.BLACK, markersize=11, label="The reported circuit")
-    axes.axhline(1, linestyle="--", **style.GUIDE)
-    label = f"{_parts(summary, places).capitalize()} requested (log scale)"
-    axes.set(xscale="log", xlabel=label, ylabel="Faithfulness")
-    figure.legend(loc="outside upper center", ncols=2, **style.LEGEND)
-    return figure

@@ -75,7 +75,7 @@ def write_page(
                 text = text.replace(model, shared_name(model))
             return text
 
-        loader = jinja2.PackageLoader("circuitjax", "reports")
+        loader = jinja2.PackageLoader("circuitjax", "reports/templates")
         templates = jinja2.Environment(
             loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
         )

@@ -113,9 +113,9 @@ class AttributionGraph:
 
         Each node has its two strongest edges in, and its strongest edge out.
         """
-        from circuitjax.reports import plots
+        from circuitjax.results.plots import choose  # It imports matplotlib.
 
-        return plots.of_prompt(self, top_n)
+        return choose.of_prompt(self, top_n)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "AttributionGraph":

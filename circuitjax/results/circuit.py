@@ -12,11 +12,14 @@ from circuitjax.choices import CIRCUIT_RANKINGS, HELPFUL_SIGNS
 from circuitjax.errors import InputError, check_integer, check_number, one_of
 from circuitjax.figures import display
 from circuitjax.parts import patterns
-from circuitjax.parts.features import Features, Records
-from circuitjax.parts.graph import Shape
-from circuitjax.parts.kinds import Edges, Parts, stored_parts
+from circuitjax.parts.config import Config
+from circuitjax.parts.dictionaries import Records
+from circuitjax.parts.graph import Shape, graph_of
+from circuitjax.parts.kinds import Edges, Parts
+from circuitjax.parts.names import may_overlap, parse_all
+from circuitjax.parts.ranking import ranking_keys
 from circuitjax.results import dot, exchange
-from circuitjax.results.scores import Scores, links_of, ranking_keys, scored_parts
+from circuitjax.results.scores import Scores, links_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,33 +31,26 @@ class Circuit:
     """A set of parts of one kind. Made by `Circuit.of`, `Circuit.from_names` or `load`.
 
     Attributes:
-      level: `"node"`, `"edge"`, `"neuron"` or `"feature"`.
-      shape: The sizes of its model.
+      parts: All of its model's parts of this kind, at any places.
       kept: bool [parts], a mask for `patch`.
       scores: [parts]. A helpful part is negative, and one that was not scored is 0.
       oriented: False if that sign is only assumed, as for another tool's file.
-      places: For a circuit by place, its spans or positions. Its parts then have names such as
-        `a9.h9@END`. A part is kept at a token if it is kept at any place that covers the token.
-      dictionaries: For features, each dictionary's `site`, `size` and `source`. It is read from
-        there when the circuit is run.
-      settings: How its scores were made, as in `Scores`, with their `metric` and `method`.
-      fingerprints: Those of the pairs that were scored, as in `Scores`. Its file keeps them.
+      settings: How its scores were made, as in `Scores`. Its file keeps the `method`, the `metric`
+        and the `ablation`.
+      fingerprints: A hash of each scored prompt, by which `evaluate` knows it. Its file keeps them.
 
-    >>> shape = Shape(n_layers=1, n_heads=1, n_kv_readers=1, d_model=8, parallel=False)
+    >>> parts = Edges(Shape(n_layers=1, n_heads=1, n_kv_readers=1, d_model=8, parallel=False).graph)
     >>> names = np.array(["input->m0", "a0.h0->logits", "m0->logits"])
-    >>> circuit = Circuit.of(Scores("edge", names, np.array([-1.0, -3.0, -2.0]), shape=shape))
+    >>> circuit = Circuit.of(Scores("edge", names, np.array([-1.0, -3.0, -2.0]), parts=parts))
     >>> chosen = circuit.select(top_n=3).connected()
     >>> chosen.names[chosen.kept].tolist()
     ['input->m0', 'm0->logits']
     """
 
-    level: str
-    shape: Shape
+    parts: Parts
     kept: np.ndarray
     scores: np.ndarray
     oriented: bool = True
-    places: tuple[str, ...] = ()
-    dictionaries: Records = ()
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     fingerprints: np.ndarray | None = None
 
@@ -66,14 +62,10 @@ class Circuit:
         """
         if not isinstance(scores, Scores):
             raise InputError(f"scores is a {type(scores).__name__}; give what `attribute` returns.")
-        if (
-            scores.shape is None
-            and np.strings.find(scores.names.astype(str), "@").max(initial=-1) >= 0
-        ):
+        if scores.parts is None:
             raise InputError("Give the scores that `attribute` returned, without `by_place()`.")
-        parts = scored_parts(scores)
+        parts, places = scores.parts.whole, scores.parts.places
         indices = parts.find(scores.names)
-        places = () if scores.spans is None else tuple(scores.spans.tolist())
         kept_PE, values_PE = (np.zeros((len(places) or 1, parts.size), x) for x in (bool, float))
         values_PE[:, indices] = scores.by_span if places else scores.mean
         if scores.kept is not None:
@@ -82,11 +74,8 @@ class Circuit:
         values, kept = np.append(values_PE, links), np.append(kept_PE, np.zeros_like(links, bool))
         if not np.isfinite(values).all():
             raise InputError("Some of these scores are not finite.")
-        return dataclasses.replace(
-            _circuit(dataclasses.replace(parts, places=places), kept, values),
-            settings={"metric": scores.metric, "method": scores.method, **(scores.settings or {})},
-            fingerprints=scores.fingerprints,
-        )
+        settings = {"metric": scores.metric, "method": scores.method, **(scores.settings or {})}
+        return cls(scores.parts, kept, values, True, settings, scores.details.get("fingerprints"))
 
     @classmethod
     def from_names(
@@ -98,8 +87,8 @@ class Circuit:
           model: From `load_model`, or what it takes. Its weights are not read.
           names: Nodes (`a9.h9`), neurons (`m9.n3026`), edges (`a8.h6->a9.h9<q>`) or edges between
             spans (`a9.h9<v>@IO->END`). `*` is any text. A part is kept at a span (`a9.h9@END`), at
-            a position (`@4`, or `@-1` for the last), or else everywhere. Among edges, a node stands
-            for all its outgoing edges, and brings the input's with it.
+            a position (`@4`, or `@-1` for the last), in a range (`@2:5`), or else everywhere.
+            Among edges, a node stands for all its outgoing edges, and brings the input's with it.
           task: From `load_task`. Edges between spans, and a `*` in a span's name, need its spans.
           dictionary: As in `attribute`. The names are then of features (`m3.f120`), errors
             (`m3.error`) or whole sites (`m3`).
@@ -108,18 +97,17 @@ class Circuit:
         13
         """
         from circuitjax.models.dictionaries.load import features_of, open_dictionaries
-        from circuitjax.models.graphs import graph_of
         from circuitjax.models.model import as_model
 
-        model, listed = as_model(model), patterns.as_list("names", names)
+        model, listed = as_model(model), parse_all(names)
         graph = graph_of(model.config, shared_kv=patterns.shares_kv(listed))
         if task is not None and not hasattr(task, "spans"):
             raise InputError(f"task is a {type(task).__name__}; make one with `load_task`.")
         opened = () if dictionary is None else open_dictionaries(model, dictionary)
         records = features_of(model, opened).dictionaries
         parts = patterns.parts_named(graph, listed, task.spans if task else (), records)
-        kept = patterns.matching(parts, patterns.with_input(parts, listed))
-        return _circuit(parts, kept, np.zeros(len(kept)))
+        kept = patterns.matching(parts, listed)
+        return cls(parts, kept, np.zeros(len(kept)))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, helpful: str = "auto") -> "Circuit":
@@ -128,10 +116,10 @@ class Circuit:
         With `"auto"` they are taken to be positive, as MIB has them, until `evaluate` tries both.
         """
         one_of("helpful", helpful, HELPFUL_SIGNS)
-        parts, kept, importance, oriented, prints = exchange.read_json(storage.local_path(path))
-        scores = importance if helpful == "negative" else 0 - importance
-        circuit = _circuit(parts, kept, scores, oriented or helpful != "auto")
-        return dataclasses.replace(circuit, fingerprints=prints)
+        found = exchange.read_json(storage.local_path(path))
+        scores = found.importance if helpful == "negative" else 0 - found.importance
+        oriented = found.oriented or helpful != "auto"
+        return cls(found.parts, found.kept, scores, oriented, found.settings, found.fingerprints)
 
     def __repr__(self) -> str:
         where = f" at {len(self.places):,} places" if self.places else ""
@@ -141,9 +129,29 @@ class Circuit:
         return display.table(repr(self), self.to_frame())
 
     @property
+    def level(self) -> str:
+        """`"node"`, `"edge"`, `"neuron"` or `"feature"`."""
+        return self.parts.level
+
+    @property
+    def shape(self) -> Shape:
+        """The sizes of its model."""
+        return self.parts.graph.shape
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        """Any spans or positions. A part is kept at a token if any place there keeps it."""
+        return self.parts.places
+
+    @property
+    def dictionaries(self) -> Records:
+        """For features, each dictionary's `site`, `size`, and the `source` that it is read from."""
+        return self.parts.dictionaries
+
+    @property
     def names(self) -> np.ndarray:
         """[parts], kept or not."""
-        return circuit_parts(self).names
+        return self.parts.names
 
     @property
     def size(self) -> int:
@@ -176,7 +184,7 @@ class Circuit:
             return dataclasses.replace(self, kept=-keys >= threshold)
         if check_integer("top_n", top_n, least=0) > len(keys):
             raise InputError(f"top_n is {top_n:,}, and there are {len(keys):,} {self.level}s.")
-        order, parts = np.lexsort((~self.kept, keys)), circuit_parts(self)
+        order, parts = np.lexsort((~self.kept, keys)), self.parts
         if not greedy:
             kept = np.zeros(len(keys), bool)
             kept[order[:top_n]] = True
@@ -190,8 +198,8 @@ class Circuit:
 
     def keeping(self, names: Iterable[str]) -> "Circuit":
         """The same, with exactly these parts kept. They are written as for `from_names`."""
-        parts, listed = circuit_parts(self), patterns.as_list("names", names)
-        kept = patterns.matching(parts, patterns.with_input(parts, listed))
+        parts, listed = self.parts, parse_all(names)
+        kept = patterns.matching(parts, listed)
         return dataclasses.replace(self, kept=kept)
 
     def complement(self) -> "Circuit":
@@ -200,8 +208,8 @@ class Circuit:
 
     def connected(self) -> "Circuit":
         """The same without dangling nodes: those that have no edge in, or none out."""
-        parts = circuit_parts(self)
-        if not patterns.may_overlap(self.places):
+        parts = self.parts
+        if not may_overlap(self.places):
             return dataclasses.replace(self, kept=parts.connected(self.kept))
         # Only a task tells whether `END` and `-1` are one token, so a path may change its place.
         kept_PE = self.kept.reshape(len(self.places), -1)
@@ -218,9 +226,9 @@ class Circuit:
 
         Of more than `top_n` edges, it draws the largest, and paths that join them to both ends.
         """
-        from circuitjax.reports import plots
+        from circuitjax.results.plots import choose  # It imports matplotlib.
 
-        return plots.of_circuit(self, top_n)
+        return choose.of_circuit(self, top_n)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes Graphviz to a `.dot` or `.gv` file, or EAP-IG's graph to `.json` or `.json.gz`.
@@ -233,24 +241,26 @@ class Circuit:
         if not (is_drawing or path.name.lower().endswith((".json", ".json.gz"))):
             raise InputError(f"Cannot tell a format from {path.name}: use .json, .json.gz or .dot.")
         write = dot.write_dot if is_drawing else exchange.write_json
-        own = circuit_parts(self), self.kept, 0 - self.scores, self.oriented, self.fingerprints
-        write(path, exchange.Contents(*own))
-
-
-def circuit_parts(circuit: Circuit) -> Parts:
-    """All parts of the kind that a circuit is made of, kept or not."""
-    if circuit.dictionaries:
-        return Features(circuit.shape.graph, circuit.places, circuit.dictionaries)
-    return stored_parts(circuit.shape, circuit.level, len(circuit.kept), circuit.places)
+        own = self.parts, self.kept, 0 - self.scores, self.oriented, self.fingerprints
+        write(path, exchange.Contents(*own, self.settings))
 
 
 def kept_scores(circuit: Circuit) -> Scores:
     """The scores of only the kept parts."""
-    names = circuit_parts(circuit).names_at(np.flatnonzero(circuit.kept))
-    return Scores(circuit.level, names, circuit.scores[circuit.kept], shape=circuit.shape)
+    names = circuit.parts.names_at(np.flatnonzero(circuit.kept))
+    return Scores(circuit.level, names, circuit.scores[circuit.kept], parts=circuit.parts.whole)
 
 
-def _circuit(parts: Parts, kept: np.ndarray, scores: np.ndarray, oriented: bool = True) -> Circuit:
-    dictionaries = parts.dictionaries if isinstance(parts, Features) else ()
-    shape = parts.graph.shape
-    return Circuit(parts.level, shape, kept, scores, oriented, parts.places, dictionaries)
+def parts_for(circuit: Circuit, config: Config) -> Parts:
+    """The model's parts of the kind that a circuit is made of. Refuses another architecture."""
+    shape = circuit.shape
+    graph = graph_of(config, shared_kv=shape.n_kv_readers != shape.n_heads)
+    if shape._replace(d_model=shape.d_model or config.d_model) != graph.shape:  # 0 is unknown.
+        raise InputError(f"The circuit is for a model with {shape}; this one has {graph.shape}.")
+    parts = dataclasses.replace(circuit.parts, graph=graph)
+    if parts.size != len(circuit.kept):
+        raise InputError(
+            f"The circuit is for a model with {len(circuit.kept):,} {parts.level}s; this one has "
+            f"{parts.size:,}."
+        )
+    return parts

@@ -8,7 +8,8 @@ import numpy as np
 
 from circuitjax import storage
 from circuitjax.figures.display import colour
-from circuitjax.parts.graph import Graph, ends_of
+from circuitjax.parts.graph import Graph
+from circuitjax.parts.names import ends_of, split
 from circuitjax.results.exchange import Contents
 
 
@@ -20,11 +21,11 @@ def write_dot(path: Path, contents: Contents) -> None:
     for name, score in zip(parts.names_at(np.flatnonzero(kept)), importance[kept], strict=True):
         look = f'color="{colour(-score)}"'
         look += f", penwidth={0.5 + 4.5 * math.sqrt(abs(score) / largest):.2f}"
-        part, _, place = name.partition("@")
+        part, place, origin = split(name)
         source, target, kind = ends_of(part)
-        if "->" in place:
-            (head, _, kind), (start, end) = part.rstrip(">").partition("<"), place.split("->")
-            ends = f"{_vertex(head, start)} -> {_vertex(head, end)}"
+        if origin:
+            head, _, kind = part.rstrip(">").partition("<")
+            ends = f"{_vertex(head, origin)} -> {_vertex(head, place)}"
             lines.append(f'  {ends} [label="{kind}", style=dashed, {look}];')
         elif not target:
             lines.append(f"  {_vertex(part, place)} [{look}];")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from circuitjax.choices import CIRCUIT_RANKINGS
+from circuitjax.parts.ranking import ranking_keys
 from circuitjax.results.circuit import Circuit
-from circuitjax.results.scores import ranking_keys
 
 # Greedy selection is tried up to this many times a circuit's size, as dangling edges were removed.
 _MOST_GROWN = 20

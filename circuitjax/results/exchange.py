@@ -7,6 +7,7 @@ import dataclasses
 import gzip
 import json
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +16,17 @@ import numpy as np
 from circuitjax import storage
 from circuitjax.errors import InputError
 from circuitjax.parts import selection
-from circuitjax.parts.features import Features, records_of
+from circuitjax.parts.dictionaries import records_of
+from circuitjax.parts.features import Features
 from circuitjax.parts.graph import Graph, Shape
 from circuitjax.parts.kinds import Edges, Neurons, Nodes, Parts, parts_of
 
 # Qwen3's 2 million edges take 0.15 GB.
 MAX_BYTES = 10**9
 MAX_EDGES = 20_000_000
+
+# How the scores were made, so that the circuit is tested in the same way.
+_SETTINGS = "method", "metric", "ablation"
 
 # No part's entry is shorter. Empty objects would take 25 times their text's size once parsed.
 _LEAST_ENTRY_BYTES = 16
@@ -35,13 +40,16 @@ class Contents(NamedTuple):
     importance: np.ndarray
     oriented: bool  # Whether that sign is known. Our files say so, in a key that EAP-IG ignores.
     fingerprints: np.ndarray | None = None  # Of the scored pairs, in another such key.
+    settings: Mapping[str, Any] = {}  # Of those, only `_SETTINGS` are stored.
 
 
 def read_json(path: Path) -> Contents:
     """Reads a graph, gzipped or not. Parts that it does not list are out, with the score 0."""
     try:
         document = json.loads(_read_bytes(path))
-        return _contents(document)._replace(fingerprints=_fingerprints(document))
+        contents = _contents(document)
+        settings = {x: document[x] for x in _SETTINGS if isinstance(document.get(x), str)}
+        return contents._replace(fingerprints=_fingerprints(document), settings=settings)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(
             f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
@@ -56,6 +64,7 @@ def write_json(path: Path, contents: Contents) -> None:
     """Writes every part, kept or not. Of features or by place, only those kept or scored."""
     parts, graph = contents.parts, contents.parts.graph
     document: dict[str, Any] = {"helpful": "positive"} if contents.oriented else {}
+    document |= {x: contents.settings[x] for x in _SETTINGS if contents.settings.get(x)}
     if contents.fingerprints is not None:
         document["scored_pairs"] = contents.fingerprints.astype("<u8").tobytes().hex()
     document["cfg"] = {
@@ -66,11 +75,11 @@ def write_json(path: Path, contents: Contents) -> None:
     if graph.d_model:
         document["cfg"]["d_model"] = graph.d_model
     # With no nodes and edges, EAP-IG cannot misread the first two kinds of file as its own.
-    if parts.places or isinstance(parts, Features):
+    if parts.places or parts.dictionaries:
         document["cfg"] |= {"d_mlp": graph.d_mlp, "n_kv_readers": graph.n_kv_readers}
         document |= {"level": parts.level, "places": parts.places}
         document["between_spans"] = parts.has_links
-        if isinstance(parts, Features):
+        if parts.dictionaries:
             document["dictionaries"] = [record._asdict() for record in parts.dictionaries]
         listed_E = contents.kept | (contents.importance != 0)
         document["parts"] = _entries(parts, contents.kept, contents.importance, listed_E)
@@ -175,7 +184,9 @@ def _placed_parts(graph: Graph, document: dict[str, Any]) -> Parts:
     if not (is_text and len(set(places)) == len(places) and (places or level == Features.level)):
         raise InputError("its places must be a list of different names.")
     if level == Features.level:
-        features = Features(graph, tuple(places), records_of(document.get("dictionaries")))
+        features = Features(
+            graph, tuple(places), dictionaries=records_of(document.get("dictionaries"))
+        )
         _ = features.locations  # Refuses a site that this shape lacks.
         return features
     if graph.n_heads % (n_kv_readers := _size(cfg, "n_kv_readers")):

@@ -15,9 +15,6 @@ def feature_table(scores: Scores) -> "pd.DataFrame":
     """`name`, `score`, `fires_on` and `promotes`. Each token is quoted, so that its spaces show."""
     import pandas as pd
 
-    assert scores.described is not None and scores.promotes is not None
-    assert scores.fires_on is not None and scores.fires_on_activation is not None
-
     def quoted(token: str) -> str:
         return json.dumps(token, ensure_ascii=False)
 

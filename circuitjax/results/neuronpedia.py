@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from circuitjax.figures.display import shared_name
+from circuitjax.parts.names import split
 from circuitjax.results.attribution_graph import BIAS, LOGIT, REST, AttributionGraph
 from circuitjax.results.influence import Pruned, Thresholds
 
@@ -90,6 +91,6 @@ def _node(graph: AttributionGraph, index: int, influence: float) -> dict[str, An
     else:
         ids, kind = (f"{layer}_{neuron}_{at}", f"{layer}_{neuron}-0"), "cross layer transcoder"
         place = str(layer), (layer + neuron) * (layer + neuron + 1) // 2 + neuron
-        label, more["activation"] = name.partition("@")[0], float(graph.activation[index])
+        label, more["activation"] = split(name).part, float(graph.activation[index])
     required = {"node_id": ids[0], "jsNodeId": ids[1], "layer": place[0], "feature": place[1]}
     return required | {"ctx_idx": at, "feature_type": kind, "clerp": label, **more}

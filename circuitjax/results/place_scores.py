@@ -1,28 +1,14 @@
 """Views of scores by place: their sums by node, and the largest of them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from circuitjax.choices import ANSWER, OTHER
 from circuitjax.parts.kinds import link_names
-from circuitjax.parts.patterns import is_position
-from circuitjax.results.scores import Scores, ranking_keys, scored_parts
-
-
-class Placed(NamedTuple):
-    """A part's score at a place. An edge between two spans also has the span that it comes from."""
-
-    part: str
-    place: str
-    score: float
-    origin: str | None = None
-
-    @property
-    def name(self) -> str:
-        route = self.place if self.origin is None else f"{self.origin}->{self.place}"
-        return f"{self.part}@{route}"
+from circuitjax.parts.names import Placed, is_span
+from circuitjax.parts.ranking import ranking_keys
+from circuitjax.results.scores import Scores, scored_parts
 
 
 def place_word(places: Iterable[str]) -> str:
@@ -31,13 +17,12 @@ def place_word(places: Iterable[str]) -> str:
     >>> place_word(["-2", "-1", "ANSWER"]), place_word(["S2", "END"]), place_word(["S2", "-1"])
     ('position', 'span', 'place')
     """
-    kinds = {"position" if is_position(x) else "span" for x in places if x not in (ANSWER, OTHER)}
+    kinds = {"span" if is_span(x) else "position" for x in places if x not in (ANSWER, OTHER)}
     return kinds.pop() if len(kinds) == 1 else "place"
 
 
 def nodes_by_place(scores: Scores) -> np.ndarray:
     """`by_node` at each place: [places, layers, heads + 1]. NaN where no part was scored."""
-    assert scores.by_span is not None
     parts = scored_parts(scores)
     indices = parts.find(scores.names)
 
@@ -75,3 +60,10 @@ def _first(values: np.ndarray, count: int, ranking: str) -> np.ndarray:
     ranked = np.flatnonzero(keys < 0)
     order = ranked[np.argsort(keys[ranked], kind="stable")[:count]]
     return np.column_stack(np.unravel_index(order, values.shape))
+
+
+def place_texts(scores: Scores) -> dict[str, str]:
+    """For each place, one example's text there, or the empty text."""
+    assert scores.spans is not None
+    texts = [""] * len(scores.spans) if scores.span_texts is None else scores.span_texts.tolist()
+    return dict(zip(scores.spans.tolist(), texts, strict=True))

@@ -3,28 +3,28 @@
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from circuitjax import storage
-from circuitjax.errors import InputError, one_of, suggestion
+from circuitjax.choices import END
+from circuitjax.errors import InputError, suggestion
 from circuitjax.figures import display
-from circuitjax.parts import features
-from circuitjax.parts.features import Features, Records
+from circuitjax.parts.dictionaries import Records, records_of, to_text
+from circuitjax.parts.features import stored_parts
 from circuitjax.parts.graph import Shape
 from circuitjax.parts.kinds import (
-    Edges,
-    Neurons,
     Parts,
     Stream,
     at_places,
     link_names,
-    stored_parts,
     unknown_place,
 )
+from circuitjax.parts.names import Name, parse, split
+from circuitjax.parts.ranking import largest, ranking_keys
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,11 +32,9 @@ if TYPE_CHECKING:
 
 SCORES = "scores.npz"
 
-RANKINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "absolute": lambda x: -np.abs(x),
-    "signed": np.negative,
-    "helpful": np.positive,
-}
+
+def _detail(name: str, about: str) -> Any:
+    return property(lambda scores: scores.details.get(name), doc=about)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -50,40 +48,13 @@ class Scores:
       per_example: [examples, parts] in input order, or None if they were not kept. A gradient
         method's scores of features are a SciPy sparse array, here and by span.
       metric: The name of the metric.
-      clean: [examples], the metric on the clean prompts. Only gradient methods give it.
-      corrupted: [examples], the metric of the same answers on the corrupted prompts. Likewise.
-      conservation_error: [examples], for `secant`: the input's score less the change in the metric.
-        It is 0 up to rounding, unless the pairs are aligned.
-      fingerprints: [examples, 2], a hash of each scored prompt, by which `evaluate` knows them.
       method: The name of the method.
-      shape: The sizes of the model.
-      kept: [parts], the circuit that the method chose, if it chose one.
-      estimate: [parts], beside exact scores: their approximation.
-      estimate_method: The name of that approximation.
-      num_parts: For scores of only some neurons, how many heads and neurons the model has.
+      parts: All of the model's parts of this kind, scored or not, and any places that they were
+        scored at. It is None for a plain list, such as `by_place()` gives.
       settings: How the scores were made, which `evaluate` compares with its own settings. `load`
         takes them from a run's folder, and `save` leaves them out.
-      spans: [places], for scores by place: the spans' names, or the positions from "-15" to "-1".
-      span_texts: [places], the text at each place in one example.
-      by_span: [places, parts], the mean score at each place. For a gradient method these sum to
-        `mean`. An example that lacks a place counts as 0 there.
-      per_example_by_span: [examples, places, parts], where examples are kept.
-      stream_by_span: [places, layers], the mean score of the residual stream that enters a layer.
-      per_example_stream_by_span: [examples, places, layers], where examples are kept.
-      estimate_by_span: [places, parts], beside exact scores by place: their approximation.
-      between_spans: [source span, destination span, layers, heads, 3], for edges by span: the mean
-        scores of each head's q, k and v edges from one span to another.
-      checked: The parts that a spot check patched exactly: those with the largest scores, then
-        as many random ones.
-      checked_exact: [checked], the mean change in the metric when each was patched.
-      checked_is_top: [checked], whether each was chosen for its large score.
-      dictionaries: For features, each dictionary's `site`, `size` and `source`.
-      variance_explained: [dictionaries], the share that each reconstructs on these prompts.
-      active_features: [dictionaries], how many fire at a token, on average.
-      described: The features with the largest scores, which the next three describe.
-      fires_on: [described, 5], the task's tokens on which each is most active. Some may be empty.
-      fires_on_activation: [described, 5], its largest activation on each of those.
-      promotes: [described, 5], the tokens whose logits it raises most on the direct path.
+      details: Whatever else the run found, by its name in the file. Those that are listed below
+        are attributes too, and are None where a run lacks them.
 
     >>> scores = Scores("node", np.array(["a0.h0", "a0.h1", "m0"]), np.array([2.0, -3.0, 1.0]))
     >>> scores.top(1), scores.top(1, ranking="signed")
@@ -95,35 +66,70 @@ class Scores:
     mean: np.ndarray
     per_example: Any = None
     metric: str = ""
-    clean: np.ndarray | None = None
-    corrupted: np.ndarray | None = None
     method: str = "eap"
-    shape: Shape | None = None
-    kept: np.ndarray | None = None
-    estimate: np.ndarray | None = None
-    estimate_method: str | None = None
-    num_parts: int | None = None
+    parts: Parts | None = None
     settings: Mapping[str, Any] | None = None
-    spans: np.ndarray | None = None
-    span_texts: np.ndarray | None = None
-    by_span: np.ndarray | None = None
-    per_example_by_span: Any = None
-    stream_by_span: np.ndarray | None = None
-    per_example_stream_by_span: np.ndarray | None = None
-    estimate_by_span: np.ndarray | None = None
-    between_spans: np.ndarray | None = None
-    checked: np.ndarray | None = None
-    checked_exact: np.ndarray | None = None
-    checked_is_top: np.ndarray | None = None
-    dictionaries: Records | None = None
-    variance_explained: np.ndarray | None = None
-    active_features: np.ndarray | None = None
-    described: np.ndarray | None = None
-    fires_on: np.ndarray | None = None
-    fires_on_activation: np.ndarray | None = None
-    promotes: np.ndarray | None = None
-    conservation_error: np.ndarray | None = None
-    fingerprints: np.ndarray | None = None
+    details: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    clean = _detail("clean", "[examples], a gradient method's metric on the clean prompts.")
+    corrupted = _detail("corrupted", "[examples], the same on the corrupted prompts.")
+    conservation_error = _detail(
+        "conservation_error",
+        "[examples], for `secant`: the input's score less the metric's change.",
+    )
+    kept = _detail("kept", "[parts], the circuit that the method chose.")
+    estimate = _detail("estimate", "[parts], beside exact scores: their approximation.")
+    estimate_method = _detail("estimate_method", "The name of that approximation.")
+
+    span_texts = _detail("span_texts", "[places], the text at each place in one example.")
+    by_span = _detail(
+        "by_span", "[places, parts]. An example that lacks a place counts as 0 there."
+    )
+    per_example_by_span = _detail("per_example_by_span", "[examples, places, parts].")
+    stream_by_span = _detail("stream_by_span", "[places, layers], of the stream into each layer.")
+    per_example_stream_by_span = _detail(
+        "per_example_stream_by_span", "[examples, places, layers]."
+    )
+    estimate_by_span = _detail("estimate_by_span", "[places, parts], beside exact scores by place.")
+    between_spans = _detail(
+        "between_spans", "[source span, destination span, layers, heads, 3], of q, k and v edges."
+    )
+
+    checked = _detail("checked", "The parts that a spot check patched: top ones, then random ones.")
+    checked_exact = _detail("checked_exact", "[checked], the mean effect of patching each.")
+    checked_is_top = _detail("checked_is_top", "[checked], whether each was chosen for its score.")
+
+    variance_explained = _detail("variance_explained", "[dictionaries], on these prompts.")
+    active_features = _detail("active_features", "[dictionaries], the mean number at a token.")
+    described = _detail("described", "The features with the largest scores.")
+    fires_on = _detail("fires_on", "[described, 5], the task's tokens where each is most active.")
+    fires_on_activation = _detail("fires_on_activation", "[described, 5], its activation there.")
+    promotes = _detail("promotes", "[described, 5], the tokens that it raises most directly.")
+
+    @property
+    def shape(self) -> Shape | None:
+        """The sizes of the model."""
+        return self.parts.graph.shape if self.parts else None
+
+    @property
+    def num_parts(self) -> int | None:
+        """How many parts of this kind the model has."""
+        return self.parts.per_place if self.parts else None
+
+    @property
+    def spans(self) -> np.ndarray | None:
+        """[places], for scores by place: the spans' names, or the positions from "-15" to "-1"."""
+        return np.array(self.parts.places) if self.parts and self.parts.places else None
+
+    @property
+    def dictionaries(self) -> Records | None:
+        """For features, each dictionary's `site`, `size` and `source`."""
+        return self.parts.dictionaries or None if self.parts else None
+
+    def with_details(self, **details: Any) -> "Scores":
+        """The same with more details, or other ones. None stands for a detail that it lacks."""
+        joined = {name: x for name, x in {**self.details, **details}.items() if x is not None}
+        return dataclasses.replace(self, details=joined)
 
     def __repr__(self) -> str:
         where = "" if self.spans is None else f" at {display.counted(len(self.spans), 'place')}"
@@ -136,23 +142,21 @@ class Scores:
         """The mean score of one part, such as `a9.h9`, `a9.h9@END` or `resid.8@-1`."""
         if not isinstance(name, str):
             raise TypeError(f"Scores are looked up by name, and not by {name!r}.")
-        if len(indices := np.flatnonzero(self.names == name)):
+        if not len(indices := np.flatnonzero(self.names == name)):
+            indices = np.flatnonzero(self.names == (name := str(parsed := parse(name))))
+        if len(indices):
             return float(self.mean[indices[0]])
-        if "@" in name and self.spans is not None:
-            return self._at_place(*name.split("@", 1))
-        if self.shape and (self.num_parts or self.level != Neurons.level):
-            scored_parts(self).find([name])
+        if parsed.place and self.spans is not None:
+            return self._at_place(parsed)
+        if self.parts:
+            self.parts.whole.find([name])
             raise InputError(f"{name} is not among the {len(self.names):,} that were scored.")
         raise InputError(f"There is no {self.level} {name!r}.{suggestion(name, self.names)}")
 
     def __contains__(self, name: object) -> bool:
-        if not isinstance(name, str):
-            return False
-        if "@" not in name or self.spans is None:
-            return bool((self.names == name).any())
         try:
-            self[name]
-        except InputError:
+            self[name]  # type: ignore[index]
+        except (InputError, TypeError):
             return False
         return True
 
@@ -175,12 +179,11 @@ class Scores:
         Their names have no place, so a circuit of them keeps its parts at every position.
         """
         index = self._place_index(str(place))
-        assert self.by_span is not None
-        fields: dict[str, Any] = {
-            name: None if (x := getattr(self, f"{name}_by_span")) is None else x[..., index, :]
-            for name in ("per_example", "estimate")
-        }
-        return self._plain(self.names, self.by_span[index], shape=self.shape, **fields)
+        rows, estimate = (
+            None if x is None else x[..., index, :]
+            for x in (self.per_example_by_span, self.estimate_by_span)
+        )
+        return self._plain(self.names, self.by_span[index], rows, estimate, scored_parts(self))
 
     def by_place(self) -> "Scores":
         """The same as a flat list, with names such as `a9.h9@END` and `a9.h9<v>@IO->END`.
@@ -188,23 +191,17 @@ class Scores:
         Of a gradient method's features, only those with a score are listed.
         """
         places = self._places()
-        assert self.by_span is not None
-        mean = self.by_span.ravel()
+        assert self.parts is not None
+        mean, rows = self.by_span.ravel(), self.per_example_by_span
+        rows = None if rows is None else rows.reshape(rows.shape[0], -1)
         if self.dictionaries and self.estimate is None:
-            listed, rows = np.flatnonzero(mean), self.per_example_by_span
-            names = dataclasses.replace(scored_parts(self), places=tuple(places)).names_at(listed)
-            rows = None if rows is None else rows.reshape(rows.shape[0], -1).tocsr()[:, listed]
-            return self._plain(names, mean[listed], per_example=rows)
-        if self.between_spans is not None:
-            linked = Edges(scored_parts(self).graph, tuple(places), has_links=True)
-            return self._plain(linked.names, np.append(mean, links_of(self)))
-        rows, estimate = self.per_example_by_span, self.estimate_by_span
-        return self._plain(
-            at_places(self.names, places),
-            mean,
-            per_example=None if rows is None else rows.reshape(len(rows), -1),
-            estimate=None if estimate is None else estimate.ravel(),
-        )
+            listed = np.flatnonzero(mean)
+            rows = None if rows is None else rows.tocsr()[:, listed]
+            return self._plain(self.parts.names_at(listed), mean[listed], rows)
+        if self.parts.has_links:
+            return self._plain(self.parts.names, np.append(mean, links_of(self)))
+        estimate = None if self.estimate is None else self.estimate_by_span.ravel()
+        return self._plain(at_places(self.names, places), mean, rows, estimate)
 
     def to_frame(self, *, per_example: bool = False) -> "pd.DataFrame":
         """`name`, `score` and any `kept` or `estimate`, largest magnitude first.
@@ -236,9 +233,9 @@ class Scores:
             `"circuit_by_place"` gives that graph a column for each place. The default is `"places"`
             if the scores have any, `"bars"` for features, and otherwise `"heads"`.
         """
-        from circuitjax.reports import plots
+        from circuitjax.results.plots import choose  # It imports matplotlib.
 
-        return plots.of_scores(self, kind)
+        return choose.of_scores(self, kind)
 
     def agreement(self) -> dict[str, float]:
         """How well `estimate` agrees with exact scores, over the parts that were patched.
@@ -266,10 +263,11 @@ class Scores:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.npz` with an entry for each attribute that is not None."""
-        dictionaries = self.dictionaries and features.to_text(self.dictionaries)
-        fields = vars(self) | {"settings": None, "dictionaries": dictionaries}
-        arrays = {name: value for name, value in fields.items() if value is not None}
-        storage.write_arrays(storage.local_path(path), **arrays)
+        own = "level", "names", "mean", "per_example", "metric", "method"
+        entries = {name: getattr(self, name) for name in (*own, "shape", "num_parts", "spans")}
+        entries["dictionaries"] = self.dictionaries and to_text(self.dictionaries)
+        entries = {name: x for name, x in entries.items() if x is not None}
+        storage.write_arrays(storage.local_path(path), **entries, **self.details)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Scores":
@@ -278,27 +276,26 @@ class Scores:
         path = path / SCORES if path.is_dir() else path
         try:
             scores = scores_of(storage.read_arrays(path))
-        except TypeError as error:
-            raise InputError(f"{path} is not a file of scores: {error}") from error
+        except KeyError as error:
+            raise InputError(f"{path} is not a file of scores: it lacks {error}.") from error
         if path.name != SCORES or not path.with_name(storage.MANIFEST).exists():
             return scores
         return dataclasses.replace(scores, settings=_run_settings(path.parent))
 
-    def _plain(self, names: np.ndarray, mean: np.ndarray, **fields: Any) -> "Scores":
+    def _plain(
+        self,
+        names: np.ndarray,
+        mean: np.ndarray,
+        per_example: Any = None,
+        estimate: np.ndarray | None = None,
+        parts: Parts | None = None,
+    ) -> "Scores":
         """Scores of the same run, with no places."""
-        same = (
-            "metric",
-            "clean",
-            "corrupted",
-            "conservation_error",
-            "fingerprints",
-            "method",
-            "estimate_method",
-            "num_parts",
-            "settings",
-            "dictionaries",
+        plain = dataclasses.replace(
+            self, names=names, mean=mean, per_example=per_example, parts=parts, details={}
         )
-        return Scores(self.level, names, mean, **{n: getattr(self, n) for n in same}, **fields)
+        of_run = "clean", "corrupted", "conservation_error", "fingerprints", "estimate_method"
+        return plain.with_details(estimate=estimate, **{x: self.details.get(x) for x in of_run})
 
     def _places(self) -> list[str]:
         if self.spans is None:
@@ -306,13 +303,16 @@ class Scores:
         return self.spans.tolist()
 
     def _place_index(self, place: str) -> int:
+        if place == END and END not in self._places() and "-1" in self._places():
+            place = "-1"
         if place not in self._places():
             raise unknown_place(place, self._places())
         return self._places().index(place)
 
-    def _at_place(self, part: str, place: str) -> float:
-        indices = [self._place_index(each) for each in place.split("->", 1)]
-        if len(indices) == 2:
+    def _at_place(self, name: Name) -> float:
+        part, place, origin = name
+        indices = [self._place_index(each) for each in (origin, place) if each]
+        if origin:
             if self.between_spans is None:
                 raise InputError("Only a gradient method's edges by span go between two spans.")
             names, values = link_names(scored_parts(self).graph), self.between_spans[*indices]
@@ -327,16 +327,10 @@ class Scores:
 
 
 def scored_parts(scores: Scores) -> Parts:
-    """All parts of the kind that was scored."""
-    if scores.shape is None:
+    """All parts of the kind that was scored, with no places."""
+    if scores.parts is None:
         raise InputError("These scores lack their model's shape. Make them with `attribute`.")
-    if scores.dictionaries:
-        return Features(scores.shape.graph, dictionaries=scores.dictionaries)
-    parts = stored_parts(scores.shape, scores.level, scores.num_parts or len(scores.names))
-    is_guessed = isinstance(parts, Neurons) and scores.num_parts is None
-    if is_guessed and not np.array_equal(np.sort(parts.names), np.sort(scores.names)):
-        raise InputError("These scores are of only some neurons, so they need `num_parts`.")
-    return parts
+    return scores.parts.whole
 
 
 def by_node(scores: Scores) -> np.ndarray:
@@ -349,7 +343,7 @@ def by_node(scores: Scores) -> np.ndarray:
 
 def is_stream(name: str) -> bool:
     """Whether a name is that of the residual stream, and not of one of its features."""
-    return name.startswith("resid") and not features.is_feature(name)
+    return name.startswith("resid") and not split(name).is_feature
 
 
 def example_scores(scores: Scores, indices: np.ndarray) -> np.ndarray:
@@ -366,25 +360,25 @@ def links_of(scores: Scores) -> np.ndarray:
     return between[~np.eye(len(between), dtype=bool)].ravel()
 
 
-def largest(values: np.ndarray, count: int) -> np.ndarray:
-    """The indices of the `count` largest magnitudes. Ties go to the earlier one."""
-    return np.argsort(-np.abs(values), kind="stable")[:count]
-
-
 def scores_of(arrays: Mapping[str, np.ndarray]) -> Scores:
     """The scores that a file's arrays hold."""
-    fields: dict[str, Any] = storage.unwrapped(arrays)
-    if "shape" in fields:
-        fields["shape"] = Shape(*fields["shape"].tolist())
-    if "dictionaries" in fields:
-        fields["dictionaries"] = features.records_of(json.loads(fields["dictionaries"]))
-    return Scores(**fields)
-
-
-def ranking_keys(scores: np.ndarray, ranking: str) -> np.ndarray:
-    """Keys under which the best part is the least."""
-    one_of("ranking", ranking, RANKINGS)
-    return RANKINGS[ranking](scores)
+    entries = storage.unwrapped(arrays)
+    level, names, mean = (entries.pop(name) for name in ("level", "names", "mean"))
+    own: dict[str, Any] = {
+        name: entries.pop(name) for name in ("per_example", "metric", "method") if name in entries
+    }
+    count, records = entries.pop("num_parts", len(names)), entries.pop("dictionaries", None)
+    places = tuple(map(str, entries.pop("spans", ())))
+    if "shape" in entries:
+        own["parts"] = stored_parts(
+            Shape(*entries.pop("shape").tolist()).graph,
+            level,
+            places,
+            count=count,
+            has_links="between_spans" in entries,
+            dictionaries=records_of(json.loads(records)) if records else (),
+        )
+    return Scores(level, names, mean, details=entries, **own)
 
 
 def _run_settings(folder: Path) -> dict[str, Any] | None:

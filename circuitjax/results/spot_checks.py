@@ -23,7 +23,6 @@ def table(scores: Scores, *, by_rank: bool) -> "pd.DataFrame":
     """Each checked part's `name`, `estimate`, `exact` effect, `is_top` and `disagrees`."""
     import pandas as pd
 
-    assert scores.checked is not None and scores.checked_exact is not None
     flat = scores if scores.spans is None else scores.by_place()
     estimate_E = pd.Series(flat.mean, flat.names)[scores.checked].to_numpy()
     exact_E = scores.checked_exact

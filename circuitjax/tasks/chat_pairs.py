@@ -4,11 +4,12 @@ import dataclasses
 import re
 from typing import Any
 
+from circuitjax.choices import END
 from circuitjax.errors import InputError
 from circuitjax.models.chat import OPEN_THINKING, chat_text, check_chat, is_thinking
 from circuitjax.models.model import Model
 from circuitjax.tasks.pairs import AnswerSet, InvalidPairError, Pair, check_characters
-from circuitjax.tasks.spans import END, Marked, Span
+from circuitjax.tasks.spans import Marked, Span
 
 _PLACEHOLDER = "\ue000"  # A character for private use, which no template holds.
 

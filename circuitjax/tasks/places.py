@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.choices import ANSWER, BOS, BY, OTHER
+from circuitjax.choices import ANSWER, BOS, BY, END, OTHER
 from circuitjax.errors import InputError, one_of
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.parts.kinds import unknown_place
-from circuitjax.parts.patterns import is_position
+from circuitjax.parts.names import is_span, positions
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example, Task
 
@@ -101,11 +101,13 @@ def check_places(names: Sequence[str], task: Task, *, by_hand: bool) -> None:
     longest = max(len(example.clean) for example in (*task.examples, *task.held_out))
     known: tuple[str, ...] = ()
     for name in names:
-        if is_position(name):
-            if by_hand and not -longest <= int(name) < longest:
+        if not is_span(name):
+            if by_hand and not positions(name, longest):
                 raise InputError(
                     f"No prompt has the position {name}: the longest has {longest} tokens."
                 )
+        elif name == END and not any(example.spans for example in task.examples):
+            continue
         elif name not in (ANSWER, OTHER) and (by_hand or name != BOS):
             known = known or span_names(task, f"A part at @{name}")
             if name not in known:
@@ -137,11 +139,12 @@ def sample_texts(places: Places, examples: Sequence[Example], tokenizer: Tokeniz
 @functools.lru_cache(maxsize=4096)
 def _covering(names: tuple[str, ...], length: int, spans: tuple[str, ...]) -> list[Cell]:
     """The cell of each of a prompt's positions, and then that of its answer's."""
-    indices = {name: index for index, name in enumerate(names)}
-
-    def cell(*own_names: str) -> Cell:
-        found = tuple(sorted(indices[name] for name in own_names if name in indices))
-        return found or ((indices[OTHER],) if OTHER in indices else ())
-
-    prompt = [cell(str(t), str(t - length), *spans[t : t + 1]) for t in range(length)]
-    return [*prompt, cell(ANSWER) if ANSWER in indices else prompt[-1]]
+    spans = spans or (*[""] * (length - 1), END)
+    covers: list[list[int]] = [[] for _ in range(length)]
+    for index, name in enumerate(names):
+        in_span = (t for t, span in enumerate(spans) if span == name)
+        for t in in_span if is_span(name) else positions(name, length):
+            covers[t].append(index)
+    other = (names.index(OTHER),) if OTHER in names else ()
+    prompt = [tuple(each) or other for each in covers]
+    return [*prompt, (names.index(ANSWER),) if ANSWER in names else prompt[-1]]

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from circuitjax.choices import BOS
+from circuitjax.choices import BOS, END
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 
-PREFIX, END = "prefix", "END"
+PREFIX = "prefix"
 
 
 class Span(NamedTuple):

@@ -5,9 +5,9 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from circuitjax.choices import ANSWER, BOS, OTHER
+from circuitjax.choices import ANSWER, BOS, END, OTHER
 from circuitjax.tasks.pairs import InvalidPairError, check_characters
-from circuitjax.tasks.spans import END, PREFIX, Marked, Span, slot
+from circuitjax.tasks.spans import PREFIX, Marked, Span, slot
 
 _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 _OPERATORS = ("@", "->", "*", ",")  # They have a meaning in the names of parts, and in flags.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from circuitjax.api.attribute import attribute
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, load_model
+from circuitjax.parts.graph import graph_of
 from circuitjax.results.scores import Scores
 
 from . import counts, timing, workload

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import load_model
 from circuitjax.models.transformer import Transformer
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher

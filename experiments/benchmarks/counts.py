@@ -8,8 +8,8 @@ import numpy as np
 from circuitjax.memory.search import plan
 from circuitjax.methods.gradients import planning
 from circuitjax.models import cost
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import LazyModel, Model, hardware_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import parts_of
 from circuitjax.passes import batching, packing
 from circuitjax.passes.ablator import Ablator

@@ -17,8 +17,8 @@ from circuitjax.memory.search import plan, rivals
 from circuitjax.memory.search.batch import Batch
 from circuitjax.methods.gradients import planning
 from circuitjax.models import cost, shapes
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import LazyModel, Model, find_model, weights_memory
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes, parts_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher

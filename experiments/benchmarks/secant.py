@@ -10,8 +10,8 @@ from circuitjax.methods.gradients import planning
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.methods.gradients.edge_rows import EdgeScores
 from circuitjax.methods.scorer import scorer_for
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, load_model
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from circuitjax.tasks.task import Task

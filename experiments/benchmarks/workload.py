@@ -77,9 +77,9 @@ def load_pairs(model: "Model", count: int, kind: str = "ioi", copies: int = 1) -
 
 def write(path: Path, count: int) -> None:
     """Fetches the model and tokenizes the pairs, once for all the tools."""
-    from circuitjax.models.graphs import graph_of
     from circuitjax.models.loading import hub
     from circuitjax.models.model import find_model
+    from circuitjax.parts.graph import graph_of
     from circuitjax.parts.kinds import Edges, Nodes
 
     source = find_model(MODEL)

@@ -11,7 +11,7 @@ import circuitjax
 from circuitjax.hardware import devices
 from circuitjax.methods import eap
 from circuitjax.models import cost
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.task import Example, Task

@@ -9,7 +9,7 @@ import pytest
 import circuitjax
 from circuitjax import Circuit, Method, Scores
 from circuitjax.cli.main import main
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from tests import oracles, tiny
 
 pytestmark = pytest.mark.accept("scored_pairs")

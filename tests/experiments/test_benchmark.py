@@ -9,8 +9,8 @@ from circuitjax.errors import InputError
 from circuitjax.methods import eap
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.models import cost
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import find_model
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.passes.ablator import sweep_flops
 from circuitjax.passes.pairs import Pairs

@@ -11,7 +11,7 @@ import circuitjax
 from circuitjax.api.check import self_check
 from circuitjax.cli.main import main
 from circuitjax.hardware import tuning
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from tests import oracles, tiny
 from tests.conftest import SMOLLM
 

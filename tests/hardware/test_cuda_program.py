@@ -14,8 +14,8 @@ from circuitjax.methods import eap, secant
 from circuitjax.methods.gradients import planning
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.models import cost, shapes
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import find_model
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes import ablation
 from circuitjax.passes.ablator import Ablator

@@ -13,7 +13,7 @@ import circuitjax
 from circuitjax.hardware import sharding, tuning
 from circuitjax.methods import eap
 from circuitjax.methods.gradients.batch import Scoring
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from tests import tiny

@@ -15,8 +15,8 @@ from circuitjax.hardware import sharding, threads, tuning
 from circuitjax.methods import eap
 from circuitjax.methods.gradients import planning
 from circuitjax.models import cost
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.loading import edits
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes import ablation, sweep
 from circuitjax.passes.pairs import Pairs

@@ -18,9 +18,9 @@ from circuitjax.methods.gradients import planning
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.methods.gradients.edge_rows import EdgeScores
 from circuitjax.models import shapes
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.loading import hub
 from circuitjax.models.model import find_model
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, parts_of
 from circuitjax.passes import patcher
 from circuitjax.passes.ablator import Ablator

@@ -13,7 +13,7 @@ import pytest
 import circuitjax
 from circuitjax.hardware import tuning
 from circuitjax.methods.gradients import planning
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.reference import patch_edges

@@ -12,7 +12,7 @@ from circuitjax.memory.edges import MemoryEdges
 from circuitjax.methods.acdc import acdc_loop
 from circuitjax.methods.estimates import mask_scores
 from circuitjax.methods.learned import top_k
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.passes.reference import patch_edges
 from circuitjax.runs import checkpoints
 from circuitjax.runs.workspace import Workspace

@@ -6,7 +6,7 @@ import pytest
 
 import circuitjax
 from circuitjax import Method
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from tests import oracles, tiny
 

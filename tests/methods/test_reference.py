@@ -5,7 +5,7 @@ import pytest
 
 import circuitjax
 from circuitjax.methods.eap import Eap
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from circuitjax.runs.workspace import Workspace

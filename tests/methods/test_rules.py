@@ -9,7 +9,7 @@ from circuitjax import method_table as table
 from circuitjax.hardware import tuning
 from circuitjax.methods.relp import Relp
 from circuitjax.models import layers
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.tasks.task import Example, Task
 from tests import numpy_model, tiny
 

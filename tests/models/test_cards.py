@@ -10,8 +10,8 @@ from circuitjax.hardware import tuning
 from circuitjax.methods import eap
 from circuitjax.methods.gradients.batch import Scoring
 from circuitjax.models import families, shapes
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.loading import cards
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.tasks.metrics import Metric

@@ -9,7 +9,7 @@ import pytest
 from scipy import special
 
 import circuitjax
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, parts_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher

@@ -8,7 +8,7 @@ import pytest
 
 import circuitjax
 from circuitjax.hardware import tuning
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes import ablation, labels, means
 from circuitjax.passes.pairs import Pairs

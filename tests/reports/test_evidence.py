@@ -16,7 +16,7 @@ import circuitjax
 from circuitjax import Circuit, InputError, InputWarning, Scores
 from circuitjax.api.compare_runs import compare_runs
 from circuitjax.api.evaluation import faithfulness
-from circuitjax.models.graphs import graph_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import parts_of
 from circuitjax.reports import draw, evaluate, page
 from circuitjax.reports.memory import skill_findings

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from circuitjax import storage
-from circuitjax.api.evaluation.faithfulness import Evaluation, Request, evaluation
+from circuitjax.api.evaluation.faithfulness import Request, evaluation
 from circuitjax.api.evaluation.splits import Split, split_of
 from circuitjax.api.masks import check_dictionary_use, circuit_parts_on
 from circuitjax.choices import METRICS, OTHER, SPAN_MEANS
@@ -27,13 +27,15 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, as_model, is_edited, model_settings
 from circuitjax.parts.features import dictionary_settings
 from circuitjax.parts.kinds import Edges
-from circuitjax.parts.patterns import at_more_places, is_position
+from circuitjax.parts.names import is_span
+from circuitjax.parts.patterns import at_more_places
 from circuitjax.parts.selection import live_nodes
 from circuitjax.passes.ablator import distinct_rows
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import sweep
-from circuitjax.results.circuit import Circuit, circuit_parts
+from circuitjax.results.circuit import Circuit
+from circuitjax.results.evaluation import Evaluation
 from circuitjax.results.scores import Scores
 from circuitjax.runs.folder import STATE, Run
 from circuitjax.runs.protocol import Job, run_job
@@ -141,9 +143,8 @@ class Evaluate(Job[Evaluation]):
         if not (parts.places and Places.of(parts.places, examples).has_gaps):
             return self.request
         kept, scores = (at_more_places(parts, x, OTHER) for x in (circuit.kept, circuit.scores))
-        wider = dataclasses.replace(
-            circuit, kept=kept, scores=scores, places=(*parts.places, OTHER)
-        )
+        parts = dataclasses.replace(parts, places=(*parts.places, OTHER))
+        wider = dataclasses.replace(circuit, parts=parts, kept=kept, scores=scores)
         return dataclasses.replace(self.request, scores=wider)
 
     @functools.cached_property
@@ -193,7 +194,7 @@ class Evaluate(Job[Evaluation]):
         if self.split.num_left_out:
             settings["scored_pairs_left_out"] = self.split.num_left_out
         settings |= mean_settings(self.request.baseline)
-        if self.request.baseline in SPAN_MEANS or not all(map(is_position, places)):
+        if self.request.baseline in SPAN_MEANS or any(map(is_span, places)):
             settings |= span_settings(self.task)
         return settings | self.request.settings() | dictionary_settings(self.patcher.parts)
 
@@ -281,7 +282,7 @@ class Evaluate(Job[Evaluation]):
 
 def _stored_parts(folder: Path, circuit: Circuit) -> list[int]:
     """The indices of the parts that a finished run's `circuit.json` keeps."""
-    parts, stored = circuit_parts(circuit), Circuit.load(folder / "circuit.json")
+    parts, stored = circuit.parts, Circuit.load(folder / "circuit.json")
     if stored.level != circuit.level:  # A circuit of nodes with no scores reads as their edges.
         return np.flatnonzero(live_nodes(stored.shape.graph, stored.kept)[1:]).tolist()
     if isinstance(parts, Edges) and not parts.places:  # The file has no shared kv readers.

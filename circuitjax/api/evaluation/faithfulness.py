@@ -14,17 +14,16 @@ from circuitjax.api.evaluation import areas
 from circuitjax.api.evaluation.sizes import Measure, random_like, smallest_faithful
 from circuitjax.choices import CIRCUIT_RANKINGS
 from circuitjax.errors import InputError, check_integer, one_of, warn
-from circuitjax.figures import display
-from circuitjax.models.graphs import parts_for
 from circuitjax.parts.config import Config
 from circuitjax.parts.kinds import Parts
 from circuitjax.results import evidence
-from circuitjax.results.circuit import Circuit
+from circuitjax.results.circuit import Circuit, parts_for
+from circuitjax.results.evaluation import Evaluation
 from circuitjax.results.scores import Scores, scored_parts
 from circuitjax.tasks.metrics import Metric
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    pass
 
 # The most circuits in the random baseline. Each takes over 8 kB for its resamples, beside its mask.
 MOST_RANDOM_CIRCUITS = 1_000_000
@@ -32,60 +31,6 @@ MOST_RANDOM_CIRCUITS = 1_000_000
 _ORIENTING_SHARES = (0.02, 0.05, 0.2)
 
 _MOST_RANDOM_OF_ITS_SIZE = 10
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Evaluation:
-    """Made by `evaluate`, which warns where these numbers are no finding.
-
-    Attributes:
-      cpr: MIB's circuit performance ratio: the area under the faithfulness curve of the most
-        helpful parts. Higher is better. It is NaN, and so is `cmd`, if most parts were not scored
-        or the model is no better than the empty circuit.
-      cmd: MIB's circuit-model distance: the area between 1 and the curve of the largest parts.
-        0 is a perfect match.
-      curve: A row for each `ranking` and `requested` size, with `kept` and `faithfulness`.
-      circuit: The one that was given or selected, or else the smallest that reaches 0.9 on the
-        scored pairs.
-      summary: All of `summary.json`: the intervals, the baseline, and that circuit's figures.
-    """
-
-    cpr: float
-    cmd: float
-    curve: pd.DataFrame
-    circuit: Circuit
-    summary: dict[str, Any]
-
-    def __repr__(self) -> str:
-        if evidence.inability(self.summary):
-            return "Evaluation(no finding: the model is no better than the empty circuit)"
-        circuit = display.counted(self.circuit.size, self.circuit.level)
-        text = (
-            f"a circuit of {circuit} has faithfulness {self.summary['circuit']['faithfulness']:.3f}"
-        )
-        if not evidence.why_no_curve(self.summary):
-            text += f"; cpr={self.cpr:.3f}, cmd={self.cmd:.3f}"
-        return f"Evaluation({text})"
-
-    def to_frame(self) -> pd.DataFrame:
-        """A copy of `curve`."""
-        return self.curve.copy()
-
-    def plot(self) -> "Figure":
-        """Draws faithfulness against the circuit's size. `circuit.plot()` draws the circuit."""
-        from circuitjax.reports import plots
-
-        return plots.of_evaluation(self)
-
-    def _repr_html_(self) -> str:
-        unable = evidence.inability(self.summary)
-        if reason := evidence.why_no_curve(self.summary):
-            own = pd.DataFrame([self.summary["circuit"]])
-            return display.table(unable or reason, own) + self.circuit._repr_html_()
-        curves = self.curve.pivot_table("faithfulness", "requested", "ranking").reset_index()
-        title = f"Faithfulness by size and ranking: CPR {self.cpr:.3f}, CMD {self.cmd:.3f}"
-        title = f"{unable} {title}" if unable else title
-        return display.table(title, curves.rename_axis(columns=None)) + self.circuit._repr_html_()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.gradients.rows import row_size
 from circuitjax.models import cost
-from circuitjax.models.dictionaries.load import site_width
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.parts.config import Config
 from circuitjax.parts.features import Features
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Neurons, Nodes, Parts
+from circuitjax.parts.sites import site_width
 from circuitjax.passes import packing
 from circuitjax.passes.pairs import Pairs, Plan
 from circuitjax.tasks.metrics import Metric

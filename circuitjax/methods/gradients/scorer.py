@@ -16,10 +16,10 @@ from circuitjax.methods.gradients.batch import BatchScores, Scoring
 from circuitjax.methods.gradients.edge_rows import EdgeRows, EdgeScores, OutgoingMagnitudes
 from circuitjax.methods.scorer import Scorer
 from circuitjax.models.dictionaries.load import weights_of
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import hardware_of
 from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.parts.features import Features
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.passes import batching
 from circuitjax.passes.loop import Driver, Loop, State, Step
@@ -82,7 +82,7 @@ class GradientScorer(Scorer):
         mean_E, (clean_B, corrupted_B) = sums["total"] / len(self.pairs.examples), sums["metric"]
         fields = rows.fields_of(self.parts, mean_E, sums.get("rows"))
         fields["conservation_error"] = sums.get("error")
-        return self.scores(fields.pop("mean"), clean=clean_B, corrupted=corrupted_B, **fields)
+        return self.scores(clean=clean_B, corrupted=corrupted_B, **fields)
 
     def _loop(self, edge_rows: EdgeRows | None, size: int, observe: Observer | None) -> Loop:
         """Each example has a row of `size` scores. The state has their sum."""

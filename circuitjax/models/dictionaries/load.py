@@ -22,11 +22,12 @@ from circuitjax.errors import InputError, check_number, one_of, read_array
 from circuitjax.hardware import sharding
 from circuitjax.models.dictionaries import formats
 from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.loading import hub
 from circuitjax.models.model import Model
-from circuitjax.parts.config import Config
-from circuitjax.parts.features import DictionaryRecord, Features, Records, locate, site_order
+from circuitjax.parts.dictionaries import DictionaryRecord, Records
+from circuitjax.parts.features import Features
+from circuitjax.parts.graph import graph_of
+from circuitjax.parts.sites import site_order, site_width
 
 _OPTION = re.compile(r",\s*(site|centre|center|scale|normalize)=([^,]*)$")
 _PICKLES = ".pt", ".pth", ".pkl", ".bin"
@@ -170,11 +171,6 @@ def weight_bytes(dictionaries: Iterable[Dictionary]) -> int:
 def widest(dictionaries: Iterable[Dictionary]) -> int:
     """The most features of any of them, for a plan of memory. With no dictionaries it is 0."""
     return max((each.size for each in dictionaries), default=0)
-
-
-def site_width(config: Config, site: str) -> int:
-    is_heads = locate(site, config.n_layers)[1] == "z"
-    return config.n_heads * config.d_head if is_heads else config.d_model
 
 
 def _reopened(model: Model, record: DictionaryRecord) -> Dictionary:

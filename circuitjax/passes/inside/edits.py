@@ -13,7 +13,7 @@ import numpy as np
 
 from circuitjax.errors import InputError
 from circuitjax.parts.config import Config
-from circuitjax.parts.features import Records
+from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sites import Site, parse_site
 from circuitjax.passes.inside.selection import STATIC, Selection
 from circuitjax.passes.inside.traced import Traced

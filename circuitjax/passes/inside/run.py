@@ -19,7 +19,7 @@ from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
-from circuitjax.parts.features import locate
+from circuitjax.parts.sites import locate
 from circuitjax.passes.inside.edits import Write
 from circuitjax.passes.inside.selection import Selection, form_of, stacked
 from circuitjax.tasks.tokens import bucket, padded
@@ -29,9 +29,6 @@ KeysValues = tuple[jax.Array, jax.Array]
 
 # The dictionaries that a pass reads or edits, by site.
 Autoencoders = Mapping[str, Autoencoder]
-
-# The kinds of tensor that have another name among a layer's sites.
-_KINDS = {"attn_out": "attn", "out": "resid"}
 
 
 @dataclasses.dataclass
@@ -78,7 +75,7 @@ class _Hooks:
         x_BT = self.edit(kind, x_BT)
         for site in self.dictionaries:
             layer, own = locate(site, self.n_layers)
-            if _KINDS.get(own, own) == kind:
+            if ("resid" if own == "out" else own) == kind:
                 x_BT, self.found = jax.lax.cond(
                     self.layer == layer + (own == "out"),
                     functools.partial(self._through_dictionary, site),
@@ -195,9 +192,9 @@ def _layer(
             x_BTD += (hooks.both("heads", heads_BTHD) - heads_BTHD).sum(2)
         return x_BTD
 
-    kinds = "resid", "q", "mid", "mlp_in", "neurons", "mlp"
+    kinds = "resid", "q", "attn_out", "mid", "mlp_in", "neurons", "mlp"
     edits: dict[str, Edit] = {kind: functools.partial(hooks.both, kind) for kind in kinds}
-    edits |= {"z": z, "attn": attn, "attn_out": functools.partial(hooks.both, "attn")}
+    edits |= {"z": z, "attn": attn}
     edits |= {kind: functools.partial(shared, kind) for kind in "kv"}
     if hooks.uses("pattern"):
         edits["pattern"] = pattern

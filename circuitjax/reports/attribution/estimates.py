@@ -25,10 +25,9 @@ def sections(scores: Scores) -> Iterator[Section]:
         figure = _scatter(table, groups, scores.method)
         yield Section("The spot check", text, table, figure, "spot_check")
     if (flat := patched_by_place(scores)) is not None:
-        assert flat.estimate is not None and scores.spans is not None
-        checked = Scores(
-            flat.level, flat.names, flat.estimate, checked=flat.names, checked_exact=flat.mean
-        )
+        assert scores.spans is not None
+        checked = Scores(flat.level, flat.names, flat.estimate)
+        checked = checked.with_details(checked=flat.names, checked_exact=flat.mean)
         table = spot_checks.table(checked, by_rank=is_share(scores.estimate_method))
         table, word = table.drop(columns="is_top"), place_word(scores.spans)
         text = f"Each point is one part at one {word}. {_count(table, scores.estimate_method)}"
@@ -45,15 +44,11 @@ def patched_by_place(scores: Scores) -> Scores | None:
     if scores.estimate_by_span is None:
         return None
     flat = scores.by_place()
-    assert flat.estimate is not None
     if not (counts_E := (flat.mean != 0) | (flat.estimate != 0)).any():
         return None
-    return Scores(
-        flat.level,
-        flat.names[counts_E],
-        flat.mean[counts_E],
-        estimate=flat.estimate[counts_E],
-        estimate_method=flat.estimate_method,
+    counted = Scores(flat.level, flat.names[counts_E], flat.mean[counts_E])
+    return counted.with_details(
+        estimate=flat.estimate[counts_E], estimate_method=flat.estimate_method
     )
 
 

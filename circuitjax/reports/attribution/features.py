@@ -8,10 +8,11 @@ from matplotlib.figure import Figure
 
 from circuitjax.figures import charts, place_maps, style
 from circuitjax.parts.features import Features
+from circuitjax.parts.ranking import largest
 from circuitjax.reports.page import Section
 from circuitjax.results.feature_table import feature_table
-from circuitjax.results.place_scores import place_word
-from circuitjax.results.scores import Scores, largest, scored_parts
+from circuitjax.results.place_scores import place_texts, place_word
+from circuitjax.results.scores import Scores, scored_parts
 
 _MAPPED = 26
 
@@ -87,12 +88,11 @@ def _bars(table: pd.DataFrame, label: str) -> Figure:
 
 
 def _map(scores: Scores, label: str) -> Figure:
-    assert scores.by_span is not None
     sizes_E = np.abs(scores.by_span).max(0)
     top = np.sort(largest(sizes_E, min(_MAPPED, int(np.count_nonzero(sizes_E)))))
     shown = place_maps.strongest([scores.by_span[:, top]])
     figure, axes = style.panel(2.8 + 0.2 * max(12, len(shown)), max(3.0, 1.2 + 0.17 * len(top)))
     charts.score_map(axes, scores.by_span[np.ix_(shown, top)].T, label, origin="lower")
     axes.set_yticks(range(len(top)), scores.names[top])
-    place_maps.mark_places(axes, scores, shown)
+    place_maps.mark_places(axes, place_texts(scores), shown)
     return figure

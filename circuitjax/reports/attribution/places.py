@@ -1,26 +1,25 @@
 """What the report of `circuitjax attribute` adds for scores by position or by span."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from circuitjax.figures import diagram_figure, place_circuit, place_labels, place_maps
-from circuitjax.figures.diagram_layout import Drawing
+from circuitjax.parts.ranking import largest
 from circuitjax.reports.page import Section
 from circuitjax.results.place_scores import (
-    Placed,
     nodes_by_place,
+    place_texts,
     place_word,
     top_between,
     top_within,
 )
 from circuitjax.results.plots import diagram
-from circuitjax.results.scores import Scores, largest, scored_parts
+from circuitjax.results.plots.by_place import by_size, circuit_drawing, layer_maps
+from circuitjax.results.scores import Scores, scored_parts
 
 _LISTED = 50
-_DRAWN_NODES, _DRAWN_EDGES = 30, 60
 _NAMED = 3
 _COLOURS = "Blue helps the task, and red works against it. The colour scale is not linear."
 
@@ -29,7 +28,7 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
     """The maps, the circuit and the table, if the scores have places. `label` names a score."""
     if scores.spans is None or not top_within(scores, 1):
         return
-    word, (maps, heads_PLH, shown) = place_word(scores.spans), _maps(scores)
+    word, (maps, heads_PLH, shown) = place_word(scores.spans), layer_maps(scores)
     every = np.arange(len(scores.spans))
     text = (
         f"The score at each layer and {word}: of the residual stream that enters the layer, of its "
@@ -44,10 +43,10 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
             f" Only the {len(shown)} of {len(every):,} {word}s with the largest scores are shown. "
             "A dotted line marks where others were left out."
         )
-    figure = place_maps.layers(scores, maps, shown, label)
+    figure = place_maps.layers(place_texts(scores), maps, shown, label)
     yield Section(f"Layers by {word}", text + some, _texts(scores, word), figure, "layers_by_place")
     if some:
-        figure = place_maps.layers(scores, maps, every, label)
+        figure = place_maps.layers(place_texts(scores), maps, every, label)
         text = f"The same maps at every {word}. Only some are labelled."
         yield Section(f"All {len(every):,} {word}s", text, None, figure, "layers_at_all_places")
     if np.nan_to_num(heads_PLH[shown]).any():
@@ -55,32 +54,14 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
             f"The heads with the largest score at any {word}, grouped by the {word} where each "
             f"matters most, and then by layer. {_COLOURS}{some}"
         )
-        figure = place_maps.heads(scores, heads_PLH, shown, label)
+        figure = place_maps.heads(place_texts(scores), heads_PLH, shown, label)
         yield Section(f"Heads by {word}", text, None, figure, "heads_by_place")
     yield _circuit(scores, word)
-    top = _by_size([*top_within(scores, _LISTED), *top_between(scores, _LISTED)])[:_LISTED]
+    top = by_size([*top_within(scores, _LISTED), *top_between(scores, _LISTED)])[:_LISTED]
     table = pd.DataFrame({"name": [x.name for x in top], "score": [x.score for x in top]})
     if texts := _text_by_place(scores):
         table.insert(1, "text", [texts[x.place] for x in top])
     yield Section(f"The largest scores by {word}", table=table)
-
-
-def layer_figure(scores: Scores, label: str) -> Figure:
-    """The first figure of `sections`."""
-    maps, _, shown = _maps(scores)
-    return place_maps.layers(scores, maps, shown, label)
-
-
-def _maps(scores: Scores) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-    """The maps [places, layers] by title, the heads' scores, and the places that fit on an axis."""
-    nodes_PLQ = nodes_by_place(scores)
-    heads_PLH = nodes_PLQ[..., :-1]
-    maps = {} if scores.stream_by_span is None else {"Residual stream": scores.stream_by_span}
-    maps["MLP"] = nodes_PLQ[..., -1]
-    maps["Attention"] = np.where(np.isnan(heads_PLH).all(-1), np.nan, np.nansum(heads_PLH, -1))
-    maps = {title: map_PL for title, map_PL in maps.items() if not np.isnan(map_PL).all()}
-    shown = place_maps.strongest([*maps.values(), heads_PLH.reshape(len(heads_PLH), -1)])
-    return maps, heads_PLH, shown
 
 
 def findings(scores: Scores) -> list[str]:
@@ -118,16 +99,6 @@ def _heads_by_place(scores: Scores) -> list[str]:
     return found
 
 
-def circuit_drawing(scores: Scores) -> Drawing | None:
-    """The largest parts at their places. None if no edge is on a path to the logits."""
-    assert scores.spans is not None and scores.shape is not None
-    parts = [*top_within(scores, diagram.CANDIDATES), *top_between(scores, diagram.CANDIDATES)]
-    texts = [""] * len(scores.spans) if scores.span_texts is None else scores.span_texts.tolist()
-    places = dict(zip(scores.spans.tolist(), texts, strict=True))
-    count = _DRAWN_EDGES if scores.level == "edge" else _DRAWN_NODES
-    return place_circuit.drawing_of(_by_size(parts), scores.shape, places, count)
-
-
 def _circuit(scores: Scores, word: str) -> Section:
     assert scores.spans is not None
     title = f"The circuit by {word}"
@@ -142,10 +113,6 @@ def _circuit(scores: Scores, word: str) -> Section:
     if scores.between_spans is None:
         text += " With --level=edge --by=span, a gradient method also scores edges between spans."
     return Section(title, text, None, diagram_figure.figure_of(drawing), "circuit_by_place")
-
-
-def _by_size(parts: Sequence[Placed]) -> list[Placed]:
-    return sorted(parts, key=lambda part: -abs(part.score))
 
 
 def _is_partial(scores: Scores) -> bool:
@@ -172,7 +139,7 @@ def _sums(scores: Scores) -> str:
 def _text_by_place(scores: Scores) -> dict[str, str]:
     if scores.spans is None or scores.span_texts is None:
         return {}
-    pairs = zip(scores.spans.tolist(), scores.span_texts.tolist(), strict=True)
+    pairs = place_texts(scores).items()
     return {place: place_labels.quoted(text) if text else "" for place, text in pairs}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from circuitjax.choices import KEY_EDGES
 from circuitjax.figures import skill_figures, style
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.graphs import Graphs
@@ -13,7 +14,6 @@ from circuitjax.reports.memory import prune_findings
 from circuitjax.reports.page import Section, write_page
 from circuitjax.reports.prompt_graphs.neuron_graph import ending
 from circuitjax.runs.folder import read_manifest
-from circuitjax.studies.skills.findings import KEY_EDGES
 
 
 def write(folder: Path) -> None:

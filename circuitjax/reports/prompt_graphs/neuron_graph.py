@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from circuitjax.figures import display
+from circuitjax.parts.names import split
+from circuitjax.parts.ranking import largest
 from circuitjax.results import influence
 from circuitjax.results.attribution_graph import BIAS, LOGIT, REST, AttributionGraph
 from circuitjax.results.influence import Thresholds
-from circuitjax.results.scores import largest
 
 _MOST_NEURONS, _MOST_TOKENS, _MOST_EDGES, _MOST_LINKS = 300, 24, 600, 8
 _LAST_TOKENS = 8  # These are drawn whatever their influence.
@@ -104,7 +105,7 @@ def _node(
         more = f" Its edges include those of the {first} neurons at this position." if first else ""
         return node | {"about": f"The token {token!r}. {size}{more}"}
     # A negative activation lowers the logits that a positive one raises.
-    lists = [json.loads(each) for each in tokens[name.partition("@")[0]]]
+    lists = [json.loads(each) for each in tokens[split(name).part]]
     node["promotes"], node["suppresses"] = lists if activation >= 0 else lists[::-1]
     about = f"At {token!r}. Activation {activation:+.3g}. {size}"
     return node | {"activation": _short(activation), "about": about}

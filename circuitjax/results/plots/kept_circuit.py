@@ -8,9 +8,8 @@ import numpy as np
 
 from circuitjax.figures import place_circuit
 from circuitjax.figures.diagram_layout import Drawing
-from circuitjax.parts import patterns
+from circuitjax.parts.names import Placed, may_overlap, split
 from circuitjax.results.circuit import Circuit, kept_scores
-from circuitjax.results.place_scores import Placed
 from circuitjax.results.plots import diagram
 
 MOST_DRAWN = 60
@@ -25,7 +24,7 @@ def drawing_of(circuit: Circuit, signed: bool, most: int = MOST_DRAWN) -> Drawin
     """A drawing of up to `most` kept parts, with their `count`. None if it would show none."""
     if not circuit.size:
         return None
-    if circuit.level == "edge" and patterns.may_overlap(circuit.places):
+    if circuit.level == "edge" and may_overlap(circuit.places):
         circuit = _without_places(circuit)
     kept = kept_scores(circuit)
     kept = kept if signed else dataclasses.replace(kept, mean=-np.abs(kept.mean))
@@ -53,10 +52,9 @@ def _without_places(circuit: Circuit) -> Circuit:
     by_place = len(circuit.places), -1
     kept, scores = circuit.kept.reshape(by_place), circuit.scores.reshape(by_place)
     whole = (kept * scores).sum(0)
-    return dataclasses.replace(circuit, kept=kept.max(0), scores=whole, places=())
+    return dataclasses.replace(circuit, kept=kept.max(0), scores=whole, parts=circuit.parts.whole)
 
 
 def _placed(name: str, score: float) -> Placed:
-    part, _, route = name.partition("@")
-    origin, _, place = route.rpartition("->")
+    part, place, origin = split(name)
     return Placed(part, place, score, origin or None)

@@ -6,9 +6,9 @@ from matplotlib.lines import Line2D
 
 from circuitjax.figures import diagram_figure, diagram_layout, display, place_labels, style
 from circuitjax.figures.backbone import Arc, label
+from circuitjax.parts.ranking import largest
 from circuitjax.results import influence
 from circuitjax.results.attribution_graph import AttributionGraph
-from circuitjax.results.scores import largest
 
 _MOST_TOKENS, _LAST_TOKENS, _EDGES_A_NODE = 16, 8, 2
 _TITLE_HEIGHT = 22  # In points.

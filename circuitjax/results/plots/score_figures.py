@@ -5,7 +5,8 @@ from matplotlib.figure import Figure
 
 from circuitjax.figures import charts, style
 from circuitjax.method_table import METHODS, is_signed
-from circuitjax.results.scores import Scores, by_node, example_scores, largest
+from circuitjax.parts.ranking import largest
+from circuitjax.results.scores import Scores, by_node, example_scores
 
 BARS = 20
 
@@ -40,7 +41,7 @@ def node_map(scores: Scores) -> Figure:
     maps = {"": by_node(scores)}
     if scores.level == "edge":
         is_direct = np.strings.endswith(scores.names, "->logits")
-        direct = Scores("edge", scores.names, scores.mean * is_direct, shape=scores.shape)
+        direct = Scores("edge", scores.names, scores.mean * is_direct, parts=scores.parts)
         maps = {"All outgoing edges": maps[""], "Only the edge to the logits": by_node(direct)}
     layers, columns = next(iter(maps.values())).shape
     figure, (panels,) = style.panels(1, len(maps), (1.5 + 0.3 * columns, 0.6 + 0.25 * layers))

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from circuitjax.models.dictionaries import load
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.model import Model
 from circuitjax.parts.features import Features, dictionary_settings
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Neurons, Nodes, Parts
 from circuitjax.runs.folder import digest
 from circuitjax.studies.reuse.settings import ReuseSettings

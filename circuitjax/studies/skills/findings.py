@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from circuitjax import intervals
+from circuitjax.choices import KEY_EDGES
 from circuitjax.intervals import Row
 from circuitjax.studies.reuse import sets
 from circuitjax.studies.skills.records import ROLES, Records
 from circuitjax.studies.skills.skill import RECLUSTERED, RESAMPLES, Skill
 
-KEY_EDGES = 10  # A key receiver gets more skill edges than this.
 DELTAS = tuple(step / 10 for step in range(10))
 
 _HIGH_EFFECT = 0.5

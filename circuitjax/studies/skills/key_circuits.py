@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from circuitjax.choices import KEY_EDGES
 from circuitjax.intervals import Row
 from circuitjax.memory.decomposition import decompose
 from circuitjax.memory.masking import padded_text
 from circuitjax.models.model import Model
 from circuitjax.studies.skills import validation
-from circuitjax.studies.skills.findings import KEY_EDGES
 from circuitjax.studies.skills.settings import SkillSettings
 from circuitjax.studies.skills.skill import Skill
 

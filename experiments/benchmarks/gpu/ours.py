@@ -21,9 +21,9 @@ from circuitjax.memory.search import plan, rivals
 from circuitjax.memory.search.batch import Batch
 from circuitjax.methods.gradients import planning
 from circuitjax.models import layers
-from circuitjax.models.graphs import graph_of
 from circuitjax.models.loading import weights
 from circuitjax.models.model import Model, find_model, hardware_of
+from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import parts_of
 
 from .. import graphs as graph_cases

@@ -1,18 +1,13 @@
-"""What the `plot` methods of results draw."""
+"""Chooses the figure for a call of `plot`, or says why there is none."""
 
 from matplotlib.figure import Figure
 
-from circuitjax.api.evaluation.faithfulness import Evaluation
 from circuitjax.errors import InputError, check_integer, one_of, warn
-from circuitjax.figures import diagram_figure, skill_figures
-from circuitjax.memory.graphs import Graphs
+from circuitjax.figures import diagram_figure
 from circuitjax.method_table import is_signed
-from circuitjax.reports import evaluate
-from circuitjax.reports.attribution import places
-from circuitjax.results import evidence
 from circuitjax.results.attribution_graph import AttributionGraph
 from circuitjax.results.circuit import Circuit
-from circuitjax.results.plots import diagram, kept_circuit, neuron_figure, score_figures
+from circuitjax.results.plots import by_place, diagram, kept_circuit, neuron_figure, score_figures
 from circuitjax.results.scores import Scores
 
 _MOST_DRAWN = 500
@@ -32,12 +27,12 @@ def of_scores(scores: Scores, kind: str | None) -> Figure:
     if kind in ("places", "circuit_by_place") and scores.spans is None:
         raise InputError('These scores have no places. Pass by="position" or by="span".')
     if kind == "places":
-        return places.layer_figure(scores, score_figures.label_of(scores))
+        return by_place.layer_figure(scores, score_figures.label_of(scores))
     if not scores.mean.any():
         raise InputError("Every score is 0, so there is no circuit to draw.")
     count = diagram.USUAL_EDGES if scores.level == "edge" else diagram.USUAL_NODES
     is_whole = kind == "circuit"
-    drawings = diagram.drawings(scores, [count]) if is_whole else [places.circuit_drawing(scores)]
+    drawings = diagram.drawings(scores, [count]) if is_whole else [by_place.circuit_drawing(scores)]
     for drawing in filter(None, drawings):
         return diagram_figure.figure_of(drawing, signed=is_signed(scores.method))
     raise InputError(_NO_PATH)
@@ -51,18 +46,6 @@ def of_circuit(circuit: Circuit, top_n: int) -> Figure:
             warn(f"Of the kept edges, {loose:,} are on no path from the input to the logits.")
         return diagram_figure.figure_of(drawing, signed=signed)
     raise InputError(_NO_PATH if circuit.size else "This circuit keeps nothing. Use `select`.")
-
-
-def of_evaluation(found: Evaluation) -> Figure:
-    if reason := evidence.inability(found.summary) or evidence.why_no_curve(found.summary):
-        raise InputError(f"{reason} `circuit.plot()` draws the circuit.")
-    return evaluate.curves(found.curve, found.summary, found.circuit.places)
-
-
-def of_pruned(graphs: Graphs, text: int) -> Figure:
-    if (edges := graphs.edges(text)).empty:
-        raise InputError(f"The graph of text {text} keeps no edge, so there is nothing to draw.")
-    return skill_figures.skill_graph(edges, graphs.n_layers, graphs.n_heads)
 
 
 def of_prompt(graph: AttributionGraph, top_n: int) -> Figure:
