@@ -21,10 +21,10 @@ from .memory.decomposition import Decomposition as Decomposition
 from .memory.decomposition import decompose as decompose
 from .memory.forward import masked_logits as masked_logits
 from .memory.graphs import Graphs as Graphs
-from .method_table import Method as Method
 from .models.dictionaries.load import Dictionary as Dictionary
 from .models.model import Model as Model
 from .models.model import load_model as load_model
+from .requests.method import Method as Method
 from .results.circuit import Circuit as Circuit
 from .results.evaluation import Evaluation as Evaluation
 from .results.scores import Scores as Scores

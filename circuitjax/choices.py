@@ -8,6 +8,8 @@ DTYPES = ("float32", "bfloat16")
 BOS_MODES = ("auto", "always", "never")
 METRICS = ("logit_diff", "logprob", "prob_diff", "kl")
 CIRCUIT_RANKINGS = ("absolute", "helpful")
+# The values of `align`. Flags read them, so this module imports no NumPy.
+ALIGNMENTS = ("refuse", "end", "spans")
 HELPFUL_SIGNS = ("auto", "positive", "negative")
 
 # Of `load_task`: a benchmark's way to write prompts and answers.

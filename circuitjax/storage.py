@@ -19,7 +19,7 @@ from circuitjax.errors import DamagedError, InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 PARTIAL_SUFFIX = ".partial"
 

@@ -63,7 +63,7 @@ def run(values: flags.FlagValues) -> None:
         return attribution.merge(done, folder, values.top, values.evaluate), {"warnings": warnings}
 
     defining = [name for name in values if name not in (*_PLACING, *options.DEVICES, "accept")]
-    request = grid.request_of(options.named(values, defining))
+    request = options.named(values, defining)
     grid.run(values, "attribution_grid", cells, request, work, merge, values.top)  # type: ignore[arg-type]
 
 

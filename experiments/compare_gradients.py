@@ -13,7 +13,7 @@ from absl import flags
 
 from circuitjax.cli import binary, options
 from circuitjax.cli.declare import Flag, definer
-from circuitjax.method_table import GRADIENT_METHODS
+from circuitjax.requests.method import GRADIENT_METHODS
 
 if TYPE_CHECKING:
     from circuitjax.models.model import Model

@@ -54,7 +54,7 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.hardware import devices, tuning
     from circuitjax.methods import eap, secant
     from circuitjax.methods.gradients import planning
-    from circuitjax.methods.gradients.batch import Scoring
+    from circuitjax.methods.gradients.batch import Scoring, basis_of
     from circuitjax.methods.gradients.edge_rows import EdgeScores
     from circuitjax.models import shapes
     from circuitjax.models.model import find_model
@@ -85,7 +85,8 @@ def run(values: flags.FlagValues) -> None:
     on_card = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), arguments
     )
-    scoring = Scoring(pairs.metric, parts, level != "node", planning.tile_tokens(source), rule)
+    basis = basis_of(parts, rule, planning.tile_tokens(source), summed=level != "node")
+    scoring = Scoring(pairs.metric, basis)
     start = time.perf_counter()
     compiled = eap.score_batch.trace(*on_card, scoring=scoring).lower().compile()
     print(

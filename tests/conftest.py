@@ -51,6 +51,7 @@ def pytest_configure(config):
     gc.set_threshold(50_000)  # Tracing makes many objects, and few are garbage.
     is_optimized = config.getoption("--optimized")
     jax.config.update("jax_disable_most_optimizations", not is_optimized)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     with mock.patch.dict(os.environ, tiny.ONE_THREAD if is_optimized else tiny.QUICK_COMPILES):
         jax.devices()  # Reads the flags.
     # All workers, their child processes and later runs share the kernels, apart from the user's.

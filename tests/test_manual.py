@@ -14,8 +14,8 @@ import pytest
 import circuitjax
 from circuitjax.cli import binary
 from circuitjax.cli.main import main
-from circuitjax.method_table import METHODS
 from circuitjax.models.loading import hub
+from circuitjax.requests.method import METHODS
 from examples import explain_capital, ioi_heads
 from tests import tiny
 from tests.conftest import GPT2

@@ -21,7 +21,9 @@ VOCAB = 260  # 256 bytes, "<s>", and three rows that no token has.
 ONE_THREAD = {"XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=1"}
 QUICK_COMPILES = ONE_THREAD | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has.
-    QUICK_COMPILES["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILES["XLA_FLAGS"] += (
+        " --xla_cpu_use_fusion_emitters=false --xla_cpu_experimental_ynn_fusion_type="
+    )
 
 _SIZES = {
     "vocab_size": VOCAB,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,34 +10,42 @@ from scipy import sparse
 
 from circuitjax import storage
 from circuitjax.api.audit import Auditor
-from circuitjax.choices import LEVELS, SPAN_MEANS
-from circuitjax.doubts import Accept, accepts
-from circuitjax.errors import InputError, check_integer, one_of, warn
+from circuitjax.choices import SPAN_MEANS
+from circuitjax.errors import InputError, warn
 from circuitjax.hardware.devices import MemoryEstimate
-from circuitjax.method_table import Method, is_share, row_of
 from circuitjax.methods import dictionary_quality, feature_tokens
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.scorer import Scorer, scorer_for
 from circuitjax.methods.spot_check import SpotCheck
 from circuitjax.models import cost
 from circuitjax.models.dictionaries import load
-from circuitjax.models.model import Model, as_model, hardware_of, is_edited, model_settings
+from circuitjax.models.model import (
+    Model,
+    ModelSource,
+    as_model,
+    hardware_of,
+    is_edited,
+    model_settings,
+)
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes, Parts, parts_of
 from circuitjax.passes.pairs import Pairs
+from circuitjax.requests.calls import AttributeRequest
+from circuitjax.requests.method import Method, is_share, row_of
+from circuitjax.requests.request import takes
 from circuitjax.results import spot_checks
 from circuitjax.results.feature_table import feature_table
 from circuitjax.results.scores import SCORES, Scores, scores_of
 from circuitjax.runs import rows
 from circuitjax.runs.folder import STATE, Run
 from circuitjax.runs.progress import announce
-from circuitjax.runs.protocol import Job, run_job
+from circuitjax.runs.protocol import RequestedJob, run_job
 from circuitjax.tasks import leaks, previews
 from circuitjax.tasks.groups import mean_settings
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
-from circuitjax.tasks.metrics import MetricFunction
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.places import names_by, span_settings
 from circuitjax.tasks.task import Task
 
@@ -49,24 +56,8 @@ if TYPE_CHECKING:
 _LONG_RUN_COMPILATIONS = 20
 
 
-@accepts
-def attribute(
-    model: Model | str | os.PathLike[str],
-    task: Task,
-    *,
-    level: str = "node",
-    method: str | Method = "secant",
-    metric: str | MetricFunction | None = None,
-    per_example: bool | None = None,
-    shared_kv: bool = False,
-    batch_size: int | None = None,
-    out: str | os.PathLike[str] | None = None,
-    progress: bool = True,
-    by: str | None = None,
-    spot_check: int | None = None,
-    dictionary: load.Sources | None = None,
-    accept: Accept = (),
-) -> Scores:
+@takes(AttributeRequest)
+def attribute(model: ModelSource, task: Task, request: AttributeRequest) -> Scores:
     """Scores every node, edge, neuron or feature. **A part that helps the task is negative.**
 
     With a the part's activation, each example's score is, summed over positions,
@@ -81,27 +72,6 @@ def attribute(
     Args:
       model: From `load_model`, or what it takes.
       task: From `load_task`.
-      level: `"node"` (heads and MLPs), `"edge"`, `"neuron"` (heads and MLP neurons) or
-        `"feature"` (the features and the error of each `dictionary`).
-      method: A name from the table in docs/circuits.md, such as `"secant"`, `"eap"` or
-        `"exact"`; or a `Method`, which also holds its options.
-      metric: `"logit_diff"`, `"logprob"`, `"prob_diff"`, `"kl"`, or a JAX function
-        `(logits [V], correct_id, incorrect_id) -> scalar`, which is read at the token where the
-        answers differ. By default the task's own, and `"kl"` for `acdc`.
-      per_example: Whether to keep each example's scores, where the method has them. By default,
-        only for nodes and features.
-      shared_kv: At edge level, one k and one v reader for each kv head, not for each query head.
-      batch_size: The most examples in a batch. By default chosen from the device's memory.
-      out: A folder to save in, as the command does. Each example's scores stream to it, and the
-        same call carries on from it or returns its finished scores.
-      progress: Whether long work shows a bar.
-      by: `"position"` or `"span"` also scores each part and the residual stream at each place, by a
-        gradient method or by `exact`. Edges by span include each head's edges between spans.
-      spot_check: After a gradient method, patch this many of the top parts exactly, and as many
-        random ones. It warns where their scores are far from the truth.
-      dictionary: For features, what `load_dictionary` takes or returns, or a list with one for
-        each site. A folder of dictionaries stands for all of them.
-      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> import circuitjax
     >>> model = circuitjax.load_model("openai-community/gpt2")
@@ -109,56 +79,53 @@ def attribute(
     >>> attribute(model, task).per_example.shape
     (8, 156)
     """
-    model = as_model(model)
-    method = method if isinstance(method, Method) else Method(method)
-    say = functools.partial(announce, show=progress and out is not None)
-    options = metric, per_example, shared_kv, batch_size, say, by, spot_check, dictionary
-    return run_job(Attribute(model, task, level, method, *options), out, progress)
+    say = functools.partial(announce, show=request.progress and request.out is not None)
+    return run_job(Attribute(as_model(model), task, request, say), request.out, request.progress)
 
 
 @dataclasses.dataclass
-class Attribute(Job[Scores]):
+class Attribute(RequestedJob[Scores]):
     """A call of `attribute`. `say` is given the audit, which a user should see first."""
 
     command = "attribute"
 
     model: Model
     task: Task
-    level: str
-    method: Method
-    metric: str | MetricFunction | None
-    per_example: bool | None
-    shared_kv: bool
-    batch_size: int | None
-    say: Callable[[str], None]
-    by: str | None = None
-    spot_check: int | None = None
-    dictionary: load.Sources | None = None
+    request: AttributeRequest
+    say: Callable[[str], None] = print
+
+    @functools.cached_property
+    def method(self) -> Method:
+        method = self.request.method
+        return method if isinstance(method, Method) else Method(method)
 
     @functools.cached_property
     def dictionaries(self) -> list[load.Dictionary]:
-        one_of("level", self.level, LEVELS)
-        if (self.level == Features.level) != (self.dictionary is not None):
+        if (self.request.level == Features.level) != (self.request.dictionary is not None):
             raise InputError(
                 "Features need both --level=feature and --dictionary=PATH (in Python, level= and "
                 "dictionary=)."
             )
         return (
-            [] if self.dictionary is None else load.open_dictionaries(self.model, self.dictionary)
+            []
+            if self.request.dictionary is None
+            else load.open_dictionaries(self.model, self.request.dictionary)
         )
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        row, per_example = row_of(self.method.name), self.per_example
+        row, per_example = row_of(self.method.name), self.request.per_example
         parts = self._whole_parts()
         if per_example is None:
-            per_example = isinstance(parts, Nodes | Features) and row.scores_examples
-        if self.metric is not None and not row.takes_metric:
+            per_example = parts.level in (Nodes.level, Features.level) and row.scores_examples
+        if self.request.metric is not None and not row.takes_metric:
             raise InputError(f"{self.method.name} is {row.summary}, and takes no metric.")
-        pairs = Pairs.of(self.model, self.task, self.metric or row.metric)
-        if self.by is not None:
-            parts = dataclasses.replace(parts, places=names_by(self.by, self.task, pairs.metric))
-        if isinstance(parts, Edges) and self.by == "span" and not row.uses_masks:
+        pairs = Pairs.of(self.model, self.task, self.request.metric or row.metric)
+        if self.request.by is not None:
+            parts = dataclasses.replace(
+                parts, places=names_by(self.request.by, self.task, pairs.metric)
+            )
+        if self.request.level == Edges.level and self.request.by == "span" and not row.uses_masks:
             parts = dataclasses.replace(parts, has_links=True)
         return scorer_for(
             self.model,
@@ -172,13 +139,13 @@ class Attribute(Job[Scores]):
 
     @functools.cached_property
     def checker(self) -> SpotCheck | None:
-        if self.spot_check is None or not check_integer("spot_check", self.spot_check, least=0):
+        if not self.request.spot_check:
             return None
         if self.method.uses_masks:
             raise InputError(
                 f"spot_check tests a gradient method's scores, and {self.method.name} is not one."
             )
-        return SpotCheck(self.scorer, int(self.spot_check))
+        return SpotCheck(self.scorer, self.request.spot_check)
 
     def memory(self) -> list[MemoryEstimate]:
         return self.scorer.memory() + (self.checker.patcher.plan.memory if self.checker else [])
@@ -191,9 +158,9 @@ class Attribute(Job[Scores]):
             metric_settings(self.scorer.pairs.metric, self.model.config.vocab_size)
             | self.scorer.settings()
         )
-        own["shared_kv"] = self.shared_kv and isinstance(self.scorer.parts, Edges)
-        own |= {"by": self.by} if self.by else {}
-        if self.by == "span" or self.method.ablation in SPAN_MEANS:
+        own["shared_kv"] = self.request.shared_kv and self.request.level == Edges.level
+        own["by"] = self.request.by
+        if self.request.by == "span" or self.method.ablation in SPAN_MEANS:
             own |= span_settings(self.task)
         own |= mean_settings(self.method.ablation)
         return model_settings(self.model) | {"task": task_settings(self.task)} | own
@@ -207,9 +174,9 @@ class Attribute(Job[Scores]):
         scorer, metric = self.scorer, self.scorer.pairs.metric
         if run.folder is None and scorer.per_example and not self.dictionaries:
             rows.check_held(len(self.task.examples), scorer.row_size)
-        is_audits_metric = metric.name != "kl" and row_of(self.method.name).takes_metric
-        own = "logit_diff" if self.task.metric == "kl" else None  # The audit cannot measure KL.
-        audited = self.metric if is_audits_metric else own
+        is_audits_metric = not metric.is_distance and row_of(self.method.name).takes_metric
+        own = "logit_diff" if built_in(self.task.metric).is_distance else None
+        audited = self.request.metric if is_audits_metric else own
         auditor = Auditor(self.model, self.task, audited, scorer.batch_size)
         quality = self._quality(run)
         is_first = self.task.answers_are_ids or _is_long(scorer)
@@ -266,8 +233,8 @@ class Attribute(Job[Scores]):
     def _whole_parts(self) -> Parts:
         if self.dictionaries:
             return load.features_of(self.model, self.dictionaries)
-        shared_kv = self.shared_kv and self.level == Edges.level
-        return parts_of(graph_of(self.model.config, shared_kv=shared_kv), self.level)
+        shared_kv = self.request.shared_kv and self.request.level == Edges.level
+        return parts_of(graph_of(self.model.config, shared_kv=shared_kv), self.request.level)
 
     def _quality(self, run: Run) -> dict[str, Any]:
         """Tests any dictionaries before the work, and gives those fields of the scores."""

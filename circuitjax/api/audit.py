@@ -127,7 +127,7 @@ class Auditor:
         """The findings."""
         metric = metrics.resolve(self._metric, self._task)
         batcher = LabelBatcher(self._sample, metric)
-        labels = [label for index in range(len(self._sample)) for label in batcher.labels(index)]
+        labels = [label for example in self._sample for label in example.choices]
         is_observed = len(self._observed) == len(self._sample) and max(map(len, labels)) == 1
         measured = self._from_observed(batcher) if is_observed else self._from_own_pass()
         clean, corrupted, top_token, best_label = (float(each.mean()) for each in measured)

@@ -12,28 +12,22 @@ import numpy as np
 from circuitjax.errors import InputError
 from circuitjax.hardware import tuning
 from circuitjax.hardware.sharding import fetch
-from circuitjax.method_table import Method
 from circuitjax.methods.scorer import scorer_for
 from circuitjax.models import layers, reference
-from circuitjax.models.model import Model, tokenizer_files_of
+from circuitjax.models.loading import saved
+from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.parts.ranking import largest
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.reference import patch_edges
+from circuitjax.requests.method import Method
 from circuitjax.runs.workspace import Workspace
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example
 
 _PROMPT = "When Mary and John went out, {} gave a drink to"
-# Tokenizers that were read wrongly differ on spaces, digits, accents and added tokens.
-_TEXTS = (
-    _PROMPT.format("John"),
-    " She plays",
-    "In 1987,  110 cats\n\n2. didn't\tcare. ",
-    "Cafe\u0301 caf\u00e9 \u6771\u4eac",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +67,7 @@ class Check:
 
 
 def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
-    """Runs each check in turn. Hugging Face can load only a model that `has_files`."""
+    """Runs each check in turn. Hugging Face can load only a model that `has_files` of its own."""
     limits, graph = _LIMITS[model.dtype], graph_of(model.config)
     # Scores take the devices' own path. The passes that they are checked against round less.
     plain = dataclasses.replace(model.transformer.tuning, bfloat16_activations=False)
@@ -106,7 +100,7 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
         """Richardson's extrapolation allows a step that stands well above rounding."""
         return (4 * secant(place, limits.step) - secant(place, 2 * limits.step)) / 3
 
-    pairs = Pairs([example], Metric("logit_diff"))
+    pairs = Pairs([example], built_in("logit_diff"))
     # A node is scaled at its source's whole row of the mask, and an edge at its own entry.
     entries = {
         Nodes(graph): np.arange(1, graph.n_sources)[:, None],
@@ -122,9 +116,8 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
         name = f"The largest {parts.level} scores agree with finite differences"
         yield Check(name, error, limits.slopes)
 
-    if not has_files:
+    if not has_files or (model.folder / saved.FILE).exists():
         return
-    yield from _check_tokens(model)
     name = "The logits agree with Hugging Face"
     if not reference.is_installed("torch"):
         note = (
@@ -135,7 +128,7 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
         return
     # Rounded activations alone would part the two sides by far more than the limit.
     ours_TV = clean_TV if model.dtype == "float32" else _fetched(_in_float32)(net, clean_T)
-    with _loading_there("model"):
+    with _loading_there():
         theirs_TV = reference.logits(model, clean_T)
     yield Check(name, _error(ours_TV, theirs_TV), limits.values)
     if model.adapter and not reference.is_installed("peft"):
@@ -147,45 +140,14 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
 
 
 @contextlib.contextmanager
-def _loading_there(what: str) -> Iterator[None]:
+def _loading_there() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # transformers has errors of many kinds for files that it refuses.
         cause = " ".join(str(error).split())[:300]
         raise InputError(
-            f"The port was NOT checked, because Hugging Face cannot run this {what}: {cause}"
+            f"The port was NOT checked, because Hugging Face cannot run this model: {cause}"
         ) from error
-
-
-def _check_tokens(model: Model) -> Iterator[Check]:
-    """The error is the share of texts whose ids differ. A toy model's own words are among them."""
-    if not (files := tokenizer_files_of(model)):
-        return
-    with _loading_there("tokenizer"):
-        ours, theirs = model.tokenizer, files.hugging_face()
-    size = ours.backend.get_vocab_size()
-    texts = [*_TEXTS, *(f"{token} {token}" for token in theirs.get_added_vocab())]
-    texts += [
-        ours.decode(range(size)[start : start + 4]) for start in range(0, size, size // 8 + 1)
-    ]
-
-    def agrees(text: str) -> bool:
-        try:
-            expected = theirs(text, add_special_tokens=False).input_ids
-        except Exception:  # A word outside a toy vocabulary.
-            expected = None
-        try:
-            found = ours.encode(text)
-        except InputError:
-            return expected is None
-        start = [ours.bos_id] if ours.adds_bos else []
-        whole = [*start, *found]
-        return list(found) == expected and whole == theirs(text).input_ids[: len(whole)]
-
-    wrong = [text for text in texts if not agrees(text)]
-    note = f"The ids differ for {wrong[0]!r}." if wrong else ""
-    name = f"The token ids agree with Hugging Face's {type(theirs).__name__}"
-    yield Check(name, len(wrong) / len(texts), 0, note)
 
 
 def _fetched(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,9 +14,9 @@ from circuitjax.errors import InputError, noting, warn
 from circuitjax.figures.display import shared_name
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.graphs import Graphs
-from circuitjax.method_table import is_signed
 from circuitjax.parts.kinds import Nodes, at_places
 from circuitjax.parts.ranking import largest
+from circuitjax.requests.method import is_signed
 from circuitjax.results.circuit import Circuit
 from circuitjax.results.place_scores import nodes_by_place, place_word
 from circuitjax.results.scores import Scores, by_node, scored_parts

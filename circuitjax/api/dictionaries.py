@@ -7,14 +7,14 @@ from circuitjax.errors import InputError
 from circuitjax.methods import dictionary_quality
 from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.load import Dictionary, Sources
-from circuitjax.models.model import Model, as_model
+from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.dictionaries import Records
 from circuitjax.runs.progress import announce
 
 
 def load_dictionary(
-    model: Model | str | os.PathLike[str],
+    model: ModelSource,
     source: str | os.PathLike[str],
     *,
     site: str | None = None,

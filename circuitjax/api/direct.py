@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from typing import TYPE_CHECKING
 
 import jax
@@ -17,7 +16,7 @@ from circuitjax.figures import display
 from circuitjax.hardware import tuning
 from circuitjax.models import layers
 from circuitjax.models.block import Block
-from circuitjax.models.model import Model, as_model
+from circuitjax.models.model import ModelSource, as_model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
 from circuitjax.parts.ranking import largest
@@ -96,7 +95,7 @@ class DirectAttribution:
 
 @accepts
 def direct_logit_attribution(
-    model: Model | str | os.PathLike[str],
+    model: ModelSource,
     texts: Prompts,
     target: Targets | None = None,
     versus: Targets | None = None,

@@ -2,54 +2,37 @@
 
 import dataclasses
 import functools
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from circuitjax import storage
 from circuitjax.api.explanations import Explanations, Tally, with_promoted_tokens
-from circuitjax.doubts import Accept, accepts
-from circuitjax.errors import check_integer, warn
+from circuitjax.errors import noting, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.neuron_graphs import plan
 from circuitjax.methods.neuron_graphs.nodes import TOP_TOKEN
 from circuitjax.methods.neuron_graphs.tracing import Tracer
-from circuitjax.models.model import Model, as_model, model_settings
+from circuitjax.models.model import Model, ModelSource, as_model, model_settings
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes.loop import Loop, State, Step
+from circuitjax.requests.calls import ExplainRequest
+from circuitjax.requests.request import takes
 from circuitjax.results import influence, neuronpedia
 from circuitjax.results.attribution_graph import AttributionGraph
 from circuitjax.results.influence import Thresholds
 from circuitjax.runs import tables
 from circuitjax.runs.folder import Run, digest
-from circuitjax.runs.protocol import Job, run_job
-from circuitjax.tasks.prompts import Prompts, encode_prompts
-from circuitjax.tasks.targets import Targets, read_targets
+from circuitjax.runs.protocol import RequestedJob, run_job
+from circuitjax.tasks.prompts import Prompts, Texts, encode_prompts
+from circuitjax.tasks.targets import read_targets
 
 GRAPH, EXPORT = "graphs/{}.npz", "neuronpedia/{}.json"
 _MOST_UPLOADED_BYTES = 100 * 2**20
 
 
-@accepts
-def explain(
-    model: Model | str | os.PathLike[str],
-    texts: Prompts,
-    *,
-    target: Targets | None = None,
-    top_n: int = 300,
-    num_ablated: int = 20,
-    node_threshold: float = 0.8,
-    edge_threshold: float = 0.98,
-    bos: str = "auto",
-    chat: bool = False,
-    prefill: str = "",
-    seed: int = 0,
-    batch_size: int | None = None,
-    out: str | os.PathLike[str] | None = None,
-    progress: bool = True,
-    accept: Accept = (),
-) -> Explanations:
+@takes(ExplainRequest)
+def explain(model: ModelSource, texts: Prompts, request: ExplainRequest) -> Explanations:
     """Finds, for each text, the graph of MLP neurons that gives the next token its logit.
 
     The target f is that token's logit minus the mean logit. A node's attribution is a ∂f/∂a, so a
@@ -58,39 +41,18 @@ def explain(
 
     Args:
       model: From `load_model`, or what it takes.
-      texts: One string, or a list in which each is a string or token ids.
-      target: The token to explain, as its text or its id, or a list with one for each text. By
-        default, the one that the model predicts.
-      top_n: How many neurons a graph holds: those of largest absolute attribution.
-      num_ablated: How many of the most helpful neurons are zeroed in the real model, as a test.
-      node_threshold: The share of influence that the drawn nodes must reach.
-      edge_threshold: The same for the drawn edges.
-      bos: For strings: `"auto"` (as the tokenizer does), `"always"` or `"never"`.
-      chat: Whether each text is a user's message, to be put in the model's chat template.
-      prefill: With `chat`, the start of the model's answer.
-      seed: Of the random neurons that are zeroed for comparison.
-      batch_size: The most texts in a batch. By default chosen to fit in memory.
-      out: A folder to save in. The same call carries on from it, or returns its finished graphs.
-      progress: Whether to show a progress bar.
-      accept: The kinds of doubtful input that are meant, by the names that their errors give.
+      texts: A text, a list of token ids, or a sequence of either. `target` may be a token's id, or
+        a list with one token for each text.
 
     >>> graph = explain("EleutherAI/pythia-14m", "New York", top_n=50, progress=False)[0]
     >>> graph.names[[0, 1, -1]].tolist(), int((graph.neuron >= 0).sum())
     (['input@0', 'input@1', 'logit'], 50)
     """
-    model = as_model(model)
-    prompting: dict[str, Any] = {"bos": bos, "chat": bool(chat), "prefill": prefill}
-    tokens = encode_prompts(model, texts, **prompting)
-    targets = read_targets(
-        model, "target", target, tokens, TOP_TOKEN, starts_answer=chat and not prefill
-    ).tolist()
-    sizes, thresholds = (top_n, num_ablated, seed), Thresholds(node_threshold, edge_threshold)
-    job = Explain(model, tokens, targets, prompting, *sizes, thresholds, batch_size)
-    return run_job(job, out, progress)
+    return run_job(Explain.of(as_model(model), texts, request), request.out, request.progress)
 
 
 @dataclasses.dataclass
-class Explain(Job[Explanations]):
+class Explain(RequestedJob[Explanations]):
     """A call of `explain`. The graphs that are in its folder are the work that is done."""
 
     command = "explain"
@@ -99,27 +61,41 @@ class Explain(Job[Explanations]):
     model: Model
     texts: Sequence[Tokens]
     targets: Sequence[int]
-    prompting: Mapping[str, Any]  # The `bos`, `chat` and `prefill` that made the texts' tokens.
-    top_n: int
-    num_ablated: int
-    seed: int
+    request: ExplainRequest
     thresholds: Thresholds
-    batch_size: int | None
     warnings: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, model: Model, texts: Prompts | Texts, request: ExplainRequest) -> "Explain":
+        """Checks every text and target."""
+        thresholds = Thresholds(request.node_threshold, request.edge_threshold)
+        given = texts if isinstance(texts, Texts) else Texts(())
+        with noting() as warnings:
+            tokens = encode_prompts(model, texts, **request.prompting)
+            target, is_first = given.targets or request.target, request.chat and not request.prefill
+            targets = read_targets(
+                model,
+                "target",
+                target,
+                tokens,
+                TOP_TOKEN,
+                starts_answer=is_first,
+                places=given.places,
+            )
+        warnings = [*given.warnings, *warnings]
+        return cls(model, tokens, targets.tolist(), request, thresholds, warnings)
 
     @functools.cached_property
     def buckets(self) -> list[plan.Bucket]:
-        for name, least in ("top_n", 1), ("num_ablated", 1), ("seed", 0):
-            check_integer(name, getattr(self, name), least)
-        return plan.plan(self.model, [*map(len, self.texts)], self.top_n, self.batch_size)
+        return plan.plan(self.model, [*map(len, self.texts)], self.request.top_n, self.batch_size)
 
     def memory(self) -> list[MemoryEstimate]:
         return [bucket.memory for bucket in self.buckets]
 
     def settings(self) -> dict[str, Any]:
         inputs = {"texts": digest(self.texts), "targets": digest(self.targets)}
-        sizes = {"top_n": self.top_n, "num_ablated": self.num_ablated, "seed": self.seed}
-        return model_settings(self.model) | dict(self.prompting) | inputs | sizes
+        sizes = {name: getattr(self.request, name) for name in ("top_n", "num_ablated", "seed")}
+        return model_settings(self.model) | self.request.prompting | inputs | sizes
 
     def analysis(self) -> dict[str, Any]:
         return {"pruning": vars(self.thresholds)}
@@ -129,7 +105,9 @@ class Explain(Job[Explanations]):
 
     def compute(self, run: Run) -> Explanations:
         tally, graphs = Tally(), dict[int, AttributionGraph | Path]()
-        tracer = Tracer(self.model, self.texts, self.targets, self.num_ablated, self.seed)
+        tracer = Tracer(
+            self.model, self.texts, self.targets, self.request.num_ablated, self.request.seed
+        )
 
         def take(index: int, graph: AttributionGraph) -> None:
             pruned = influence.prune(graph, self.thresholds)

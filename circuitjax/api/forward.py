@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, suggestion
 from circuitjax.hardware import tuning
 from circuitjax.models.dictionaries import load
-from circuitjax.models.model import Model, as_model
+from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
@@ -152,7 +151,7 @@ class Activations:
 
 @accepts
 def forward(
-    model: Model | str | os.PathLike[str],
+    model: ModelSource,
     texts: Prompts,
     *,
     cache: str | Iterable[str] | None = None,

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
 from circuitjax.hardware import tuning
 from circuitjax.models.dictionaries import load
-from circuitjax.models.model import Model, as_model, end_tokens
+from circuitjax.models.model import Model, ModelSource, as_model, end_tokens
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.sites import parse_site
@@ -45,7 +44,7 @@ _ROUNDING = {2: 0.5, 4: 0.01}
 
 @accepts
 def generate(
-    model: Model | str | os.PathLike[str],
+    model: ModelSource,
     texts: Prompts,
     max_new_tokens: int = 20,
     *,

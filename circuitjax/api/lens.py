@@ -1,7 +1,6 @@
 """The logit lens: what the model would predict if it stopped at each layer."""
 
 import dataclasses
-import os
 from typing import TYPE_CHECKING
 
 import jax
@@ -14,7 +13,7 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import check_integer
 from circuitjax.figures import display
 from circuitjax.hardware import tuning
-from circuitjax.models.model import Model, as_model
+from circuitjax.models.model import ModelSource, as_model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.sites import parse_site
 from circuitjax.passes.inside.edits import Edits
@@ -63,7 +62,7 @@ class LogitLens:
 
 @accepts
 def logit_lens(
-    model: Model | str | os.PathLike[str],
+    model: ModelSource,
     texts: Prompts,
     target: Targets | None = None,
     *,

@@ -2,19 +2,78 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from circuitjax.api.dictionaries import dictionaries_for
-from circuitjax.errors import InputError, warn
+from circuitjax.errors import InputError, read_array, warn
 from circuitjax.models.dictionaries.load import Dictionary, Sources, features_of
 from circuitjax.models.model import Model
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Edges, Parts, parts_of
+from circuitjax.parts.kinds import KINDS, Edges, Parts, parts_of
+from circuitjax.parts.names import is_span
 from circuitjax.passes.pairs import Pairs
+from circuitjax.requests.calls import PatchRequest
 from circuitjax.results.circuit import Circuit, parts_for
 from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.places import check_places, names_by
 from circuitjax.tasks.task import Task
+
+
+class Stack(NamedTuple):
+    """Masks [masks, entries] over the same parts, and their `indices` among all those given."""
+
+    parts: Parts
+    dictionaries: list[Dictionary]
+    keep: Any
+    indices: Sequence[int]
+
+
+def read_masks(
+    model: Model, task: Task, metric: Metric, request: PatchRequest, show: bool = True
+) -> tuple[list[Stack], tuple[int, ...]]:
+    """What `patch` and `ablate` take as `keep`, and the axes along which its masks were stacked."""
+    keep, dictionary, level, by = request.keep, request.dictionary, request.level, request.by
+    circuits = [keep] if isinstance(keep, Circuit) else keep
+    if isinstance(circuits, list | tuple) and {*map(type, circuits)} == {Circuit}:
+        alike: dict[Parts, list[int]] = {}
+        for index, circuit in enumerate(circuits):
+            alike.setdefault(circuit_parts_on(circuit, model, task), []).append(index)
+        stacks = [
+            Stack(
+                parts,
+                _dictionaries_of(circuits[own[0]], dictionary, model, task, show),
+                np.stack([circuits[index].kept for index in own]),
+                own,
+            )
+            for parts, own in alike.items()
+        ]
+        return stacks, () if isinstance(keep, Circuit) else (len(circuits),)
+    dictionaries = _dictionaries_of(None, dictionary, model, task, show)
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(keep))
+    keep = read_array("keep", keep, jnp.asarray if is_traced else np.asarray)
+    if keep.dtype.kind in "OSU":
+        raise InputError("keep is not an array of numbers, a Circuit or a list of circuits.")
+    graph, levels = (
+        graph_of(model.config, shared_kv=request.shared_kv),
+        [level] if level else [*KINDS],
+    )
+    if Edges.level in levels and keep.shape[-2:] == (graph.n_sources, graph.n_readers):
+        keep, levels = keep[..., *graph.edges], [Edges.level]
+    places = () if by is None else names_by(by, task, metric)
+    if not dictionaries and Features.level in levels:
+        raise InputError("A mask of features needs `dictionary`.")
+    kinds = (
+        [features_of(model, dictionaries)] if dictionaries else [parts_of(graph, x) for x in levels]
+    )
+    parts = _fitting(keep.shape, [dataclasses.replace(each, places=places) for each in kinds])
+    keep_ME = keep.reshape(-1, parts.size)
+    stack = Stack(parts, dictionaries, keep_ME, range(len(keep_ME)))
+    return [stack], keep.shape[: -2 if places else -1]
 
 
 def circuit_parts_on(circuit: Circuit, model: Model, task: Task) -> Parts:
@@ -25,7 +84,7 @@ def circuit_parts_on(circuit: Circuit, model: Model, task: Task) -> Parts:
     return parts
 
 
-def dictionaries_of(
+def _dictionaries_of(
     circuit: Circuit | None, given: Sources | None, model: Model, task: Task, show: bool = True
 ) -> list[Dictionary]:
     """Those that a circuit was made with, or for an array of masks, those `given`."""
@@ -49,40 +108,20 @@ def warn_of_gaps(pairs: Pairs) -> None:
         )
 
 
-def parts_of_masks(
-    shape: tuple[int, ...],
-    levels: Sequence[str],
-    model: Model,
-    task: Task,
-    metric: Metric,
-    *,
-    by: str | None,
-    shared_kv: bool = False,
-    stack: str = "...",
-    dictionaries: Sequence[Dictionary] = (),
-) -> Parts:
-    """The first kind of part that masks of this shape fit: [..., parts] or [..., places, parts].
-
-    `stack` is what a message calls the leading axes. With `dictionaries`, the kind is features.
-    """
-    places = () if by is None else names_by(by, task, metric)
-    graph, leading = graph_of(model.config, shared_kv=shared_kv), [len(places)] if places else []
-    if not dictionaries and Features.level in levels:
-        raise InputError("A mask of features needs `dictionary`.")
-    kinds = (
-        [features_of(model, dictionaries)] if dictionaries else [parts_of(graph, x) for x in levels]
-    )
-    kinds = [dataclasses.replace(parts, places=places) for parts in kinds]
+def _fitting(shape: tuple[int, ...], kinds: Sequence[Parts]) -> Parts:
+    """The first kind of part that masks of this shape fit: [..., parts] or [..., places, parts]."""
+    graph, places = kinds[0].graph, kinds[0].places
+    leading = [len(places)] if places else []
     for parts in kinds:
         if list(shape[-1 - len(leading) :]) == [*leading, parts.per_place]:
             return parts
     axes = "".join(f"{count}, " for count in leading)
-    needed = ", ".join(f"[{stack}, {axes}{parts.per_place}] for {parts.level}s" for parts in kinds)
+    needed = ", ".join(f"[..., {axes}{parts.per_place}] for {parts.level}s" for parts in kinds)
     message = f"keep has the shape {shape}. This model needs {needed}."
-    if any(isinstance(parts, Edges) for parts in kinds):
+    if Edges.level in (parts.level for parts in kinds):
         message += (
             f" A mask of edges may also be [..., {axes}{graph.n_sources}, {graph.n_readers}]."
         )
-    if by == "span":
+    if places and is_span(places[0]):
         message += f" The task's spans are {', '.join(places)}."
     raise InputError(message)

@@ -1,43 +1,22 @@
 """The metric of circuits, as a function that can be differentiated in their masks."""
 
-import os
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.api.masks import circuit_parts_on, dictionaries_of, parts_of_masks, warn_of_gaps
-from circuitjax.doubts import Accept, accepts
-from circuitjax.errors import check_batch_size, read_array
+from circuitjax.api.masks import read_masks, warn_of_gaps
 from circuitjax.hardware import tuning
-from circuitjax.models.dictionaries.load import Sources
-from circuitjax.models.model import Model, as_model
-from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import KINDS, Edges
+from circuitjax.models.model import ModelSource, as_model
 from circuitjax.passes.masked import BatchMetric, Masked
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
-from circuitjax.results.circuit import Circuit
-from circuitjax.tasks.metrics import MetricFunction
+from circuitjax.requests.calls import PatchRequest
+from circuitjax.requests.request import takes
 from circuitjax.tasks.task import Task
 
 
-@accepts
-def patch(
-    model: Model | str | os.PathLike[str],
-    task: Task,
-    keep: Any,
-    *,
-    ablation: str = "counterfactual",
-    metric: str | MetricFunction | None = None,
-    shared_kv: bool = False,
-    batch_size: int | None = None,
-    level: str | None = None,
-    by: str | None = None,
-    dictionary: Sources | None = None,
-    accept: Accept = (),
-) -> jax.Array:
+@takes(PatchRequest)
+def patch(model: ModelSource, task: Task, request: PatchRequest) -> jax.Array:
     """The metric on each clean prompt when only some parts are kept. Differentiable in `keep`.
 
     Reader r sees sum_s keep[s, r] output_s + (1 - keep[s, r]) replacement_s, where the outputs are
@@ -48,20 +27,6 @@ def patch(
     Args:
       model: From `load_model`, or what it takes.
       task: From `load_task`. Its `examples` are evaluated.
-      keep: A `Circuit` or a list of them; or one mask or a stack, with 1 for kept: [..., source,
-        reader], or [..., parts] for any kind of part, in the order of the scores' `names`.
-      ablation: The replacement: `"counterfactual"`, the source on the corrupted prompt; `"zero"`;
-        `"mean"`, over the clean prompts, with the first position apart; `"span_mean"`, over each
-        span's tokens in the clean prompts; or `"corrupted_span_mean"`, in the corrupted prompts.
-      metric: As in `attribute`, or `"kl"`.
-      shared_kv: As in `attribute`.
-      batch_size: The most examples in a batch. By default chosen from the device's memory.
-      level: What the mask's entries are. By default the level that has as many parts, and if two
-        have, the first of `"node"`, `"edge"` and `"neuron"`.
-      by: With `"position"` or `"span"`, masks are [..., places, parts], as `Scores.by_span` is. A
-        `Circuit` knows its own places.
-      dictionary: As in `attribute`, for a mask over features. A `Circuit` knows where its own are.
-      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Returns:
       [..., examples].
@@ -74,48 +39,20 @@ def patch(
     True
     """
     model = as_model(model)
-    check_batch_size(batch_size)
     with jax.ensure_compile_time_eval():  # `patch` may be called inside a user's jit.
         _ = model.transformer
-    pairs = Pairs.of(model, task, metric)
-    if isinstance(keep, list | tuple) and keep and all(isinstance(x, Circuit) for x in keep):
-        how = {
-            "ablation": ablation,
-            "metric": metric,
-            "batch_size": batch_size,
-            "dictionary": dictionary,
-        }
-        return jnp.stack([patch(model, task, each, **how) for each in keep])  # type: ignore[arg-type]
-    circuit = keep if isinstance(keep, Circuit) else None
-    dictionaries = dictionaries_of(circuit, dictionary, model, task)
-    if isinstance(keep, Circuit):
-        parts, keep = circuit_parts_on(keep, model, task), jnp.asarray(keep.kept)
-    else:
-        keep = read_array("keep", keep, jnp.asarray)
-        graph, levels = graph_of(model.config, shared_kv=shared_kv), [level] if level else [*KINDS]
-        if Edges.level in levels and keep.shape[-2:] == (graph.n_sources, graph.n_readers):
-            keep, levels = keep[..., *graph.edges], [Edges.level]
-        parts = parts_of_masks(
-            keep.shape,
-            levels,
-            model,
-            task,
-            pairs.metric,
-            by=by,
-            shared_kv=shared_kv,
-            dictionaries=dictionaries,
-        )
-        keep = jax.lax.collapse(keep, -2) if parts.places else keep
-    pairs = pairs.placed(parts.places)
-    warn_of_gaps(pairs)
-    patcher = Patcher(
-        model, pairs, parts, ablation, batch_size, gradient=True, dictionaries=dictionaries
-    )
-    keep_M1E, values, order = keep.reshape(-1, 1, keep.shape[-1]), [], []
-    for indices, batch in patcher.batches():
-        values.append(_map_masks(*patcher.prepare(batch), keep_M1E)[:, : len(indices)])
-        order += indices
-    return jnp.concatenate(values, 1)[:, np.argsort(order)].reshape(*keep.shape[:-1], len(order))
+    pairs, found = Pairs.of(model, task, request.metric), []
+    stacks, leading = read_masks(model, task, pairs.metric, request)
+    for parts, dictionaries, keep_ME, _ in stacks:
+        warn_of_gaps(placed := pairs.placed(parts.places))
+        problem = model, placed, parts, request.ablation, request.batch_size
+        patcher, values, order = Patcher(*problem, gradient=True, dictionaries=dictionaries), [], []
+        for indices, batch in patcher.batches():
+            values.append(_map_masks(*patcher.prepare(batch), keep_ME[:, None])[:, : len(indices)])
+            order += indices
+        found.append(jnp.concatenate(values, 1)[:, np.argsort(order)])
+    in_order = np.argsort(np.concatenate([stack.indices for stack in stacks]).astype(int))
+    return jnp.concatenate(found)[in_order].reshape(*leading, len(task.examples))
 
 
 @tuning.jit

@@ -1,13 +1,12 @@
 """Path patching as one call, with more kinds of sender than the method `path` takes."""
 
-import os
 from collections.abc import Iterable
 
 import numpy as np
 
 from circuitjax.errors import check_batch_size
 from circuitjax.methods.path import plan_paths
-from circuitjax.models.model import Model, as_model
+from circuitjax.models.model import ModelSource, as_model
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes
 from circuitjax.passes.pairs import Pairs
@@ -19,7 +18,7 @@ from circuitjax.tasks.task import Task
 
 
 def path_patch(
-    model: Model | str | os.PathLike[str],
+    model: ModelSource,
     task: Task,
     senders: str | Iterable[str],
     receivers: str | Iterable[str],

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,53 +10,32 @@ import pandas as pd
 from scipy import special
 
 from circuitjax import storage
-from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate, matmul_precision
-from circuitjax.memory import inputs
 from circuitjax.memory.edges import MemoryEdges, convention_of
 from circuitjax.memory.graphs import GRAPHS, Graphs
 from circuitjax.memory.masking import last_logits
 from circuitjax.memory.search import plan, rivals, search
 from circuitjax.memory.search.batch import Batch
 from circuitjax.memory.search.criteria import Criterion
-from circuitjax.models.chat import check_chat
-from circuitjax.models.model import Model, as_model, hardware_of, model_settings
+from circuitjax.models.model import Model, ModelSource, as_model, hardware_of, model_settings
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes.loop import State
+from circuitjax.requests.calls import Prompting, PruneRequest
+from circuitjax.requests.request import takes
 from circuitjax.runs.folder import STATE, Run, digest
-from circuitjax.runs.progress import duration, progress_bar
+from circuitjax.runs.progress import progress_bar
 from circuitjax.runs.protocol import Job, run_job
 from circuitjax.runs.workspace import Workspace
-from circuitjax.tasks.prompts import encode_prompt
+from circuitjax.tasks.prompts import Prompts, Texts, encode_prompts
 from circuitjax.tasks.tokens import bucket, padded
 
 # How many texts have their edges in edges.csv. `Graphs.edges` gives any text's.
 LISTED_TEXTS = 100
 
 
-@accepts
-def prune(
-    model: Model | str | os.PathLike[str],
-    texts: str | Sequence[inputs.Text],
-    *,
-    preset: str = "paper",
-    senders: str | None = None,
-    mlp_norms: int | None = None,
-    order: str = "breadth1",
-    criterion: str = "top",
-    top_n: int = 1,
-    loss_bound: float | None = None,
-    repeat: bool = False,
-    bos: str = "auto",
-    chat: bool = False,
-    prefill: str = "",
-    seed: int = 0,
-    batch_size: int | None = None,
-    out: str | os.PathLike[str] | None = None,
-    progress: bool = True,
-    accept: Accept = (),
-) -> Graphs:
+@takes(PruneRequest)
+def prune(model: ModelSource, texts: Prompts, request: PruneRequest) -> Graphs:
     """Finds, for each text, a small graph of memory circuits that keeps the model's next token.
 
     This is Algorithm 1 of Chen et al.: each edge in turn is deleted, and stays deleted if the
@@ -65,67 +43,15 @@ def prune(
 
     Args:
       model: From `load_model` in float32, or what it takes.
-      texts: One string, or a list in which each is a string or token ids.
-      preset: `"paper"` or `"authors"`, whose code differs from their text. It sets the next two.
-      senders: As for `masked_logits`.
-      mlp_norms: As for `masked_logits`.
-      order: `"breadth1"` (receivers upward), `"breadth2"` (each layer's in reverse), `"breadth3"`
-        (downward), `"breadth4"` (at random) or `"depth"` (by sender). The first two are fastest.
-      criterion: `"top"` keeps the `top_n` tokens in their order. `"loss_increase"` lets the top
-        token's loss rise by `loss_bound` (default 5), and `"loss_ratio"` to `loss_bound` times
-        the model's own (default 1).
-      top_n: See `criterion`.
-      loss_bound: See `criterion`.
-      repeat: Whether to go over the kept edges again until none can go.
-      bos: For strings: `"auto"` (as the tokenizer does), `"always"` or `"never"`.
-      chat: Whether to put each text in the model's chat template, as a user's message.
-      prefill: With `chat`, the text that starts the model's answer.
-      seed: Of the order `"breadth4"`.
-      batch_size: The most texts that advance together. By default, a resumed search's own.
-      out: A folder to save in. The same call carries on from it, or returns its finished graphs.
-      progress: Whether to say how long the search will take, and show a bar.
-      accept: The kinds of doubtful input that are meant, by the names that their errors give.
+      texts: A text, a list of token ids, or a sequence of either.
 
     >>> import circuitjax
     >>> graphs = prune(circuitjax.load_model("EleutherAI/pythia-70m"), "New York", progress=False)
     >>> bool(graphs.keeps_token.all()), graphs.mask(0).shape
     (True, (102, 102))
     """
-    model = as_model(model, dtype="float32")
-    strategy = plan.Strategy(
-        convention_of(preset, senders, mlp_norms),
-        Criterion(criterion, top_n, loss_bound),
-        order,
-        repeat,
-        seed,
-    )
-    # A table or a mapping would give its column names as the texts.
-    if not isinstance(texts, Iterable) or isinstance(texts, Mapping) or hasattr(texts, "columns"):
-        raise InputError(f"texts is a {type(texts).__name__}; give a string or a list of texts.")
-    numbered = enumerate([texts] if isinstance(texts, str) else texts, 1)
-    tokens = encode_texts(model, numbered, bos, chat, prefill)
-    return run_job(Prune(model, tokens, strategy, batch_size, bos, chat, prefill), out, progress)
-
-
-def encode_texts(
-    model: Model,
-    numbered: Iterable[tuple[int, inputs.Text]],
-    bos: str,
-    chat: bool,
-    prefill: str,
-    noun: str = "Text",
-) -> list[Tokens]:
-    """Each text's checked token ids. An error gives the number of the first bad one."""
-    check_chat(model, chat, prefill)
-    if not chat:
-        return inputs.read_each(model, numbered, bos, noun)
-    tokens = []
-    for number, text in numbered:
-        try:
-            tokens.append(encode_prompt(model, text, bos=bos, chat=True, prefill=prefill))
-        except InputError as error:
-            raise InputError(f"{noun} {number}: {error}") from error
-    return tokens
+    job = Prune.of(as_model(model, dtype="float32"), texts, request)
+    return run_job(job, request.out, request.progress)
 
 
 @dataclasses.dataclass
@@ -138,9 +64,22 @@ class Prune(Job[Graphs]):
     texts: Sequence[Tokens]
     strategy: plan.Strategy
     batch_size: int | None
-    bos: str = "auto"
-    chat: bool = False
-    prefill: str = ""
+    prompting: Prompting = dataclasses.field(default_factory=Prompting)
+    warnings: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, model: Model, texts: Prompts | Texts, request: PruneRequest) -> "Prune":
+        """Checks the strategy and every text."""
+        strategy = plan.Strategy(
+            convention_of(request.preset, request.senders, request.mlp_norms),
+            Criterion(request.criterion, request.top_n, request.loss_bound),
+            request.order,
+            request.repeat,
+            request.seed,
+        )
+        tokens = encode_prompts(model, texts, **request.prompting)
+        warnings = texts.warnings if isinstance(texts, Texts) else ()
+        return cls(model, tokens, strategy, request.batch_size, request, warnings)
 
     @functools.cached_property
     def distinct(self) -> list[Tokens]:
@@ -171,9 +110,12 @@ class Prune(Job[Graphs]):
         }
 
     def settings(self) -> dict[str, Any]:
-        chat = {"chat": bool(self.chat), "prefill": self.prefill}
-        texts = {"texts": digest(self.texts)} | {name: x for name, x in chat.items() if x}
+        texts = {"chat": bool(self.prompting.chat), "prefill": self.prompting.prefill}
+        texts["texts"] = digest(self.texts)
         return model_settings(self.model) | texts | self.strategy.settings()
+
+    def input_warnings(self) -> Sequence[str]:
+        return self.warnings
 
     def compute(self, run: Run) -> Graphs:
         graphs, edges = self.graphs(run / STATE), MemoryEdges.of(self.model.config)
@@ -194,7 +136,7 @@ class Prune(Job[Graphs]):
             storage.write_table(run.result(name), table)
         run.record(
             conventions={
-                "bos": self.bos,
+                "bos": self.prompting.bos,
                 "safe_slack": search.SAFE_SLACK,
                 "safe_share": search.SAFE_SHARE,
             },
@@ -235,18 +177,9 @@ class Prune(Job[Graphs]):
         )
 
     def _search(self, batches: list[list[int]], workspace: Workspace) -> list[State]:
-        net, config = self.model.transformer, self.model.config
+        net = self.model.transformer
         vocabulary = rivals.prepare(net)
         lengths = [[len(self.distinct[index]) for index in batch] for batch in batches]
-        if workspace.progress:
-            seconds = plan.expected_seconds(config, hardware_of(self.model), self.strategy, lengths)
-            count = sum(map(len, batches))
-            texts = f"each of {count:,} distinct texts" if count > 1 else "the text"
-            end = " for the first pass." if self.strategy.repeat else "."
-            edges = MemoryEdges.of(config).count
-            workspace.announce(
-                f"Trying {edges:,} edges for {texts}: about {duration(seconds)}{end}"
-            )
 
         def search_batch(indices: list[int]) -> State:
             batch = Batch(net, vocabulary, self.strategy, [self.distinct[i] for i in indices])

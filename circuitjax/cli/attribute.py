@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from circuitjax.choices import BY, LEVELS
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer
-from circuitjax.method_table import METHODS, Method, is_signed
+from circuitjax.requests.calls import AttributeRequest
+from circuitjax.requests.method import METHODS, Method, is_signed
 
 if TYPE_CHECKING:
     from circuitjax.api.attribute import Attribute
@@ -27,16 +27,8 @@ _PAIRS_HELP = (
 FLAGS = {
     **options.MODEL,
     **options.TASK,
-    **options.OUT,
+    **options.command_flags(AttributeRequest),
     "num_examples": options.PAIRS["num_examples"]._replace(help=_PAIRS_HELP),
-    "level": Flag("node", "The kind of part to score.", LEVELS),
-    "dictionary": options.DICTIONARY,
-    "by": Flag(str, "Also score each part at each position, or in each named span.", BY),
-    "spot_check": Flag(int, "Patch this many top parts exactly, and as many random ones.", least=0),
-    "per_example": Flag(False, "Keep each example's scores, as runs of nodes and features do."),
-    "shared_kv": Flag(
-        False, "Score one key and one value edge for each key-value head, not each query head."
-    ),
     "top": Flag(10, "How many of the largest scores to print.", least=0),
     "show": Flag([], "The names of more parts whose scores to print, such as a9.h9,m0."),
     "method": options.method_flag(METHODS),
@@ -59,7 +51,7 @@ def run(values: flags.FlagValues) -> None:
     job = job_of(values, method, source, name)
     parts = job.scorer.parts
     # Only under a gradient method is a node's score the sum of its edges'.
-    has_sums = isinstance(parts, Edges) and not method.uses_masks
+    has_sums = values.level == Edges.level and not method.uses_masks
     nodes = [name for name in values.show if has_sums and not {"@", ">"} & set(name)]
     node_indices = Nodes(parts.graph).find(nodes)  # An unknown name is refused before the work.
     for each in (name for name in values.show if name not in nodes):
@@ -91,15 +83,10 @@ def job_of(
     from circuitjax.tasks.sources import GENERATED, ON_HUB
 
     few = _SEARCHED_EXAMPLES if method.is_search and name in (*GENERATED, *ON_HUB, None) else None
+    task = loading.load_task(values, source, name, num_examples=values.num_examples or few)
+    given = {"metric": loading.load_metric(values), "per_example": values.per_example or None}
     return Attribute(
-        source,
-        loading.load_task(values, source, name, num_examples=values.num_examples or few),
-        method=method,
-        metric=loading.load_metric(values),
-        per_example=values.per_example or None,
-        say=print,
-        dictionary=values.dictionary,
-        **options.named(values, ("level", "shared_kv", "batch_size", "by", "spot_check")),
+        source, task, options.request_of(values, AttributeRequest, method=method, **given)
     )
 
 

@@ -6,7 +6,9 @@ import inspect
 import io
 import logging
 import os
+import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +17,12 @@ from typing import NoReturn
 from absl import flags
 
 from circuitjax.cli import options
-from circuitjax.cli.signals import CARRIES_ON, Interruption
 from circuitjax.doubts import accepting
 from circuitjax.errors import InputError, InputWarning
 
 _CACHE_BYTES = 2 * 10**9
+_CARRIES_ON = "The same command carries on from what was saved."
+_GRACE_S = 5  # How long a command has to stop by itself. Every file is whole, so a kill is safe.
 
 # Flags that few runs need, and that only `--helpfull` lists.
 _RARE_FLAGS = (
@@ -48,7 +51,6 @@ def run(
     if {"-h", "--help", "--helpfull"} & set(arguments):
         print(_help(usage, values, full="--helpfull" in arguments))
         return
-    interruption = Interruption()
     try:
         positional = values(["circuitjax", *arguments])[1:]
         try:
@@ -59,12 +61,13 @@ def run(
                 "Write flags as --name=value; --help lists them."
             ) from None
         accepted = accepting(values.accept if "accept" in values else ())
-        with accepted, interruption.watching(), _prepared(values, interruption):
+        with accepted, _prepared(values):
             work(values, *positional)
-    except (Exception, KeyboardInterrupt) as error:
-        # An import that is interrupted may turn the KeyboardInterrupt into an error of its own.
-        if interruption.received or isinstance(error, KeyboardInterrupt):
-            _fail(interruption.report())
+    except KeyboardInterrupt:  # It came before the handlers were set.
+        _fail(128 + signal.SIGINT)
+    except Exception as error:
+        if isinstance(error.__context__, SystemExit):  # An import turned a signal into this error.
+            _fail(error.__context__.code or 1)
         if message := _message(error):
             _fail(f"Error: {message}")
         if _is_shared():
@@ -75,7 +78,7 @@ def run(
 def _message(error: BaseException) -> str | None:
     """What to tell the user in place of a traceback, unless the error is circuitjax's own fault."""
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"{error}\nFree some space. {CARRIES_ON}"
+        return f"{error}\nFree some space. {_CARRIES_ON}"
     if isinstance(error, flags.Error | InputError | OSError):
         return str(error)
     if "Unsupported algorithm on the current device" in str(error):
@@ -101,6 +104,16 @@ def _help(usage: str, values: flags.FlagValues, *, full: bool) -> str:
     return "\n".join(lines).strip()
 
 
+def _stop(number: int, _: object) -> NoReturn:
+    """Exits on a signal, even if a library or the garbage collector swallows the exception."""
+    print(f"Interrupted. {_CARRIES_ON}", file=sys.stderr, flush=True)
+    deadline = threading.Timer(_GRACE_S, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    sys.unraisablehook = lambda _: os._exit(128 + number)
+    _fail(128 + number)
+
+
 def _is_shared() -> bool:
     """Whether several processes share the run. It imports nothing, as JAX may not be loaded."""
     cluster = sys.modules.get("circuitjax.hardware.cluster")
@@ -117,7 +130,7 @@ def _fail(status: str | int) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _prepared(values: flags.FlagValues, interruption: Interruption) -> Iterator[None]:
+def _prepared(values: flags.FlagValues) -> Iterator[None]:
     """Sets up logging, caches, processes and signals, which a library must leave alone."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe lacks most characters.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
@@ -126,6 +139,7 @@ def _prepared(values: flags.FlagValues, interruption: Interruption) -> Iterator[
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     for name in ("jax", "matplotlib"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    logging.getLogger("jax._src.xla_bridge").setLevel(logging.WARNING)  # It tells of an unused GPU.
 
     import jax
 
@@ -142,7 +156,10 @@ def _prepared(values: flags.FlagValues, interruption: Interruption) -> Iterator[
                 devices.Hardware.of(sharding.make_mesh())
             if values.matmul_precision != "highest":
                 stack.enter_context(jax.default_matmul_precision(values.matmul_precision))
-        interruption.listen()  # Joining makes JAX take SIGTERM for a notice, and carry on.
+        for number in signal.SIGINT, signal.SIGTERM:  # After joining, which sets JAX's own handler.
+            if (before := signal.getsignal(number)) is not signal.SIG_IGN:
+                stack.callback(signal.signal, number, before or signal.SIG_DFL)
+                signal.signal(number, _stop)
         _keep_compiled_kernels()
         stack.enter_context(warnings.catch_warnings())
         warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

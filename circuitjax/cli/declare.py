@@ -1,14 +1,15 @@
 """Declares flags in tables, by hand or from a dataclass's fields, and hands them to absl."""
 
 import dataclasses
-import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from types import UnionType
+from typing import Any, NamedTuple, get_args
 
 from absl import flags
 
 from circuitjax.errors import suggestion
+from circuitjax.requests.request import Request
 
 
 class Flag(NamedTuple):
@@ -32,23 +33,23 @@ class Flag(NamedTuple):
     repeated: bool = False
 
 
-def flags_of(
-    settings: type, choices: Mapping[str, Sequence[str]], least: Mapping[str, int]
-) -> dict[str, Flag]:
-    """A flag for each field of a dataclass. Its help is the field's entry under `Attributes:`."""
-    entries = dict(re.findall(r"^  (\w+): (.*(?:\n    .*)*)", inspect.getdoc(settings) or "", re.M))
-    table = {}
-    for field in dataclasses.fields(settings):
-        name = field.name
-        default: Any = field.default
-        kind = next((k for k in (bool, int, float, str) if field.type in (k, k | None)), list)
+def flags_of(request: type[Request], *, without: Collection[str] = ()) -> dict[str, Flag]:
+    """A flag for each field of a request, with the field's default, limits and description."""
+    table, described = {}, request.described()
+    for field in dataclasses.fields(request):  # type: ignore[arg-type]
+        if (name := field.name) in without:
+            continue
+        kinds = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
+        kind: Any = kinds[0] if kinds[0] in (bool, int, float, str) else list
+        default: Any = None if field.default is dataclasses.MISSING else field.default
         if kind is list:
-            default = (
-                [] if default in (dataclasses.MISSING, None) else [str(each) for each in default]
-            )
-        default = kind if default is None else kind(default)
-        about = " ".join(entries.get(name, "").replace("`", "").split())
-        table[name] = Flag(default, about, choices.get(name, ()), least.get(name))
+            default = [str(each) for each in default or ()]
+        table[name] = Flag(
+            kind if default is None else kind(default),
+            described[name].replace("`", ""),
+            request.choices.get(name, ()),
+            request.least.get(name),
+        )
     return table
 
 

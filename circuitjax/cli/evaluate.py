@@ -12,36 +12,22 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from circuitjax.choices import ABLATIONS, CIRCUIT_RANKINGS, HELPFUL_SIGNS
+from circuitjax.choices import HELPFUL_SIGNS
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer
 from circuitjax.doubts import accepting
 from circuitjax.errors import InputError
+from circuitjax.requests.calls import EvaluateRequest
 
 if TYPE_CHECKING:
     from circuitjax.cli.scored_run import ScoredRun
     from circuitjax.results.circuit import Circuit
     from circuitjax.results.scores import Scores
 
-_REQUEST = {
-    "top_n": Flag(int, "Select the circuit of this many parts, from the best.", least=0),
-    "threshold": Flag(float, "Select the parts whose absolute score is at least this."),
-    "greedy": Flag(False, "With --top_n, grow the circuit backward from the logits."),
-    "ranking": Flag(
-        "absolute",
-        "absolute selects the largest scores first, and helpful the most negative.",
-        CIRCUIT_RANKINGS,
-    ),
-    "ablation": Flag(
-        str, "What replaces a removed part's output. By default as in the scoring.", ABLATIONS
-    ),
-    "num_random": Flag(3, "How many random rankings to average for the baseline curve.", least=0),
-    "seed": options.PAIRS["seed"],
-}
 FLAGS = {
     **options.MODEL,
+    **options.command_flags(EvaluateRequest),
     **options.TASK,
-    **options.OUT,
     "model": options.MODEL["model"]._replace(required=False),
     "num_examples": options.PAIRS["num_examples"]._replace(
         help="How many pairs to evaluate on where none are held out. By default 64 new ones after "
@@ -62,8 +48,6 @@ FLAGS = {
         "The sign of the helpful parts' scores in that graph. auto tries both.",
         HELPFUL_SIGNS,
     ),
-    "sizes": Flag([], "More circuit sizes for the curve, in parts, beside MIB's ten sizes."),
-    **_REQUEST,
 }
 define = definer(FLAGS)
 
@@ -97,7 +81,7 @@ def run(values: flags.FlagValues, folder: str | None = None) -> None:
             if values.scores
             else Circuit.load(values.circuit, helpful=values.helpful)
         )
-    with accepting(scored.accepted if scored else ()):
+    with accepting(scored.manifest["accepted"] if scored else ()):
         _evaluate(values, scored, name, given)
 
 
@@ -108,7 +92,6 @@ def _evaluate(
     given: "Scores | Circuit | None",
 ) -> None:
     from circuitjax.api.evaluation.evaluate import Evaluate
-    from circuitjax.api.evaluation.faithfulness import Request
     from circuitjax.cli import loading, scored_run
     from circuitjax.reports.evaluate import findings
     from circuitjax.results.circuit import Circuit
@@ -125,13 +108,14 @@ def _evaluate(
     metric = loading.load_metric(values)
     if scored and callable(metric):
         scored.check_metric(resolve(metric, task), source)
-    request = Request(
-        given or Circuit.from_names(source, values.keep, task, dictionary=values.dictionary),
+    request = options.request_of(
+        values,
+        EvaluateRequest,
+        scores=given or Circuit.from_names(source, values.keep, task, dictionary=values.dictionary),
         sizes=[int(size) for size in values.sizes],
-        **options.named(values, _REQUEST),
+        metric=metric,
     )
-    origin = Path(values.circuit or "a circuit").name
-    job = Evaluate(source, task, request, metric, values.batch_size, origin, values.dictionary)
+    job = Evaluate(source, task, request, Path(values.circuit or "a circuit").name)
     if found := loading.run_or_plan(values, source, job):
         options.print_findings(findings(found.summary, found.circuit.places))
         loading.report(values, "The curve, the circuit")

@@ -3,40 +3,19 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from circuitjax import storage
-from circuitjax.cli import device_notice, loading, reuse
+from circuitjax.cli import loading, reuse
 from circuitjax.errors import InputError
 from circuitjax.reports import draw
 from circuitjax.runs.folder import open_run
 from circuitjax.runs.grid import Cell, Grid, Merge
 from circuitjax.studies.grids import reuse as reuse_grids
-
-# Options that the first release lacked. At these defaults, its grids still count as finished.
-_LATER_OPTIONS = {
-    "by": None,
-    "senders": "*",
-    "receivers": "logits",
-    "spot_check": None,
-    "columns": None,
-    "encoding": None,
-    "preset": None,
-    "align": "refuse",
-    "chat": False,
-    "prefill": "",
-    "dictionary": None,
-    "unrelated_control": False,
-}
-
-
-def request_of(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that identify a grid's results."""
-    return {n: x for n, x in options.items() if (n, x) not in _LATER_OPTIONS.items()}
 
 
 def run(
@@ -52,8 +31,7 @@ def run(
     request = [request, values.matmul_precision]
     grid = Grid(Path(values.out or "").expanduser(), command, cells, request)
     own = grid.shard(values.shard_index, values.num_shards)
-    if not values.device_gb:
-        device_notice.announce_devices()
+    loading.announce_devices(values)
     if values.dry_run:
         failed = [cell.label for cell in own if not _plan(cell, work)]
     else:
@@ -86,7 +64,7 @@ def run_reuse(
         if values.dry_run:
             flops.update(job.arithmetic())
 
-    request = values.tasks, request_of(dataclasses.asdict(settings)) | {"batch_size": None}
+    request = values.tasks, dataclasses.asdict(settings) | {"batch_size": None}
     merge = functools.partial(reuse_grids.merge, experiment)
     run(values, experiment.command, cells, request, work, merge)
     loading.print_arithmetic(flops, values.tflops, " of all these cells")

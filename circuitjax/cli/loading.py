@@ -1,31 +1,49 @@
 """Loads what the flags name, and runs its job. It imports JAX, so import it inside `run`."""
 
+import collections
+import os
 import pkgutil
 import runpy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from absl import flags
 
-from circuitjax.cli import device_notice, options
+from circuitjax.cli import options
 from circuitjax.errors import InputError, check_integer
-from circuitjax.hardware import devices
+from circuitjax.hardware import devices, tuning
 from circuitjax.models import model
 from circuitjax.models.model import LazyModel
 from circuitjax.reports import draw
 from circuitjax.runs.protocol import Job, Result, run_job
 from circuitjax.tasks import load
+from circuitjax.tasks.prompts import Texts
 from circuitjax.tasks.tables.reading import MAX_ROWS
+from circuitjax.tasks.tables.texts import read_texts
 from circuitjax.tasks.task import Example, Task
 
 _MOST_PLANNED_TOKENS = 50_000_000
 
 
+def announce_devices(values: flags.FlagValues) -> None:
+    """Prints the devices of all processes, unless a plan is for others."""
+    if values.device_gb:
+        return
+    counts = collections.Counter(device.device_kind for device in jax.devices())
+    kinds = [f"{count} x {'CPU' if kind == 'cpu' else kind}" for kind, count in counts.items()]
+    line = f"Devices: {', '.join(kinds)}"
+    if jax.process_count() > 1:
+        line += f", in {jax.process_count()} processes"
+    if forced := os.environ.get(tuning.VARIABLE):
+        line += f", with {tuning.VARIABLE}={forced}"
+    print(line)
+
+
 def find_model(values: flags.FlagValues, dtype: str | None = None) -> LazyModel:
     """Prints the devices, and finds the model of --model. `dtype` is the default of --dtype."""
-    if not values.device_gb:
-        device_notice.announce_devices()
+    announce_devices(values)
     return find_named_model(values, values.model, values.revision, values.dtype or dtype)
 
 
@@ -54,6 +72,21 @@ def load_task(
     if values.prompt_tokens:
         return placeholder_task(values, source, chosen["num_examples"] or 256, values.num_eval)
     return load.load_task(source, name or "", **chosen)
+
+
+def load_texts(values: flags.FlagValues, source: LazyModel, needs_targets: bool = False) -> Texts:
+    """The texts of --text or --data, or for a dry run, placeholders of --prompt_tokens tokens."""
+    given = (values.text or [])[: values.num_examples]
+    texts = Texts(given, [f"Text {number + 1}" for number in range(len(given))])
+    if values.data:
+        how = options.named(values, ("columns", "encoding", "lines"))
+        texts = read_texts(
+            values.data, count=values.num_examples, needs_targets=needs_targets, **how
+        )
+    if values.prompt_tokens:
+        count = values.num_examples or len(texts.prompts) or 1
+        return Texts([each.clean for each in placeholder_task(values, source, count, 0).examples])
+    return texts
 
 
 def placeholder_task(

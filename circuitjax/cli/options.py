@@ -2,15 +2,18 @@
 
 import textwrap
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from absl import flags
 
-from circuitjax.choices import BOS_MODES, DTYPES, METRICS, TASK_PRESETS
+from circuitjax.choices import DTYPES, METRICS
 from circuitjax.cli.declare import Flag, flags_of
 from circuitjax.errors import InputError
-from circuitjax.method_table import CHOICES, LEAST, METHODS, Method
-from circuitjax.tasks.alignment import ALIGNMENTS
+from circuitjax.requests.calls import Measuring, TaskRequest
+from circuitjax.requests.method import METHODS, Method
+from circuitjax.requests.request import Request
+
+_Request = TypeVar("_Request", bound=Request)
 
 DEVICES = {
     "dry_run": Flag(False, "Print the batches and their memory, from the config alone, and stop."),
@@ -52,62 +55,33 @@ MODEL = {
 # A dry run needs no folder, so `check_dry_run` is what asks for --out.
 OUT = {"out": Flag(str, "The folder for the run's files.")}
 REQUIRED_OUT = {"out": OUT["out"]._replace(required=True)}
-BOS = Flag(
-    "auto",
-    "Whether prompts start with a beginning-of-sequence (BOS) token. auto follows the tokenizer.",
-    BOS_MODES,
-)
-CHAT = {
-    "chat": Flag(
-        False, "Put each prompt in the model's chat template. --prefill starts the answer."
-    ),
-    "prefill": Flag("", "With --chat, the text that starts the model's answer."),
-}
+DICTIONARY = Flag(str, flags_of(Measuring)["dictionary"].help, repeated=True)
 
-DICTIONARY = Flag(
-    str,
-    "A sparse autoencoder's folder, here or on the hub, or a local folder of several. Repeat it "
-    "for more sites. Options follow the path, as in PATH,site=m3,centre=true,scale=2.5.",
-    repeated=True,
-)
-
-# The arguments of `load_task`.
-PAIRS = {
-    "num_examples": Flag(int, "How many pairs to use. By default 256, or all of a file.", least=1),
-    "num_eval": Flag(0, "How many pairs to set aside for evaluation, and never score.", least=0),
-    "digits": Flag(2, "How many digits each number of the addition task has.", least=1),
-    "bos": BOS,
-    **CHAT,
-    "seed": Flag(0, "The seed of generated pairs and of every other random choice.", least=0),
-    "counterfactual": Flag(str, "Which of the task's counterfactuals to use, such as abc for IOI."),
-    "align": Flag(
-        "refuse",
-        "For prompts of unequal length: refuse, match from the end, or match by spans.",
-        ALIGNMENTS,
-    ),
-    "skip_invalid": Flag(False, "Leave out, and record, the rows that cannot be used."),
-    "columns": Flag(str, "The roles of a file's columns, as in clean:sentence,correct:answer."),
-    "encoding": Flag(str, "The file's encoding, such as cp1250, if it is not Unicode."),
-    "preset": Flag(
-        str,
-        "mib follows the Mechanistic Interpretability Benchmark: a BOS token, the symbol "
-        "counterfactual, and labels with no leading space.",
-        TASK_PRESETS,
-    ),
-}
+PAIRS = flags_of(TaskRequest, without=("accept", "split"))
 TASK = {
     "task": Flag(
         str, "A built-in task, such as ioi (indirect object identification) or greater_than."
     ),
     "data": Flag(str, "A file of prompt pairs, instead of --task."),
-    "metric": Flag(str, f"One of {', '.join(METRICS)} or FILE.py:FUNCTION. By default the task's."),
     **PAIRS,
-    "batch_size": Flag(
-        int, "How many pairs a batch has. By default as many as fit in memory.", least=1
-    ),
 }
-METHOD_OPTIONS = flags_of(Method, CHOICES, LEAST)
-del METHOD_OPTIONS["name"]  # Its flag is --method.
+TEXTS = {
+    "text": Flag(str, "A text. Give the flag again for more texts.", repeated=True),
+    "data": Flag(str, "A file with a text column, instead of --text."),
+    "lines": Flag(False, "Every line of --data is a text, even one that looks like a header."),
+    "columns": Flag(str, "The roles of the file's columns, as in text:prompt,target:answer."),
+    "encoding": PAIRS["encoding"],
+    "num_examples": Flag(int, "How many texts to use, from the first. By default all.", least=1),
+}
+METHOD_OPTIONS = flags_of(Method, without=["name"])  # Its flag is --method.
+
+# A flag's text is not the value that Python takes for these.
+_AS_TEXT = {
+    "metric": Flag(str, f"One of {', '.join(METRICS)} or FILE.py:FUNCTION. By default the task's."),
+    "dictionary": DICTIONARY,
+    "per_example": Flag(False, "Keep each example's scores, as runs of nodes and features do."),
+    **OUT,
+}
 
 # Of the experiments that run a grid, in which each cell is one run.
 MODELS = Flag(list, "Hub ids, Hugging Face folders or .toml cards, with commas.", required=True)
@@ -115,6 +89,20 @@ GRID = {
     "shard_index": Flag(0, "This job's index in a job array, from 0.", least=0),
     "num_shards": Flag(1, "How many jobs share the grid's cells and its --out.", least=1),
 }
+
+
+def command_flags(request: type[Request]) -> dict[str, Flag]:
+    """The flags of a command's request."""
+    table = flags_of(request, without=("accept", "progress", "scores"))
+    return {name: _AS_TEXT.get(name, flag) for name, flag in table.items()}
+
+
+def request_of(values: flags.FlagValues, request: type[_Request], **given: Any) -> _Request:
+    """The request that the flags make, but for the fields that are `given`."""
+    fields = named(values, command_flags(request))
+    if values.prompt_tokens:  # Placeholders are token ids, which have no template and no target.
+        fields = {n: x for n, x in fields.items() if n not in ("chat", "prefill", "target")}
+    return request(**fields | given)
 
 
 def method_flag(names: Iterable[str]) -> Flag:
@@ -146,6 +134,14 @@ def task_name(values: flags.FlagValues) -> str | None:
     if (values.task is None) == (values.data is None) and not values.prompt_tokens:
         raise InputError("Give either --task=NAME or --data=FILE.")
     return values.task or values.data
+
+
+def check_texts(values: flags.FlagValues) -> None:
+    """Refuses the flags of `TEXTS` unless they name one source."""
+    if bool(values.text) == bool(values.data) and not values.prompt_tokens:
+        raise InputError("Give either --text=TEXT or --data=FILE.")
+    if not values.data and (values.columns or values.encoding or values.lines):
+        raise InputError("--columns, --encoding and --lines describe a file, and need --data.")
 
 
 def print_findings(findings: Iterable[str], cautions: Iterable[str] = ()) -> None:

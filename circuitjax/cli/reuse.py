@@ -15,14 +15,14 @@ from absl import flags
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer, flags_of
 from circuitjax.errors import Caution
-from circuitjax.studies.reuse.settings import CHOICES, LEAST, ReuseSettings
+from circuitjax.studies.reuse.settings import CHOICES, ReuseSettings
 
 if TYPE_CHECKING:
     from circuitjax.models.model import LazyModel
     from circuitjax.studies.reuse.study import ReuseStudy
 
 _METHOD = options.method_flag(CHOICES["method"])
-_SETTINGS = flags_of(ReuseSettings, CHOICES, LEAST) | {
+_SETTINGS = flags_of(ReuseSettings) | {
     "method": _METHOD._replace(
         default=str, help=f"{_METHOD.help} By default secant, or eap under a preset."
     ),

@@ -2,18 +2,17 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 from absl import flags
 
 from circuitjax.cli import loading, options
 from circuitjax.errors import InputError
 from circuitjax.models.model import LazyModel
 from circuitjax.results.scores import Scores
-from circuitjax.runs.folder import read_manifest
+from circuitjax.runs.folder import differences, read_manifest
 from circuitjax.tasks import leaks
 from circuitjax.tasks.builtin import mib
 from circuitjax.tasks.load import task_settings
@@ -35,15 +34,11 @@ class ScoredRun:
 
     Attributes:
       folder: As the user named it.
-      settings: Those of its manifest.
-      accepted: The kinds of doubtful input that it accepted, which still hold.
-      jax_version: The version that made it.
+      manifest: Its `run.json`.
     """
 
     folder: str
-    settings: Mapping[str, Any]
-    accepted: Sequence[str]
-    jax_version: str
+    manifest: Mapping[str, Any]
 
     @classmethod
     def read(cls, folder: str) -> "ScoredRun":
@@ -52,7 +47,11 @@ class ScoredRun:
             raise InputError(f"{folder} is a run of {manifest.get('command')}, not of attribute.")
         if not manifest.get("finished"):
             raise InputError(f"The run in {folder} is not finished. Run its command again first.")
-        return cls(folder, manifest["settings"], manifest["accepted"], manifest["versions"]["jax"])
+        return cls(folder, manifest)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.manifest["settings"]
 
     @property
     def _pairs(self) -> Mapping[str, Any]:
@@ -94,7 +93,7 @@ class ScoredRun:
     def task(self, values: flags.FlagValues, model: LazyModel) -> tuple[Task, bool]:
         """The pairs to evaluate on, and whether the task's `examples` are the scored ones."""
         name, before = options.task_name(values) or "", self._pairs
-        held_out = 0 if "split" in before else before["num_eval"]
+        held_out = 0 if before.get("split") == "held_out" else before["num_eval"]
         used = held_out + before["num_examples"]
         if values.prompt_tokens or (values["num_eval"].present and values.num_eval != held_out):
             return loading.load_task(values, model, name), False
@@ -128,13 +127,11 @@ class ScoredRun:
 
     def check_metric(self, metric: Metric, model: LazyModel) -> None:
         """Refuses a user's metric that has the scored one's name, and is no longer the same."""
-        # Another JAX may write the same function as another program. Then its file decides.
-        has_program = self.settings.get("metric_program") and self.jax_version == jax.__version__
-        key = "metric_program" if has_program else "metric_code"
         if metric.name != self.settings["metric"]:
             return
         metric.check(model.config.vocab_size)
-        if metric_settings(metric, model.config.vocab_size)[key] != self.settings[key]:
+        now = metric_settings(metric, model.config.vocab_size)
+        if differences(self.manifest, self.settings | now):
             raise InputError(
                 f"The metric {metric.name} has changed since {self.folder} was scored with it. "
                 "Restore it, or give the new one another name."

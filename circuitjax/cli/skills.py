@@ -12,9 +12,9 @@ from absl import flags
 from circuitjax.cli import options
 from circuitjax.cli.declare import Flag, definer, flags_of
 from circuitjax.errors import Caution, InputError
-from circuitjax.studies.skills.settings import CHOICES, LEAST, SkillSettings
+from circuitjax.studies.skills.settings import SkillSettings
 
-_SETTINGS = flags_of(SkillSettings, CHOICES, LEAST)
+_SETTINGS = flags_of(SkillSettings)
 FLAGS = {
     **options.MODEL,
     "model": options.MODEL["model"]._replace(required=False),  # --graphs needs no model.

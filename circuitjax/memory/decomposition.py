@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,15 @@ from jax.typing import ArrayLike
 
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, tuning
-from circuitjax.memory import forward, inputs, layer
+from circuitjax.memory import forward, layer
 from circuitjax.memory.edges import Convention, MemoryEdges
+from circuitjax.memory.forward import read_mask
 from circuitjax.models import layers
 from circuitjax.models.block import Block
-from circuitjax.models.model import Model, as_model
+from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
+from circuitjax.tasks.prompts import Prompt, encode_prompt
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,8 +51,8 @@ class Decomposition:
 
 
 def decompose(
-    model: Model | str | os.PathLike[str],
-    text: inputs.Text,
+    model: ModelSource,
+    text: Prompt,
     keep: ArrayLike | None = None,
     *,
     senders: str = "live",
@@ -72,10 +73,8 @@ def decompose(
     ((6, 29, 2, 768), (2, 50257))
     """
     model = as_model(model)
-    tokens = inputs.read_text(model, text)
-    keep_RS = inputs.read_mask(
-        model, MemoryEdges.of(model.config).valid() if keep is None else keep
-    )
+    tokens = encode_prompt(model, text)
+    keep_RS = read_mask(model, MemoryEdges.of(model.config).valid() if keep is None else keep)
     if keep_RS.ndim != 2:
         raise InputError(f"keep has shape {keep_RS.shape}; decompose takes one mask.")
     convention = Convention(senders, mlp_norms)

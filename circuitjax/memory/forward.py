@@ -1,20 +1,19 @@
 """The masked forward pass over memory circuits: a mask in, logits out."""
 
 import functools
-import os
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, read_array
 from circuitjax.hardware import tuning
 from circuitjax.memory import layer
 from circuitjax.memory.edges import Convention, MemoryEdges
-from circuitjax.memory.inputs import Text, read_mask, read_text
-from circuitjax.models.model import Model, as_model
+from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.transformer import Transformer
+from circuitjax.tasks.prompts import Prompt, encode_prompt
 
 # A stack of masks is evaluated in groups of about this many tokens, which bounds its memory.
 _GROUP_TOKENS = 128
@@ -28,8 +27,8 @@ class Trace(NamedTuple):
 
 
 def masked_logits(
-    model: Model | str | os.PathLike[str],
-    text: Text,
+    model: ModelSource,
+    text: Prompt,
     keep: ArrayLike,
     *,
     senders: str = "live",
@@ -60,7 +59,7 @@ def masked_logits(
     (3, 50257)
     """
     model = as_model(model)
-    tokens_T = jnp.asarray(read_text(model, text))
+    tokens_T = jnp.asarray(encode_prompt(model, text))
     keep_RS = read_mask(model, keep)
     side = keep_RS.shape[-1]
     if replacement is not None:
@@ -163,3 +162,11 @@ def _stack_logits(
         return transformer.logits(state.resid[-1, -1])
 
     return jax.lax.map(one, keep_MRS, batch_size=max(1, _GROUP_TOKENS // len(tokens_T)))
+
+
+def read_mask(model: Model, keep: ArrayLike) -> jax.Array:
+    """A mask or a stack of masks, with its shape checked."""
+    keep_RS, side = read_array("keep", keep, jnp.asarray), MemoryEdges.of(model.config).size
+    if keep_RS.shape[-2:] != (side, side):
+        raise InputError(f"keep has shape {keep_RS.shape}; this model's masks are {(side, side)}.")
+    return keep_RS

@@ -36,7 +36,7 @@ class Graphs:
       senders: What the graphs were searched under, as for `masked_logits`.
       mlp_norms: Likewise.
       probability: [texts, 3], of the predicted token in the full, the pruned and the empty graph.
-        Files of the first release lack it.
+        It is None for graphs that were only searched.
     """
 
     deleted: np.ndarray

@@ -1,10 +1,10 @@
 """Attribution patching (Syed, Rager and Conmy, 2023)."""
 
 from collections.abc import Callable
+from typing import Any
 
 from circuitjax.hardware.sharding import on_each_replica
 from circuitjax.methods.gradients.batch import BatchScorer, BatchScores, Scoring
-from circuitjax.methods.gradients.edge_rows import EdgeRows
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes.pairs import PairBatch
@@ -21,8 +21,8 @@ class Eap(GradientScorer):
 
 @on_each_replica("batch", static=["scoring"])
 def score_batch(
-    net: Transformer, batch: PairBatch, edge_rows: EdgeRows | None, *, scoring: Scoring
+    net: Transformer, batch: PairBatch, row_maker: Any, *, scoring: Scoring
 ) -> BatchScores:
-    """One corrupted pass, one clean pass and one backward pass. Only edges have `edge_rows`."""
+    """One corrupted pass, one clean pass and one backward pass."""
     scorer = BatchScorer(SuffixPass.after_prefix(net, batch), scoring, batch.targets)
-    return scorer.results(*scorer.scores(scorer.run.embed(batch.clean)), edge_rows)
+    return scorer.results(*scorer.scores(scorer.run.embed(batch.clean)), row_maker)

@@ -1,7 +1,7 @@
 """Attribution patching with integrated gradients (Hanna, Pezzelle and Belinkov, 2024)."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,16 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.hardware.sharding import on_each_replica
-from circuitjax.method_table import Method
-from circuitjax.methods.gradients.batch import BatchScorer, BatchScores, Found, Scoring, changes_at
-from circuitjax.methods.gradients.edge_rows import EdgeRows
+from circuitjax.methods.gradients.basis import Found
+from circuitjax.methods.gradients.batch import BatchScorer, BatchScores, Scoring, changes_at
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.models.transformer import Transformer
-from circuitjax.parts.features import Features
-from circuitjax.parts.kinds import Edges, Parts
 from circuitjax.passes.pairs import PairBatch
 from circuitjax.passes.suffix import Result, SuffixPass
 from circuitjax.passes.taps import Offset
+from circuitjax.requests.method import Method
 
 
 class EapIg(GradientScorer):
@@ -43,7 +41,7 @@ class EapIg(GradientScorer):
 def score_batch(
     net: Transformer,
     batch: PairBatch,
-    edge_rows: EdgeRows | None,
+    row_maker: Any,
     *,
     scoring: Scoring,
     method: Method,
@@ -56,19 +54,19 @@ def score_batch(
     """
     run = SuffixPass.after_prefix(net, batch)
     clean_BTD, n_layers = run.embed(batch.clean), net.config.n_layers
-    clean = run(clean_BTD, scoring.compared_sites)
-    corrupted = Result(*run.run_corrupted(scoring.compared_sites)[1:])
+    clean = run(clean_BTD, scoring.basis.compared_sites)
+    corrupted = Result(*run.run_corrupted(scoring.basis.compared_sites)[1:])
     targets = scoring.metric.aimed(batch.targets, functools.partial(net.logits, clean.final))
     scorer = BatchScorer(run, scoring, targets)
-    changes = changes_at(scoring.changed_sites, clean, corrupted)
+    changes = changes_at(scoring.basis.changed_sites, clean, corrupted)
     by_sublayer = method.ig_over == "activations"
     # What moves has a number: 0 is the input, and these are each layer's sites.
     movers = {site: 1 + kind * n_layers + np.arange(n_layers) for kind, site in enumerate(changes)}
     served = Found(
-        _movers_of_parts(scoring.parts, movers),
+        scoring.basis.movers(movers),
         0,
-        movers["resid"] if scoring.parts.places else None,
-        movers["z"].reshape(-1, 1, 1, 1, 1) if scoring.parts.has_links else None,
+        movers["resid"] if scoring.basis.parts.places else None,
+        movers["z"].reshape(-1, 1, 1, 1, 1) if scoring.basis.parts.has_links else None,
     )
 
     def found_at(point: tuple) -> Found:
@@ -97,13 +95,4 @@ def score_batch(
         lambda x: jnp.zeros(x.shape, clean_BTD.dtype), jax.eval_shape(found_at, (0, shares[0]))
     )
     mean = jax.tree.map(lambda x: x / len(shares), jax.lax.scan(add, zeros, points)[0])
-    return scorer.results(mean, clean, corrupted, edge_rows)
-
-
-def _movers_of_parts(parts: Parts, movers: Mapping[str, np.ndarray]) -> Any:
-    """The number of the sublayer that each part, each edge's source or each dictionary is in."""
-    if isinstance(parts, Features):
-        return [movers[site][layer] for layer, site in parts.locations]
-    by_site = [movers[site][:, None].repeat(size, axis=1) for site, size in parts.sites.items()]
-    movers_E = np.hstack(by_site).ravel()
-    return np.append(0, movers_E)[:, None] if isinstance(parts, Edges) else movers_E
+    return scorer.results(mean, clean, corrupted, row_maker)

@@ -9,12 +9,12 @@ import numpy as np
 
 from circuitjax.hardware import sharding, tuning
 from circuitjax.hardware.devices import MemoryEstimate
-from circuitjax.method_table import METHODS, Method
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.scorer import MaskScorer, scorer_for
 from circuitjax.models import layers
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.masked import BatchMetric, Masked
+from circuitjax.requests.method import METHODS, Method
 
 
 class EstimatingScorer(MaskScorer):
@@ -27,7 +27,7 @@ class EstimatingScorer(MaskScorer):
     @functools.cached_property
     def estimator(self) -> GradientScorer:
         name, batch_size = self.method.estimated_by, self.estimate_batch_size
-        if self.pairs.metric.name == "kl" and METHODS[name].is_local:
+        if self.pairs.metric.is_distance and METHODS[name].is_local:
             name = "eap_ig"
         problem = self.model, self.pairs, self.parts, Method(name)
         return scorer_for(

@@ -16,12 +16,12 @@ import optax
 
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, threads, tuning
-from circuitjax.method_table import Method
 from circuitjax.methods.estimates import EstimatingScorer
 from circuitjax.models.model import hardware_of
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes.loop import Driver, Loop, State, Step
 from circuitjax.passes.masked import BatchMetric, Masked
+from circuitjax.requests.method import Method
 from circuitjax.results.scores import Scores
 
 _TRAINING_BATCH = 8
@@ -40,7 +40,7 @@ class Learned(EstimatingScorer):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", self.batch_size or _TRAINING_BATCH)
-        if self.pairs.metric.name == "kl" and self.method.objective == "maximize":
+        if self.pairs.metric.is_distance and self.method.objective == "maximize":
             raise InputError(
                 "No circuit does better than the model under kl: use the objective match."
             )

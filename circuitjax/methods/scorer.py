@@ -11,7 +11,6 @@ import numpy as np
 
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate
-from circuitjax.method_table import METHODS, Method, row_of
 from circuitjax.models import cost
 from circuitjax.models.dictionaries.load import Dictionary, weight_bytes
 from circuitjax.models.model import Model
@@ -21,6 +20,7 @@ from circuitjax.passes import packing
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
+from circuitjax.requests.method import METHODS, Method, row_of
 from circuitjax.results.scores import Scores
 from circuitjax.tasks.places import sample_texts
 
@@ -143,11 +143,11 @@ def scorer_for(
     if parts.dictionaries and not row.scores_features:
         able = ", ".join(name for name, each in METHODS.items() if each.scores_features)
         raise InputError(f"{method.name} has no scores of features. These do: {able}.")
-    if row.is_local and pairs.metric.name == "kl":
+    if row.is_local and pairs.metric.is_distance:
         raise InputError(
-            f"{method.name} cannot use the metric kl: it takes the gradient on the clean run, "
-            "where KL from the clean run is at its minimum, so every score would be 0. Use the "
-            "method secant, or another metric."
+            f"{method.name} cannot use the metric {pairs.metric.name}: it takes the gradient on "
+            "the clean run, where a distance from that run is least, so every score would be "
+            "0. Use the method secant, or another metric."
         )
     if row.is_search and batch_size:
         raise InputError(f"{method.name} runs all the examples at once: leave out batch_size.")

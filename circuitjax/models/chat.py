@@ -75,4 +75,4 @@ def _find(model: Model) -> tuple[TokenizerFiles, str]:
 @functools.lru_cache(maxsize=4)
 def _renderer(files: TokenizerFiles) -> Any:
     """transformers knows the special tokens that a template names, and runs it in a sandbox."""
-    return files.hugging_face()
+    return files.read()

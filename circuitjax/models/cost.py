@@ -1,14 +1,12 @@
 """The arithmetic and the memory that a model takes."""
 
-import functools
 import math
-import time
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from circuitjax.hardware import sharding, tuning
-from circuitjax.models import layers, shapes
+from circuitjax.hardware import sharding
+from circuitjax.models import shapes
 from circuitjax.parts.config import Config
 
 
@@ -41,16 +39,3 @@ def forward_flops(config: Config, tokens: float, read: float) -> float:
     keys_and_values = 4.0 * config.d_model * config.n_kv_heads * config.d_head
     skipped = token_flops(config) / config.n_layers - keys_and_values
     return tokens * token_flops(config) - (tokens - read) * skipped
-
-
-@functools.cache
-def matmul_rate(dtype: DTypeLike, size: int) -> float:
-    """FLOP/s of a square product, measured in a fraction of a second. For time estimates only."""
-    x = weight = jnp.ones((size, size), dtype)
-    product = tuning.jit(functools.partial(layers.weigh, "nx,xy->ny"))
-    seconds = []
-    for _ in range(5):
-        start = time.perf_counter()
-        product(x, weight).block_until_ready()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)

@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from circuitjax import storage
 from circuitjax.choices import DTYPES
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, noting, one_of
-from circuitjax.hardware import sharding
+from circuitjax.hardware import cluster, sharding
 from circuitjax.hardware.devices import Hardware, MemoryEstimate, matmul_precision
 from circuitjax.models import cost, families
-from circuitjax.models.loading import cards, edits, hub, weights
+from circuitjax.models.loading import cards, edits, hub, saved, tokenizer_files, weights
 from circuitjax.models.loading.adapters import Adapter
 from circuitjax.models.loading.tokenizer_files import TokenizerFiles
 from circuitjax.models.tokenizer import Tokenizer, byte_tokenizer, id_tokenizer
@@ -59,6 +60,26 @@ class Model:
         """The weights' dtype."""
         return self.transformer.embedding.dtype.name
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the weights as they are now, with the tokenizer, to a new or empty folder.
+
+        `load_model` and every command take that folder. Any adapter is merged into it.
+        """
+        path = storage.local_path(folder)
+        if cluster.agreed(lambda: path.is_file() or (path.exists() and any(path.iterdir()))):
+            raise InputError(f"{folder} is not empty, and nothing is overwritten. Give a new one.")
+        paths = [self.folder / "config.json"]
+        if own := tokenizer_files_of(self):
+            paths += [own.folder / name for name in tokenizer_files.FILES]
+        for name in tokenizer_files.TEMPLATE_FILE, hub.GENERATION_FILE:  # An adapter's come last.
+            paths += [each / name for each in reversed(settings_folders(self))]
+        files = {each.name: each.read_bytes() for each in paths if each.exists()}
+        saved.write(path, self.transformer, files)
+
+
+# What a public function takes as its model: one that is loaded, or what `load_model` takes.
+ModelSource = Model | str | os.PathLike[str]
+
 
 class LazyModel(Model):
     """A model that reads its weights when `transformer` is first used.
@@ -87,7 +108,10 @@ class LazyModel(Model):
         hub.fetch_weights(*self.origin)
         mesh = sharding.make_mesh(self.hardware.shards)
         dtype = jnp.dtype(self.dtype)
-        net = weights.read_transformer(self.folder, self.config, dtype, mesh, self.adapter)
+        if (self.folder / saved.FILE).exists() and not self.adapter:
+            net = saved.read_transformer(self.folder, self.config, dtype, mesh)
+        else:
+            net = weights.read_transformer(self.folder, self.config, dtype, mesh, self.adapter)
         edits.note_loaded(net, self.commit)
         jax.monitoring.record_event_time_span(LOAD_EVENT, start, time.time())
         return Model(
@@ -141,11 +165,11 @@ def is_edited(model: Model) -> bool:
 def model_settings(model: Model) -> dict[str, Any]:
     """What identifies a model and its arithmetic among a run's settings."""
     named = {"model": model.name, "model_commit": model.commit, "dtype": model.dtype}
-    edited = edits.edit_digest(model.transformer, model.commit) if is_edited(model) else None
+    edited = edits.digest(model.transformer) if is_edited(model) else None
     return named | {"edited_weights": edited, "matmul_precision": matmul_precision()}
 
 
-def as_model(model: Model | str | os.PathLike[str], dtype: str | None = None) -> Model:
+def as_model(model: ModelSource, dtype: str | None = None) -> Model:
     """A public function's argument as a model. One given by name reads its weights on first use."""
     if isinstance(model, str | os.PathLike):
         return find_model(model, dtype=dtype)
@@ -213,7 +237,8 @@ def load_model(
     """Loads a GPT-2, GPT-NeoX, Llama, Qwen, Gemma, OLMo, Mistral, SmolLM3 or Phi-3 model.
 
     Args:
-      model: A hub id, a Hugging Face folder with safetensors weights, or a `.toml` model card.
+      model: A hub id, a Hugging Face folder with safetensors weights, a folder of `Model.save`,
+        or a `.toml` model card.
         A LoRA adapter there is merged into its base model.
       revision: A branch, tag or commit on the hub. By default the card's, or else `main`.
       dtype: `"float32"` or `"bfloat16"`, for the weights. By default the card's, or else float32.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,16 +36,18 @@ class Tokenizer:
     def from_folder(cls, folder: Path, model_folder: Path | None = None) -> "Tokenizer":
         """Reads a Hugging Face folder's tokenizer. An adapter's needs its base's folder too."""
         try:
-            backend, special = TokenizerFiles(folder, model_folder or folder).read()
+            found = TokenizerFiles(folder, model_folder or folder).read()
         except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
             raise InputError(
                 f"Cannot read a tokenizer from {folder}: {error}\n"
                 "Save one there with the tokenizer's `save_pretrained`."
             ) from error
+        backend = found.backend_tokenizer
         backend.no_padding()
         backend.no_truncation()
-        start = _added_start(backend)
-        return cls(backend, special if start is None else start, _unknown_id(backend))
+        starts = _added_start(backend), found.bos_token_id, found.eos_token_id
+        start = next((token for token in starts if token is not None), None)
+        return cls(backend, start, _unknown_id(backend))
 
     @functools.cached_property
     def adds_bos(self) -> bool:
@@ -106,6 +109,22 @@ class Tokenizer:
             raise InputError(
                 f"{part!r:.60} in {text!r:.60} is not in the vocabulary of this model."
             )
+
+    def padding_in(self, rows: Sequence[Tokens]) -> str | None:
+        """A clause about padding in these ids, if they seem to have any.
+
+        That is a special token at an end, several times over or in only some rows of one length.
+        """
+        added, is_even = self.backend.get_added_tokens_decoder(), len(set(map(len, rows))) == 1
+        for word, starts in ("start", rows), ("end", [row[::-1] for row in rows]):
+            for token in sorted({row[0] for row in starts} & added.keys()):
+                runs = {len([*itertools.takewhile(token.__eq__, row)]) for row in starts}
+                if added[token].special and (max(runs) > 1 or (is_even and len(runs) > 1)):
+                    return (
+                        f"token ids {word} in {added[token].content}, which looks like padding and "
+                        "would be run as text. Give the texts, or their ids with no padding"
+                    )
+        return None
 
     def _drops(self, character: str) -> bool:
         """BPE with no unknown token leaves out a symbol that it lacks, without a word."""

@@ -28,11 +28,12 @@ class ScaledRotary(Rotary):
     magnitude: float
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Config:
     """Sizes and switches, derived from a checkpoint's `config.json`.
 
-    Its `repr` is part of the digest of edited weights, so a new field would change stored runs'.
+    Its `repr` is part of the digest of edited weights. A keyword-only field is left out of that
+    while it has its default, so adding one changes the identity of no stored run.
     """
 
     family: str
@@ -64,6 +65,11 @@ class Config:
     attention_cap: float | None = None
     logit_cap: float | None = None
     windows: tuple[int | None, ...] = ()  # Each layer's sliding window; empty if none has one.
+
+    def __repr__(self) -> str:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        shown = (f"{f.name}={x!r}" for f, x in values if not (f.kw_only and x == f.default))
+        return f"Config({', '.join(shown)})"
 
     @property
     def rotaries(self) -> tuple[Rotary | None, ...]:

@@ -22,7 +22,7 @@ from circuitjax.passes.features import Swapper
 from circuitjax.passes.labels import GROUP, LabelBatch, LabelBatcher
 from circuitjax.passes.loop import Loop, State, Step
 from circuitjax.passes.pairs import Pairs
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example, check_finite
 
 # One call's masks and each replica's examples, and their padded outcomes on the devices.
@@ -190,7 +190,7 @@ class Ablator:
 
 def sweep_flops(config: Config, examples: Sequence[Example]) -> float:
     """The arithmetic of one mask that ablates something in the first layer."""
-    batcher = LabelBatcher(examples, Metric("logit_diff"))
+    batcher = LabelBatcher(examples, built_in("logit_diff"))
     rows = packing.count_rows(batcher.sequences(range(len(examples))))
     reads = sum(len(example.correct) for example in examples)
     return (

@@ -53,12 +53,6 @@ class LabelBatcher:
     def is_aligned(self) -> bool:
         return self.paired and any(example.partners for example in self.examples)
 
-    def labels(self, index: int) -> list[Tokens]:
-        """The correct answer, then its rivals."""
-        example = self.examples[index]
-        rivals = example.labels or ([example.incorrect] if example.incorrect else [])
-        return list(dict.fromkeys([example.correct, *rivals]))
-
     def sequence(self, index: int, label: Tokens) -> Fed:
         """What is fed so that every token of `label` is predicted. Equal starts share their rows.
 
@@ -77,13 +71,17 @@ class LabelBatcher:
 
     def sequences(self, indices: Sequence[int]) -> dict[Fed, tuple[int, Tokens]]:
         """Some examples' distinct sequences, each with an example and a label that give it."""
-        return {self.sequence(i, label): (i, label) for i in indices for label in self.labels(i)}
+        return {
+            self.sequence(i, label): (i, label)
+            for i in indices
+            for label in self.examples[i].choices
+        }
 
     def length(self, index: int) -> int:
         """The example's longest sequence."""
         example = self.examples[index]
         prompt = max(len(example.clean), len(example.corrupted) if self.paired else 0)
-        return prompt + max(map(len, self.labels(index))) - 1
+        return prompt + max(map(len, self.examples[index].choices)) - 1
 
     def buckets(self) -> list[list[int]]:
         """Indices by length, longest first. Only attention is padded, so buckets are wide."""
@@ -98,7 +96,7 @@ class LabelBatcher:
         members = [index for group in groups for index in group]
         rows, sequences, reads = np.max([self.sizes(group) for group in groups], axis=0).tolist()
         shape = batching.round_up(rows), sequences, max(map(self.length, members))
-        labels = [self.labels(index) for index in members]
+        labels = [self.examples[index].choices for index in members]
         size = max(map(len, groups))
         label_shape = size, max(map(len, labels)), max(len(x) for each in labels for x in each)
         widths = self.metric.widths([self.examples[index] for index in members])
@@ -110,7 +108,7 @@ class LabelBatcher:
         reads = {
             self.sequence(index, label[: count + 1])
             for index in group
-            for label in self.labels(index)
+            for label in self.examples[index].choices
             for count in range(len(label))
         }
         sequences = self.sequences(group)
@@ -146,7 +144,7 @@ class LabelBatcher:
         )
         examples = [self.examples[index] for index in group]
         for slot, (index, example) in enumerate(zip(group, examples, strict=True)):
-            for choice, label in enumerate(self.labels(index)):
+            for choice, label in enumerate(self.examples[index].choices):
                 rows = rows_of[self.sequence(index, label)][len(example.clean) - 1 :][: len(label)]
                 label_reads[slot, choice, : len(label)] = [
                     reads.setdefault(r, len(reads)) for r in rows

@@ -39,6 +39,7 @@ class Patcher:
       together: Whether all the examples must be one batch.
       gradient: Whether the passes will be differentiated, which needs more memory.
       dictionaries: Those of the parts, if they are features.
+      means_from: Another patcher, whose pairs the means are taken over.
     """
 
     model: Model
@@ -49,9 +50,11 @@ class Patcher:
     together: bool = False
     gradient: bool = False
     dictionaries: Sequence[load.Dictionary] = ()
+    means_from: "Patcher | None" = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "pairs", self.pairs.under(self.ablation))
+        if not self.means_from:
+            object.__setattr__(self, "pairs", self.pairs.under(self.ablation))
         if self.ablation == "mean" and self.parts.has_links:
             raise InputError(
                 "An edge between spans has no mean over all positions. Use the ablation span_mean."
@@ -85,16 +88,16 @@ class Patcher:
 
     def prepare(self, batch: PairBatch) -> tuple[Masked, BatchMetric]:
         """Runs all of a batch that no mask changes."""
-        net = self.model.transformer
+        net, source = self.model.transformer, self.means_from or self
         batch = sharding.split(sharding.mesh_of(net), batch)
         places, n_cells = self.pairs.places, self._n_cells if self.parts.has_links else 0
         past, other, metric = _prepare(
-            net, batch, self._constants, tuple(self.parts.sites), n_cells, self.pairs.metric
+            net, batch, source._constants, tuple(self.parts.sites), n_cells, self.pairs.metric
         )
         if isinstance(self.parts, Edges):
             return EdgePass(net, batch, past, other, self.parts, places, self._entries), metric
         if isinstance(self.parts, Features):
-            return FeaturePass(net, batch, past, other, self.parts, places, self._swapper), metric
+            return FeaturePass(net, batch, past, other, self.parts, places, source._swapper), metric
         return NodePass(net, batch, past, other, self.parts, places), metric
 
     @functools.cached_property

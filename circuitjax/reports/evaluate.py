@@ -20,6 +20,7 @@ from circuitjax.results.place_scores import place_word
 from circuitjax.results.plots import diagram, kept_circuit
 from circuitjax.results.plots.curves import curves, parts_in_words
 from circuitjax.results.scores import Scores
+from circuitjax.runs import migrate
 from circuitjax.runs.folder import read_manifest
 
 _ORDERS = {"absolute": "largest absolute scores first", "helpful": "most helpful parts first"}
@@ -60,7 +61,7 @@ def write(folder: Path) -> None:
 def read_summary(folder: Path) -> dict[str, Any]:
     """A run's `summary.json`."""
     try:
-        return json.loads((folder / "summary.json").read_bytes())
+        return migrate.upgraded_summary(json.loads((folder / "summary.json").read_bytes()))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {folder / 'summary.json'}: {error}") from error
 

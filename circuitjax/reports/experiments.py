@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from circuitjax.figures import charts
-from circuitjax.reports.page import Section, example_prompts, write_page
+from circuitjax.reports.page import Section, write_page
 from circuitjax.reports.reuse import reuse_findings
 from circuitjax.reports.reuse.sections import DROPS, K, labelled
 from circuitjax.runs.folder import read_manifest
@@ -135,7 +135,7 @@ def _examples(folder: Path, manifest: dict) -> list[str]:
     """The example prompts of a grid's first cell."""
     first = folder / next(iter(manifest["cells"].values()))
     runs = (read_manifest(path.parent) for path in sorted(first.rglob(MANIFEST)))
-    return next(filter(None, map(example_prompts, runs)), [])
+    return next((run["example_prompts"] for run in runs if run.get("example_prompts")), [])
 
 
 def _runs(tables: Tables, cell: str) -> Section:

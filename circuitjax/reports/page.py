@@ -81,7 +81,7 @@ def write_page(
         )
         html = templates.get_template("page.html").render(
             title=shareable(title),
-            examples=examples or example_prompts(manifest),
+            examples=examples or manifest.get("example_prompts", ()),
             findings=findings,
             warnings=list(
                 dict.fromkeys(map(shareable, [*warnings, *manifest.get("warnings", ())]))
@@ -92,12 +92,6 @@ def write_page(
         with storage.atomic(folder / PAGE) as file:
             file.write(html.encode(errors="replace"))
     return folder / PAGE
-
-
-def example_prompts(manifest: Mapping[str, Any]) -> list[str]:
-    """A run's example prompts. The first release has one only in the audit of `attribute`."""
-    audited = [manifest["audit"]["first"]] if "audit" in manifest else []
-    return manifest.get("example_prompts", audited)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ _MOST_GROWN = 20
 def inability(summary: Mapping[str, Any]) -> str | None:
     """Why no faithfulness means anything, if the model is no better than the empty circuit."""
     clean, corrupted, metric = summary["clean"], summary["corrupted"], summary["metric"]
-    if summary.get("beats_empty", metric == "kl" or clean > corrupted):  # Older runs lack the key.
+    if summary["beats_empty"]:
         return None
     return (
         f"The model is no better than the empty circuit, as far as these examples show: {metric} "
@@ -35,16 +35,12 @@ def why_no_curve(summary: Mapping[str, Any]) -> str | None:
         )
     if not summary["scored_parts"]:
         return "There are no scores, or all are 0, so there is no ranking and no curve to report."
-    if (
-        summary["cpr"] is None
-        and summary["circuit"].get("follows_scores", True)
-        and not inability(summary)
-    ):
+    if summary["cpr"] is None and summary["circuit"]["follows_scores"] and not inability(summary):
         return (
             f"Only {summary['scored_parts']:,} of {summary['parts']:,} parts have a score, so "
             "there is no ranking of all parts, and no curve to report."
         )
-    if not summary["circuit"].get("follows_scores", True):
+    if not summary["circuit"]["follows_scores"]:
         return (
             "The given circuit was not selected from a ranking of all parts by its scores, so only "
             "its own faithfulness is reported. To measure the scores, select with --top_n."

@@ -1,19 +1,15 @@
 """The latest state of a loop, as one file of plain arrays that a kill leaves whole."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from circuitjax import storage
 from circuitjax.errors import InputError
 from circuitjax.hardware import cluster, sharding
-from circuitjax.runs import saved
+from circuitjax.runs import migrate, saved
 
 SAVE_EVERY_S = float(os.environ.get("CIRCUITJAX_SAVE_EVERY_S", "20"))
 
@@ -30,7 +26,7 @@ class Checkpoints:
         """The latest state, or None if there is none. All processes must call this."""
         if self._folder is None:
             return None
-        return saved.read(self._folder / _FILE) or saved.shared(_orbax_state(self._folder))
+        return saved.read(self._folder / _FILE) or saved.shared(migrate.orbax_state(self._folder))
 
     def offer(self, make_state: Callable[[], Mapping[str, Any]]) -> None:
         """Saves the state if the last one is old enough. Until then it stays on the devices.
@@ -52,30 +48,3 @@ class Checkpoints:
     def clear(self) -> None:
         """Removes the state."""
         saved.remove(self._folder)
-
-
-def _orbax_state(folder: Path) -> saved.Arrays | None:
-    """The state that the first release saved, as orbax's numbered steps, if there is one."""
-    if not (storage.is_first_process() and any(folder.glob("[0-9]*"))):
-        return None
-    from orbax.checkpoint import v1  # Takes two seconds.
-
-    def load() -> Mapping[str, Any]:
-        context = v1.Context()
-        if cluster.is_shared():  # Or orbax would wait for the other processes.
-            context.multiprocessing.active_processes = {0}
-        with context, v1.training.Checkpointer(folder.resolve()) as checkpointer:
-            return checkpointer.load() if checkpointer.latest else {}
-
-    logger = logging.getLogger("absl")
-    was_disabled, logger.disabled = logger.disabled, True  # orbax logs the errors that it raises.
-    try:
-        with ThreadPoolExecutor(1) as thread:  # Ctrl-C cannot stop orbax cleanly part-way.
-            state = thread.submit(load).result()
-        return {name: np.array(array) for name, array in state.items()} or None
-    except Exception as error:  # orbax and tensorstore raise many kinds for damaged files.
-        cause = str(error).partition("\n")[0].partition(" [source locations")[0][:300]
-        saved.set_aside(folder, f"Cannot read {folder}: {cause or repr(error)}")
-        return None
-    finally:
-        logger.disabled = was_disabled

@@ -22,6 +22,7 @@ from circuitjax.runs import migrate, saved
 from circuitjax.runs.progress import announce
 from circuitjax.runs.workspace import Workspace
 from circuitjax.storage import MANIFEST
+from circuitjax.tasks.metric_identity import undecisive
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,10 +36,6 @@ _LOCK = ".lock"
 # Files that systems and notebooks leave in any folder that they show.
 _CLUTTER = re.compile(r"\.DS_Store|\._.*|\.nfs.*|\.ipynb_checkpoints|Thumbs\.db|desktop\.ini")
 _WAIT_S = 600
-_NOT_IN_FIRST_RELEASE = {
-    "edited_weights": "edits to the weights",
-    "metric_program": "the values that a metric closes over",
-}
 _LIBRARIES = ("circuitjax", "jax", "jaxlib", "flax", "numpy", "tokenizers")
 
 
@@ -153,9 +150,8 @@ def open_run(
                 processes=jax.process_count(),
             )
         announce(f"Only {socket.gethostname()} reads and writes {folder}.", cluster.is_shared())
-        for setting, what in _NOT_IN_FIRST_RELEASE.items():
-            if settings.get(setting) and setting not in run.manifest["settings"]:
-                warn(f"{folder} is too old to record {what}, so they cannot be compared.")
+        for name in filter(settings.get, run.manifest.get("unrecorded", ())):
+            warn(f"{folder} is too old to record the setting {name}, so that cannot be compared.")
         run.tidy()
         try:
             yield run
@@ -209,11 +205,8 @@ def _existing_manifest(
             raise InputError(f"{folder} holds other files and is not a run. Change --out.")
         return None
     manifest = read_manifest(folder)
-    before = {"command": manifest.get("command"), **manifest.get("settings", {})}
-    if _is_same_path(before.get("model"), settings.get("model")):
-        before["model"] = settings["model"]
-    differences = changes(before, {"command": command, **settings})
-    changed = [_describe(*each) for each in differences if _is_binding(each[0], manifest)]
+    changed = differences(manifest, settings)
+    changed += ["command"] if manifest.get("command") != command else []
     if changed and is_bare and manifest.get("finished") is False and manifest.get("settings"):
         return None  # A run that stopped before it stored anything must not bar the remedy.
     if manifest.get("command") != command:
@@ -226,20 +219,18 @@ def _existing_manifest(
     return manifest
 
 
+def differences(manifest: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    """In words, each setting which shows that a stored run is another one."""
+    before = dict(manifest.get("settings", {}))
+    if _is_same_path(before.get("model"), settings.get("model")):
+        before["model"] = settings["model"]
+    ignored = undecisive(manifest), *manifest.get("unrecorded", ())
+    return [_describe(*each) for each in changes(before, settings) if each[0] not in ignored]
+
+
 def _is_same_path(first: Any, second: Any) -> bool:
     """Whether two names differ only as `model`, `model/` and `./model` do."""
     return isinstance(first, str) and isinstance(second, str) and Path(first) == Path(second)
-
-
-def _is_binding(setting: str, manifest: Mapping[str, Any]) -> bool:
-    """Whether a difference in this setting shows that a folder holds another run."""
-    recorded = manifest.get("settings", {})
-    # Another JAX may write the same function as another program. Then its file's digest decides.
-    is_same_jax = manifest.get("versions", {}).get("jax") == jax.__version__
-    has_program = is_same_jax and recorded.get("metric_program") is not None
-    if setting in ("metric_program", "metric_code"):
-        return has_program == (setting == "metric_program")
-    return setting in recorded or setting not in _NOT_IN_FIRST_RELEASE
 
 
 def changes(before: Any, now: Any, name: str = "") -> list[tuple[str, Any, Any]]:

@@ -13,6 +13,7 @@ import pandas as pd
 from circuitjax import storage
 from circuitjax.errors import CommonError, InputError, OutOfStepError
 from circuitjax.hardware import cluster
+from circuitjax.runs import migrate
 from circuitjax.runs import tables as stored
 from circuitjax.runs.folder import MANIFEST, Run, digest, open_run, read_manifest
 from circuitjax.runs.progress import announce
@@ -118,7 +119,9 @@ class Grid:
         if not done:
             return None
         missing = {label: why for label, (kind, why) in status.items() if kind != "finished"}
-        state = digest([status, self.request, options, [*map(self._contents, done)]])
+        state = digest(
+            [status, migrate.grid_request(self.request), options, [*map(self._contents, done)]]
+        )
         if run.manifest.get("state") != state or not run.is_whole():
             tables, entries = merge(done, run.path)
             rows = [(cell.label, *status[cell.label], cell.folder) for cell in self.cells]
@@ -129,7 +132,7 @@ class Grid:
         return missing
 
     def _path(self, cell: Cell) -> Path:
-        key = digest([self.request, dataclasses.asdict(cell)])
+        key = digest([migrate.grid_request(self.request), dataclasses.asdict(cell)])
         return self.folder / "status" / f"{cell.name}-{key}.json"
 
     def _contents(self, cell: Cell) -> str | None:
@@ -141,7 +144,7 @@ class Grid:
             return None
         if not (runs and runs[0].is_whole()):
             return None
-        whole = [run.manifest for run in runs if run.is_whole()]
+        whole = [json.loads((run.path / MANIFEST).read_bytes()) for run in runs if run.is_whole()]
         return digest([[each["settings"], each.get("analysis")] for each in whole])
 
     def _record(self, cell: Cell, status: str, reason: str) -> None:

@@ -37,17 +37,6 @@ def announce(message: str, show: bool = True) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
-def duration(seconds: float) -> str:
-    """An expected time, as roughly as it is known.
-
-    >>> duration(0.2), duration(600), duration(9000)
-    ('1 s', '10 min', '2.5 h')
-    """
-    if seconds < 120:
-        return f"{max(1, round(seconds))} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
-
-
 class Clock:
     """Splits the wall time of a `with` block into reading weights, compiling and computing."""
 

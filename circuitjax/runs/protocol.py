@@ -5,13 +5,14 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from circuitjax import storage
 from circuitjax.doubts import accepted_in
-from circuitjax.errors import check_batch_size, noting
+from circuitjax.errors import noting
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.models.model import Model
+from circuitjax.requests.calls import Running
 from circuitjax.runs.folder import STATE, Run, open_run
 from circuitjax.runs.progress import Clock
 
@@ -36,6 +37,10 @@ class Job(abc.ABC, Generic[Result]):
     @abc.abstractmethod
     def memory(self) -> list[MemoryEstimate]:
         """The memory of each kind of batch. Refuses what cannot be done or would not fit."""
+
+    def in_batches_of(self, size: int) -> Self:
+        """The same job with that `batch_size`."""
+        return dataclasses.replace(self, batch_size=size)  # type: ignore[type-var]
 
     def arithmetic(self) -> dict[str, float]:
         """The FLOPs of each part of the work, by a name for it. A job may not know them."""
@@ -66,9 +71,22 @@ class Job(abc.ABC, Generic[Result]):
         """The result of a finished run, or None if its files no longer hold it."""
 
 
+class RequestedJob(Job[Result]):
+    """A job whose options are one request."""
+
+    request: Running
+
+    @property
+    def batch_size(self) -> int | None:  # type: ignore[override]
+        return self.request.batch_size
+
+    def in_batches_of(self, size: int) -> Self:
+        request = dataclasses.replace(self.request, batch_size=size)
+        return dataclasses.replace(self, request=request)  # type: ignore[type-var]
+
+
 def run_job(job: Job[Result], out: str | os.PathLike[str] | None, progress: bool = True) -> Result:
     """The job's result. With a folder as `out`, the same call carries on from what that holds."""
-    check_batch_size(job.batch_size)
     job.memory()  # Refuses before any folder is made.
     if out is None:
         return job.compute(Run(progress=progress))
@@ -85,7 +103,7 @@ def run_job(job: Job[Result], out: str | os.PathLike[str] | None, progress: bool
 
 def _compute_and_save(job: Job[Result], run: Run, analysis: dict[str, Any]) -> Result:
     if job.batch_size is None and run.manifest.get("batch_size"):  # It carries on as it began.
-        job = dataclasses.replace(job, batch_size=run.manifest["batch_size"])  # type: ignore[type-var]
+        job = job.in_batches_of(run.manifest["batch_size"])
     if not run.finished:  # The whole results of another analysis stay until they are replaced.
         run.mark_unfinished()
     run.record(batch_size=job.batch_size, memory=_planned(job.memory()))

@@ -10,7 +10,7 @@ import pandas as pd
 from circuitjax import storage
 from circuitjax.errors import InputError
 from circuitjax.hardware import cluster
-from circuitjax.runs import saved
+from circuitjax.runs import migrate, saved
 from circuitjax.runs.folder import Run, changes, read_manifest
 from circuitjax.runs.protocol import Job
 
@@ -45,7 +45,8 @@ class TablesJob(Job[Tables]):
 def _read(run: Run, names: Iterable[str]) -> Tables:
     def table(name: str) -> pd.DataFrame:
         content = io.BytesIO(cluster.first_bytes((run.path / f"{name}.csv").read_bytes))
-        return storage.read_table(content, run.manifest["text_columns"][name])
+        found = storage.read_table(content, run.manifest["text_columns"][name])
+        return migrate.upgraded_table(name, found)
 
     return {name: table(name) for name in names}
 
@@ -73,7 +74,8 @@ def read_tables(folder: Path) -> dict[str, pd.DataFrame]:
         raise InputError("Its tables are not written yet.")
     tables, texts = {}, manifest["text_columns"]
     for name, rows in manifest["tables"].items():
-        tables[name] = storage.read_table(folder / f"{name}.csv", texts[name])
+        table = storage.read_table(folder / f"{name}.csv", texts[name])
+        tables[name] = migrate.upgraded_table(name, table)
         if len(tables[name]) != rows:
             raise InputError(
                 f"{folder / name}.csv has {len(tables[name])} of its {rows} rows. "

@@ -3,9 +3,6 @@
 import itertools
 from collections.abc import Hashable, Sequence
 
-# The values of `align`. Flags read them, so this module imports no NumPy.
-ALIGNMENTS = ("refuse", "end", "spans")
-
 
 def by_end(clean: Sequence[Hashable], corrupted: Sequence[Hashable]) -> tuple[int, ...]:
     """The common start is matched token by token, and the rest counting back from the last token.

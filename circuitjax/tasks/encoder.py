@@ -73,6 +73,8 @@ class Encoder:
             answer: self._answer(pair.clean, space, clean, answer, warnings)
             for answer in dict.fromkeys((*right, *wrong, *pair.labels))
         }
+        if not isinstance(pair.clean, str) and (padding := self.tokenizer.padding_in([clean])):
+            warnings["padding"] = f"the {padding}"
         if pair.prefills and not self.in_chat:
             warnings["unused prefill"] = "the column prefill is read only with --chat"
         correct, incorrect = answers[right[0]], answers[wrong[0]] if wrong else ()

@@ -4,14 +4,14 @@ import collections
 import dataclasses
 import hashlib
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from circuitjax.choices import BOS_MODES, TASK_PRESETS
-from circuitjax.doubts import Accept, accepts, doubt
-from circuitjax.errors import InputError, check_integer, noting, one_of, warn
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError, noting, warn
 from circuitjax.models.tokenizer import Tokenizer
-from circuitjax.tasks.alignment import ALIGNMENTS
+from circuitjax.requests.calls import TaskRequest
+from circuitjax.requests.request import takes
 from circuitjax.tasks.encoder import Encoder
 from circuitjax.tasks.options import Options
 from circuitjax.tasks.pairs import InvalidPairError
@@ -33,30 +33,12 @@ _DOUBTED = {
     **dict.fromkeys(("unused slot", "unused prefill"), "unused_column"),
     "same start": "same_first_token",
     "open thinking": "open_thinking",
+    "padding": "padding",
 }
 
 
-@accepts
-def load_task(
-    model: Any,
-    source: TaskSource,
-    *,
-    num_examples: int | None = None,
-    num_eval: int = 0,
-    seed: int = 0,
-    bos: str = "auto",
-    counterfactual: str | None = None,
-    digits: int = 2,
-    skip_invalid: bool = False,
-    columns: str | Mapping[str, str] | None = None,
-    encoding: str | None = None,
-    preset: str | None = None,
-    split: str = "examples",
-    align: str = "refuse",
-    chat: bool = False,
-    prefill: str = "",
-    accept: Accept = (),
-) -> Task:
+@takes(TaskRequest)
+def load_task(model: Any, source: TaskSource, request: TaskRequest) -> Task:
     """Makes or reads prompt pairs, and tokenizes them for `model`.
 
     Args:
@@ -64,29 +46,6 @@ def load_task(
       source: `ioi`, `greater_than`, `induction`, `addition`, `boolean`, `copycolors`, `arc_easy`
         or `arc_challenge`; a MIB data set such as `mib-bench/ioi`; a file, or `NAME=FILE` to name
         its task; or a list of dicts or a DataFrame with a file's columns.
-      num_examples: How many pairs to score. By default 256, or all the rows of a file.
-      num_eval: How many pairs to hold out. They come first, so `num_examples` never changes them.
-      seed: Decides generated pairs, and the counterfactuals of multiple-choice files. With
-        `num_eval`, any seed but 0 also shuffles a file's rows, and so gives another split.
-      bos: `"auto"` starts prompts as the tokenizer would; or `"always"`, or `"never"`.
-      counterfactual: For IOI, MIB's sets and multiple choice; a task that lacks it is doubted.
-        By default `s2_io_flip`, `answerPosition` or `random`.
-      digits: Of each number in `addition`.
-      skip_invalid: Leave out a pair file's faulty rows, and record them in `Task.left_out`.
-      columns: Which column has which role, where a table has no known layout or has two readings:
-        `"clean:sentence,correct:answer"`, or the same as a dict. docs/own-task.md lists the roles.
-      encoding: A file's encoding, such as `"cp1250"`, where it is not Unicode.
-      preset: `"mib"` follows MIB's protocol: a BOS, the `symbol` counterfactual, and answers that
-        are the first token of a label with no space before it.
-      split: With `"held_out"`, the task's examples are the `num_eval` pairs that are set aside.
-      align: How the positions of a pair's prompts are matched. `"refuse"` takes only prompts of
-        one length. `"end"` matches their common start, and the rest counting back from the last
-        token. `"spans"` matches spans by name, and counts back from the last token of each.
-      chat: Whether each prompt is a user's message, to be put in the model's own chat template.
-        With no prefill, the template decides whether a space comes before the answer.
-      prefill: With `chat`, the start of the model's answer, which may hold the template's slots.
-        A row's own `prefill` column comes first. A pair's answers follow it.
-      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Raises:
       InputError: The source cannot be read, has faulty rows, or has too few pairs.
@@ -99,22 +58,8 @@ def load_task(
     >>> len(load_task(model, "ioi", num_examples=8, num_eval=4).held_out)
     4
     """
-    if num_examples is not None:
-        num_examples = check_integer("num_examples", num_examples, least=1)
-    num_eval = check_integer("num_eval", num_eval, least=0)
-    digits = check_integer("digits", digits, least=1)
-    seed = check_integer("seed", seed)
-    for name, value in ("counterfactual", counterfactual), ("encoding", encoding):
-        if not isinstance(value, str | None):
-            raise InputError(f"{name} is {value!r:.60}; give its name as text.")
-    one_of("skip_invalid", skip_invalid, (False, True, None))
-    one_of("bos", bos, BOS_MODES)
-    one_of("chat", chat, (False, True, None))
-    one_of("align", align, ALIGNMENTS)
-    one_of("split", split, ("examples", "held_out"))
-    if preset is not None:
-        one_of("preset", preset, TASK_PRESETS)
-    if split == "held_out" and not num_eval:
+    seed, bos, split, preset = request.seed, request.bos, request.split, request.preset
+    if split == "held_out" and not request.num_eval:
         raise InputError("No pairs are held out. Give num_eval, with the value of --num_eval.")
     if not isinstance(getattr(model, "tokenizer", None), Tokenizer):
         from circuitjax.models.model import as_model  # It imports JAX.
@@ -124,41 +69,43 @@ def load_task(
     bos = "always" if preset == "mib" and bos == "auto" else bos
     if bos == "always" and tokenizer.bos_id is None:
         raise InputError("This tokenizer has no start or end token; use bos=never.")
-    encoder = Encoder(tokenizer, bos, config.max_positions, config.vocab_size, align)
-    if chat or prefill not in ("", None):
-        encoder = _with_chat(encoder, model, chat, prefill)
-    options = Options(seed, counterfactual, digits, parse_columns(columns), encoding, preset)
+    encoder = Encoder(tokenizer, bos, config.max_positions, config.vocab_size, request.align)
+    if request.chat or request.prefill not in ("", None):
+        encoder = _with_chat(encoder, model, request.chat, request.prefill)
+    columns = parse_columns(request.columns)
+    options = Options(
+        seed, request.counterfactual, request.digits, columns, request.encoding, preset
+    )
     with noting() as warnings:
         opened = open_source(source, tokenizer, config.vocab_size, options)
-        if align == "spans" and not opened.problems.has_spans:
+        if request.align == "spans" and not opened.problems.has_spans:
             raise InputError(
                 f"{opened.title}: --align=spans needs named spans, and there are none. Name them "
                 "in a template column, as in 'The capital of {country} is', or use --align=end."
             )
-        if is_shuffled := bool(seed and num_eval and not opened.generated):
+        if is_shuffled := bool(seed and request.num_eval and not opened.generated):
             numbered = list(opened.problems.numbered)
             random.Random(seed).shuffle(numbered)
             problems = dataclasses.replace(opened.problems, numbered=numbered)
             opened = dataclasses.replace(opened, problems=problems)
         encoder = dataclasses.replace(encoder, needs_one_length=opened.generated)
-        task = _tokenized(opened, encoder, num_examples, num_eval, bool(skip_invalid), split)
+        task = _tokenized(opened, encoder, request)
 
-    settings = {**opened.settings, "seed": seed, "bos": bos, "skip_invalid": bool(skip_invalid)}
-    has_sets = any(e.correct_set for e in task.held_out + task.examples)
-    # Each of these is recorded only where it applies, so that stored runs keep their settings.
-    optional = {
+    is_own = opened.table is not None and opened.table.layout.kind in ("pairs", "templates")
+    settings = {
+        **opened.settings,
+        "seed": seed,
+        "bos": bos,
+        "skip_invalid": bool(request.skip_invalid),
         "counterfactual": opened.problems.counterfactual,
         "preset": preset,
-        "answer_sets": has_sets
-        and opened.table is not None
-        and opened.table.layout.kind in ("pairs", "templates"),
-        "split": split if split == "held_out" else None,
-        "align": None if align == "refuse" else align,
-        "chat": bool(chat),
-        "prefill": prefill,
+        "answer_sets": is_own and any(e.correct_set for e in task.held_out + task.examples),
+        "split": split,
+        "align": request.align,
+        "chat": bool(request.chat),
+        "prefill": request.prefill or "",
         "shuffled": is_shuffled,
     }
-    settings |= {name: value for name, value in optional.items() if value}
     if split == "held_out":
         task = dataclasses.replace(task, examples=task.held_out, held_out=())
     spans = reading_order(e.spans for e in task.held_out + task.examples)
@@ -174,21 +121,15 @@ def _with_chat(encoder: Encoder, model: Any, chat: bool, prefill: str) -> Encode
     return dataclasses.replace(encoder, bos=chat_bos(encoder.bos), in_chat=template.pair)
 
 
-def _tokenized(
-    opened: Opened,
-    encoder: Encoder,
-    num_examples: int | None,
-    num_eval: int,
-    skip_invalid: bool,
-    split: str,
-) -> Task:
+def _tokenized(opened: Opened, encoder: Encoder, request: TaskRequest) -> Task:
     """The task without its settings and warnings."""
+    num_examples, num_eval, split = request.num_examples, request.num_eval, request.split
     least = num_eval if split == "held_out" else num_eval + (num_examples or 1)
     available = min(opened.problems.count, MAX_ROWS)
     if least > available:
         raise _too_few(opened, f"has {available:,} pairs", num_examples, num_eval)
     most = num_examples or opened.default_examples or available
-    strict = opened.strict and not skip_invalid
+    strict = opened.strict and not request.skip_invalid
     pairs, faults, remarks = _encode_pairs(opened, encoder, num_eval + most, strict)
     if faults and strict:
         more = " (checking stopped there)" if len(faults) == _MAX_FAULTS else ""
@@ -251,7 +192,9 @@ def task_settings(task: Task) -> dict[str, Any]:
         "task": task.name,
         **task.settings,
         "num_examples": len(task.examples),
-        "num_eval": len(task.examples if "split" in task.settings else task.held_out),
+        "num_eval": len(
+            task.examples if task.settings.get("split") == "held_out" else task.held_out
+        ),
         "tokens_digest": digest.hexdigest()[:16],
     }
 

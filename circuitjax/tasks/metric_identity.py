@@ -3,21 +3,35 @@
 import hashlib
 import inspect
 import linecache
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from circuitjax.tasks.metrics import Metric, MetricFunction
+from circuitjax.tasks.metrics import Function, Metric, MetricFunction
 
 
-def metric_settings(metric: Metric, vocab_size: int) -> dict[str, str | None]:
+def metric_settings(metric: Metric, vocab_size: int) -> dict[str, Any]:
     """Its name. A user's function also has digests of its file and of the program it computes."""
-    function = metric.function
+    if not isinstance(metric, Function):
+        return {"metric": metric.name}
     return {
         "metric": metric.name,
-        "metric_code": _digest(_source(function)) if function else None,
-        "metric_program": _digest(_program(function, vocab_size)) if function else None,
+        "metric_code": _digest(_source(metric.function)),
+        "metric_program": _digest(_program(metric.function, vocab_size)),
+        "metric_reads": metric.answers_read(vocab_size),  # The program drops unused arguments.
     }
+
+
+def undecisive(manifest: Mapping[str, Any]) -> str:
+    """Which of a run's two digests of its metric does not show that the metric has changed.
+
+    The program decides, but another JAX may write the same function as another program.
+    """
+    is_same_jax = manifest.get("versions", {}).get("jax") == jax.__version__
+    has_program = is_same_jax and manifest.get("settings", {}).get("metric_program")
+    return "metric_code" if has_program else "metric_program"
 
 
 def _program(function: MetricFunction, vocab_size: int) -> str:

@@ -1,9 +1,9 @@
 """Metrics: one number for each example, from the logits at its answer."""
 
+import abc
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,60 +40,49 @@ class Targets(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Metric:
-    """A built-in metric, or a user's function. Hashable, so that kernels specialise on it.
+class Metric(abc.ABC):
+    """All that a pass knows of a metric. Hashable, so that kernels specialise on it.
 
     Attributes:
       name: What a run calls it.
-      function: A user's function.
       over_sets: Whether every member of a set of answers counts. Otherwise only `prob_diff` reads
         the sets, and other metrics read the one token that stands for each, as in greater-than.
       has_wrong_answers: Whether every example has one.
+      sign: 1 if a higher value is better, and -1 if a lower one is.
+      is_distance: Whether it measures how far a run is from the clean one, where it is flat.
+      needs_wrong_answer: Whether it compares the answer with a wrong one.
+      reads_vocabulary: Whether it needs every token's logit, and not only a few.
     """
 
     name: str
-    function: MetricFunction | None = None
     over_sets: bool = False
     has_wrong_answers: bool = True
+    function: MetricFunction | None = None  # A user's own.
 
-    @property
-    def sign(self) -> int:
-        """1 if a higher value is better, and -1 if a lower one is."""
-        return -1 if self.name == "kl" else 1
+    sign: ClassVar = 1
+    is_distance: ClassVar = False
+    needs_wrong_answer: ClassVar = False
+    reads_vocabulary: ClassVar = True
+
+    @abc.abstractmethod
+    def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
+        """Its term at each scored position [B, A]. `step` runs its nonlinear steps."""
+
+    def __call__(self, logits: Logits, targets: Targets, step: Steps = GRADIENT) -> jax.Array:
+        """The metric [B], which is zero for padding."""
+        return jnp.where(targets.valid, self.terms(logits, targets, step), 0).sum(-1)
 
     def check(self, vocab_size: int) -> None:
-        """Traces a user's function alone, so that its faults are not reported from a kernel."""
-        if self.function is None:
-            return
-        token = jax.ShapeDtypeStruct((), jnp.int32)
-        arguments = jax.ShapeDtypeStruct((vocab_size,), jnp.float32), token, token
-        try:
-            jax.eval_shape(jax.grad(self.function), *arguments)
-        except Exception as error:  # The user's function can raise anything.
-            cause = str(error).partition("\n")[0]
-            raise InputError(
-                f"The metric {self.name} failed with {type(error).__name__}: {cause}\nIt must take "
-                "(logits, correct, incorrect), use only JAX operations, and return one number, a "
-                "float."
-            ) from error
-        if not self.has_wrong_answers and _reads(self.function, arguments, 2):
+        """Refuses a task that it cannot measure."""
+        if self.needs_wrong_answer and not self.has_wrong_answers:
             raise InputError(_NO_WRONG_ANSWER.format(self.name))
-        if self.over_sets and any(_reads(self.function, arguments, place) for place in (1, 2)):
-            raise InputError(
-                f"The metric {self.name} reads one token for each answer, and this task has sets "
-                "of answers. Use logit_diff, prob_diff or logprob, which read whole sets."
-            )
 
     def aimed(self, targets: Targets, clean: Logits) -> Targets:
-        """Adds the clean run's log-probabilities, if the metric is KL and the targets lack them."""
-        if self.name != "kl" or targets.reference is not None:
-            return targets
-        return targets._replace(reference=jax.nn.log_softmax(clean(None)[:, 0]))
+        """The targets, with whatever it needs of the clean run."""
+        return targets
 
     def span(self, example: Example) -> range:
         """The indices of the correct answer's tokens that the metric scores."""
-        if self.name == "logprob":
-            return range(len(example.correct))
         shared = common_length(example.correct, example.incorrect)
         return range(shared, shared + 1)
 
@@ -127,54 +116,131 @@ class Metric:
             signs=padded(signs, sets),
         )
 
-    def __call__(self, logits: Logits, targets: Targets, step: Steps = GRADIENT) -> jax.Array:
-        """The metric [B]; zero for padding. `step` runs its nonlinear steps, as in a layer."""
-
-        def logsumexp(name: str, x_V: jax.Array) -> jax.Array:
-            return step(f"{name}.logsumexp", functools.partial(jax.nn.logsumexp, axis=-1), x_V)
-
-        def logprobs() -> jax.Array:
-            logits_BAV = logits(None)
-            logits_BAV -= jax.lax.stop_gradient(logits_BAV.max(-1, keepdims=True))
-            return logits_BAV - logsumexp("vocabulary", logits_BAV)[..., None]
-
-        if (function := self.function) is not None:
-            answers = targets.correct[:, 0], targets.incorrect[:, 0]
-            values_B = step(
-                "metric.function", lambda x: jax.vmap(function)(x, *answers), logits(None)[:, 0]
-            )
-            if jnp.shape(values_B) != targets.valid.shape[:1]:
-                raise InputError(f"The metric {self.name} must return one number for an example.")
-            values_BA = values_B[:, None]
-        elif self.name == "logit_diff" and self.over_sets:
-            members_BC = logits(targets.members[:, None])[:, 0]
-            right_B, wrong_B = (members_BC.mean(-1, where=targets.signs == s) for s in (1, -1))
-            values_BA = (right_B - wrong_B)[:, None]
-        elif self.name == "logit_diff":
-            both_BAC = logits(jnp.stack([targets.correct, targets.incorrect], axis=-1))
-            values_BA = both_BAC[..., 0] - both_BAC[..., 1]
-        elif self.name == "logprob":
-            logprobs_BAV = logprobs()
-            values_BA = jnp.take_along_axis(logprobs_BAV, targets.correct[..., None], -1)[..., 0]
-            if self.over_sets:
-                members_BC = jnp.take_along_axis(logprobs_BAV[:, 0], targets.members, -1)
-                total_B = logsumexp("answers", jnp.where(targets.signs > 0, members_BC, MASKED))
-                values_BA = values_BA.at[:, 0].set(total_B)
-        elif self.name == "kl":
-            ratios_BV = targets.reference - logprobs()[:, 0]
-            values_BA = (jnp.exp(targets.reference) * ratios_BV).sum(-1, keepdims=True)
-        else:
-            probs_BV = step("metric.probabilities", jax.nn.softmax, logits(None)[:, 0])
-            probs_BC = jnp.take_along_axis(probs_BV, targets.members, -1)
-            values_BA = (probs_BC * targets.signs).sum(-1, keepdims=True)
-        return jnp.where(targets.valid, values_BA, 0).sum(-1)
-
     def _sets(self, example: Example) -> tuple[Tokens, tuple[int, ...]]:
         """`Targets.members` and `signs`. They default to the answers' first scored tokens."""
         first = self.span(example)[0]
         right = example.correct_set or example.correct[first : first + 1]
         wrong = example.incorrect_set or example.incorrect[first : first + 1]
         return right + wrong, (1,) * len(right) + (-1,) * len(wrong)
+
+
+class LogitDiff(Metric):
+    """The correct answer's logit less the wrong one's."""
+
+    needs_wrong_answer, reads_vocabulary = True, False
+
+    def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
+        if self.over_sets:
+            members_BC = logits(targets.members[:, None])[:, 0]
+            right_B, wrong_B = (members_BC.mean(-1, where=targets.signs == s) for s in (1, -1))
+            return (right_B - wrong_B)[:, None]
+        both_BAC = logits(jnp.stack([targets.correct, targets.incorrect], axis=-1))
+        return both_BAC[..., 0] - both_BAC[..., 1]
+
+
+class Logprob(Metric):
+    """The log-probability of the whole correct answer."""
+
+    def span(self, example: Example) -> range:
+        return range(len(example.correct))
+
+    def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
+        logprobs_BAV = _logprobs(logits, step)
+        values_BA = jnp.take_along_axis(logprobs_BAV, targets.correct[..., None], -1)[..., 0]
+        if not self.over_sets:
+            return values_BA
+        members_BC = jnp.take_along_axis(logprobs_BAV[:, 0], targets.members, -1)
+        right_BC = jnp.where(targets.signs > 0, members_BC, MASKED)
+        return values_BA.at[:, 0].set(step("answers.logsumexp", _logsumexp, right_BC))
+
+
+class ProbDiff(Metric):
+    """The probability of the correct answers less that of the wrong ones."""
+
+    needs_wrong_answer = True
+
+    def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
+        probs_BV = step("metric.probabilities", jax.nn.softmax, logits(None)[:, 0])
+        probs_BC = jnp.take_along_axis(probs_BV, targets.members, -1)
+        return (probs_BC * targets.signs).sum(-1, keepdims=True)
+
+
+class Kl(Metric):
+    """The divergence of the next token's distribution from the clean run's."""
+
+    sign, is_distance = -1, True
+
+    def aimed(self, targets: Targets, clean: Logits) -> Targets:
+        if targets.reference is not None:
+            return targets
+        return targets._replace(reference=jax.nn.log_softmax(clean(None)[:, 0]))
+
+    def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
+        ratios_BV = targets.reference - _logprobs(logits, step)[:, 0]
+        return (jnp.exp(targets.reference) * ratios_BV).sum(-1, keepdims=True)
+
+
+class Function(Metric):
+    """A user's function of the logits where the two answers first differ."""
+
+    function: MetricFunction
+
+    def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
+        def each(logits_BV: jax.Array) -> jax.Array:
+            return jax.vmap(self.function)(
+                logits_BV, targets.correct[:, 0], targets.incorrect[:, 0]
+            )
+
+        return step("metric.function", each, logits(None)[:, 0])[:, None]
+
+    def check(self, vocab_size: int) -> None:
+        """Traces the function alone, so that its faults are not reported from a kernel."""
+        try:
+            jax.eval_shape(jax.grad(self.function), *_arguments(vocab_size))
+        except Exception as error:  # The user's function can raise anything.
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f"The metric {self.name} failed with {type(error).__name__}: {cause}\nIt must take "
+                "(logits, correct, incorrect), use only JAX operations, and return one number, a "
+                "float."
+            ) from error
+        if not self.has_wrong_answers and "incorrect" in self.answers_read(vocab_size):
+            raise InputError(_NO_WRONG_ANSWER.format(self.name))
+        if self.over_sets and self.answers_read(vocab_size):
+            raise InputError(
+                f"The metric {self.name} reads one token for each answer, and this task has sets "
+                "of answers. Use logit_diff, prob_diff or logprob, which read whole sets."
+            )
+
+    def answers_read(self, vocab_size: int) -> list[str]:
+        """The token arguments that it uses. For those, a random key in their place fails."""
+        found = []
+        for place, name in (1, "correct"), (2, "incorrect"):
+            arguments = _arguments(vocab_size)
+            arguments[place] = jax.eval_shape(jax.random.key, 0)
+            try:
+                jax.eval_shape(self.function, *arguments)
+            except Exception:  # The user's function can raise anything.
+                found.append(name)
+        return found
+
+
+_BUILT_IN: dict[str, type[Metric]] = {
+    "logit_diff": LogitDiff,
+    "logprob": Logprob,
+    "prob_diff": ProbDiff,
+    "kl": Kl,
+}
+
+
+def built_in(name: str, over_sets: bool = False, has_wrong_answers: bool = True) -> Metric:
+    """The metric of that name."""
+    if name not in METRICS:
+        raise InputError(
+            f"There is no metric {name!r}.{suggestion(name, METRICS)} "
+            f"Use {', '.join(METRICS)} or a function."
+        )
+    return _BUILT_IN[name](name, over_sets, has_wrong_answers)
 
 
 def resolve(metric: str | MetricFunction | None, task: Task) -> Metric:
@@ -185,23 +251,20 @@ def resolve(metric: str | MetricFunction | None, task: Task) -> Metric:
     over_sets = has_sets and bool(task.settings.get("answer_sets"))
     if callable(metric):
         name = f"function {getattr(metric, '__name__', type(metric).__name__)}"
-        return Metric(name, metric, over_sets, has_wrong_answers)
-    name = metric or task.metric
-    if name not in METRICS:
-        raise InputError(
-            f"There is no metric {name!r}.{suggestion(name, METRICS)} "
-            f"Use {', '.join(METRICS)} or a function."
-        )
-    if name in ("logit_diff", "prob_diff") and not has_wrong_answers:
-        raise InputError(_NO_WRONG_ANSWER.format(name))
-    return Metric(name, None, over_sets, has_wrong_answers)
+        return Function(name, over_sets, has_wrong_answers, metric)
+    return built_in(metric or task.metric, over_sets, has_wrong_answers)
 
 
-def _reads(function: MetricFunction, arguments: Sequence[Any], place: int) -> bool:
-    """Whether a function uses one of its token arguments: then a random key in its place fails."""
-    changed = [*arguments[:place], jax.eval_shape(jax.random.key, 0), *arguments[place + 1 :]]
-    try:
-        jax.eval_shape(function, *changed)
-    except Exception:  # The user's function can raise anything.
-        return True
-    return False
+def _arguments(vocab_size: int) -> list[jax.ShapeDtypeStruct]:
+    token = jax.ShapeDtypeStruct((), jnp.int32)
+    return [jax.ShapeDtypeStruct((vocab_size,), jnp.float32), token, token]
+
+
+def _logsumexp(x_V: jax.Array) -> jax.Array:
+    return jax.nn.logsumexp(x_V, axis=-1)
+
+
+def _logprobs(logits: Logits, step: Steps) -> jax.Array:
+    logits_BAV = logits(None)
+    logits_BAV -= jax.lax.stop_gradient(logits_BAV.max(-1, keepdims=True))
+    return logits_BAV - step("vocabulary.logsumexp", _logsumexp, logits_BAV)[..., None]

@@ -33,7 +33,7 @@ class Options:
 
     def counterfactual_among(self, offered: Collection[str], title: str) -> str | None:
         """The counterfactual to use, of those that a source offers, or None for its default."""
-        wanted = (self.counterfactual or "").lower().removesuffix("_counterfactual")
+        wanted = str(self.counterfactual or "").lower().removesuffix("_counterfactual")
         names = [name.lower() for name in offered]
         if wanted in names:
             return wanted

@@ -1,7 +1,9 @@
 """Single prompts, with no counterfactual, as checked token ids."""
 
+import contextlib
+import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -13,13 +15,47 @@ from circuitjax.models.chat import chat_bos, chat_text, check_chat
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.tasks.pairs import InvalidPairError, check_characters
+from circuitjax.tasks.tables import cells
 
 Prompt = str | Sequence[int]
 Prompts = Prompt | Iterable[Prompt]
 
 
+@dataclasses.dataclass(frozen=True)
+class Texts:
+    """Prompts as a file or the command line gave them.
+
+    Attributes:
+      places: Where each is from, for an error about it.
+      targets: Each one's token to explain, if the file has a column of them.
+      warnings: What was noted as the file was read.
+    """
+
+    prompts: Sequence[Prompt]
+    places: Sequence[str] = ()
+    targets: Sequence[str | None] | None = None
+    warnings: Sequence[str] = ()
+
+
+@contextlib.contextmanager
+def naming(places: Sequence[str], index: int, count: int) -> Iterator[None]:
+    """Starts an error about one of `count` texts with where it is."""
+    try:
+        yield
+    except InputError as error:
+        if not places and count == 1:
+            raise
+        place = places[index] if places else f"Text {index + 1} of {count:,}"
+        raise InputError(f"{place}: {error}") from error
+
+
 def encode_prompts(
-    model: Model, texts: Prompts, *, bos: str = "auto", chat: bool = False, prefill: str = ""
+    model: Model,
+    texts: Prompts | Texts,
+    *,
+    bos: str = "auto",
+    chat: bool = False,
+    prefill: str = "",
 ) -> list[Tokens]:
     """The token ids of one prompt or of several. An error names the first bad one, from 1.
 
@@ -32,16 +68,13 @@ def encode_prompts(
     """
     one_of("bos", bos, BOS_MODES)
     check_chat(model, chat, prefill)
-    prompts, encoded = _as_list(texts), []
-    for number, prompt in enumerate(prompts, 1):
-        try:
+    given, encoded = texts if isinstance(texts, Texts) else Texts(_as_list(texts)), []
+    for index, prompt in enumerate(given.prompts):
+        with naming(given.places, index, len(given.prompts)):
             encoded.append(encode_prompt(model, prompt, bos=bos, chat=chat, prefill=prefill))
-        except InputError as error:
-            if len(prompts) == 1:
-                raise
-            raise InputError(f"Text {number} of {len(prompts):,}: {error}") from error
-    if not any(isinstance(prompt, str) for prompt in prompts):
-        _doubt_padding(model, encoded)
+    are_ids = given is not texts and not any(isinstance(each, str) for each in given.prompts)
+    if are_ids and (padding := model.tokenizer.padding_in(encoded)):
+        doubt("padding", f"Some of these {padding}.")
     return encoded
 
 
@@ -54,6 +87,8 @@ def encode_prompt(
             "A list of chat messages is not a text. For one user's message, give its text with "
             "chat=True. For a system prompt or several turns, give templated text, without chat."
         )
+    if isinstance(prompt, str) and not model.tokenizer.has_text and prompt.lstrip()[:1] == "[":
+        prompt = cells.token_ids(prompt, "the text")
     if isinstance(prompt, str):
         tokens: Sequence[Any] = _encode(model, prompt, bos, chat, prefill)
     elif chat:
@@ -72,25 +107,6 @@ def encode_prompt(
         if not isinstance(token, numbers.Integral) or not 0 <= int(token) < config.vocab_size:
             raise InputError(f"{token!r:.60} is not a token id from 0 to {config.vocab_size - 1}.")
     return tuple(map(int, tokens))
-
-
-def _doubt_padding(model: Model, rows: Sequence[Tokens]) -> None:
-    """A padded batch has rows of one length, of which only some have a pad at an end."""
-    special = model.tokenizer.backend.get_added_tokens_decoder()
-    for end in (0, -1) if len(set(map(len, rows))) == 1 else ():
-        for token in sorted({row[end] for row in rows} & special.keys()):
-            runs = {_count_at_start(row[::-1] if end else row, token) for row in rows}
-            if len(runs) > 1 and special[token].special:
-                doubt(
-                    "padding",
-                    f"Some of these token ids {'end' if end else 'start'} in "
-                    f"{special[token].content}, which looks like padding and would be run as "
-                    "text. Give the texts, or their ids with no padding.",
-                )
-
-
-def _count_at_start(row: Tokens, token: int) -> int:
-    return next((place for place, each in enumerate(row) if each != token), len(row))
 
 
 def _encode(model: Model, text: str, bos: str, chat: bool, prefill: str) -> Tokens:

@@ -13,6 +13,7 @@ from circuitjax.models.chat import OPEN_THINKING, chat_text, is_thinking
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.tasks.pairs import check_characters, continuation
+from circuitjax.tasks.prompts import naming
 
 Targets = str | int | Iterable[str | int | None]
 
@@ -25,6 +26,7 @@ def read_targets(
     default: int | None = None,
     *,
     starts_answer: bool = False,
+    places: Sequence[str] = (),
 ) -> np.ndarray:
     """A token id for each prompt, from one text or id for all, or from one for each.
 
@@ -40,17 +42,20 @@ def read_targets(
             "with one for each text."
         )
     if starts_answer:
-        prompt, answered = (chat_text(model, "a", answered=x) for x in (False, True))
-        space = " " * (answered == f"{prompt} ")
+        asked, answered = (chat_text(model, "a", answered=x) for x in (False, True))
+        space = " " * (answered == f"{asked} ")
         each = [re.sub(r"^ ?(?=\S)", space, x) if isinstance(x, str) else x for x in each]
-    ids = [
-        default if one is None and default is not None else _token(model, name, one, prompt)
-        for one, prompt in zip(each, prompts, strict=True)
-    ]
+    ids = []
+    for index, (one, prompt) in enumerate(zip(each, prompts, strict=True)):
+        with naming(places, index, len(prompts)):
+            is_default = one is None and default is not None
+            ids.append(default if is_default else _token(model, name, one, prompt))
     return np.array(ids, np.int32)
 
 
 def _token(model: Model, name: str, target: object, prompt: Tokens) -> int:
+    if isinstance(target, str) and target.isdecimal() and not model.tokenizer.has_text:
+        target = int(target)
     if isinstance(target, numbers.Integral):
         return check_integer(name, target, least=0, most=model.config.vocab_size - 1)
     if not isinstance(target, str):

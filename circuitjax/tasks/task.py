@@ -38,6 +38,12 @@ class Example:
     spans: tuple[str, ...] = ()
     partners: tuple[int, ...] = ()
 
+    @property
+    def choices(self) -> list[Tokens]:
+        """The correct answer, then its rivals."""
+        rivals = self.labels or ([self.incorrect] if self.incorrect else [])
+        return list(dict.fromkeys([self.correct, *rivals]))
+
 
 def check_finite(examples: Sequence[Example], finite: Any, what: str) -> None:
     """Refuses results that are not finite, and names their examples."""

@@ -15,7 +15,7 @@ from circuitjax.passes import batching, packing
 from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.labels import LabelBatcher
 from circuitjax.passes.pairs import Pairs
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Task
 
 
@@ -58,7 +58,7 @@ def sweep(model: Model, task: Task, keep_ME: np.ndarray) -> Needs:
 
     Each call of the kernel reads all the weights.
     """
-    config, asked = model.config, LabelBatcher(task.examples, Metric("logit_diff"))
+    config, asked = model.config, LabelBatcher(task.examples, built_in("logit_diff"))
     rows = packing.count_rows(asked.sequences(range(len(task.examples))))
     layer = cost.token_flops(config) / config.n_layers
     mlp = 2.0 * (2 + config.gated) * config.d_model * config.d_mlp

@@ -19,6 +19,7 @@ from circuitjax.models import cost, layers
 from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.passes.pairs import Pairs
+from circuitjax.requests.calls import AttributeRequest
 from circuitjax.runs.folder import Run
 
 from . import timing, workload
@@ -88,10 +89,7 @@ def _scoring(
     model: circuitjax.Model, task: circuitjax.Task, level: str, dictionaries: load.Sources | None
 ) -> Callable[[], circuitjax.Scores]:
     """`attribute`'s pass over the examples."""
-    method = circuitjax.Method()
-    job = Attribute(
-        model, task, level, method, None, None, False, None, print, dictionary=dictionaries
-    )
+    job = Attribute(model, task, AttributeRequest(level=level, dictionary=dictionaries))
     return functools.partial(job.scorer.score, Run())
 
 

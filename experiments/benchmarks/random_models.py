@@ -16,7 +16,7 @@ from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.search import plan, rivals
 from circuitjax.memory.search.batch import Batch
 from circuitjax.methods.gradients import planning
-from circuitjax.models import cost, shapes
+from circuitjax.models import shapes
 from circuitjax.models.model import LazyModel, Model, find_model, weights_memory
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes, parts_of
@@ -27,6 +27,7 @@ from circuitjax.runs.workspace import Workspace
 from circuitjax.tasks.task import Example, Task
 
 from . import timing
+from .peak import xla
 
 _MASKS = 8
 
@@ -50,10 +51,7 @@ def measure(
     scored = [parts_of(graph, part[:-1]) for part in parts if part in ("nodes", "edges")]
     fits = [fit for each in scored for fit in planning.plan(source, pairs, each, None).memory]
     model = _random(source)
-    kind, peak = (
-        jax.devices()[0].device_kind,
-        cost.matmul_rate(source.dtype, source.hardware.tuning.peak_product_size) / 1e9,
-    )
+    kind, peak = jax.devices()[0].device_kind, xla(source.dtype)["gflops"]
     print(f"  {source.dtype} on {source.hardware} ({kind}); one multiplies {peak:,.0f} GFLOP/s")
     found: dict[str, Any] = {"device": kind, "hardware": str(source.hardware), "gflops": peak}
     found |= {"jax": jax.__version__, "examples": len(task.examples), "tokens": prompt_tokens}

@@ -5,15 +5,15 @@ import functools
 from typing import Any
 
 from circuitjax.api.attribute import attribute
-from circuitjax.method_table import Method
 from circuitjax.methods.gradients import planning
-from circuitjax.methods.gradients.batch import Scoring
+from circuitjax.methods.gradients.batch import Scoring, basis_of
 from circuitjax.methods.gradients.edge_rows import EdgeScores
 from circuitjax.methods.scorer import scorer_for
 from circuitjax.models.model import Model, load_model
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
+from circuitjax.requests.method import Method
 from circuitjax.tasks.task import Task
 
 from . import timing, workload
@@ -48,7 +48,7 @@ def working_bytes(model: Model, task: Task, method: str) -> float:
     pairs, edges = Pairs.of(model, task, None), Edges(graph_of(model.config))
     scorer = scorer_for(model, pairs, edges, Method(method), per_example=False, batch_size=None)
     _, batch = next(pairs.batches(scorer.plan.buckets))
-    scoring = Scoring(pairs.metric, edges, True, planning.tile_tokens(model), scorer.rule)
+    scoring = Scoring(pairs.metric, basis_of(edges, scorer.rule, planning.tile_tokens(model), True))
     arguments = model.transformer, batch, EdgeScores.of(edges.graph)
     compiled = scorer.kernel.trace(*arguments, scoring=scoring).lower().compile()
     return compiled.memory_analysis().temp_size_in_bytes / len(batch.clean)

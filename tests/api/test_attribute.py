@@ -13,7 +13,7 @@ from circuitjax.methods import eap
 from circuitjax.models import cost
 from circuitjax.parts.graph import graph_of
 from circuitjax.passes.pairs import Pairs
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example, Task
 from tests import oracles, tiny
 
@@ -68,7 +68,7 @@ def test_several_buckets_keep_the_input_order(llama, monkeypatch):
 
 def test_a_few_long_prefixes_get_a_bucket_of_their_own():
     starts = [(index,) * (60 if index == 3 else 2 + index % 2) for index in range(20)]
-    pairs = Pairs([Example((*s, 1), (*s, 2), (3,), (4,)) for s in starts], Metric("logit_diff"))
+    pairs = Pairs([Example((*s, 1), (*s, 2), (3,), (4,)) for s in starts], built_in("logit_diff"))
     assert len(pairs.plan(50, lambda *_: 8)) == 1
     long, short = pairs.plan(50, lambda *_: 8, prefix_cost=0.1)
     assert long.batches == [[3]] and short.prefix == 3

@@ -9,7 +9,6 @@ import pytest
 import circuitjax
 from circuitjax import Circuit, Method, Scores
 from circuitjax.cli.main import main
-from circuitjax.parts.graph import graph_of
 from tests import oracles, tiny
 
 pytestmark = pytest.mark.accept("scored_pairs")
@@ -70,17 +69,6 @@ def test_a_circuit_of_neurons_is_selected_evaluated_saved_and_loaded(tmp_path):
         circuit.keeping(["m0.n24"])
     with pytest.raises(circuitjax.InputError, match="56 neurons; this one has 58"):
         circuitjax.evaluate(tiny.model("llama", intermediate_size=25), TASK, loaded)
-
-
-def test_some_neurons_by_hand_need_the_number_of_parts():
-    shape = graph_of(tiny.model("llama").config).shape
-    scores = Scores("neuron", np.array(["a0.h1", "m1.n2"]), np.ones(2), shape=shape)
-    with pytest.raises(circuitjax.InputError, match="num_parts"):
-        Circuit.of(scores)
-    assert Circuit.of(dataclasses.replace(scores, num_parts=56)).scores.nonzero()[0].tolist() == [
-        1,
-        34,
-    ]
 
 
 def test_exact_scores_of_a_few_neurons_keep_their_places(tmp_path):

@@ -1,42 +1,25 @@
 """What a command says of its devices, and which settings it takes for them."""
 
 import json
+import logging
 import os
-import re
 import types
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from jax._src import xla_bridge
 
 import circuitjax
-from circuitjax.cli import device_notice
 from circuitjax.cli.main import main
 from circuitjax.hardware import devices, tuning
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 PLAN = f"--model={ROOT}/models/qwen3-8b.toml", "--dry_run", "--prompt_tokens=4"
-LISTING = "NVIDIA H200"
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="It is about a CPU.")
-
-
-@pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    """Installs a program of that name, on a machine where the user has not chosen the CPU."""
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    chosen = jax.config.values["jax_platforms"]
-    jax.config.update("jax_platforms", None)
-
-    def install(output, status=0):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{output}'\nexit {status}\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-
-    yield install
-    jax.config.update("jax_platforms", chosen)
 
 
 @pytest.mark.parametrize("command", ["attribute", "reuse --tasks=ioi", "prune", "skills", "check"])
@@ -45,38 +28,18 @@ def test_each_command_prints_its_devices(command, capsys):
     assert capsys.readouterr().out.startswith("Devices: 1 x CPU\n")
 
 
-def test_a_card_that_jax_cannot_use_gets_the_readmes_install_line(nvidia_smi):
-    nvidia_smi(LISTING)
-    with pytest.warns(circuitjax.InputWarning, match=r"card \(NVIDIA H200\) that JAX") as caught:
-        device_notice.announce_devices()
-    line = re.search(r"run: (.*)", str(caught[0].message))[1]
-    assert line in (ROOT / "README.md").read_text("utf-8")
+def test_jax_may_tell_of_a_card_that_it_cannot_use():
+    main(["check", *PLAN, "--device_gb=80"])
+    assert xla_bridge.logger.isEnabledFor(logging.WARNING)
 
 
-def test_on_windows_the_advice_is_wsl2(nvidia_smi, monkeypatch):
-    nvidia_smi(LISTING)
-    monkeypatch.setattr(device_notice, "sys", types.SimpleNamespace(platform="win32"))
-    with pytest.warns(circuitjax.InputWarning, match="install under WSL2"):
-        device_notice.announce_devices()
-
-
-def test_a_gpu_with_no_statistics_has_its_cards_memory(nvidia_smi, monkeypatch):
-    nvidia_smi("1024")
+def test_a_gpu_with_no_statistics_has_its_cards_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 1024\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
     card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: None)
     monkeypatch.setattr(devices.jax, "local_devices", lambda: [card])
     assert devices.total_memory() == 0.75 * 2**30
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("case", ["no card", "cards hidden", "cpu chosen"])
-def test_there_is_no_warning_where_the_cpu_is_no_mistake(case, nvidia_smi, monkeypatch, capsys):
-    nvidia_smi(*(("No devices were found", 6) if case == "no card" else (LISTING,)))
-    if case == "cards hidden":
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    if case == "cpu chosen":
-        jax.config.update("jax_platforms", "cpu")
-    device_notice.announce_devices()
-    assert capsys.readouterr().out == "Devices: 1 x CPU\n"
 
 
 def test_a_dry_run_counts_the_share_of_a_card_that_jax_takes(monkeypatch, capsys):

@@ -1,6 +1,5 @@
 import json
 import shutil
-import types
 
 import numpy as np
 import pandas as pd
@@ -8,12 +7,12 @@ import pytest
 
 import circuitjax
 from circuitjax.api.explain import explain
-from circuitjax.cli.explain import _rows
 from circuitjax.cli.main import main
 from circuitjax.methods.neuron_graphs import tracing
 from circuitjax.models.loading import weights
 from circuitjax.reports.prompt_graphs.explain import findings
 from circuitjax.studies.reuse import sets
+from circuitjax.tasks.tables.texts import read_texts
 from tests import tiny
 from tests.conftest import GPT2
 
@@ -174,8 +173,8 @@ def test_bad_arguments_are_refused(arguments, message):
 
 def rows_of(path, content):
     path.write_text(content)
-    unset = dict.fromkeys(("columns", "encoding", "lines", "target"))
-    return [row[1:] for row in _rows(types.SimpleNamespace(data=str(path), **unset))]
+    found = read_texts(path, needs_targets=True)
+    return list(zip(found.prompts, found.targets or [None] * len(found.prompts), strict=True))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import dataclasses
 import importlib
 import subprocess
 import sys
+from typing import ClassVar
 
 import pytest
 from absl import flags
@@ -9,6 +10,7 @@ from absl import flags
 import circuitjax
 from circuitjax.cli import declare
 from circuitjax.cli.main import COMMANDS, main
+from circuitjax.requests.request import Request
 from tests import tiny
 from tests.conftest import GPT2
 
@@ -44,7 +46,7 @@ def test_every_flag_is_described(command):
 
 def test_a_field_gives_its_flags_type_default_bound_and_help():
     @dataclasses.dataclass
-    class Settings:
+    class Settings(Request):
         """Some settings.
 
         Attributes:
@@ -57,8 +59,10 @@ def test_a_field_gives_its_flags_type_default_bound_and_help():
         steps: int | None = None
         mode: str = "fast"
         sizes: tuple[float, ...] = (1, 2.5)
+        choices: ClassVar = {"mode": ("fast", "slow")}
+        least: ClassVar = {"steps": 1}
 
-    assert declare.flags_of(Settings, {"mode": ("fast", "slow")}, {"steps": 1}) == {
+    assert declare.flags_of(Settings) == {
         "steps": declare.Flag(int, "How many steps to take.", least=1),
         "mode": declare.Flag("fast", "Either fast or slow.", ("fast", "slow")),
         "sizes": declare.Flag(["1", "2.5"], "The sizes."),
@@ -66,7 +70,7 @@ def test_a_field_gives_its_flags_type_default_bound_and_help():
 
 
 NEW_ROW = """
-from circuitjax.methods import table
+from circuitjax.requests import method as table
 table.METHODS["novel"] = table.MethodRow("eap:Eap", "unheard-of", "a score")
 table.GRADIENT_METHODS += ("novel",)
 from circuitjax.cli.main import main

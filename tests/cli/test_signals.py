@@ -7,10 +7,10 @@ import pytest
 
 PROGRAM = """
 import gc, os, signal, sys, time
-from circuitjax.cli import binary, signals
+from circuitjax.cli import binary
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
-signals._GRACE_S = 0.5
+binary._GRACE_S = 0.5
 
 def interrupt(*_):
     os.kill(os.getpid(), signal.SIGINT)
@@ -23,13 +23,13 @@ def in_the_collector():
 def caught():
     try:
         interrupt()
-    except KeyboardInterrupt:
+    except SystemExit:
         pass
 
 def turned_into_another_error():
     try:
         interrupt()
-    except KeyboardInterrupt:
+    except SystemExit:
         raise ImportError("initialization failed")
 
 def work(values):

@@ -7,9 +7,10 @@ import pytest
 from circuitjax.api.explain import explain
 from circuitjax.errors import InputError
 from circuitjax.methods import eap
-from circuitjax.methods.gradients.batch import Scoring
+from circuitjax.methods.gradients.batch import Scoring, basis_of
 from circuitjax.models import cost
 from circuitjax.models.model import find_model
+from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.passes.ablator import sweep_flops
@@ -212,7 +213,7 @@ def test_the_profile_knows_each_kind_of_product():
     model, task = tiny.model("gpt2"), tiny.task(2)
     pairs = Pairs.of(model, task, None)
     ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda *_: 2))
-    scoring = Scoring(pairs.metric, Edges(graph_of(model.config)))
+    scoring = Scoring(pairs.metric, basis_of(Edges(graph_of(model.config)), GRADIENT, None))
     kernel = eap.score_batch.trace(model.transformer, batch, None, scoring=scoring).lower()
     kinds = set(profile.kinds_of(kernel.compile().as_text()).values())
     assert {

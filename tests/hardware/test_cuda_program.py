@@ -12,7 +12,7 @@ import pytest
 from circuitjax.hardware import devices, tuning
 from circuitjax.methods import eap, secant
 from circuitjax.methods.gradients import planning
-from circuitjax.methods.gradients.batch import Scoring
+from circuitjax.methods.gradients.batch import Scoring, basis_of
 from circuitjax.models import cost, shapes
 from circuitjax.models.model import find_model
 from circuitjax.parts.graph import graph_of
@@ -21,11 +21,11 @@ from circuitjax.passes import ablation
 from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.labels import LabelBatcher
 from circuitjax.passes.pairs import Pairs
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example
 
 CARDS = Path(__file__).parents[2] / "models"
-METRIC, RULE = Metric("logit_diff"), secant.Secant.rule
+METRIC, RULE = built_in("logit_diff"), secant.Secant.rule
 Product = collections.namedtuple("Product", "flops bytes dtypes precision")
 
 
@@ -49,7 +49,7 @@ def scoring_kernel(card, level, dtype="bfloat16", prefix=0, suffix=32):
     pairs = Pairs(examples(1024, prefix, suffix), METRIC)
     parts = parts_of(graph_of(source.config), level)
     indices, batch = next(pairs.batches(planning.plan(source, pairs, parts, None, RULE).buckets))
-    scoring = Scoring(METRIC, parts, level == "edge", planning.tile_tokens(source), RULE)
+    scoring = Scoring(METRIC, basis_of(parts, RULE, planning.tile_tokens(source), level == "edge"))
     traced = eap.score_batch.trace(net, batch, None, scoring=scoring)
     return traced, source.config, [pairs.examples[index] for index in indices]
 

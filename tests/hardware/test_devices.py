@@ -12,7 +12,8 @@ import pytest
 import circuitjax
 from circuitjax.hardware import sharding, tuning
 from circuitjax.methods import eap
-from circuitjax.methods.gradients.batch import Scoring
+from circuitjax.methods.gradients.batch import Scoring, basis_of
+from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
@@ -132,7 +133,7 @@ def test_every_product_has_the_stated_precision():
     ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda *_: 8))
 
     def precisions():
-        scoring = Scoring(pairs.metric, Edges(graph_of(model.config)))
+        scoring = Scoring(pairs.metric, basis_of(Edges(graph_of(model.config)), GRADIENT, None))
         lowered = eap.score_batch.trace(model.transformer, batch, None, scoring=scoring).lower()
         products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
         return {line.partition("precision = [")[2].partition(",")[0] for line in products}

@@ -12,14 +12,14 @@ from circuitjax import storage
 from circuitjax.api.attribute import Attribute
 from circuitjax.cli.main import main
 from circuitjax.hardware import devices, tuning
-from circuitjax.method_table import Method
 from circuitjax.methods import eap
 from circuitjax.methods.gradients import planning
-from circuitjax.methods.gradients.batch import Scoring
+from circuitjax.methods.gradients.batch import Scoring, basis_of
 from circuitjax.methods.gradients.edge_rows import EdgeScores
 from circuitjax.models import shapes
 from circuitjax.models.loading import hub
 from circuitjax.models.model import find_model
+from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, parts_of
 from circuitjax.passes import patcher
@@ -28,7 +28,8 @@ from circuitjax.passes.edges import EdgePass
 from circuitjax.passes.labels import LabelBatcher
 from circuitjax.passes.nodes import NodePass
 from circuitjax.passes.pairs import Pairs
-from circuitjax.tasks.metrics import Metric
+from circuitjax.requests.calls import AttributeRequest
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example, Task
 from tests import tiny
 
@@ -44,12 +45,12 @@ def test_the_compiler_agrees_with_the_plan_and_fits_40_gb(card, level, prefix, s
     source = find_model(f"{CARDS / card}.toml", hardware=hardware, config_only=True)
     starts = [(i,) * prefix for i in range(count)]
     examples = [Example(s + (1,) * suffix, s + (2,) * suffix, (3,), (4,)) for s in starts]
-    pairs = Pairs(examples, Metric("logit_diff"))
+    pairs = Pairs(examples, built_in("logit_diff"))
     parts = parts_of(graph_of(source.config), level)
     buckets, (fit,) = planning.plan(source, pairs, parts, count)
     ((_, batch),) = pairs.batches(buckets)
     net = shapes.abstract_transformer(source.config, source.dtype, tuning.CPU)
-    scoring = Scoring(pairs.metric, parts)
+    scoring = Scoring(pairs.metric, basis_of(parts, GRADIENT, None))
     compiled = eap.score_batch.trace(net, batch, None, scoring=scoring).lower().compile()
     sizes = compiled.memory_analysis()
     working = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
@@ -67,11 +68,13 @@ def test_a_plan_by_place_covers_what_the_compiler_needs(level):
     task = Task(
         "t", tuple(Example((i,) * 32, (i + 1,) * 32, (3,), (4,), spans=spans) for i in range(16))
     )
-    scorer = Attribute(source, task, level, Method(), None, True, False, 16, print, "span").scorer
+    scorer = Attribute(
+        source, task, AttributeRequest(level=level, per_example=True, batch_size=16, by="span")
+    ).scorer
     ((_, batch),), (fit,) = scorer.pairs.batches(scorer.plan.buckets), scorer.plan.memory
     net = shapes.abstract_transformer(source.config, source.dtype, tuning.ACCELERATOR)
     tile = planning.tile_tokens(source)
-    scoring = Scoring(scorer.pairs.metric, scorer.parts, False, tile, scorer.rule)
+    scoring = Scoring(scorer.pairs.metric, basis_of(scorer.parts, scorer.rule, tile))
     rows = EdgeScores.of(scorer.parts.graph) if level == "edge" else None
     sizes = (
         eap.score_batch.trace(net, batch, rows, scoring=scoring).lower().compile().memory_analysis()
@@ -86,11 +89,11 @@ def test_a_plan_for_tiles_of_edges_covers_what_the_compiler_needs():
         f"{CARDS}/llama-3.2-3b.toml", dtype="float32", hardware=hardware, config_only=True
     )
     examples = [Example((i,) * 32, (i + 1,) * 32, (3,), (4,)) for i in range(32)]
-    pairs = Pairs(examples, Metric("logit_diff"))
+    pairs = Pairs(examples, built_in("logit_diff"))
     parts = Edges(graph_of(source.config))
     buckets, (fit,) = planning.plan(source, pairs, parts, 32)
     net = shapes.abstract_transformer(source.config, source.dtype, tuning.ACCELERATOR)
-    scoring = Scoring(pairs.metric, parts, True, planning.tile_tokens(source))
+    scoring = Scoring(pairs.metric, basis_of(parts, GRADIENT, planning.tile_tokens(source), True))
     traced = eap.score_batch.trace(net, next(pairs.batches(buckets))[1], None, scoring=scoring)
     working = traced.lower().compile().memory_analysis().temp_size_in_bytes
     assert fit.peak - fit.weights == pytest.approx(working, rel=0.3)
@@ -103,7 +106,7 @@ def test_a_plan_for_masks_covers_what_the_compiler_needs(level):
         f"{CARDS}/llama-3.2-3b.toml", dtype="float32", hardware=hardware, config_only=True
     )
     examples = [Example((i,) * 32, (i + 1,) * 32, (3,), (4,)) for i in range(32)]
-    pairs, parts = Pairs(examples, Metric("logit_diff")), parts_of(graph_of(source.config), level)
+    pairs, parts = Pairs(examples, built_in("logit_diff")), parts_of(graph_of(source.config), level)
     planned = patcher.Patcher(source, pairs, parts, "counterfactual", batch_size=32)
     ((_, batch),), (fit,) = planned.batches(), planned.plan.memory
     net = shapes.abstract_transformer(source.config, source.dtype, tuning.ACCELERATOR)
@@ -134,7 +137,7 @@ def test_a_sweeps_plan_counts_the_logits_of_every_token_of_every_label():
     source = find_model(f"{CARDS}/gemma-2-2b.toml", hardware=hardware, config_only=True)
     labels = tuple((first, 1, 2) for first in range(10))
     examples = [Example((i,) * 12, (i + 1,) * 12, *labels[:2], labels) for i in range(1000)]
-    asked = LabelBatcher(examples, Metric("logit_diff"))
+    asked = LabelBatcher(examples, built_in("logit_diff"))
     ((groups, masks, fit),) = Ablator(source, Pairs(examples, asked.metric), "zero").plan
     logits_bytes = 4 * masks * len(next(asked.batches(groups))[1].read_rows) * 256_000
     assert fit.weights + 2 * logits_bytes < fit.peak < 30e9

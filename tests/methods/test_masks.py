@@ -16,7 +16,7 @@ from circuitjax.parts.graph import graph_of
 from circuitjax.passes.reference import patch_edges
 from circuitjax.runs import checkpoints
 from circuitjax.runs.workspace import Workspace
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from tests import tiny
 
 TASK = tiny.task(count=3, lengths=(5, 5))
@@ -88,9 +88,9 @@ def test_the_greedy_search_keeps_every_examples_token():
 def test_acdc_and_eap_on_the_memory_graph_for_each_text(paired):
     model, examples = tiny.model("gpt2", layers=3), tiny.task(count=2, lengths=(3, 6)).examples
     edges, net = MemoryEdges.of(model.config), model.transformer
-    problem = texts.prepare(net, examples, Metric("kl"), paired=paired)
+    problem = texts.prepare(net, examples, built_in("kl"), paired=paired)
     found = Workspace().run(acdc_loop(*problem, texts.receivers(edges), 1e-3))
-    problem = texts.prepare(net, examples, Metric("logit_diff"), paired=paired)
+    problem = texts.prepare(net, examples, built_in("logit_diff"), paired=paired)
     for e, kept, scores in zip(
         examples, found["keep"], mask_scores(*problem, edges.count, [1]), strict=True
     ):

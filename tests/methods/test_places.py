@@ -174,7 +174,7 @@ def test_a_spot_check_gives_exact_patchings_values_and_warns_where_they_differ()
     assert len(set(found.checked)) == 12
     np.testing.assert_allclose(found.checked_exact, [exact[n] for n in found.checked], atol=1e-5)
     estimates = np.array([found[name] for name in found.checked])
-    near, opposite = (dataclasses.replace(found, checked_exact=x * estimates) for x in (1.5, -1))
+    near, opposite = (found.with_details(checked_exact=x * estimates) for x in (1.5, -1))
     assert spot_checks.concern(near, by_rank=False) is None
     assert "12 of 12" in spot_checks.concern(opposite, by_rank=False)
 

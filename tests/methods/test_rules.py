@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import circuitjax
-from circuitjax import method_table as table
 from circuitjax.hardware import tuning
 from circuitjax.methods.relp import Relp
 from circuitjax.models import layers
 from circuitjax.parts.graph import graph_of
+from circuitjax.requests import method as table
 from circuitjax.tasks.task import Example, Task
 from tests import numpy_model, tiny
 

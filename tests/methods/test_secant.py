@@ -18,7 +18,7 @@ from circuitjax.models.block import MASKED
 from circuitjax.models.rules import recorder
 from circuitjax.results import conservation, spot_checks
 from circuitjax.tasks.task import Example, Task
-from tests import tiny
+from tests import made, tiny
 from tests.methods.plain_secant import Secants
 
 SPANS = "a", "a", "b", "c", "END"
@@ -204,7 +204,7 @@ def test_the_command_stores_the_error_and_prints_a_line(row, line, tmp_path, cap
 def test_a_spot_check_judges_shares_by_rank():
     names, exact = np.array([f"a0.h{i}" for i in range(6)]), np.array([-3, -2, -1, 0.5, 1, 2])
     checked = {"checked": names, "checked_exact": exact, "checked_is_top": np.ones(6, bool)}
-    scaled = circuitjax.Scores("node", names, 5 * exact, method="secant", **checked)
+    scaled = made.scores("node", names, 5 * exact, method="secant", **checked)
     assert spot_checks.concern(scaled, by_rank=True) is None
     assert "6 of 6" in spot_checks.concern(scaled, by_rank=False)
     assert "rank correlation of secant's scores with those effects is 1.00" in spot_checks.finding(

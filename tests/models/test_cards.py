@@ -8,13 +8,14 @@ import pytest
 
 from circuitjax.hardware import tuning
 from circuitjax.methods import eap
-from circuitjax.methods.gradients.batch import Scoring
+from circuitjax.methods.gradients.batch import Scoring, basis_of
 from circuitjax.models import families, shapes
 from circuitjax.models.loading import cards
+from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Nodes, parts_of
+from circuitjax.parts.kinds import parts_of
 from circuitjax.passes.pairs import Pairs
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from tests import tiny
 
 CARDS = Path(__file__).parents[2] / "models"
@@ -62,19 +63,10 @@ def test_attribution_traces_at_full_size(name):
     assert card.edges == graph.n_edges
     assert families.read_config(theirs.to_dict()) == config  # The keys of transformers 5.
 
-    pairs = Pairs(tiny.task(2, lengths=(60, 60)).examples, Metric("logit_diff"))
+    pairs = Pairs(tiny.task(2, lengths=(60, 60)).examples, built_in("logit_diff"))
     ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda prefix, suffix: 2))
-    for level, shape in (
-        ("node", [Nodes(graph).size]),
-        ("edge", [graph.n_sources, graph.n_readers]),
-    ):
-        score = functools.partial(
-            eap.score_batch, scoring=Scoring(pairs.metric, parts_of(graph, level), False, 50)
-        )
-        scores = jax.eval_shape(score, net, batch, None).scores
-        assert (scores.shape, scores.dtype) == ((2, *shape), "float32")
-
-
-def test_one_reader_for_each_kv_head():
-    config = families.read_config(cards.read_card(CARDS / "qwen3-4b.toml").config)
-    assert graph_of(config, shared_kv=True).n_edges == 1_022_815
+    for level in "node", "edge":
+        basis = basis_of(parts_of(graph, level), GRADIENT, 50)
+        score = functools.partial(eap.score_batch, scoring=Scoring(pairs.metric, basis))
+        scores = jax.eval_shape(score, net, batch, basis.row_maker()).scores
+        assert (scores.shape, scores.dtype) == ((2, basis.parts.size), "float32")

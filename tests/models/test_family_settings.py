@@ -154,7 +154,7 @@ def test_a_fused_weight_with_spare_rows_is_refused(fused, tmp_path):
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_scaling": {"type": "linear", "factor": 2}}, "under the key rope_type"),
         ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 0}}, "factor=0"),
-        ("gemma3", {"rope_scaling": {"rope_type": "linear"}}, "lacks the setting 'factor'"),
+        ("gemma3", {"rope_scaling": {"rope_type": "linear"}}, "Missing required keys.*'factor'"),
         ("gemma3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("gemma3", {"model_type": "gemma3", "text_config": {"is_causal": False}}, "is_causal"),
         ("gemma3", {"model_type": "gemma3", "text_config": {"model_type": "llama"}}, "'llama'"),

@@ -143,7 +143,7 @@ def test_wrong_weights_are_named(folder, edit, message):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported.*gemma2, gemma3"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type'?='dynamic'"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"quantization_config": {"bits": 4}}, "unquantized"),
         ({"num_attention_heads": None}, "n_heads = None"),

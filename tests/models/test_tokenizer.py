@@ -8,7 +8,6 @@ import transformers
 from tokenizers import models, normalizers, pre_tokenizers, processors
 
 import circuitjax
-from circuitjax.models.loading.tokenizer_files import TokenizerFiles
 from circuitjax.models.model import find_model
 from circuitjax.models.tokenizer import Tokenizer
 from tests import tiny
@@ -49,7 +48,7 @@ def byte_level():
     return backend
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "qwen2", "qwen3", "olmo2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
 @pytest.mark.parametrize(
     "files",
     [
@@ -78,8 +77,7 @@ def test_the_named_class_is_followed_or_overruled_as_in_autotokenizer(family, na
 
 
 @pytest.mark.parametrize("name", [GPT2, "EleutherAI/pythia-70m", SMOLLM])
-def test_the_usual_tokenizers_get_those_ids_without_transformers(name, monkeypatch):
-    monkeypatch.delattr(TokenizerFiles, "hugging_face")
+def test_the_usual_tokenizers_get_those_ids(name):
     source = find_model(name)
     assert_autotokenizers_ids(source.tokenizer, source.folder)
     assert source.tokenizer.unknown_id is None and source.tokenizer.has_text

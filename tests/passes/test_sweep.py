@@ -12,7 +12,7 @@ from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes import ablation, labels, means
 from circuitjax.passes.pairs import Pairs
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import Metric, built_in
 from circuitjax.tasks.task import Example, Task
 from tests import oracles, tiny
 
@@ -109,7 +109,7 @@ def test_equal_masks_and_shared_lower_layers_are_not_run_again(monkeypatch, at_o
 def test_the_first_position_has_a_mean_of_its_own_and_padding_has_none():
     examples = Example((1, 3, 7), (1, 4, 7), (9, 9), (8,)), Example((5,), (6,), (9,), (8,))
     model = tiny.model("gpt2")
-    pairs = Pairs(examples, Metric("logit_diff")).under("mean")
+    pairs = Pairs(examples, built_in("logit_diff")).under("mean")
     found = means.constants(model, pairs, Nodes(graph_of(model.config)), 2)["mlp"]
     long, short = (circuitjax.forward(model, e.clean, cache="m*")["m*"][:, 0] for e in examples)
     np.testing.assert_allclose(found[:, 0], (long[:, 0] + short[:, 0]) / 2, atol=1e-5)
@@ -128,7 +128,7 @@ def test_the_first_position_has_a_mean_of_its_own_and_padding_has_none():
     ],
 )
 def test_ties_and_token_sets(logits, sets, right):
-    asked = labels.LabelBatcher([Example((1,), (2,), (0,), (1,), **sets)], Metric("logit_diff"))
+    asked = labels.LabelBatcher([Example((1,), (2,), (0,), (1,), **sets)], built_in("logit_diff"))
     ((_, batch),) = asked.batches([[0]])
     judged = jax.jit(labels.judge)(jnp.array([logits]), batch)
     assert (bool(judged[0][0]), bool(judged[1][0])) == right

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from circuitjax.method_table import METHODS, MethodRow
 from circuitjax.reports.attribution import attribute
+from circuitjax.requests.method import METHODS, MethodRow
 from circuitjax.results.scores import Scores
 
 RUN = Path(__file__).parents[1] / "data/releases/814adfa/finished/nodes"

@@ -6,10 +6,11 @@ import itertools
 import numpy as np
 import pytest
 
-from circuitjax import Circuit, InputError, InputWarning, Scores
+from circuitjax import Circuit, InputError, InputWarning
 from circuitjax.figures.backbone import label
 from circuitjax.parts.graph import Shape
 from circuitjax.parts.kinds import Edges, Neurons, Nodes
+from tests import made
 from tests.reports.drawn import assert_clear, assert_joined, drawn, ends
 
 SHAPE = Shape(n_layers=6, n_heads=4, n_kv_readers=4, d_model=8, parallel=False)
@@ -17,7 +18,7 @@ SHAPE = Shape(n_layers=6, n_heads=4, n_kv_readers=4, d_model=8, parallel=False)
 
 def random_scores(parts, seed=0):
     mean = np.random.default_rng(seed).standard_cauchy(parts.size)
-    return Scores(parts.level, parts.names, mean, shape=parts.graph.shape)
+    return made.scores(parts.level, parts.names, mean, shape=parts.graph.shape)
 
 
 @pytest.mark.parametrize("n_kv_readers", [4, 2])
@@ -69,7 +70,10 @@ def test_a_circuit_without_known_signs_claims_none():
 def test_a_whole_model_without_scores_still_reaches_the_logits():
     shape = SHAPE._replace(n_layers=12, n_heads=12, n_kv_readers=12)
     size = Edges(shape.graph).size
-    assert "logits" in drawn(Circuit("edge", shape, np.ones(size, bool), np.zeros(size)).plot())[0]
+    assert (
+        "logits"
+        in drawn(Circuit(Edges(shape.graph), np.ones(size, bool), np.zeros(size)).plot())[0]
+    )
 
 
 def test_a_parallel_block_is_one_row_and_a_crowded_row_is_cut():
@@ -90,7 +94,7 @@ def test_edges_by_place_are_joined_and_never_lead_to_an_earlier_place(n_kv_reade
     kept = (np.strings.find(names, "->logits") < 0) | is_last
     for early, late in itertools.combinations(places, 2):
         kept &= ~np.strings.endswith(names, f"@{late}->{early}")
-    circuit = Circuit("edge", shape, kept, scores, places=places).connected()
+    circuit = Circuit(Edges(shape.graph, places), kept, scores).connected()
     figure = circuit.plot()
     assert_clear(figure)
     assert_joined(figure)
@@ -109,9 +113,7 @@ def test_edges_by_place_are_joined_and_never_lead_to_an_earlier_place(n_kv_reade
 
 def test_keys_that_only_their_own_place_reads_need_no_box():
     parts = Edges(SHAPE.graph, ("-2", "-1"))
-    empty = Circuit(
-        "edge", SHAPE, np.zeros(parts.size, bool), np.zeros(parts.size), True, parts.places
-    )
+    empty = Circuit(parts, np.zeros(parts.size, bool), np.zeros(parts.size))
     path = ["input->a0.h0<k>@-1", "input->a0.h0<v>@-2", "a0.h0->logits@-1"]
     assert set(ends(empty.keeping(path).plot()).values()) == {
         ("input@-1", "a0.h0@-1"),
@@ -123,9 +125,7 @@ def test_keys_that_only_their_own_place_reads_need_no_box():
 
 def test_edges_at_places_that_may_be_one_token_are_drawn_whole():
     parts = Edges(SHAPE.graph, ("END", "-1"))
-    empty = Circuit(
-        "edge", SHAPE, np.zeros(parts.size, bool), np.zeros(parts.size), True, parts.places
-    )
+    empty = Circuit(parts, np.zeros(parts.size, bool), np.zeros(parts.size))
     figure = empty.keeping(["input->m0@END", "m0->logits@-1"]).plot()
     assert set(ends(figure)) == {"input->m0", "m0->logits"}
 
@@ -134,7 +134,7 @@ def test_edges_at_places_that_may_be_one_token_are_drawn_whole():
 def test_nodes_by_place_hang_on_their_places_streams(last, logits):
     parts = Nodes(SHAPE.graph, ("IO", "S2", last))
     scores = np.random.default_rng(0).standard_cauchy(parts.size)
-    circuit = Circuit("node", SHAPE, np.ones(parts.size, bool), scores, places=parts.places)
+    circuit = Circuit(parts, np.ones(parts.size, bool), scores)
     figure = (circuit := circuit.select(top_n=25)).plot()
     assert_clear(figure)
     ends_of_streams = [f"input@{x}" for x in parts.places] + [f"logits@{x}" for x in logits]

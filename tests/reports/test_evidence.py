@@ -26,7 +26,7 @@ from circuitjax.studies.grids import cautions
 from circuitjax.studies.reuse import ability, worker
 from circuitjax.studies.reuse.cautions import cautions as reuse_cautions
 from circuitjax.tasks.metrics import Metric
-from tests import tiny
+from tests import made, tiny
 from tests.studies import planted
 
 RUNS = Path(__file__).parents[1] / "data/releases/814adfa/finished"
@@ -47,7 +47,7 @@ def model():
 def scores(model):
     graph = graph_of(model.config)
     names = parts_of(graph, "edge").names
-    return Scores(
+    return made.scores(
         "edge", names, np.random.default_rng(0).normal(size=len(names)), shape=graph.shape
     )
 
@@ -62,10 +62,7 @@ def change_manifest(folder, **entries):
 
 
 def request(given, **changes):
-    defaults = faithfulness.Request(
-        given, None, None, False, "absolute", "counterfactual", (), 1, 0
-    )
-    return dataclasses.replace(defaults, **changes)
+    return faithfulness.Asked(given, **{"num_random": 1} | changes)
 
 
 def evaluated(given, gains=(1, 2, 3), metric="logit_diff", **changes):
@@ -158,7 +155,7 @@ def study(model, out=None, names=tuple(planted.OWN), **changes):
 
 def plant_scores(monkeypatch, values):
     planted.install(monkeypatch)
-    found = Scores("node", np.arange(10), values.mean(axis=0), values)
+    found = made.scores("node", np.arange(10), values.mean(axis=0), values)
     monkeypatch.setattr(worker, "_attribute", lambda *_: found)
 
 
@@ -234,8 +231,8 @@ def test_a_constant_answer_is_named(model, monkeypatch):
 def attribution(folder, factor=1, **audit):
     shutil.copytree(RUNS / "nodes", folder)
     found = Scores.load(folder)
-    changed = {"mean": factor * found.mean, "clean": None, "corrupted": None}
-    dataclasses.replace(found, **changed).save(folder / "scores.npz")
+    found = found.with_details(clean=None, corrupted=None)
+    dataclasses.replace(found, mean=factor * found.mean).save(folder / "scores.npz")
     sound = {"clean": 1, "corrupted": 0, "top_token_accuracy": 1, "best_label_accuracy": 1}
     before = json.loads((folder / "run.json").read_text())["audit"]
     change_manifest(folder, audit=before | sound | audit, warnings=[])

@@ -12,7 +12,7 @@ import pytest
 from matplotlib.colors import to_hex
 from matplotlib.patches import PathPatch
 
-from circuitjax import Circuit, Scores
+from circuitjax import Circuit
 from circuitjax.api.compare_runs import compare_runs
 from circuitjax.figures import place_labels, style
 from circuitjax.parts.graph import Graph
@@ -20,6 +20,7 @@ from circuitjax.parts.kinds import parts_of
 from circuitjax.reports import compare_runs as comparison
 from circuitjax.reports import draw
 from circuitjax.reports.attribution import attribute, estimates, places
+from tests import made
 from tests.reports import drawn
 
 RUNS = Path(__file__).parents[1] / "data/releases/814adfa/finished"
@@ -36,7 +37,7 @@ def placed(values, level="node", spans=SPANS, **fields):
     by_span = np.array([[values.get(f"{n}@{p}", 0.0) for n in names] for p in spans], float)
     own = {"spans": np.array(spans), "span_texts": np.array([f" t{p}" for p in spans])}
     own |= {"by_span": by_span, "stream_by_span": np.zeros((len(spans), 2))}
-    return Scores(level, names, by_span.sum(0), shape=GRAPH.shape, **(own | fields))
+    return made.scores(level, names, by_span.sum(0), shape=GRAPH.shape, **(own | fields))
 
 
 def linked():
@@ -133,7 +134,7 @@ def test_any_text_stays_text(tmp_path):
     spans, texts = ("$^^$", "<b>", "終"), np.array(["$\\x$", "</td><script>\n", "東京"])
     scores = placed({"a0.h0@$^^$": -1, "a1.h0@終": 2}, spans=spans, span_texts=texts)
     checked = {"checked_exact": np.array([1.0, -2.0]), "checked_is_top": np.array([True, False])}
-    scores = dataclasses.replace(scores, checked=np.array(["a0.h0@$^^$", "a1.h0@終"]), **checked)
+    scores = scores.with_details(checked=np.array(["a0.h0@$^^$", "a1.h0@終"]), **checked)
     raw = draw.write_report(run(tmp_path / "run", scores)).read_text("utf-8")
     assert "</td><script>" not in raw and "“</td><script>\\n”" in html.unescape(raw)
     assert "“東京”" in raw
@@ -229,7 +230,7 @@ def test_runs_are_compared_by_place_only_where_the_places_are_the_same(tmp_path)
     said, largest = compared(first, run(tmp_path / "edges", linked()))
     assert "18 nodes, compared by span" in said and largest == ("a0.h1@S2", 2)
     other = placed(moved, spans=(*SPANS, "S1"))
-    whole = Scores("node", other.names, other.mean, shape=GRAPH.shape)
+    whole = made.scores("node", other.names, other.mean, shape=GRAPH.shape)
     for name, scores in ("other", other), ("whole", whole):
         said, largest = compared(first, run(tmp_path / name, scores))
         assert "6 nodes, compared as whole parts" in said and largest == ("a1.h0", -1)

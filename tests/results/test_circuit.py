@@ -7,11 +7,11 @@ import json
 import numpy as np
 import pytest
 
-from circuitjax import Circuit, InputError, Scores
-from circuitjax.api.evaluation.faithfulness import Request
+from circuitjax import Circuit, InputError
+from circuitjax.api.evaluation.faithfulness import Asked
 from circuitjax.parts.graph import Shape
 from circuitjax.parts.kinds import parts_of
-from tests import tiny
+from tests import made, tiny
 
 GPT2 = Shape(12, 12, 12, 768, False)
 SMALL = Shape(2, 4, 4, 16, False)
@@ -21,7 +21,7 @@ GROUPED = SMALL._replace(n_kv_readers=2)
 def scored(shape=SMALL, level="edge"):
     names = parts_of(shape.graph, level).names
     return Circuit.of(
-        Scores(level, names, np.random.default_rng(0).normal(size=len(names)), shape=shape)
+        made.scores(level, names, np.random.default_rng(0).normal(size=len(names)), shape=shape)
     )
 
 
@@ -33,14 +33,14 @@ def kept(circuit):
 @pytest.mark.parametrize("size", [200, 1000])
 def test_top_n_without_dangling_nodes_matches_eap_ig(data, method, size):
     saved = np.load(data / "edge_scores.npz")
-    circuit = Circuit.of(Scores("edge", saved["edge_names"], saved[method], shape=GPT2))
+    circuit = Circuit.of(made.scores("edge", saved["edge_names"], saved[method], shape=GPT2))
     expected = np.load(data / "circuit_masks.npz")[f"{method}_top{size}"]
     np.testing.assert_array_equal(circuit.select(top_n=size).connected().kept, expected)
 
 
 def test_threshold_and_rankings():
     names = np.array(["input->m0", "m0->logits", "m1->logits"])
-    circuit = Circuit.of(Scores("edge", names, np.array([-2.0, 3.0, -1.0]), shape=SMALL))
+    circuit = Circuit.of(made.scores("edge", names, np.array([-2.0, 3.0, -1.0]), shape=SMALL))
     assert kept(circuit.select(threshold=2)) == {"input->m0", "m0->logits"}
     assert kept(circuit.select(threshold=1, ranking="helpful")) == {"input->m0", "m1->logits"}
     assert circuit.select(top_n=1).connected().size == 0
@@ -83,7 +83,7 @@ def test_json_round_trip(level, name, tmp_path):
 
 def test_files_have_mibs_sign_and_a_reader_for_each_query_head(tmp_path):
     names = np.array(["input->a0.kv1<v>", "a0.h3->logits"])
-    circuit = Circuit.of(Scores("edge", names, np.array([-4.0, 1.0]), shape=GROUPED)).select(
+    circuit = Circuit.of(made.scores("edge", names, np.array([-4.0, 1.0]), shape=GROUPED)).select(
         top_n=2
     )
     circuit.save(tmp_path / "graph.json")
@@ -151,7 +151,7 @@ def test_a_graph_from_before_2025_has_no_width_and_nulls(data, tmp_path):
     assert np.count_nonzero(circuit.scores) == 2
     circuit.save(tmp_path / "graph.json")
     assert kept(Circuit.load(tmp_path / "graph.json")) == kept(circuit)
-    request = Request(circuit, None, None, False, "absolute", "counterfactual", (), 0, 0)
+    request = Asked(circuit)
     assert request.checked_parts(tiny.model("gpt_neox", layers=6).config).size == 1084
     with pytest.raises(InputError, match="is for a model with 6 layers"):
         request.checked_parts(tiny.model("gpt_neox").config)

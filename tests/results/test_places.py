@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+import circuitjax
 from circuitjax import Circuit, InputError
 from tests import span_task, tiny
 
@@ -22,7 +23,7 @@ def kept(circuit):
         (["a1.h2", " m* "], "node", {"a1.h2", "m0", "m1"}),
         ("a*.h0@END", "node", {"a0.h0@END", "a1.h0@END"}),
         (["m0", "m1@+04"], "node", {"m0@4", "m0@OTHER", "m1@4"}),
-        (["a0.h1", "m1.n2*"], "neuron", {"a0.h1", "m1.n2", *(f"m1.n2{i}" for i in range(4))}),
+        (["a0.h1", "m*.n2"], "neuron", {"a0.h1", "m0.n2", "m1.n2"}),
         (["m0", "m1.n3"], "neuron", {"m1.n3", *(f"m0.n{i}" for i in range(24))}),
         ("m0 -> a1.h3", "edge", {f"m0->a1.h3<{kind}>" for kind in "qkv"}),
         ("m*->logits@-1", "edge", {"m0->logits@-1", "m1->logits@-1"}),
@@ -67,7 +68,7 @@ def test_among_edges_a_node_is_its_outgoing_edges_and_brings_the_input():
         (["m0@A*", "m1@A"], "Give the task"),
         ("a0.h0<v>@A->A", "always kept"),
         ("m0@", "needs a span or a position"),
-        ([3], "give names as text"),
+        ([3], "is not a name"),
     ],
 )
 def test_a_name_that_stands_for_nothing_is_refused(names, message):
@@ -129,3 +130,26 @@ def test_a_damaged_file_is_refused(change, message, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=message):
         Circuit.load(path)
+
+
+def test_circuits_scores_and_forward_read_the_same_names():
+    task, both = tiny.task(lengths=(5, 5)), ("m0->a1.h0<q>", "m0 -> a1.h0.q")
+    assert len({Circuit.from_names(MODEL, name).kept.argmax() for name in both}) == 1
+    scores = circuitjax.attribute(MODEL, task, by="position")
+    assert scores["m0@END"] == scores["m0@-1"] != 0
+
+    def without(*names):
+        return circuitjax.ablate(MODEL, task, Circuit.from_names(MODEL, names).complement()).metric
+
+    ranged = without("m0@1:3", "m1@END")
+    np.testing.assert_array_equal(ranged, without("m0@1", "m0@2", "m1@-1"))
+    edit = {"m0@1:3": 0, "m1@END": 0}
+    seen = circuitjax.forward(MODEL, [x.clean for x in task.examples], edit=edit, cache="a1.h0<q>")
+    logits = zip(seen.logits, task.examples, strict=True)
+    expected = [row[x.correct[0]] - row[x.incorrect[0]] for row, x in logits]
+    np.testing.assert_allclose(ranged[0], expected, atol=1e-5)
+    assert seen["a1.h0.q"].shape == (5, 5, MODEL.config.d_head)
+    with pytest.raises(InputError, match="some of a number's digits"):
+        Circuit.from_names(MODEL, "m1*")
+    with pytest.raises(InputError, match="some of a number's digits"):
+        circuitjax.forward(MODEL, "a", cache="m1*")

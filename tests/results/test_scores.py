@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from circuitjax import InputError, Scores
+from tests import made
 
-SCORES = Scores(
+SCORES = made.scores(
     "node",
     np.array(["a0.h0", "a0.h1", "m0"]),
     np.array([2.0, -3.0, 1.0]),

@@ -13,7 +13,7 @@ import circuitjax
 from circuitjax.models.loading import edits
 from circuitjax.runs.folder import open_run
 from circuitjax.tasks.metric_identity import metric_settings
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from tests import tiny
 
 TASK = tiny.task(count=2)
@@ -43,7 +43,7 @@ def one_changed(index):
     ids=["number", "array", "array inside jit", "gradient alone"],
 )
 def test_a_metric_is_known_by_what_it_computes(make):
-    first, again, other = (metric_settings(Metric("f", make(k)), 5000) for k in (0, 0, 1))
+    first, again, other = (metric_settings(built_in("f", make(k)), 5000) for k in (0, 0, 1))
     assert first == again != other
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from circuitjax.api.audit import Auditor
+from circuitjax.choices import ALIGNMENTS
 from circuitjax.errors import InputError
 from circuitjax.memory import forward, texts
 from circuitjax.memory.edges import Convention, MemoryEdges
@@ -14,7 +15,7 @@ from circuitjax.studies.reuse.data import load_tasks
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.tasks import alignment
 from circuitjax.tasks.load import load_task, task_settings
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.sources import GENERATED
 from tests import tiny
 from tests.tasks.test_mib import ioi_row
@@ -59,7 +60,7 @@ def test_the_default_refuses_and_names_the_flag(bytes_source):
 
 def test_only_partners_that_differ_are_kept_and_recorded(bytes_source):
     row = template_row("{x}-{y}.", x="ab", y="c", corrupted_x="d", corrupted_y="ef")
-    plain, end, spans = (load_task(bytes_source, [row], align=a) for a in alignment.ALIGNMENTS)
+    plain, end, spans = (load_task(bytes_source, [row], align=a) for a in ALIGNMENTS)
     assert plain.examples == end.examples and end.examples[0].partners == ()
     assert spans.examples[0].partners == (0, 0, 1, 3, 4)
     assert "align" not in plain.settings
@@ -82,7 +83,7 @@ def test_token_ids_are_aligned_from_the_end(bytes_source):
 def test_generated_pairs_do_not_depend_on_the_alignment(gpt2_source, name):
     options = {"num_examples": 12, "digits": 3}
     plain, end, spans = (
-        load_task(gpt2_source, name, align=a, **options).examples for a in alignment.ALIGNMENTS
+        load_task(gpt2_source, name, align=a, **options).examples for a in ALIGNMENTS
     )
     assert plain == end == tuple(dataclasses.replace(e, partners=()) for e in spans)
 
@@ -136,7 +137,7 @@ def test_a_deleted_memory_edge_carries_its_sender_at_the_partner():
     model = tiny.model("gpt2")
     net, rows = model.transformer, [pair("ab.", "acde."), pair("abc.", "ad.")]
     examples = load_task(model, [row | {"correct": "!?"} for row in rows], align="end").examples
-    masked, _ = texts.prepare(net, examples, Metric("logprob"), paired=True)
+    masked, _ = texts.prepare(net, examples, built_in("logprob"), paired=True)
     full = MemoryEdges.of(net.config).valid()[None]
     for index, (e, partners) in enumerate(
         zip(examples, ([0, 3, 4, 5], [0, 1, 1, 2, 3]), strict=True)

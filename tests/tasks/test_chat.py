@@ -3,10 +3,10 @@
 import pytest
 import transformers
 
-from circuitjax.api.prune import Prune, encode_texts
-from circuitjax.cli.grid import request_of
+from circuitjax.api.prune import Prune
 from circuitjax.errors import InputError, InputWarning
 from circuitjax.memory.search.plan import Strategy
+from circuitjax.requests.calls import PruneRequest
 from circuitjax.studies.reuse.data import load_tasks
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.skills.settings import SkillSettings
@@ -48,7 +48,7 @@ def test_ids_answers_and_spans_under_smollm2s_template(smollm_source, theirs, pr
     assert (found.get("prefill"), found["END"]) == (("It", " is") if prefill else (None, "\n"))
     patched = smollm_source.tokenizer.decode([e.corrupted[u] for u in e.partners])
     assert patched == smollm_source.tokenizer.decode(e.clean).replace("New Zealand", "Peru Peru")
-    assert task.settings["chat"] is True and task.settings.get("prefill") == (prefill or None)
+    assert task.settings["chat"] is True and task.settings["prefill"] == prefill
 
 
 @pytest.mark.parametrize("name", GENERATED)
@@ -101,25 +101,22 @@ def test_refusals(trimming, row, options, message):
         load_task(trimming, [row], **options)
 
 
-def test_the_options_are_recorded_only_when_given(trimming):
+def test_the_options_are_recorded(trimming):
     def recorded(**options):
         tasks = load_tasks(trimming, [[template_row()]], ReuseSettings(**options).resolved())
         return [
             tasks["pairs"].settings,
-            Prune(trimming, [(1, 2)], Strategy(), None, **options).settings(),
-            request_of({"chat": False, "prefill": "", "align": "refuse"} | options),
+            Prune(trimming, [(1, 2)], Strategy(), None, PruneRequest(**options)).settings(),
         ]
 
     given = {"chat": True, "prefill": "So"}
     for plain, chat in zip(recorded(), recorded(**given), strict=True):
-        assert not {*given, "align"} & plain.keys() and chat == plain | given
+        assert plain != chat == plain | given
 
 
 def test_prune_and_skills_read_texts_as_messages(smollm_source, theirs, tmp_path):
-    found = encode_texts(smollm_source, [(1, "Hi")], "auto", True, "So")
+    found = Prune.of(smollm_source, "Hi", PruneRequest(chat=True, prefill="So")).texts
     assert found == [template_ids(theirs, "Hi", "So")]
-    with pytest.raises(InputError, match="Text 7: The text is empty"):
-        encode_texts(smollm_source, [(7, "")], "auto", True, "")
 
     path, settings = tmp_path / "sums.csv", SkillSettings(chat=True)
     path.write_text("original,background,self,answer\nIs 2 even?,Is 2,even?, Yes\n")

@@ -12,7 +12,6 @@ import pytest
 from circuitjax.errors import InputError
 from circuitjax.tasks.load import load_task, task_settings
 from circuitjax.tasks.sources import GENERATED
-from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::circuitjax.errors.InputWarning")
 
@@ -157,20 +156,19 @@ def test_held_out_pairs_come_first(bytes_source, full, name):
     assert len(other.examples) == 256 and other.examples != large.held_out[:256]
 
 
-def test_another_process_gets_the_same_pairs_without_heavy_imports(bytes_source, tmp_path):
-    tiny.byte_tokenizer().backend.save(str(tmp_path / "tokenizer.json"))
+def test_another_process_gets_the_same_pairs_without_heavy_imports(bytes_source):
     script = """
-import json, pathlib, sys
+import json, sys
 from types import SimpleNamespace as Space
 from circuitjax.tasks import load, sources
-from circuitjax.models.tokenizer import Tokenizer
-tokenizer = Tokenizer.from_folder(pathlib.Path(sys.argv[1]))
+from circuitjax.models.tokenizer import byte_tokenizer
+tokenizer = byte_tokenizer()
 model = Space(tokenizer=tokenizer, config=Space(max_positions=256, vocab_size=257))
 tasks = [load.load_task(model, name, num_examples=20) for name in sources.GENERATED]
 assert not {"pandas", "pyarrow", "jax", "transformers"} & set(sys.modules)
 print(json.dumps([load.task_settings(task) for task in tasks]))
 """
-    command = [sys.executable, "-c", script, tmp_path]
+    command = [sys.executable, "-c", script]
     output = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": "123"})
     here = [task_settings(load_task(bytes_source, name, num_examples=20)) for name in GENERATED]
     assert json.loads(output) == here

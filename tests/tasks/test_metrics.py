@@ -11,6 +11,7 @@ import circuitjax
 from circuitjax.api.audit import Auditor
 from circuitjax.errors import InputError
 from circuitjax.tasks import metrics
+from circuitjax.tasks.metrics import built_in
 from tests import tiny
 
 CASES = Path(__file__).parents[1] / "data/cases"
@@ -71,7 +72,7 @@ def test_only_a_metric_that_reads_a_wrong_answer_asks_for_one(model):
 
 
 def test_padding_repeats_a_real_example():
-    examples, metric = tiny.task(2).examples, metrics.Metric("logit_diff")
+    examples, metric = tiny.task(2).examples, built_in("logit_diff")
     targets = metric.targets(examples, 4, metric.widths(examples))
     assert targets.valid[:, 0].tolist() == [True, True, False, False]
     assert all((field[2:] == field[0]).all() for field in targets[1:5])

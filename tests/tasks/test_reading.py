@@ -42,14 +42,12 @@ FORMS = {
     "cr": CSV.replace("\n", "\r"),
     "header case": CSV.replace("clean,correct", "CLEAN ,Correct"),
     "title": '[draft] "Clean; pairs\nClean\n\n' + CSV,
-    "fenced": f"```csv\n{CSV}```\n",
     "empty rows": CSV.replace("correct\n", "correct\n\n,\n") + " ,\n\n",
     "index and extras": FRAME.assign(note="x").to_csv(),
     "repeated header": FRAME[:1].to_csv() + FRAME[1:].to_csv(),
     "gzip": gzip.compress(CSV.encode("utf-16"), mtime=0),
     "json lines": LINES,
     "json lines, cr": LINES.replace("\n", "\r\r"),
-    "json lines, fenced": f"```json\n// Pairs\n{LINES}```\n",
     "json list": json.dumps(ROWS, indent=2).replace("clean", "Clean").encode("utf-16"),
     "json wrapped": json.dumps({"name": "x", "examples": ROWS}),
     "json wrapped, with a column's name": json.dumps({"clean": "yes", "prompts": ROWS}),
@@ -111,7 +109,8 @@ def test_a_space_is_text_unless_it_follows_every_comma(read, content, answers):
         (b"", "the file is empty"),
         ("clean,correct\n", "there are no rows"),
         ("a,b\n1,2", "no header with any of the columns clean, correct"),
-        ("```", "no header with any of the columns clean, correct"),
+        (f"```csv\n{CSV}```\n", "code fence"),
+        (f"// Pairs\n{LINES}", "row 1 is not valid JSON: JSON has no comments"),
         ('{"a": 1}', "the columns are a"),
         ("clean,Clean\na,b", "row 1 has two columns named clean"),
         ("clean,correct\na,b\nOh, well,c", "row 3 has 3 cells"),
@@ -176,6 +175,7 @@ _TABLES = st.lists(
 def test_any_table_survives_any_saving(read, rows, delimiter, encoding, line_end, title, zipped):
     text = io.StringIO()
     if delimiter == "json":
+        title = "\n" * len(title)
         text.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     else:
         writer = csv.DictWriter(text, COLUMNS, delimiter=delimiter, lineterminator="\n")
@@ -249,7 +249,7 @@ def test_short_files_that_an_encoding_guesser_misreads(read, text, encoding):
 )
 def test_texts_are_read_by_content_and_a_guess_is_told(tmp_path, recwarn, content, texts, warning):
     (tmp_path / "texts.txt").write_bytes(content)
-    assert [text for _, text in read_texts(tmp_path / "texts.txt")] == texts
+    assert read_texts(tmp_path / "texts.txt").prompts == texts
     assert [warning in str(each.message) for each in recwarn] == [True] * bool(warning)
 
 

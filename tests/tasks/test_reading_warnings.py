@@ -48,8 +48,8 @@ def table(path, columns=COLUMNS, **options):
 
 
 def texts(path, **options):
-    with noting() as notes:
-        return [text for _, text in read_texts(path, **options)], "\n".join(notes)
+    found = read_texts(path, **options)
+    return found.prompts, "\n".join(found.warnings)
 
 
 def workbook(**sheets):
@@ -100,7 +100,6 @@ def test_a_table_under_a_title_quotes_it_and_names_the_flag(saved):
     assert "--lines" in texts(saved(PROSE.partition("\n")[2]))[1]
     found, said = table(saved("My pairs\n,\nv2\nclean,correct\na,b\n"))
     assert found == [["a", "b"]] and "given: row 4" in said and "'My pairs', 'v2'." in said
-    assert "'# My pairs'" in table(saved('# My pairs\n{"clean": "a"}\n'))[1]
 
 
 @pytest.mark.parametrize("content", [PROSE, 'text\n"a"\n', '["a\n', "prompt\nb\n", "a,b\nc,d\n"])

@@ -74,7 +74,7 @@ def test_abc_has_the_same_clean_prompts_and_three_other_names(gpt2_source):
         load_task(gpt2_source, "ioi", num_examples=40, seed=2, counterfactual=kind)
         for kind in ("s2_io_flip", "abc")
     )
-    assert "counterfactual" not in default.settings and abc.settings["counterfactual"] == "abc"
+    assert default.settings["counterfactual"] is None and abc.settings["counterfactual"] == "abc"
     for usual, e in zip(default.examples, abc.examples, strict=True):
         assert (e.clean, e.correct, e.incorrect) == (usual.clean, usual.correct, usual.incorrect)
         changed = [t for t, token in enumerate(e.corrupted) if token != e.clean[t]]

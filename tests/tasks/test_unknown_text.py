@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 
 import circuitjax
-from circuitjax.memory.inputs import read_text
 from circuitjax.models.tokenizer import Tokenizer, id_tokenizer
 from circuitjax.studies.skills import sources
 from circuitjax.tasks.chance import chance_levels
+from circuitjax.tasks.prompts import encode_prompt
 from circuitjax.tasks.task import Example, Task
 from tests import tiny
 
@@ -47,9 +47,9 @@ def test_pairs_texts_and_triples_refuse_it(model, tmp_path):
 
 def test_with_no_tokenizer_a_text_is_a_list_of_ids(model):
     model = dataclasses.replace(model, tokenizer=id_tokenizer(260))
-    assert read_text(model, "[6, 1, 7]") == (6, 1, 7)
+    assert encode_prompt(model, "[6, 1, 7]") == (6, 1, 7)
     with pytest.raises(circuitjax.InputError, match="the text"):
-        read_text(model, "[6, one]")
+        encode_prompt(model, "[6, one]")
 
 
 def test_chance_counts_every_member_of_a_set_and_no_coin_without_a_wrong_answer():

@@ -5,7 +5,6 @@ import functools
 import io
 import json
 import math
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,18 +12,16 @@ from typing import Any
 import numpy as np
 
 from circuitjax import storage
-from circuitjax.api.evaluation.faithfulness import Request, evaluation
+from circuitjax.api.evaluation.faithfulness import Asked, evaluation
 from circuitjax.api.evaluation.splits import Split, split_of
 from circuitjax.api.masks import check_dictionary_use, circuit_parts_on
 from circuitjax.choices import METRICS, OTHER, SPAN_MEANS
-from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, warn
 from circuitjax.hardware import cluster
 from circuitjax.hardware.devices import MemoryEstimate
-from circuitjax.method_table import METHODS, Method
 from circuitjax.methods import dictionary_quality
 from circuitjax.models.dictionaries import load
-from circuitjax.models.model import Model, as_model, is_edited, model_settings
+from circuitjax.models.model import Model, ModelSource, as_model, is_edited, model_settings
 from circuitjax.parts.features import dictionary_settings
 from circuitjax.parts.kinds import Edges
 from circuitjax.parts.names import is_span
@@ -34,16 +31,18 @@ from circuitjax.passes.ablator import distinct_rows
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import sweep
+from circuitjax.requests.calls import EvaluateRequest
+from circuitjax.requests.method import METHODS, Method
+from circuitjax.requests.request import takes
 from circuitjax.results.circuit import Circuit
 from circuitjax.results.evaluation import Evaluation
-from circuitjax.results.scores import Scores
+from circuitjax.runs import migrate
 from circuitjax.runs.folder import STATE, Run
-from circuitjax.runs.protocol import Job, run_job
+from circuitjax.runs.protocol import RequestedJob, run_job
 from circuitjax.tasks import previews
 from circuitjax.tasks.groups import mean_settings
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
-from circuitjax.tasks.metrics import MetricFunction
 from circuitjax.tasks.places import Places, span_settings
 from circuitjax.tasks.sources import GENERATED
 from circuitjax.tasks.task import Task
@@ -56,27 +55,8 @@ _CONVENTIONS = {
 }
 
 
-@accepts
-def evaluate(
-    model: Model | str | os.PathLike[str],
-    task: Task,
-    scores: Scores | Circuit,
-    *,
-    top_n: int | None = None,
-    threshold: float | None = None,
-    greedy: bool = False,
-    ranking: str = "absolute",
-    metric: str | MetricFunction | None = None,
-    ablation: str | None = None,
-    sizes: Sequence[int] = (),
-    num_random: int = 3,
-    seed: int = 0,
-    batch_size: int | None = None,
-    out: str | os.PathLike[str] | None = None,
-    progress: bool = True,
-    dictionary: load.Sources | None = None,
-    accept: Accept = (),
-) -> Evaluation:
+@takes(EvaluateRequest)
+def evaluate(model: ModelSource, task: Task, request: EvaluateRequest) -> Evaluation:
     """Measures the circuits that scores select, at MIB's ten sizes (Mueller et al., 2025).
 
     With m the mean metric, and dangling nodes removed from each circuit,
@@ -87,23 +67,6 @@ def evaluate(
       model: From `load_model`, or what it takes.
       task: From `load_task`. Its held-out pairs are evaluated, or if it has none, its examples.
         Pairs that made the scores are left out, and if no other remains, the call is refused.
-      scores: From `attribute`, by any method; or a `Circuit`. An unknown sign is tried both ways.
-        Scores by position or span select circuits by place.
-      top_n: As in `Circuit.select`: one more circuit to measure. By default the one given, or
-        else the smallest that reaches a faithfulness of 0.9 on the scored pairs.
-      threshold: Likewise.
-      greedy: Likewise.
-      ranking: Likewise.
-      metric: As in `attribute`. By default that of the scores.
-      ablation: As in `patch`. By default that of the scores, or else `"counterfactual"`.
-      sizes: More sizes for the curve. They do not enter CPR or CMD.
-      num_random: The random rankings that the baseline is the mean of.
-      seed: Of those, and of the bootstrap.
-      batch_size: The most examples in a batch. By default chosen from the device's memory.
-      out: A folder to save in, as the command does. The same call carries on from it.
-      progress: Whether long work shows a bar.
-      dictionary: For features, their dictionaries, if these are no longer where they were.
-      accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> import circuitjax
     >>> model = circuitjax.load_model("openai-community/gpt2")
@@ -112,49 +75,47 @@ def evaluate(
     >>> found.cpr > 0.5
     True
     """
-    model = as_model(model)
-    request = Request(scores, top_n, threshold, greedy, ranking, ablation, sizes, num_random, seed)
-    job = Evaluate(model, task, request, metric, batch_size, dictionary=dictionary)
-    return run_job(job, out, progress)
+    return run_job(Evaluate(as_model(model), task, request), request.out, request.progress)
 
 
 @dataclasses.dataclass
-class Evaluate(Job[Evaluation]):
+class Evaluate(RequestedJob[Evaluation]):
     """A call of `evaluate`. `origin` names, for the report, a circuit that comes with no method."""
 
     command = "evaluate"
 
     model: Model
     task: Task
-    request: Request
-    metric: str | MetricFunction | None
-    batch_size: int | None
+    request: EvaluateRequest
     origin: str = "a circuit"
-    dictionary: load.Sources | None = None
 
     @functools.cached_property
-    def covering(self) -> Request:
+    def asked(self) -> Asked:
+        return Asked(**vars(self.request))
+
+    @functools.cached_property
+    def covering(self) -> Asked:
         """The request, with a place for any positions that none of its circuit's places cover.
 
         The full circuit is then the model, also on prompts longer than those that were scored.
         """
-        circuit, examples = self.request.circuit, (*self.task.held_out, *self.task.examples)
+        circuit, examples = self.asked.circuit, (*self.task.held_out, *self.task.examples)
         parts = circuit_parts_on(circuit, self.model, self.task)
         if not (parts.places and Places.of(parts.places, examples).has_gaps):
-            return self.request
+            return self.asked
         kept, scores = (at_more_places(parts, x, OTHER) for x in (circuit.kept, circuit.scores))
         parts = dataclasses.replace(parts, places=(*parts.places, OTHER))
         wider = dataclasses.replace(circuit, parts=parts, kept=kept, scores=scores)
-        return dataclasses.replace(self.request, scores=wider)
+        return dataclasses.replace(self.asked, scores=wider)
 
     @functools.cached_property
     def split(self) -> Split:
-        return split_of(self.task, self.request.circuit)
+        return split_of(self.task, self.asked.circuit)
 
     @functools.cached_property
     def pairs(self) -> Pairs:
         """The task under the given metric, or else that of the scores or of another built-in."""
-        before, metric = self.request.circuit.settings, self.metric
+        before, metric = self.asked.circuit.settings, self.request.metric
         name, method = before.get("metric") or "", METHODS.get(before.get("method", ""))
         is_other = before.get("task", {}).get("task", self.task.name) != self.task.name
         has_own = is_other and self.task.settings.get("source") in GENERATED
@@ -166,11 +127,11 @@ class Evaluate(Job[Evaluation]):
 
     @functools.cached_property
     def patcher(self) -> Patcher:
-        parts, ablation = self.covering.checked_parts(self.model.config), self.request.baseline
+        parts, ablation = self.covering.checked_parts(self.model.config), self.asked.baseline
         pairs = dataclasses.replace(self.pairs, examples=self.split.tested).placed(parts.places)
-        check_dictionary_use(circuit := self.request.circuit, self.dictionary)
+        check_dictionary_use(circuit := self.asked.circuit, self.request.dictionary)
         records = circuit.dictionaries
-        opened = load.reopened(self.model, records, self.dictionary) if records else ()
+        opened = load.reopened(self.model, records, self.request.dictionary) if records else ()
         return Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
 
     def memory(self) -> list[MemoryEstimate]:
@@ -178,7 +139,7 @@ class Evaluate(Job[Evaluation]):
 
     @property
     def _searches(self) -> bool:
-        return not (self.request.selects or self.request.has_circuit)
+        return not (self.asked.selects or self.asked.has_circuit)
 
     @functools.cached_property
     def _chooser(self) -> Patcher:
@@ -193,10 +154,10 @@ class Evaluate(Job[Evaluation]):
             settings["places"] = places
         if self.split.num_left_out:
             settings["scored_pairs_left_out"] = self.split.num_left_out
-        settings |= mean_settings(self.request.baseline)
-        if self.request.baseline in SPAN_MEANS or any(map(is_span, places)):
+        settings |= mean_settings(self.asked.baseline)
+        if self.asked.baseline in SPAN_MEANS or any(map(is_span, places)):
             settings |= span_settings(self.task)
-        return settings | self.request.settings() | dictionary_settings(self.patcher.parts)
+        return settings | self.asked.settings() | dictionary_settings(self.patcher.parts)
 
     def input_warnings(self) -> tuple[str, ...]:
         return (*self.task.warnings, *self.split.notes)
@@ -212,7 +173,7 @@ class Evaluate(Job[Evaluation]):
 
             return (run / "values").once(name, values)["values"].astype(np.float64)
 
-        if "model_commit" in (scored_with := self.request.circuit.settings):
+        if "model_commit" in (scored_with := self.asked.circuit.settings):
             self._warn_of_mismatches(scored_with)
         if self.patcher.dictionaries:
             prompts = [example.clean for example in self.patcher.pairs.examples]
@@ -235,7 +196,7 @@ class Evaluate(Job[Evaluation]):
         run.record(
             conventions=_CONVENTIONS,
             task=self.task.name,
-            method=getattr(self.request.scores, "method", self.origin),
+            method=getattr(self.asked.scores, "method", self.origin),
             num_examples=result.summary["num_examples"],
             left_out=dict(self.task.left_out),
             layout=self.task.layout,
@@ -248,7 +209,7 @@ class Evaluate(Job[Evaluation]):
         if not run.finished:
             return None
         summary = json.loads(cluster.first_bytes((run.path / "summary.json").read_bytes))
-        del summary["format_version"]
+        summary = migrate.upgraded_summary(summary)
         curve = cluster.first_bytes((run.path / "faithfulness.csv").read_bytes)
         circuit = self.covering.circuit
         kept_E = np.zeros_like(circuit.kept)
@@ -272,8 +233,8 @@ class Evaluate(Job[Evaluation]):
             warn(f"The scores were made with other weights, of {before.get('model')}.")
         old, new = before.get("task", {}), task_settings(self.task)
         for name, then, now in (
-            ("ablation", before.get("ablation", Method.ablation), self.request.baseline),
-            ("align", old and old.get("align", "refuse"), new.get("align", "refuse")),
+            ("ablation", before.get("ablation", Method.ablation), self.asked.baseline),
+            ("align", old and old.get("align", "refuse"), new.get("align")),
             ("bos", old.get("bos"), new.get("bos")),
         ):
             if then and now and then != now:

@@ -12,10 +12,10 @@ import pandas as pd
 
 from circuitjax.api.evaluation import areas
 from circuitjax.api.evaluation.sizes import Measure, random_like, smallest_faithful
-from circuitjax.choices import CIRCUIT_RANKINGS
-from circuitjax.errors import InputError, check_integer, one_of, warn
+from circuitjax.errors import InputError, check_integer, warn
 from circuitjax.parts.config import Config
 from circuitjax.parts.kinds import Parts
+from circuitjax.requests.calls import EvaluateRequest
 from circuitjax.results import evidence
 from circuitjax.results.circuit import Circuit, parts_for
 from circuitjax.results.evaluation import Evaluation
@@ -33,19 +33,8 @@ _ORIENTING_SHARES = (0.02, 0.05, 0.2)
 _MOST_RANDOM_OF_ITS_SIZE = 10
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """A call of `evaluate`, which describes the fields."""
-
-    scores: Scores | Circuit
-    top_n: int | None
-    threshold: float | None
-    greedy: bool
-    ranking: str
-    ablation: str | None
-    sizes: Sequence[int]
-    num_random: int
-    seed: int
+class Asked(EvaluateRequest):
+    """A request, with what follows from its scores."""
 
     @functools.cached_property
     def circuit(self) -> Circuit:
@@ -73,7 +62,6 @@ class Request:
     def select(self, circuit: Circuit) -> Circuit:
         """The circuit that was asked for."""
         if not self.selects:
-            one_of("ranking", self.ranking, CIRCUIT_RANKINGS)
             return circuit
         return circuit.select(
             top_n=self.top_n, threshold=self.threshold, greedy=self.greedy, ranking=self.ranking
@@ -88,7 +76,7 @@ class Request:
                 raise InputError(f"sizes has {size:,}, and there are {count:,} {circuit.level}s.")
         on_curve = len(areas.THOUSANDTHS) + len(set(self.sizes))
         most = MOST_RANDOM_CIRCUITS // on_curve
-        if check_integer("num_random", self.num_random, least=0) > most:
+        if self.num_random > most:
             raise InputError(
                 f"num_random is {self.num_random:,}, and with {on_curve:,} sizes on the curve the "
                 f"limit is {most:,}. A few random rankings are enough."
@@ -98,7 +86,10 @@ class Request:
 
     def settings(self) -> dict[str, Any]:
         """The request as JSON values, with a digest in place of the scores."""
-        circuit, names = self.circuit, [field.name for field in dataclasses.fields(self)]
+        circuit, names = (
+            self.circuit,
+            ("top_n", "threshold", "greedy", "ranking", "num_random", "seed"),
+        )
         digest = hashlib.sha256(circuit.scores.tobytes() + circuit.kept.tobytes()).hexdigest()
         own = {"scores": digest[:16], "sizes": sorted({*map(int, self.sizes)})}
         own["ablation"] = self.baseline
@@ -106,7 +97,7 @@ class Request:
 
 
 def evaluation(
-    request: Request, metric: Metric, measure: Measure, choose: Measure, first_tested: int = 0
+    request: Asked, metric: Metric, measure: Measure, choose: Measure, first_tested: int = 0
 ) -> Evaluation:
     """The curves and their areas, from what `measure` says of each circuit.
 

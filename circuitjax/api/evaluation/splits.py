@@ -87,8 +87,11 @@ def _is_held_out_by_settings(before: Mapping[str, Any], now: Mapping[str, Any]) 
     identity = "seed" if source in GENERATED else "tokens_digest" if source == "rows" else "source"
     if source is None or before.get("source") != source or before.get(identity) != now[identity]:
         return None
-    is_same_order = before.get("shuffled") == now.get("shuffled")
-    if not (is_same_order and 0 < now["num_eval"] <= before["num_eval"]) or before.get("split"):
+    is_same_order = bool(before.get("shuffled")) == bool(now.get("shuffled"))
+    if (
+        not (is_same_order and 0 < now["num_eval"] <= before["num_eval"])
+        or before.get("split") == "held_out"
+    ):
         return False
     # A file is known here only by its name, and its rows may have changed.
     return True if source in GENERATED else None

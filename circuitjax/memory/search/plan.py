@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.choices import ORDERS
-from circuitjax.errors import check_integer, one_of
 from circuitjax.hardware.devices import Hardware, MemoryEstimate
 from circuitjax.hardware.tuning import SearchTuning
 from circuitjax.memory.edges import Convention, MemoryEdges
@@ -33,10 +31,6 @@ class Strategy:
     order: str = "breadth1"
     repeat: bool = False
     seed: int = 0
-
-    def __post_init__(self) -> None:
-        one_of("order", self.order, ORDERS)
-        check_integer("seed", self.seed, least=0)
 
     @property
     def is_upward(self) -> bool:
@@ -173,21 +167,3 @@ def shares(config: Config, parts: Sequence[np.ndarray], length: int, fast: bool)
     floor = cost.token_flops(config) / config.n_layers  # A step's own cost: about a layer's.
     work = [(candidate_flops(config, part[:, 0], length, fast) + floor).sum() for part in parts]
     return np.cumsum(work) / sum(work)
-
-
-def expected_seconds(
-    config: Config, hardware: Hardware, strategy: Strategy, batches: Sequence[Sequence[int]]
-) -> float:
-    """Roughly how long a first pass takes, given the lengths of each batch's texts."""
-    flops, tuned = 0.0, hardware.tuning.search
-    for lengths in batches:
-        padded, each = bucket(max(lengths)), -(-len(lengths) // hardware.replicas)
-        rows = each * padded
-        together = rows * (window(tuned, rows) if strategy.is_upward else 1)
-        needed = pass_flops(config, strategy, [padded] * each)
-        if strategy.is_upward and not tuned.bounds_logits:
-            needed += 2.0 * each * MemoryEdges.of(config).count * config.d_model * config.vocab_size
-        # Reading the weights takes as long as multiplying about `free_rows` rows by them.
-        flops += needed * (1 + tuned.free_rows / together)
-    rate = cost.matmul_rate("float32", hardware.tuning.peak_product_size)
-    return flops / (_SHARE_OF_PEAK * rate * hardware.shards)

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 from circuitjax.hardware.devices import MemoryEstimate
+from circuitjax.methods.gradients.basis import Basis
+from circuitjax.methods.gradients.batch import basis_of
 from circuitjax.methods.gradients.rows import row_size
 from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.parts.config import Config
-from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Edges, Neurons, Nodes, Parts
-from circuitjax.parts.sites import site_width
+from circuitjax.parts.kinds import Edges, Parts
+from circuitjax.parts.sites import site_width, token_shape
 from circuitjax.passes import packing
 from circuitjax.passes.pairs import Pairs, Plan
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example
 
 # Of the memory that the weights leave, the most that a tile of edge scores takes.
@@ -32,21 +33,17 @@ def plan(
     """Every batch of a run. One that would not fit in memory is refused now, not when it comes."""
     config, hardware = model.config, hardware_of(model)
     weights = cost.weight_bytes(config, model.dtype, hardware.shards)
-    if isinstance(parts, Features):
-        weights += sum(8 * x.size * site_width(config, x.site) for x in parts.dictionaries)
+    weights += sum(8 * x.size * site_width(config, x.site) for x in parts.dictionaries)
     count = len(pairs.examples)
-    logits = 0 if pairs.metric.name == "logit_diff" else pairs.widths[0]
-    # A CPU copies and repacks the weights for each batch, and a node's rows take little memory.
-    rows = hardware.tuning.batch_rows // (1 if isinstance(parts, Nodes) else hardware.host_threads)
-    tile = tile_tokens(model) if isinstance(parts, Edges) else None
-
-    threads = batches_at_once(model, parts)
+    logits = pairs.widths[0] if pairs.metric.reads_vocabulary else 0
+    basis = basis_of(parts, rule, tile_tokens(model))
+    rows, threads = basis.batch_rows(hardware), basis.batches_at_once(hardware)
 
     def fit(prefix: int, suffix: int, at_once: int = min(threads, count)) -> MemoryEstimate:
         fixed = 1.4 * cost.layer_bytes(config, hardware.shards)
-        if tile:
+        if tile := basis.tile_tokens:
             fixed += _tile_bytes(model, min(tile, count * suffix))
-        if parts.places or isinstance(parts, Features):
+        if parts.places or basis.is_sparse:
             # The sum of the rows, in float64, and a copy as it is saved.
             fixed += 16 * row_size(parts)
         at_places = f" at {len(parts.places):,} places" if parts.places else ""
@@ -55,7 +52,7 @@ def plan(
             rows // suffix,
             weights,
             at_once * fixed,
-            at_once * _example_bytes(model, parts, rule, prefix, suffix, logits),
+            at_once * _example_bytes(model, basis, prefix, suffix, logits),
         )
         return hardware.fit(wanted, batch_size and min(batch_size, count))
 
@@ -73,11 +70,6 @@ def plan(
     return Plan(buckets, memory)
 
 
-def batches_at_once(model: Model, parts: Parts) -> int:
-    """A dictionary's large products fill the cores, so a second batch would only take memory."""
-    return 1 if isinstance(parts, Features) else hardware_of(model).host_threads
-
-
 def tile_tokens(model: Model) -> int | None:
     """The most tokens in a tile of edge scores, or None where edges are scored by layer."""
     hardware = hardware_of(model)
@@ -90,12 +82,12 @@ def tile_tokens(model: Model) -> int | None:
 
 def attribution_flops(config: Config, examples: Sequence[Example], parts: Parts) -> float:
     """The weight and edge products that the logit difference needs, with no padding."""
-    pairs = Pairs(examples, Metric("logit_diff"))
+    pairs = Pairs(examples, built_in("logit_diff"))
     suffixes = pairs.suffix_lengths
     shared = packing.count_rows([pairs.prefix(*each) for each in enumerate(suffixes)])
     flops = cost.forward_flops(config, shared, 0)
     flops += 3 * cost.forward_flops(config, sum(suffixes), len(examples))
-    if isinstance(parts, Edges):
+    if parts.level == Edges.level:
         head_outputs = config.n_layers * config.n_heads * config.d_head
         flops += 2.0 * sum(suffixes) * config.d_model * (graph_of(config).n_edges + head_outputs)
     return flops
@@ -114,38 +106,20 @@ def _tile_bytes(model: Model, tokens: int) -> float:
     return _activation_bytes(model) * config.d_model * rows
 
 
-def _example_bytes(
-    model: Model, parts: Parts, rule: Rule, prefix: int, suffix: int, answers: int
-) -> float:
+def _example_bytes(model: Model, basis: Basis, prefix: int, suffix: int, answers: int) -> float:
     """The activations of one example in a batch."""
-    config, graph = model.config, graph_of(model.config)
+    config = model.config
     d_model, d_mlp, d_heads = config.d_model, config.d_mlp, config.n_heads * config.d_head
     d_kv = config.n_kv_heads * config.d_head
-    runs = 2 if rule.conserves else 1  # The runs that the backward pass looks at.
+    runs = 2 if basis.rule.conserves else 1  # The runs that the backward pass looks at.
     # For each token and layer: attention's products, the MLP's hidden layer, and the changes.
     narrow = runs * d_kv + d_mlp * (1 + runs * config.gated)
     wide = runs * (d_heads + d_kv + 2 * d_model) + d_heads
-    wide += d_mlp if isinstance(parts, Neurons) else d_model
-    if isinstance(parts, Edges):  # The sites at which norms are linearised, and the gradients.
-        narrow += runs * d_kv + 3 * d_heads + d_model
-        wide += runs * (d_heads + d_kv + d_model)
+    wide += token_shape(config, basis.parts.mlp_site)[0]
     narrow = config.n_layers * (suffix * narrow + prefix * d_kv)
     wide = config.n_layers * (suffix * wide + prefix * d_kv)
     wide += (prefix + suffix) * 2 * d_mlp  # One layer's work.
     wide += config.n_heads * max(2 * prefix**2, (2 + 2 * runs) * suffix * (prefix + suffix))
     wide += 3 * runs * answers * config.vocab_size
-    if isinstance(parts, Edges):
-        wide += 2 * graph.n_sources * graph.n_readers
-        if hardware_of(model).tuning.edge_tile_bytes is None:
-            wide += suffix * d_model * (graph.n_sources + 9 * config.n_heads)
-    if isinstance(parts, Features):  # Each site's two runs and gradient, and one dictionary's work.
-        wide += 6 * config.n_layers * suffix * d_model * (len(parts.sites) + bool(parts.places))
-        wide += (4 * suffix + 3 * len(parts.places)) * max(x.size for x in parts.dictionaries)
-    elif parts.places:  # The corrupted stream, each token's scores, and the row as it is joined.
-        by_token = 2 * graph.n_sources * graph.n_readers if isinstance(parts, Edges) else 0
-        wide += suffix * (config.n_layers * d_model + by_token + parts.per_place)
-        wide += 2 * row_size(parts)
-    if parts.has_links:
-        narrow += config.n_layers * suffix * (2 * d_heads + 2 * d_kv)
-        wide += 12 * config.n_heads * suffix * (prefix + suffix)
-    return _activation_bytes(model) * narrow + 4.0 * wide
+    own_narrow, own_wide = basis.numbers(config, prefix, suffix)
+    return _activation_bytes(model) * (narrow + own_narrow) + 4.0 * (wide + own_wide)

@@ -11,16 +11,16 @@ import numpy as np
 from circuitjax.errors import warn
 from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import MemoryEstimate, matmul_precision
-from circuitjax.methods.gradients import feature_rows, planning, rows
-from circuitjax.methods.gradients.batch import BatchScores, Scoring
-from circuitjax.methods.gradients.edge_rows import EdgeRows, EdgeScores, OutgoingMagnitudes
+from circuitjax.methods.gradients import planning, rows
+from circuitjax.methods.gradients.basis import Basis
+from circuitjax.methods.gradients.batch import BatchScores, Scoring, basis_of
+from circuitjax.methods.gradients.edge_rows import OutgoingMagnitudes
 from circuitjax.methods.scorer import Scorer
 from circuitjax.models.dictionaries.load import weights_of
 from circuitjax.models.model import hardware_of
 from circuitjax.models.rules import GRADIENT, Rule
-from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Edges, Nodes
+from circuitjax.parts.kinds import Nodes
 from circuitjax.passes import batching
 from circuitjax.passes.loop import Driver, Loop, State, Step
 from circuitjax.passes.pairs import Bucket, Plan
@@ -59,6 +59,11 @@ class GradientScorer(Scorer):
         return planning.plan(self.model, self.pairs, self.parts, self.batch_size, self.rule)
 
     @property
+    def _basis(self) -> Basis:
+        tile_tokens = planning.tile_tokens(self.model)
+        return basis_of(self.parts, self.rule, tile_tokens, summed=not self.per_example)
+
+    @property
     def row_size(self) -> int:
         return rows.row_size(self.parts)
 
@@ -66,8 +71,8 @@ class GradientScorer(Scorer):
         return self.plan.memory
 
     def score(self, driver: Driver, observe: Observer | None = None) -> Scores:
-        edge_rows = EdgeScores.of(self.parts.graph) if isinstance(self.parts, Edges) else None
-        return self._finished(driver.run(self._loop(edge_rows, rows.row_size(self.parts), observe)))
+        maker = self._basis.row_maker()
+        return self._finished(driver.run(self._loop(maker, self.row_size, observe)))
 
     def outgoing_magnitudes(self, driver: Driver) -> Scores:
         """From a scorer of edges: each node's sum of |score| over its edges, k and v by kv head."""
@@ -84,14 +89,10 @@ class GradientScorer(Scorer):
         fields["conservation_error"] = sums.get("error")
         return self.scores(clean=clean_B, corrupted=corrupted_B, **fields)
 
-    def _loop(self, edge_rows: EdgeRows | None, size: int, observe: Observer | None) -> Loop:
+    def _loop(self, maker: Any, size: int, observe: Observer | None) -> Loop:
         """Each example has a row of `size` scores. The state has their sum."""
         count, mesh = len(self.pairs.examples), sharding.mesh_of(self.model.transformer)
-        tile_tokens = planning.tile_tokens(self.model)
-        is_sparse = isinstance(self.parts, Features)
-        is_summed = not (self.per_example or is_sparse)
-        scoring = Scoring(self.pairs.metric, self.parts, is_summed, tile_tokens, self.rule)
-
+        scoring = Scoring(self.pairs.metric, self._basis)
         conserves_B = np.array([not example.partners for example in self.pairs.examples])
 
         def steps(saved: State | None) -> Iterator[Step]:
@@ -103,7 +104,7 @@ class GradientScorer(Scorer):
             }
             yield Step(sums["done"].sum(), sums.copy)
             rounds = self._rounds_left(sums["done"])
-            for batches in self._run(rounds, sharding.replicate(mesh, edge_rows), scoring):
+            for batches in self._run(rounds, sharding.replicate(mesh, maker), scoring):
                 for indices, found in batches:
                     if observe:
                         observe(indices, found)
@@ -122,7 +123,7 @@ class GradientScorer(Scorer):
 
         rows_shape = (count, size) if self.per_example else None
         label = f"{self.parts.level} scores"
-        return Loop("sums", label, count, " examples", steps, rows_shape, is_sparse)
+        return Loop("sums", label, count, " examples", steps, rows_shape, scoring.basis.is_sparse)
 
     def _remedy(self) -> str:
         """What to do about rounding that spoils the scores."""
@@ -146,24 +147,21 @@ class GradientScorer(Scorer):
         return rounds
 
     def _run(
-        self, rounds: Sequence[Round], edge_rows: EdgeRows | None, scoring: Scoring
+        self, rounds: Sequence[Round], maker: Any, scoring: Scoring
     ) -> Iterator[list[tuple[list[int], BatchScores]]]:
         """Each round's batches in order, with their results on the host and without padding."""
         net, hardware = self.model.transformer, hardware_of(self.model)
-        mesh, width = sharding.mesh_of(net), planning.batches_at_once(self.model, self.parts)
-
+        mesh, width = sharding.mesh_of(net), scoring.basis.batches_at_once(hardware)
         weights = weights_of(self.model, self.dictionaries)
 
         def call(work: Round) -> tuple[tuple[Round, Any], BatchScores]:
             """Sparse rows are on the host already, so they go beside the device's arrays."""
             bucket, batches = work
             arrays = sharding.scatter(mesh, [self.pairs.batch(bucket, each) for each in batches])
-            found = self.kernel(net, arrays, edge_rows, scoring=scoring)
-            if not isinstance(self.parts, Features):
-                return (work, None), found
+            found = self.kernel(net, arrays, maker, scoring=scoring)
             ahead = min(1, hardware.tuning.queued_calls)
-            sparse = feature_rows.sparse_rows(found.scores, self.parts, weights, mesh, ahead)
-            return (work, sparse), found._replace(scores=None)
+            sparse = scoring.basis.sparse_rows(found.scores, weights, mesh, ahead)
+            return (work, sparse), found._replace(scores=None) if sparse else found
 
         jobs = [map(call, rounds[first::width]) for first in range(width)]
         for (work, sparse), outputs in threads.fetched(jobs, hardware):
@@ -172,8 +170,11 @@ class GradientScorer(Scorer):
                 padded = padded._replace(scores=sparse[replica]) if sparse else padded
                 found = BatchScores(*(x[: len(indices)] for x in padded))
                 finite_B = np.isfinite(found.clean + found.corrupted + found.scores.sum(-1))
-                if scoring.summed and not finite_B.all():  # Finds the examples that spoil the sum.
-                    list(self._run([work], edge_rows, dataclasses.replace(scoring, summed=False)))
+                if (
+                    scoring.basis.summed and not finite_B.all()
+                ):  # Finds the examples that spoil the sum.
+                    apart = dataclasses.replace(scoring.basis, summed=False)
+                    list(self._run([work], maker, scoring._replace(basis=apart)))
                 examples = [self.pairs.examples[index] for index in indices]
                 check_finite(examples, finite_B, "The metric or the scores are")
                 results.append((indices, found))

@@ -1,5 +1,6 @@
 """The supported families. Each is a config mapping and a weight table, and holds no model code."""
 
+import copy
 import re
 
 from circuitjax.errors import InputError
@@ -59,8 +60,10 @@ def read_config(settings: family.Settings) -> Config:
             "config.json has an auto_map: the model has code of its own, which is not run here. "
             f"If that code computes the same as plain {name}, remove auto_map from a local copy."
         )
+    FAMILIES[name].check(settings)
+    complete = _completed(settings)
     try:
-        config = FAMILIES[name].config(settings)
+        config = FAMILIES[name].config(complete)
     except KeyError as error:
         raise InputError(f"The {name} config lacks the setting {error}.") from error
     except (TypeError, AttributeError, ZeroDivisionError) as error:
@@ -81,6 +84,17 @@ def read_config(settings: family.Settings) -> Config:
                 f"only {config.d_head}."
             )
     return config
+
+
+def _completed(settings: family.Settings) -> family.Settings:
+    """The settings with transformers' defaults, and with `rope_parameters` and `layer_types`."""
+    import transformers
+
+    try:
+        return transformers.AutoConfig.for_model(**copy.deepcopy(dict(settings))).to_dict()
+    except Exception as error:  # Its validators raise kinds of their own.
+        cause = " ".join(str(error).split())
+        raise InputError(f"The {settings['model_type']} config is not valid: {cause}") from error
 
 
 def _unsupported(name: str, settings: family.Settings) -> str:

@@ -1,7 +1,7 @@
 """What a family supplies, and the readers of `config.json` that several share."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from circuitjax.errors import InputError
@@ -41,13 +41,14 @@ class Family:
     """How to read one family's checkpoints.
 
     Attributes:
-      config: Maps the contents of `config.json` to a `Config`.
+      config: Maps the contents of `config.json`, as transformers completes them, to a `Config`.
       modules: For each of our modules, its name in the checkpoint (`{}` is the layer) and the
         function that takes its weight or bias to our layout.
       prefix: What a checkpoint's names may start with.
       buffers: A pattern for stored tensors that are not weights of the language model.
       other_prefixes: What else names may start with. They are tried in order, before `prefix`.
       ported_code: A pattern for the entries of `auto_map` whose code became transformers' own.
+      check: Refuses a file, as it was written, that versions of transformers read differently.
     """
 
     config: Callable[[Settings], Config]
@@ -56,6 +57,7 @@ class Family:
     buffers: str = r".*rotary_emb\.inv_freq"
     other_prefixes: tuple[str, ...] = ()
     ported_code: str = ""
+    check: Callable[[Settings], None] = lambda settings: None
 
     @property
     def prefixes(self) -> tuple[str, ...]:
@@ -81,27 +83,18 @@ def require_plain_decoder(settings: Settings) -> None:
     require(settings, "transformers_weights", None)
 
 
-def activation(settings: Settings, key: str, default: str) -> Any:
+def activation(settings: Settings, key: str) -> Any:
     """Our name for the activation function under `key`."""
-    name = settings.get(key) or default
-    require({key: name}, key, *_ACTIVATIONS)
-    return _ACTIVATIONS[name]
+    require(settings, key, *_ACTIVATIONS)
+    return _ACTIVATIONS[settings[key]]
 
 
-def layer_kinds(settings: Settings, slides: Callable[[int], bool]) -> list[str]:
-    """`FULL` or `SLIDING` for each layer: by `layer_types`, or else by the family's rule."""
-    kinds = settings.get("layer_types") or [
-        SLIDING if slides(layer) else FULL for layer in range(settings["num_hidden_layers"])
-    ]
-    if len(kinds) != settings["num_hidden_layers"]:
-        raise InputError("layer_types must have one entry for each of num_hidden_layers.")
+def windows(settings: Settings) -> tuple[int | None, ...]:
+    """Each layer's window, or nothing if no layer has one. With no `layer_types`, all slide."""
+    window = settings.get("sliding_window")
+    kinds = settings.get("layer_types") or [SLIDING] * settings["num_hidden_layers"]
     for kind in kinds:
         require({"layer_types": kind}, "layer_types", FULL, SLIDING)
-    return kinds
-
-
-def windows(kinds: Sequence[str], window: int | None) -> tuple[int | None, ...]:
-    """Each layer's window, or nothing if no layer has one."""
     if not window or SLIDING not in kinds:
         return ()
     if window < 1:

@@ -4,21 +4,9 @@ from circuitjax.models.families import family
 from circuitjax.models.families.family import Family, Layout, Settings, as_stored
 from circuitjax.parts.config import Config
 
-# Other families' names for the sizes, which transformers prefers to GPT-2's own.
-_ALIASES = {
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
-
 
 def _config(settings: Settings) -> Config:
     family.require(settings, "add_cross_attention", False)
-    settings = {
-        **settings,
-        **{own: settings[key] for key, own in _ALIASES.items() if key in settings},
-    }
     d_model, n_heads = settings["n_embd"], settings["n_head"]
     d_head = d_model // n_heads
     return Config(
@@ -30,13 +18,13 @@ def _config(settings: Settings) -> Config:
         d_head=d_head,
         d_mlp=settings.get("n_inner") or 4 * d_model,
         vocab_size=settings["vocab_size"],
-        max_positions=settings.get("n_positions", 1024),
-        activation=family.activation(settings, "activation_function", "gelu_new"),
+        max_positions=settings["n_positions"],
+        activation=family.activation(settings, "activation_function"),
         norm="layer",
-        norm_eps=settings.get("layer_norm_epsilon", 1e-5),
-        tied=settings.get("tie_word_embeddings", True),
-        attention_scale=d_head**-0.5 if settings.get("scale_attn_weights", True) else 1.0,
-        scale_by_inverse_layer=settings.get("scale_attn_by_inverse_layer_idx", False),
+        norm_eps=settings["layer_norm_epsilon"],
+        tied=settings["tie_word_embeddings"],
+        attention_scale=d_head**-0.5 if settings["scale_attn_weights"] else 1.0,
+        scale_by_inverse_layer=settings["scale_attn_by_inverse_layer_idx"],
         qkv_bias=True,
         out_bias=True,
         mlp_bias=True,

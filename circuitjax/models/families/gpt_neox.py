@@ -8,11 +8,7 @@ from circuitjax.parts.config import Config
 def _config(settings: Settings) -> Config:
     n_heads = settings["num_attention_heads"]
     d_head = settings["hidden_size"] // n_heads
-    defaults = {"rope_theta": 10_000, "partial_rotary_factor": 0.25}
-    stated = {**defaults, **rope.read(settings, "rotary_emb_base", "rotary_pct")}
-    # Only transformers 4 reads these keys, so they must agree with the others.
-    for key in defaults:
-        family.require(settings, key, stated[key], None)
+    stated = rope.read(settings)
     family.require(settings, "head_dim", d_head, None)
     return Config(
         family="gpt_neox",
@@ -23,18 +19,28 @@ def _config(settings: Settings) -> Config:
         d_head=d_head,
         d_mlp=settings["intermediate_size"],
         vocab_size=settings["vocab_size"],
-        max_positions=settings.get("max_position_embeddings", 2048),
-        activation=family.activation(settings, "hidden_act", "gelu"),
+        max_positions=settings["max_position_embeddings"],
+        activation=family.activation(settings, "hidden_act"),
         norm="layer",
-        norm_eps=settings.get("layer_norm_eps", 1e-5),
-        tied=settings.get("tie_word_embeddings", False),
+        norm_eps=settings["layer_norm_eps"],
+        tied=settings["tie_word_embeddings"],
         attention_scale=d_head**-0.5,
         rotary=rope.rotary(stated, int(d_head * stated["partial_rotary_factor"])),
-        parallel=settings.get("use_parallel_residual", True),
-        qkv_bias=settings.get("attention_bias", True),
-        out_bias=settings.get("attention_bias", True),
+        parallel=settings["use_parallel_residual"],
+        qkv_bias=settings["attention_bias"],
+        out_bias=settings["attention_bias"],
         mlp_bias=True,
     )
+
+
+def _check(settings: Settings) -> None:
+    """Only transformers 4 reads these keys, so they must agree with those that 5 reads."""
+    rope = settings.get("rope_parameters") or {}
+    for key, older, usual in (
+        ("rope_theta", "rotary_emb_base", 10_000),
+        ("partial_rotary_factor", "rotary_pct", 0.25),
+    ):
+        family.require(settings, key, rope.get(key, settings.get(older, usual)), None)
 
 
 def _third(index: int) -> Layout:
@@ -49,6 +55,7 @@ def _third(index: int) -> Layout:
 
 GPT_NEOX = Family(
     config=_config,
+    check=_check,
     prefix="gpt_neox.",
     buffers=r"layers\.\d+\.attention\.(bias|masked_bias|rotary_emb\.inv_freq)",
     modules={

@@ -1,15 +1,17 @@
 """Llama and SmolLM2. Most other families are written as changes to it."""
 
+from collections.abc import Callable
+from typing import Any
+
 from circuitjax.models.families import family, rope
 from circuitjax.models.families.family import Family, Settings, as_stored, transposed
 from circuitjax.parts.config import Config
 
 
-def _config(settings: Settings) -> Config:
+def config(settings: Settings, rotation: Callable[[Settings, int], Any] = rope.whole) -> Config:
+    """`rotation` gives `Config.rotary`, from the settings and the width of a head."""
     n_heads = settings["num_attention_heads"]
     d_head = settings.get("head_dim") or settings["hidden_size"] // n_heads
-    stated = rope.read(settings, "rope_theta", "partial_rotary_factor")
-    family.require(stated, "partial_rotary_factor", 1)
     return Config(
         family=settings["model_type"],
         n_layers=settings["num_hidden_layers"],
@@ -19,23 +21,23 @@ def _config(settings: Settings) -> Config:
         d_head=d_head,
         d_mlp=settings["intermediate_size"],
         vocab_size=settings["vocab_size"],
-        max_positions=settings.get("max_position_embeddings", 2048),
-        activation=family.activation(settings, "hidden_act", "silu"),
+        max_positions=settings["max_position_embeddings"],
+        activation=family.activation(settings, "hidden_act"),
         norm="rms",
-        norm_eps=settings.get("rms_norm_eps", 1e-6),
-        tied=settings.get("tie_word_embeddings", False),
+        norm_eps=settings["rms_norm_eps"],
+        tied=settings["tie_word_embeddings"],
         attention_scale=d_head**-0.5,
-        rotary=rope.rotary(stated, d_head),
+        rotary=rotation(settings, d_head),
         gated=True,
         qkv_bias=settings.get("attention_bias", False),
         out_bias=settings.get("attention_bias", False),
         # Most of the families that are written as changes to Llama ignore this setting.
-        mlp_bias=settings["model_type"] == "llama" and settings.get("mlp_bias", False),
+        mlp_bias=settings["model_type"] == "llama" and settings["mlp_bias"],
     )
 
 
 LLAMA = Family(
-    config=_config,
+    config=config,
     prefix="model.",
     modules={
         "embedding": ("embed_tokens", as_stored),

@@ -1,19 +1,22 @@
 """OLMo 2."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
+from circuitjax.models.families import llama, rope
 from circuitjax.models.families.family import Settings
 from circuitjax.models.families.llama import LLAMA, OUTPUT_NORM_MODULES
 from circuitjax.parts.config import Config
 
 
-def _config(settings: Settings) -> Config:
+def config(settings: Settings, rotation: Callable[[Settings, int], Any] = rope.whole) -> Config:
     return dataclasses.replace(
-        LLAMA.config({"rms_norm_eps": 1e-5, **settings}),
+        llama.config(settings, rotation),
         input_norms=False,
         output_norms=True,
         qk_norm="all_heads",
     )
 
 
-OLMO2 = dataclasses.replace(LLAMA, config=_config, modules=OUTPUT_NORM_MODULES)
+OLMO2 = dataclasses.replace(LLAMA, config=config, modules=OUTPUT_NORM_MODULES)

@@ -2,25 +2,17 @@
 
 import dataclasses
 
-from circuitjax.models.families import family, rope
-from circuitjax.models.families.family import SLIDING, Layout, Settings, Tensor
+from circuitjax.models.families import family, llama, rope
+from circuitjax.models.families.family import Layout, Settings, Tensor
 from circuitjax.models.families.llama import LLAMA
 from circuitjax.parts.config import Config
-
-_DEFAULTS = {
-    "max_position_embeddings": 4096,
-    "original_max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5,
-}
 
 
 def _config(settings: Settings) -> Config:
     family.require(settings, "layer_types", None)
-    settings = {**_DEFAULTS, **settings, "attention_bias": False}
-    config = LLAMA.config({**settings, **rope.UNSCALED})
-    stated = dict(rope.read(settings, "rope_theta", "partial_rotary_factor"))
-    if stated["rope_type"] in ("su", "yarn", "longrope"):  # Here all three mean LongRoPE.
-        stated["rope_type"] = "longrope"
+    config = llama.config({**settings, "attention_bias": False}, lambda *_: None)
+    stated = rope.read(settings)
+    if stated["rope_type"] == "longrope":
         # Past this length, transformers rotates even a text's first tokens by other angles.
         config = dataclasses.replace(
             config, max_positions=stated["original_max_position_embeddings"]
@@ -29,7 +21,7 @@ def _config(settings: Settings) -> Config:
     return dataclasses.replace(
         config,
         rotary=rope.rotary(stated, size, ("default", "longrope")),
-        windows=family.windows([SLIDING] * config.n_layers, settings.get("sliding_window")),
+        windows=family.windows(settings),
     )
 
 

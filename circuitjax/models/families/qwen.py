@@ -9,11 +9,7 @@ from circuitjax.parts.config import Config
 
 
 def _shared(settings: Settings) -> Config:
-    settings = {"max_position_embeddings": 32_768, **settings}
-    window = settings.get("sliding_window", 4096) if settings.get("use_sliding_window") else None
-    first = settings.get("max_window_layers", 28)
-    kinds = family.layer_kinds(settings, lambda i: i >= first)
-    return dataclasses.replace(LLAMA.config(settings), windows=family.windows(kinds, window))
+    return dataclasses.replace(LLAMA.config(settings), windows=family.windows(settings))
 
 
 def _qwen2(settings: Settings) -> Config:
@@ -21,7 +17,7 @@ def _qwen2(settings: Settings) -> Config:
 
 
 def _qwen3(settings: Settings) -> Config:
-    return dataclasses.replace(_shared({"head_dim": 128, **settings}), qk_norm="head")
+    return dataclasses.replace(_shared(settings), qk_norm="head")
 
 
 QWEN2 = dataclasses.replace(LLAMA, config=_qwen2)

@@ -1,7 +1,7 @@
-"""The rotary settings of `config.json`, in the keys of transformers 4 or 5."""
+"""The rotary settings of `config.json`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,30 +9,51 @@ from circuitjax.errors import InputError
 from circuitjax.models.families.family import FULL, SLIDING, Settings, require
 from circuitjax.parts.config import Rotary, ScaledRotary
 
-# Hides the rotary settings from the family that another is built on, so that it can read its own.
-UNSCALED = dict.fromkeys(("rope_scaling", "rope_parameters", "partial_rotary_factor"))
-
 _CONTEXT = "original_max_position_embeddings"
 
 
-def read(settings: Settings, theta_key: str, share_key: str) -> Settings:
-    """The rotary settings under transformers 5's keys. Version 4 wrote them under the two given."""
-    rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
-    if any(isinstance(value, dict) for value in rope.values()):
+def read(settings: Settings, layer_kind: str | None = None) -> Settings:
+    """The rotary settings of the model, or of one kind of its layers."""
+    rope, longest = settings["rope_parameters"], settings["max_position_embeddings"]
+    if layer_kind is None and any(isinstance(value, dict) for value in rope.values()):
         raise InputError(
             "rope_parameters for each type of layer are not supported in a "
             f"{settings['model_type']} model."
         )
-    rope.setdefault("rope_type", rope.get("type", "default"))
-    older = {
-        "rope_theta": settings.get(theta_key),
-        "partial_rotary_factor": settings.get(share_key),
-        "max_position_embeddings": settings.get("max_position_embeddings"),
-        _CONTEXT: settings.get("max_position_embeddings"),
-    }
+    usual = {"max_position_embeddings": longest, _CONTEXT: longest}
+    usual["partial_rotary_factor"] = settings.get("partial_rotary_factor")
     # As in transformers, this one setting counts for more outside the rotary settings than inside.
-    first = {_CONTEXT: settings[_CONTEXT]} if _CONTEXT in settings else {}
-    return {key: value for key, value in (older | rope | first).items() if value is not None}
+    first = {_CONTEXT: settings[_CONTEXT]} if _CONTEXT in settings and not layer_kind else {}
+    joined = usual | (rope[layer_kind] if layer_kind else rope) | first
+    return {key: value for key, value in joined.items() if value is not None}
+
+
+def whole(settings: Settings, size: int, layer_kind: str | None = None) -> Rotary:
+    """The rotation of all of a head's features."""
+    require(rope := read(settings, layer_kind), "partial_rotary_factor", 1)
+    return rotary(rope, size)
+
+
+def by_layer(settings: Settings, size: int) -> tuple[Rotary, ...]:
+    """Each layer's rotation, where sliding and full layers have settings of their own."""
+    for kind in settings["layer_types"]:
+        require({"layer_types": kind}, "layer_types", FULL, SLIDING)
+        require(
+            read(settings, kind), "truncate", True
+        )  # Transformers 4 follows it, and 5 does not.
+    return tuple(whole(settings, size, kind) for kind in settings["layer_types"])
+
+
+def check_by_layer(settings: Settings) -> None:
+    """A `Family.check` for those that rotate `by_layer`."""
+    if (settings.get("rope_parameters") or {}).keys() - {FULL, SLIDING}:
+        raise InputError(
+            f"rope_parameters must say which layers they are for in a {settings['model_type']} "
+            f'model. In a local copy, nest them: {{"{FULL}": {{...}}, "{SLIDING}": {{...}}}}. '
+            "The published models scale only their full layers."
+        )
+    if "rope_type" not in (settings.get("rope_scaling") or ["rope_type"]):
+        raise InputError("rope_scaling must name its kind under the key rope_type.")
 
 
 def rotary(
@@ -57,36 +78,6 @@ def rotary(
     else:
         divisors, magnitude = _longrope(rope, pairs)
     return ScaledRotary(size, theta, divisors=tuple(map(float, divisors)), magnitude=magnitude)
-
-
-def by_layer(
-    settings: Settings, kinds: Sequence[str], thetas: Mapping[str, float], size: int
-) -> tuple[Rotary, ...]:
-    """Each layer's rotation, where sliding and full layers have settings of their own.
-
-    `thetas` has the base of each kind of layer, unless `rope_parameters` gives another.
-    Transformers 4's `rope_scaling` is for the full layers alone. A file that versions of
-    transformers read differently is refused.
-    """
-    given, scaling = settings.get("rope_parameters") or {}, settings.get("rope_scaling") or {}
-    if given.keys() - {FULL, SLIDING}:
-        raise InputError(
-            f"rope_parameters must say which layers they are for in a {settings['model_type']} "
-            f'model. In a local copy, nest them: {{"{FULL}": {{...}}, "{SLIDING}": {{...}}}}. '
-            "The published models scale only their full layers."
-        )
-    if scaling and "rope_type" not in scaling:
-        raise InputError("rope_scaling must name its kind under the key rope_type.")
-    shared = ("model_type", "max_position_embeddings", "partial_rotary_factor")
-    rotaries = {}
-    for kind, theta in thetas.items():
-        own = {**(given.get(kind) or {}), **(scaling if kind == FULL else {})}
-        flat = {key: settings.get(key) for key in shared} | {"rope_parameters": own, "base": theta}
-        rope = read(flat, "base", "partial_rotary_factor")
-        require(rope, "partial_rotary_factor", 1)
-        require(rope, "truncate", True)  # Here transformers 4 follows it, and 5 does not.
-        rotaries[kind] = rotary(rope, size)
-    return tuple(rotaries[kind] for kind in kinds)
 
 
 def _factor(rope: Settings) -> float:

@@ -24,10 +24,8 @@ def is_as_loaded(net: Transformer, commit: str) -> bool:
     return all(key in _LOADED for key in _keyed(net, commit))
 
 
-def edit_digest(net: Transformer, commit: str) -> str | None:
-    """A digest of the architecture and every weight, or None if they are the commit's own."""
-    if is_as_loaded(net, commit):
-        return None
+def digest(net: Transformer) -> str:
+    """A digest of the architecture and every weight."""
     checksums = [each.tolist() for each in sharding.fetch(_checksums(net))]
     return hashlib.sha256(repr((net.config, checksums)).encode()).hexdigest()[:16]
 

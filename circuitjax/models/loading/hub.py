@@ -17,7 +17,7 @@ from circuitjax import storage
 from circuitjax.doubts import doubt
 from circuitjax.errors import InputError
 from circuitjax.models import families
-from circuitjax.models.loading import adapters, tokenizer_files, weights
+from circuitjax.models.loading import adapters, saved, tokenizer_files, weights
 from circuitjax.models.loading.adapters import Adapter
 from circuitjax.parts.config import Config
 
@@ -115,6 +115,9 @@ def _find(model: str, revision: str | None) -> tuple[Path, str | None]:
 
 
 def _whole_model(model: str, folder: Path, commit: str | None) -> Files:
+    if (folder / saved.FILE).exists():
+        config, digest = saved.describe(folder)
+        return Files(folder, config, f"local-{digest}", (model, f"local-{digest}"))
     config = families.read_config(read_json(folder / "config.json"))
     commit = commit or f"local-{_fingerprint(folder)}"
     return Files(folder, config, commit, (model, commit))

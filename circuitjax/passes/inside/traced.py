@@ -84,37 +84,39 @@ class Traced:
 
     def index_out_of_range(self) -> str:
         """Words for a constant index past its axis, which JAX would drop or clip. Else empty."""
-        jaxpr = self.program.jaxpr
-        if not any(step.primitive.name.startswith(_INDEXERS) for step in jaxpr.eqns):
-            return ""
-        known: dict[Any, Any] = {
-            var: number
-            for var, number in zip(jaxpr.invars, self.numbers, strict=False)
-            if _is_readable(number) and number.dtype.kind in "iub"
-        }
-        for step in jaxpr.eqns:
-            name, given = step.primitive.name, [known.get(var) for var in step.invars]
-            if all(each is not None for each in given):
-                with jax.core.eval_context():
-                    found = step.primitive.bind(
-                        *given, **step.primitive.get_bind_params(step.params)
-                    )
-                known.update(zip(step.outvars, jax.tree.leaves(found), strict=True))
-            elif name.startswith(_INDEXERS):
-                if name == "dynamic_slice":
-                    indices = dict(enumerate(given[1:]))
-                else:  # The third field of either kind lists the axes that are indexed.
-                    columns = () if given[1] is None else np.moveaxis(np.asarray(given[1]), -1, 0)
-                    indices = dict(zip(step.params["dimension_numbers"][2], columns, strict=False))
-                for axis, index in indices.items():
-                    size = _shape(step.invars[0])[axis]
-                    if index is not None and not np.isin(index, np.arange(size)).all():
-                        return f"an index that is out of range for axis {axis}, of size {size}"
-        return ""
+        numbers = [x if _is_readable(x) and x.dtype.kind in "iub" else None for x in self.numbers]
+        return _index_out_of_range(self.program.jaxpr, numbers)
 
     @property
     def _shape(self) -> tuple[int, ...]:
         return _shape(self.program.jaxpr.invars[-1])
+
+
+def _index_out_of_range(jaxpr: core.Jaxpr, inputs: list[Any]) -> str:
+    """`inputs` has the values of the first inputs, with None for those that are not known."""
+    if not any(step.primitive.name.startswith((*_INDEXERS, "jit")) for step in jaxpr.eqns):
+        return ""
+    known = dict(zip(jaxpr.invars, inputs, strict=False))
+    for step in jaxpr.eqns:
+        name = step.primitive.name
+        given = [x.val if isinstance(x, core.Literal) else known.get(x) for x in step.invars]
+        if all(each is not None for each in given):
+            with jax.core.eval_context():
+                found = step.primitive.bind(*given, **step.primitive.get_bind_params(step.params))
+            known.update(zip(step.outvars, jax.tree.leaves(found), strict=True))
+        elif name == "jit" and (words := _index_out_of_range(step.params["jaxpr"].jaxpr, given)):
+            return words
+        elif name.startswith(_INDEXERS):
+            if name == "dynamic_slice":
+                indices = dict(enumerate(given[1:]))
+            else:  # The third field of either kind lists the axes that are indexed.
+                columns = () if given[1] is None else np.moveaxis(np.asarray(given[1]), -1, 0)
+                indices = dict(zip(step.params["dimension_numbers"][2], columns, strict=False))
+            for axis, index in indices.items():
+                size = _shape(step.invars[0])[axis]
+                if index is not None and not np.isin(index, np.arange(size)).all():
+                    return f"an index that is out of range for axis {axis}, of size {size}"
+    return ""
 
 
 def _shape(atom: Any) -> tuple[int, ...]:

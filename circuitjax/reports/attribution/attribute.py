@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from circuitjax.api.audit import Audit
 from circuitjax.errors import InputError
 from circuitjax.figures import diagram_figure, style
-from circuitjax.method_table import METHODS, is_share, is_signed
 from circuitjax.parts.ranking import largest
 from circuitjax.reports.attribution import estimates, features, places
 from circuitjax.reports.page import Section, write_page
+from circuitjax.requests.method import METHODS, is_share, is_signed
 from circuitjax.results import conservation, spot_checks
 from circuitjax.results.place_scores import place_word
 from circuitjax.results.plots import diagram, score_figures

@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from circuitjax.figures import place_labels, style
-from circuitjax.method_table import is_share
 from circuitjax.reports.page import Section
+from circuitjax.requests.method import is_share
 from circuitjax.results import spot_checks
 from circuitjax.results.place_scores import place_word
 from circuitjax.results.scores import Scores

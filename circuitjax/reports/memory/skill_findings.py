@@ -21,8 +21,6 @@ def answer(tables: Tables) -> list[str]:
     """Each skill's commonest edges by name, and what the full graph does without its edges."""
     edges = tables.get("edges", pd.DataFrame(columns=["skill", "name"]))
     removal = tables.get("full_removal", pd.DataFrame(columns=["skill", "of_skill"]))
-    if "name" not in edges:  # The first release did not name them.
-        return []
     found = []
     for skill in tables["skills"]["skill"]:
         if (own := edges[edges["skill"] == skill]).empty:

@@ -33,7 +33,7 @@ def write(folder: Path) -> None:
         sections.append(Section(f"The graph of {skill}", text, table, figure, f"graph{index}"))
     sections += [*_graphs(tables), *_validation(tables), *_samples(tables), *_details(tables)]
     title = f"Language skills of {manifest['settings']['model'] or 'saved graphs'}"
-    warnings = skill_findings.cautions(tables)  # The manifests of older runs lack them.
+    warnings = skill_findings.cautions(tables)
     findings = [*skill_findings.answer(tables), *skill_findings.findings(tables)]
     write_page(folder, title, sections, findings, warnings, _examples(tables))
 

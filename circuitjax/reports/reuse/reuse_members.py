@@ -27,7 +27,7 @@ _MOST_COLUMNS = 4
 def section(
     tables: Tables, top_k: float, threshold: float, sizes: dict[str, int] | None
 ) -> Section | None:
-    """`sizes` has the model's `n_layers` and `n_heads`. Older runs lack them."""
+    """`sizes` has the model's `n_layers` and `n_heads`. Without it, the members set the axes."""
     if (table := reuse_answer.members(tables, top_k, threshold)).empty:
         return None
     kinds = table["circuits"].replace(MADE_OF).rename("kind")

@@ -47,7 +47,7 @@ def write(folder: Path) -> None:
     ]
     title = f"Circuit reuse in {manifest['settings']['model']}"
     findings = [*reuse_answer.answer(tables), *reuse_findings.findings(tables), _SOURCE]
-    warnings = reuse_findings.cautions(tables)  # The manifests of older runs lack them.
+    warnings = reuse_findings.cautions(tables)
     write_page(folder, title, [each for each in sections if each], findings, warnings)
 
 

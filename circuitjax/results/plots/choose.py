@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 
 from circuitjax.errors import InputError, check_integer, one_of, warn
 from circuitjax.figures import diagram_figure
-from circuitjax.method_table import is_signed
+from circuitjax.requests.method import is_signed
 from circuitjax.results.attribution_graph import AttributionGraph
 from circuitjax.results.circuit import Circuit
 from circuitjax.results.plots import by_place, diagram, kept_circuit, neuron_figure, score_figures

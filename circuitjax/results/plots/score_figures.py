@@ -4,8 +4,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from circuitjax.figures import charts, style
-from circuitjax.method_table import METHODS, is_signed
 from circuitjax.parts.ranking import largest
+from circuitjax.requests.method import METHODS, is_signed
 from circuitjax.results.scores import Scores, by_node, example_scores
 
 BARS = 20

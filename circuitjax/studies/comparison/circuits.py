@@ -11,7 +11,6 @@ from circuitjax.hardware.sharding import fetch
 from circuitjax.memory import texts
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.search import plan
-from circuitjax.method_table import Method
 from circuitjax.methods.acdc import acdc_loop
 from circuitjax.methods.estimates import mask_scores
 from circuitjax.methods.learned import ranks, training_loop
@@ -20,8 +19,9 @@ from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.passes import batching
 from circuitjax.passes.loop import State
+from circuitjax.requests.method import Method
 from circuitjax.runs.workspace import Workspace
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import Metric, built_in
 from circuitjax.tasks.task import Example
 
 BASELINES = ("acdc", "eap", "learned")
@@ -92,7 +92,7 @@ class Baselines:
     def _batch(self, number: int, group: list[int], threshold: float) -> dict[str, Found]:
         net, edges = self.model.transformer, MemoryEdges.of(self.model.config)
         examples = [self.examples[index] for index in group]
-        masked, by_kl = texts.prepare(net, examples, Metric("kl"), paired=self.paired)
+        masked, by_kl = texts.prepare(net, examples, built_in("kl"), paired=self.paired)
 
         def once(method: str, find: Callable[[str], np.ndarray]) -> Found:
             """`find` is given the name under which to save its loop."""

@@ -13,8 +13,8 @@ from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.intervals import binomial_interval
 from circuitjax.memory.edges import Convention
-from circuitjax.method_table import Method
 from circuitjax.models.model import Model, model_settings
+from circuitjax.requests.method import Method
 from circuitjax.runs.folder import Run, digest
 from circuitjax.runs.tables import Tables, TablesJob
 from circuitjax.studies.comparison.circuits import Baselines, Found
@@ -24,7 +24,7 @@ from circuitjax.studies.skills.settings import SkillSettings
 from circuitjax.studies.skills.skill import Skill
 from circuitjax.tasks import previews
 from circuitjax.tasks.load import load_task, task_settings
-from circuitjax.tasks.metrics import Metric, resolve
+from circuitjax.tasks.metrics import Metric, built_in, resolve
 from circuitjax.tasks.task import Example, Task
 
 # Circuits by ACDC's threshold and by method.
@@ -105,7 +105,7 @@ class CompareMethods(TablesJob):
 
     def _on_task(self, task: Task) -> Circuits:
         metric = resolve(None, task)
-        fed = [each.clean + Metric("kl").continuation(each) for each in task.examples]
+        fed = [each.clean + built_in("kl").continuation(each) for each in task.examples]
         graphs = self._searcher.search(fed)
         greedy = Found(self._searcher.edges.kept(graphs.deleted), graphs.keeps_token)
         return self._circuits("task", task.name, task.examples, metric, greedy)
@@ -125,7 +125,7 @@ class CompareMethods(TablesJob):
         greedy = Found(
             self._searcher.edges.kept(records.deleted[:, 0]), everything.keeps_token[::3]
         )
-        circuits = self._circuits("skill", name, examples, Metric("logit_diff"), greedy)
+        circuits = self._circuits("skill", name, examples, built_in("logit_diff"), greedy)
         graphs = {
             key: each.keep.mean(0) > settings.delta_of(name) for key, each in circuits.items()
         }

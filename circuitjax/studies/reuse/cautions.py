@@ -21,8 +21,8 @@ def cautions(tables: Tables) -> list[str]:
 
 
 def chance_used(accuracy: pd.DataFrame) -> pd.Series:
-    """What each row's accuracy had to beat. Older runs have only `chance`."""
-    return accuracy.get("chance_used", accuracy["chance"]).fillna(accuracy["chance"])
+    """What each row's accuracy had to beat."""
+    return accuracy["chance_used"].fillna(accuracy["chance"])
 
 
 def _ability(tables: Tables) -> Iterator[str]:
@@ -59,8 +59,6 @@ def _out_of_reach(row: Row) -> str:
 
 
 def _scarcity(reuse: pd.DataFrame) -> Iterator[str]:
-    if "num_circuits" not in reuse:  # Older runs did not count them.
-        return
     for (kind, task), rows in reuse.groupby(["circuits", "task"], sort=False):
         circuits, short = rows["num_circuits"].max(), rows[rows["num_short"] > 0]
         if not circuits:

@@ -51,6 +51,10 @@ def load_tasks(model: Model, given: Sequence[Any], settings: ReuseSettings) -> d
             "missing_counterfactual",
             f"None of these tasks has the counterfactual {settings.counterfactual}. Leave it out.",
         )
+    elif len(tasks) > 1:  # No flag accepted these, so they are plain warnings.
+        for name, task in tasks.items():
+            plain = (x.removeprefix("Accepted missing_counterfactual: ") for x in task.warnings)
+            tasks[name] = dataclasses.replace(task, warnings=tuple(plain))
     return tasks
 
 

@@ -8,7 +8,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse, stats
 
 
 def circuit_size(components: int, top_k: float) -> int:
@@ -97,11 +97,11 @@ def chance_overlap(*pools: tuple[int, int, int]) -> np.ndarray:
     >>> chance_overlap((2, 1, 1), (3, 3, 1))
     array([0. , 0.5, 0.5])
     """
+
     total = np.ones(1)
     for pool, first, second in pools:
         both = np.arange(min(first, second) + 1)
-        ways = _log_choose(first, both) + _log_choose(pool - first, second - both)
-        total = np.convolve(total, special.softmax(ways))
+        total = np.convolve(total, stats.hypergeom.pmf(both, pool, first, second) if pool else [1])
     return total
 
 
@@ -147,8 +147,3 @@ def draw_control(
         control_E[rng.choice(outside, fresh, replace=False)] = True
         control_E[rng.choice(inside, len(inside) - fresh, replace=False)] = True
     return control_E
-
-
-def _log_choose(n: int, k: np.ndarray) -> np.ndarray:
-    """The log of the binomial coefficient, which is minus infinity where k > n."""
-    return special.gammaln(n + 1) - special.gammaln(k + 1) - special.gammaln(n - k + 1)

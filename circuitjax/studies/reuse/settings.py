@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from circuitjax.choices import BOS_MODES, METRICS
+from circuitjax.choices import ALIGNMENTS, BOS_MODES, METRICS
 from circuitjax.errors import InputError, check_integer, one_of
-from circuitjax.method_table import METHODS, Method
-from circuitjax.tasks.alignment import ALIGNMENTS
+from circuitjax.requests.method import METHODS, Method
+from circuitjax.requests.request import Request
 
 ABLATION_PARTS = ("necessity", "sufficiency", "cross_task", "selective")
 PARTS = ("reuse", "overlap", "composition", "accuracy", *ABLATION_PARTS)
@@ -63,7 +63,7 @@ LEAST = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ReuseSettings:
+class ReuseSettings(Request):
     """How `study_reuse` works. From `score` to `method`, None takes the preset's value.
 
     Attributes:
@@ -151,10 +151,11 @@ class ReuseSettings:
     by: str | None = None
     unrelated_control: bool = True
 
+    choices: ClassVar = CHOICES
+    least: ClassVar = LEAST
+
     def __post_init__(self) -> None:
-        for name, allowed in CHOICES.items():
-            if getattr(self, name) is not None:
-                one_of(name, getattr(self, name), allowed)
+        super().__post_init__()
         if self.level == "feature" and self.dictionary is None:
             raise InputError("Circuits of features need --dictionary (in Python, dictionary=).")
         if self.scoring.uses_masks:
@@ -162,10 +163,8 @@ class ReuseSettings:
         object.__setattr__(self, "ig_steps", check_integer("ig_steps", self.ig_steps))
         for part in self.parts:
             one_of("parts", part, PARTS)
-        for name, least in LEAST.items():
-            if getattr(self, name) is not None:
-                count = check_integer(name, getattr(self, name), least, _MOST.get(name))
-                object.__setattr__(self, name, count)
+        for name, most in _MOST.items():
+            check_integer(name, getattr(self, name) or 0, most=most)
         for name in ("top_k", "thresholds"):
             given = _percentages(name, getattr(self, name))
             ablated = _percentages(f"ablation_{name}", getattr(self, f"ablation_{name}"))

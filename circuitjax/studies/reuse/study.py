@@ -12,7 +12,7 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import Caution, InputError, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods import dictionary_quality
-from circuitjax.models.model import Model, as_model, model_settings
+from circuitjax.models.model import Model, ModelSource, as_model, model_settings
 from circuitjax.runs.folder import Run
 from circuitjax.runs.protocol import run_job
 from circuitjax.runs.tables import Tables, TablesJob
@@ -53,13 +53,11 @@ _INDIRECT = (
     "columns",
     "encoding",
 )
-# Options that the first release lacked. Unless they are set, its runs still count as finished.
-_LATER = "dictionary", "by", "unrelated_control"
 
 
 @accepts
 def study_reuse(
-    model: Model | str | os.PathLike[str],
+    model: ModelSource,
     tasks: Sequence[Any],
     settings: ReuseSettings | None = None,
     *,
@@ -148,9 +146,7 @@ class ReuseStudy(TablesJob):
 
     def analysis(self) -> dict[str, Any]:
         free = {
-            n: x
-            for n, x in vars(self.options).items()
-            if n not in _FIXED_IN_FOLDER + _INDIRECT and (n not in _LATER or x)
+            n: x for n, x in vars(self.options).items() if n not in _FIXED_IN_FOLDER + _INDIRECT
         }
         for kind in self.kinds:
             if kind.is_sparse:  # Its level stands for the dictionaries' files, or for the spans.

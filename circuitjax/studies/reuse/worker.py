@@ -11,7 +11,6 @@ import tqdm
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.scorer import Scorer, scorer_for
-from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.parts.kinds import Edges, Nodes, Parts
 from circuitjax.passes import batching
@@ -20,7 +19,7 @@ from circuitjax.passes.loop import State
 from circuitjax.passes.pairs import Pairs
 from circuitjax.results import conservation
 from circuitjax.results.scores import Scores
-from circuitjax.runs.progress import announce, duration, progress_bar
+from circuitjax.runs.progress import announce, progress_bar
 from circuitjax.runs.workspace import Workspace
 from circuitjax.studies.reuse.kinds import Kind
 from circuitjax.studies.reuse.plan import AblatedSet
@@ -31,8 +30,6 @@ from circuitjax.tasks.task import Task
 
 # Outcomes are saved after about a minute of work, and within these numbers of masks.
 _MASKS_PER_SAVE = 16, 256
-# The share of the device's peak rate that a whole model is assumed to reach.
-_EFFICIENCY = 0.5
 
 Stores = Mapping[str, TaskStore]
 
@@ -91,9 +88,8 @@ class Worker:
             if stores[key[0]].scores(key[1]) is None
         }
         if missing and progress:
-            flops = sum(each.flops() for each in missing.values())
             count = sum(len(each.pairs.examples) for each in missing.values())
-            self._announce(f"Scoring {count:,} examples", flops)
+            announce(f"Scoring {count:,} examples.")
             if most_masks:
                 self._announce_sweep("Then at most", dict.fromkeys(self._held_out, most_masks))
         for (name, level), scorer in missing.items():
@@ -136,14 +132,7 @@ class Worker:
 
     def _announce_sweep(self, verb: str, counts: Mapping[str, int]) -> None:
         what = f"{self._evaluations(counts):,} evaluations of one example under one mask"
-        flops = sum(count * self._mask_flops(name) for name, count in counts.items())
-        self._announce(f"{verb} {what} (up to {max(counts.values()):,} masks a task)", flops)
-
-    def _announce(self, what: str, flops: float) -> None:
-        hardware = hardware_of(self._model)
-        rate = cost.matmul_rate(self._model.dtype, hardware.tuning.peak_product_size)
-        rate *= hardware.replicas * hardware.shards
-        announce(f"{what}: about {duration(flops / (_EFFICIENCY * rate))}, plus compiling.")
+        announce(f"{verb} {what} (up to {max(counts.values()):,} masks a task).")
 
 
 def _attribute(scorer: Scorer, workspace: Workspace) -> Scores:
@@ -153,7 +142,6 @@ def _attribute(scorer: Scorer, workspace: Workspace) -> Scores:
     else:
         scores = scorer.score(workspace)
     if (error_B := scores.conservation_error) is not None:
-        assert scores.clean is not None and scores.corrupted is not None
         ends, is_aligned = (scores.clean, scores.corrupted), scorer.pairs.is_aligned
         workspace.announce(conservation.finding(error_B, *ends, is_aligned=is_aligned))
     return scores

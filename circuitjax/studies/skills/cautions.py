@@ -27,13 +27,13 @@ def cautions(tables: Tables) -> list[str]:
             "other samples would give another graph."
         )
     is_split = (skills["num_kept"] + skills["num_held_out"] < skills["num_samples"]).any()
-    if is_split and "num_reclustered" not in skills:  # The first release clustered only once.
+    if is_split and not skills["num_reclustered"].any():
         found.append(
             "Intervals take the kept cluster as given. Another --seed can keep another cluster, "
             "and give values outside them."
         )
     clustered = skills["num_samples"] - skills["num_held_out"]
-    if (clustered[skills.get("num_reclustered", 0 * clustered) > 0] > MOST_RESAMPLED).any():
+    if (clustered[skills["num_reclustered"] > 0] > MOST_RESAMPLED).any():
         found.append(
             f"Each resample clusters only {MOST_RESAMPLED:,} samples, so the intervals of a skill "
             "with more are wider than 95% intervals. With --nocluster they use every sample."

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import numpy as np
+from scipy.cluster import vq
 
 from circuitjax.studies.skills.effects import Samples
 
@@ -68,8 +69,6 @@ def reclustered(pool: Samples, seed: int, resample: int) -> Samples:
 def _bisect(
     kept: Samples, held_out: Samples, rng: np.random.Generator, seed: int, starts: int
 ) -> Clusters:
-    from sklearn.cluster import KMeans
-
     alike = held_out
     bisections: list[Bisection] = []
     while len(bisections) < MOST_SPLITS:
@@ -78,7 +77,7 @@ def _bisect(
         terms_BE = np.concatenate(list(fitted.terms(top)))
         if (terms_BE == terms_BE[0]).all():
             break
-        centres_2E = KMeans(2, n_init=starts, random_state=seed).fit(terms_BE).cluster_centers_
+        centres_2E = _two_means(terms_BE.astype(float), seed, starts)
         centres_2E = centres_2E[np.argsort(-centres_2E.mean(1))]
         is_high = _is_high(kept, top, centres_2E)
         high, low = kept.subset(is_high), kept.subset(~is_high)
@@ -96,6 +95,13 @@ def _top_edges(samples: Samples) -> np.ndarray:
     positive = np.flatnonzero(samples.counts > 0)
     ranked = positive[np.argsort(-samples.counts[positive], kind="stable")]
     return np.sort(ranked[: math.ceil(TOP_SHARE * len(ranked))])
+
+
+def _two_means(terms_BE: np.ndarray, seed: int, starts: int) -> np.ndarray:
+    """The two centres that leave the least squared distance, of those that some starts find."""
+    rng = np.random.default_rng(seed)
+    tried = (vq.kmeans2(terms_BE, 2, minit="++", rng=rng)[0] for _ in range(starts))
+    return min(tried, key=lambda centres_2E: np.square(vq.vq(terms_BE, centres_2E)[1]).sum())
 
 
 def _is_high(samples: Samples, top: np.ndarray, centres_2E: np.ndarray) -> np.ndarray:

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from circuitjax.choices import BOS_MODES, PRESETS
 from circuitjax.errors import InputError, check_integer, one_of
+from circuitjax.requests.request import Request
 
 # These search more graphs, and so are done only when asked for.
 SEARCHING_PARTS = ("backgrounds", "strategies")
@@ -29,7 +30,7 @@ LEAST = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SkillSettings:
+class SkillSettings(Request):
     """How `study_skills` works.
 
     Attributes:
@@ -82,13 +83,13 @@ class SkillSettings:
     lines: bool = False
     drop_weak: bool = False
 
+    choices: ClassVar = CHOICES
+    least: ClassVar = LEAST
+
     def __post_init__(self) -> None:
-        given = [(name, getattr(self, name), allowed) for name, allowed in CHOICES.items()]
-        for name, value, allowed in given + [("parts", part, PARTS) for part in self.parts]:
-            one_of(name, value, allowed)
-        for name, least in LEAST.items():
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), least)
+        super().__post_init__()
+        for part in self.parts:
+            one_of("parts", part, PARTS)
         for name, size in self.sizes.items():
             check_integer(f"The size of {name}", size, least=1)
         if self.delta is not None and not 0 <= self.delta < 1:

@@ -16,7 +16,7 @@ from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.memory.edges import PRESETS, MemoryEdges
 from circuitjax.memory.graphs import GRAPHS
 from circuitjax.memory.search import plan
-from circuitjax.models.model import Model, as_model, model_settings
+from circuitjax.models.model import Model, ModelSource, as_model, model_settings
 from circuitjax.runs import saved
 from circuitjax.runs.folder import Run, digest
 from circuitjax.runs.protocol import run_job
@@ -44,7 +44,7 @@ _FIXED_IN_FOLDER = ("preset", "num_examples", "sizes", "num_errors", "background
 
 @accepts
 def study_skills(
-    model: Model | str | os.PathLike[str] | None = None,
+    model: ModelSource | None = None,
     skills: Sequence[str | os.PathLike[str]] = (),
     settings: SkillSettings | None = None,
     *,
@@ -96,7 +96,7 @@ class SkillStudy(TablesJob):
     @classmethod
     def of(
         cls,
-        model: Model | str | os.PathLike[str] | None,
+        model: ModelSource | None,
         skills: Sequence[str | os.PathLike[str]],
         options: SkillSettings,
         graphs: str | os.PathLike[str] | None,

@@ -1,11 +1,13 @@
 """The tables that run the model on a skill's samples under other masks."""
 
+import importlib.util
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from circuitjax.errors import warn
 from circuitjax.hardware.sharding import fetch
 from circuitjax.intervals import Row, binomial_interval
 from circuitjax.memory.masking import last_logits
@@ -38,7 +40,10 @@ def validation_tables(
     tables = {}
     if rows["removal"]:
         tables["removal"] = _shares(rows["removal"], ["skill", "removed", "of_skill", "count"])
-        tables["outputs"] = _embedded(pd.DataFrame(rows["outputs"]), settings.seed)
+        if importlib.util.find_spec("sklearn"):
+            tables["outputs"] = _embedded(pd.DataFrame(rows["outputs"]), settings.seed)
+        else:
+            warn("The t-SNE of the outputs is left out. For it, run `pip install scikit-learn`.")
     if rows["faithfulness"]:
         tables["faithfulness"] = _shares(rows["faithfulness"], ["skill", "delta"])
     return tables

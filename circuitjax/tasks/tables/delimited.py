@@ -19,14 +19,14 @@ _TITLE_CHARACTERS = 2**20
 _NO_DELIMITER = "\0"  # For files of one column. It never splits: text with a NUL is refused.
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 _PLAIN_LINE = re.compile(r'([^"\r\n]*+)(?:\r\n?|\n)')
-# Lines above a header that say nothing: empty rows, Excel's "sep=;" and Markdown's code fence.
-_NO_TITLE = re.compile(r'[\s\ufeff,;|"]*+|"?sep=.?"?\s*|\s*```\w*\s*', re.IGNORECASE)
+# Lines above a header that say nothing: empty rows, and Excel's "sep=;".
+_NO_TITLE = re.compile(r'[\s\ufeff,;|"]*+|"?sep=.?"?\s*', re.IGNORECASE)
 _MARKDOWN_RULE = re.compile(r"(?=.*[|+])(?=.*-)[-\s|:+]++")
 
 
 def records(text: str, request: Request) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row with the line on which it starts."""
-    table = _without_closing_fence(_plain_line_ends(text))
+    table = _plain_line_ends(text)
     top = _LINE.findall(table, 0, _TITLE_CHARACTERS)[: headers.TITLE_LINES]
     if (found := _find_header(top, request)) is None:
         return lines(text, _column_of_lines(top, request))
@@ -97,14 +97,6 @@ def _plain_line_ends(text: str) -> str:
     """Converts line breaks to LF, also inside cells, if that is how the first line ends."""
     first = re.search(r"\r\n?|\n", text)
     return text.replace(first[0], "\n") if first and first[0] != "\n" else text
-
-
-def _without_closing_fence(text: str) -> str:
-    """Drops the last line of a Markdown code block. Its first line is skipped as a title."""
-    if not re.match(r"\s*+```", text):
-        return text
-    body, _, last = text.rstrip().rpartition("\n")
-    return f"{body}\n" if last.strip() == "```" else text
 
 
 def _find_header(top: list[str], request: Request) -> tuple[int, str] | None:

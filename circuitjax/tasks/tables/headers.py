@@ -11,7 +11,7 @@ TITLE_LINES = 100
 LINES_HINT = "If every line is a text, give --lines."
 
 # Other commands know these columns, so a file of texts that starts with one has a header.
-_OTHER_NAMES = ("prompt", "sentence", "question", "clean")
+TEXT_NAMES = ("prompt", "sentence", "question", "clean")
 _QUOTED_LINES = 5
 
 
@@ -22,11 +22,13 @@ class Request:
     Attributes:
       expected: As for `read_rows`.
       lines_as: As for `read_rows`.
+      suffixes: Those of the file's name.
       notes: Whole sentences, which become warnings once the file is read.
     """
 
     expected: Collection[str]
     lines_as: str | None = None
+    suffixes: Sequence[str] = ()
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def known(self, cells: Iterable[Any]) -> set[str]:
@@ -46,7 +48,7 @@ class Request:
 
     def column_of_lines(self, first_line: str, is_table: bool) -> str:
         """The column that each line is, in a file with no header. Refuses one that needs it."""
-        if not self.lines_as or is_table or column_name(first_line) in _OTHER_NAMES:
+        if not self.lines_as or is_table or column_name(first_line) in TEXT_NAMES:
             raise InputError(
                 f"found no header with any of the columns {', '.join(self.expected)}. The file "
                 f"starts with {first_line[:100]!r}."

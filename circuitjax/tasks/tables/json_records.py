@@ -1,5 +1,6 @@
 """JSON tables: a list of objects, one object after another, or pandas' layouts."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -9,17 +10,21 @@ from circuitjax.errors import InputError
 from circuitjax.tasks.tables import headers
 from circuitjax.tasks.tables.headers import Request
 
-# What may stand between values: white space, commas, comments and Markdown's code fences.
-_GAP = re.compile(r"(?:[\s,\ufeff]++|(?:#|//|```)[^\r\n]*+)*+")
-_START = re.compile(_GAP.pattern + r"""(\{\s*["'}]|\[\s*[{\["\]])""")
-_COMMENT = re.compile(r"(?:#|//)[^\r\n]*+")
+_GAP = re.compile(r"[\s,\ufeff]*+")  # What may stand between values.
+# A table that starts with comments is still JSON, and so is refused as that.
+_START = re.compile(r"""(?:[\s,]++|(?:#|//)[^\r\n]*+)*+(\{\s*["'}]|\[\s*[{\["\]/#])""")
 # Everything up to a mark that a key or a value follows. Marks in strings and comments are passed.
 _UP_TO_MARK = r"""(?:[^",:\[{#/]++|"(?:[^"\\]++|\\.)*+"|[#/][^\r\n]*+)*+[,:\[{]"""
 
 
-def is_json(text: str) -> bool:
-    """Whether the text starts as a JSON table does. A title such as "[draft]" does not."""
-    return _START.match(text) is not None
+def is_json(text: str, request: Request) -> bool:
+    """Whether the text starts as a JSON table does. A title such as "[draft]" does not.
+
+    Quoted lines may also be plain text or a CSV, so only a file's name makes them JSON Lines.
+    """
+    is_named = {".json", ".jsonl", ".ndjson"}.intersection(map(str.lower, request.suffixes))
+    are_strings = bool(request.lines_as and is_named) and text.lstrip().startswith('"')
+    return are_strings or _START.match(text) is not None
 
 
 def has_more_values(text: str, count: int) -> bool:
@@ -34,39 +39,33 @@ def has_more_values(text: str, count: int) -> bool:
 
 def records(text: str, request: Request) -> Iterator[tuple[int, Any]]:
     """Each record with its row number: its line, or its position if the file is one table."""
-    if "\n" not in text:
-        text = text.replace("\r", "\n")
-    values = values_in(text, request.notes)
+    values = _values(text if "\n" in text else text.replace("\r", "\n"))
     first, second = next(values), next(values, None)
+    rows: Iterable[tuple[int, Any]] = [first]
     if second is not None:
-        yield from (first, second)
-        yield from values
-    elif (table := _table(first[1], request)) is not None:
-        yield from enumerate(table, 1)
-    else:
-        yield first
+        rows = itertools.chain([first, second], values)
+    elif not isinstance(first[1], str) and (table := _table(first[1], request)) is not None:
+        rows = enumerate(table, 1)
+    for number, row in rows:
+        yield number, {request.lines_as: row} if request.lines_as and isinstance(row, str) else row
 
 
-def values_in(text: str, notes: list[str]) -> Iterator[tuple[int, Any]]:
+def _values(text: str) -> Iterator[tuple[int, Any]]:
     """The top-level values, each with its first line."""
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_conflicts)
-    line, start, end, comments = 1, 0, 0, []
-    while gap := _GAP.match(text, end):
-        comments += _COMMENT.findall(text, end, gap.end())
-        if gap.end() == len(text):
-            break
+    line, start, end = 1, 0, 0
+    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
         start = gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
+            cause = "JSON has no comments" if text.startswith(("#", "//"), error.pos) else error.msg
             place = f"line {error.lineno}, column {error.colno}"
-            raise InputError(f"row {line} is not valid JSON: {error.msg} ({place}).") from error
+            raise InputError(f"row {line} is not valid JSON: {cause} ({place}).") from error
         except (ValueError, RecursionError) as error:
             raise InputError(f"row {line} cannot be read as JSON: {error}.") from error
         yield line, value
-    if comments:
-        notes.append(f"these comments are skipped: {headers.quoted(comments)}.")
 
 
 def _without_conflicts(items: list[tuple[str, Any]]) -> dict[str, Any]:

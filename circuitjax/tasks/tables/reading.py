@@ -3,6 +3,7 @@
 import dataclasses
 import gzip
 import itertools
+import json
 import os
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -11,7 +12,7 @@ from typing import Any
 
 from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, warn
-from circuitjax.tasks.tables import decoding, delimited, headers, json_records, spaces, spreadsheets
+from circuitjax.tasks.tables import delimited, headers, json_records, spaces, spreadsheets
 from circuitjax.tasks.tables.headers import Request
 
 MAX_BYTES = 256 * 2**20
@@ -60,7 +61,7 @@ def read_rows(
     Raises:
       InputError: The file is missing, damaged, ambiguous, empty or past a limit.
     """
-    request = Request(expected, lines_as)
+    request = Request(expected, lines_as, Path(path).suffixes)
     try:
         records = _records(read_bytes(Path(path)), request, encoding, lines)
         rows = make_rows(_within_cell_limit(records), expected)
@@ -134,7 +135,7 @@ def _records(
     for start, kind in _OTHER_FORMATS.items():
         if content.startswith(start):
             raise InputError(f"this is {kind}.")
-    text = decoding.decode(content, encoding, request.notes)
+    text = _decode(content, encoding, request.notes)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(
@@ -145,13 +146,38 @@ def _records(
     _check_cells(max(text.count("\n"), text.count("\r")))
     if lines and request.lines_as:
         return delimited.lines(text, request.lines_as)
-    is_json = json_records.is_json(text)
+    if text.lstrip().startswith("```"):
+        raise InputError("it starts with Markdown's code fence. Remove the lines of backticks.")
+    is_json = json_records.is_json(text, request)
     # Cells are counted before they are made, which could take minutes and all the memory.
     if not is_json:
         _check_cells(sum(map(text.count, delimited.DELIMITERS)))
     elif json_records.has_more_values(text, MAX_CELLS):
         _check_cells(MAX_CELLS + 1)
     return _text_records(text, request, is_json)
+
+
+def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
+    """The text in `encoding`, which by default is the Unicode one that its first bytes show."""
+    chosen = encoding or json.detect_encoding(content)
+    try:
+        text = content.decode(chosen)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"row {line} is not valid text in {chosen}; save it as UTF-8, or give its encoding, "
+            "such as --encoding=cp1252 for Windows in Western Europe and the Americas."
+        ) from error
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"the encoding {encoding!r} is unknown. Use a name such as utf-8, cp1250 or shift_jis."
+        ) from error
+    is_utf8 = (
+        encoding and not content.isascii() and "\ufffd" not in content.decode(errors="replace")
+    )
+    if is_utf8 and "utf" not in chosen.lower():
+        notes.append(f"the file is valid UTF-8, but is read as {encoding}. Is --encoding meant?")
+    return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
 def _text_records(text: str, request: Request, is_json: bool) -> Iterator[tuple[int, Any]]:

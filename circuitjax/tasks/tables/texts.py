@@ -1,49 +1,58 @@
-"""Files of plain texts."""
+"""Files of texts: a table with a column of them, a JSON list of strings, or plain lines."""
 
 import os
 import re
-from pathlib import Path
 
-from circuitjax.errors import InputError, warn
+from circuitjax.doubts import doubt
+from circuitjax.errors import InputError, noting
 from circuitjax.tasks.pairs import InvalidPairError, check_characters
-from circuitjax.tasks.tables import cells, decoding, json_records, reading
+from circuitjax.tasks.prompts import Texts
+from circuitjax.tasks.tables import cells, headers, reading
+
+_ROLES = "text", "target"
+_TARGET_NAMES = "answer", "correct", "completion", "label"  # What other tables call a target.
 
 
 def read_texts(
-    path: str | os.PathLike[str], *, encoding: str | None = None, lines: bool = False
-) -> list[tuple[int, str]]:
-    """Each row's number and its `text` column, or each line. A missing cell is the empty text."""
-    rows = reading.read_rows(path, ["text"], encoding=encoding, lines_as="text", lines=lines)
-    return [(row.number, text_cell(path, row, "text")) for row in rows]
+    path: str | os.PathLike[str],
+    *,
+    columns: str | None = None,
+    encoding: str | None = None,
+    lines: bool = False,
+    count: int | None = None,
+    needs_targets: bool = False,
+) -> Texts:
+    """The first `count` texts, and any targets. A missing cell is the empty text.
 
-
-def json_strings(path: str | os.PathLike[str], encoding: str | None) -> list[tuple[int, str]]:
-    """The numbered texts of a JSON list of strings, or of JSON Lines of strings. Otherwise none.
-
-    Quoted lines may also be plain text or a CSV, so only a file's name makes them JSON Lines.
+    Args:
+      path: The file.
+      columns: The columns of the two roles, as in "text:prompt,target:answer".
+      encoding: As for `read_rows`.
+      lines: As for `read_rows`.
+      count: By default, all the texts.
+      needs_targets: Whether to doubt a column that looks like the targets, and is not read.
     """
-    notes: list[str] = []
-    text = ""
-    try:
-        if not (file := Path(path).expanduser()).is_file():  # A pipe can be read only once.
-            return []
-        text = decoding.decode(reading.read_bytes(file), encoding, notes).lstrip("\ufeff")
-        if json_records.has_more_values(text, reading.MAX_ROWS):
-            return []
-        values = list(json_records.values_in(text, notes))
-        if len(values) == 1 and isinstance(values[0][1], list):
-            values = list(enumerate(values[0][1], 1))
-        elif not {".json", ".jsonl", ".ndjson"} & set(map(str.lower, file.suffixes)):
-            return []
-    except (InputError, OSError, RuntimeError, ValueError) as error:
-        if re.match(r"\s*\[\s*\n", text):  # No text is a bracket alone.
-            raise InputError(f"{os.fspath(path)}: {error}") from error
-        return []  # `read_rows` says what is wrong.
-    if not all(isinstance(value, str) for _, value in values):
-        return []
-    for note in notes:
-        warn(f"{file.name}: {note}")
-    return values
+    named, name = _columns(columns), os.fspath(path)
+    text, target = (named.get(role, role) for role in _ROLES)
+    with noting() as warnings:
+        rows = _rows(name, text, encoding, lines, is_named="text" in named)[:count]
+        has_targets = any(target in row.values for row in rows)
+        if "target" in named and not has_targets:
+            raise InputError(f"{name} has no column {target}, which --columns names.")
+        unused = [each for each in _TARGET_NAMES if each != text and each in rows[0].values]
+        if unused and needs_targets and not has_targets:
+            flag = ",".join(filter(None, [columns, f"target:{unused[0]}"]))
+            doubt(
+                "unused_column",
+                f"The column {unused[0]} of {name} is not used, so the predicted tokens would be "
+                f"explained. To explain that column's tokens, give --columns={flag}.",
+            )
+    return Texts(
+        [text_cell(path, row, text) for row in rows],
+        [f"{name}: row {row.number}" for row in rows],
+        [text_cell(path, row, target) or None for row in rows] if has_targets else None,
+        warnings,
+    )
 
 
 def text_cell(path: str | os.PathLike[str], row: reading.Row, column: str) -> str:
@@ -55,3 +64,38 @@ def text_cell(path: str | os.PathLike[str], row: reading.Row, column: str) -> st
         return check_characters(column, cells.text(value, column))
     except InvalidPairError as error:
         raise InputError(f"{os.fspath(path)}: row {row.number}: {error}.") from error
+
+
+def _rows(
+    path: str, column: str, encoding: str | None, lines: bool, is_named: bool
+) -> list[reading.Row]:
+    try:
+        lines_as = None if is_named else column
+        rows = reading.read_rows(path, [column], encoding=encoding, lines_as=lines_as, lines=lines)
+    except InputError as error:
+        header = re.search(r"(?:found no header .* starts with|the columns are) (.*)", str(error))
+        if is_named or not header:
+            raise
+        words = re.findall(
+            r"\w+", header[1].removesuffix(headers.LINES_HINT).replace("\\t", " ").lower()
+        )
+        name = next((each for each in headers.TEXT_NAMES if each in words), "COLUMN")
+        raise InputError(f"{error} Name the column of texts with --columns=text:{name}.") from error
+    if all(isinstance(row.values.get(column), int) for row in rows):
+        raise InputError(
+            f"{path}: the column {column} holds numbers, and each would be a text of its own. "
+            'Write each text as a string, such as "1 2 3".'
+        )
+    return rows
+
+
+def _columns(flag: str | None) -> dict[str, str]:
+    named = {}
+    for entry in flag.split(",") if flag else ():
+        role, _, column = (part.strip().lower() for part in entry.partition(":"))
+        if role not in _ROLES or role in named or not column:
+            raise InputError(
+                f"--columns has {entry!r}. Write text:COLUMN, target:COLUMN or both, once each."
+            )
+        named[role] = column
+    return named

@@ -1,14 +1,15 @@
-"""The table of methods, and a user's choice of one. It imports no JAX, so that `--help` is quick.
+"""The table of methods, and a user's choice of one.
 
 A method's flags, help, checks and the meaning of its scores all come from its row.
 """
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from circuitjax.choices import ABLATIONS
-from circuitjax.errors import InputError, check_integer, check_number, one_of
+from circuitjax.errors import InputError, check_number, one_of
+from circuitjax.requests.request import Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,15 +155,6 @@ METHODS = {
 
 GRADIENT_METHODS = tuple(name for name, row in METHODS.items() if not row.uses_masks)
 
-CHOICES = {
-    "ig_over": ("inputs", "activations"),
-    "against": GRADIENT_METHODS,
-    "objective": ("match", "maximize"),
-    "ablation": ABLATIONS,
-}
-LEAST = {"ig_steps": 1, "top_n": 1, "train_steps": 1, "seed": 0}
-_MOST = {"ig_steps": 1_000_000}
-
 
 def row_of(name: str) -> MethodRow:
     """A method's row. An unknown name is refused."""
@@ -181,12 +173,12 @@ def is_share(name: str | None) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Method:
+class Method(Request):
     """How `attribute` scores. An option of another method is refused.
 
     Attributes:
       name: A name from the table of methods in docs/circuits.md, such as `secant` or `exact`.
-      ig_steps: For `eap_ig`, the number of points at which the gradient is taken, up to a million.
+      ig_steps: For `eap_ig`, the number of points at which the gradient is taken.
       ig_over: For `eap_ig`, what moves from corrupted to clean: the `inputs`, or the `activations`
         of one sublayer at a time, which costs far more.
       top_n: For `exact`, how many parts to patch. By default all nodes, or 100 finer parts.
@@ -223,11 +215,17 @@ class Method:
     senders: str = "*"
     receivers: str = "logits"
 
+    choices: ClassVar = {
+        "ig_over": ("inputs", "activations"),
+        "against": GRADIENT_METHODS,
+        "objective": ("match", "maximize"),
+        "ablation": ABLATIONS,
+    }
+    least: ClassVar = {"ig_steps": 1, "top_n": 1, "train_steps": 1, "seed": 0}
+
     def __post_init__(self) -> None:
         options = row_of(self.name).options
-        for name, allowed in CHOICES.items():
-            if (name, getattr(self, name)) != ("against", None):
-                one_of(name, getattr(self, name), allowed)
+        super().__post_init__()
         if self.against == "secant" and self.ablation != "counterfactual":
             raise InputError(
                 f"secant needs a corrupted run, and the ablation {self.ablation} has none. Leave "
@@ -240,10 +238,6 @@ class Method:
             if field.name not in options and getattr(self, field.name) != field.default:
                 owners = ", ".join(n for n, row in METHODS.items() if field.name in row.options)
                 raise InputError(f"{field.name} is an option of {owners}, and not of {self.name}.")
-        for name, least in LEAST.items():
-            if getattr(self, name) is not None:
-                count = check_integer(name, getattr(self, name), least, _MOST.get(name))
-                object.__setattr__(self, name, count)
         if not 0 < check_number("threshold", self.threshold) < math.inf:
             raise InputError(f"threshold is {self.threshold}; it must be above 0.")
         if self.sparsity is not None and not 0 < check_number("sparsity", self.sparsity) < 1:

@@ -1,0 +1,94 @@
+"""Scores of edges: each source's change times the gradient at each reader."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from circuitjax.hardware.devices import Hardware
+from circuitjax.methods.gradients import edge_ends, edges_by_layer, edges_by_tile, links
+from circuitjax.methods.gradients.basis import Backward, Basis, Found
+from circuitjax.methods.gradients.edge_rows import EdgeRows, EdgeScores
+from circuitjax.models.block import Sites
+from circuitjax.parts.config import Config
+from circuitjax.passes.suffix import SuffixPass
+from circuitjax.passes.taps import Gate, Gradient, Tap
+
+
+class EdgeBasis(Basis):
+    """`Found.parts` is dense, [B or 1, S, R] or by place [B, T, S, R]."""
+
+    context, has_tiles = edge_ends.CONTEXT, True
+
+    def zeros(self, run: SuffixPass, resid_BTD: jax.Array) -> Sites:
+        config, dtype = run.net.config, run.net.blocks.activation_dtype
+        by_token = config.n_layers, *resid_BTD.shape[:2]
+        zeros = {"resid": jnp.zeros((*by_token, 1), resid_BTD.dtype)} if self.parts.places else {}
+        at_head_width = (*edge_ends.HEAD_INPUTS, *(["z"] if self.parts.has_links else []))
+        zeros_LBTHK = jnp.zeros((*by_token, config.n_heads, config.d_head), dtype)
+        zeros["mlp_in"] = jnp.zeros((*by_token, config.d_model), dtype)
+        return zeros | dict.fromkeys(at_head_width, zeros_LBTHK)
+
+    def tap(self, site: str, zeros: jax.Array, change: jax.Array | None) -> Tap:
+        return Gate(zeros, change) if site == "resid" else Gradient(zeros)
+
+    def found(self, back: Backward) -> Found:
+        """By place, each token is scored as if it were an example."""
+        runs = back.clean, back.corrupted
+        sites = (
+            tuple({site: run.sites[site] for site in self.context} for run in runs),
+            {site: back.changes[site] for site in self.parts.sites},
+            {site: back.grads[site] for site in (*edge_ends.HEAD_INPUTS, "mlp_in")},
+        )
+        ends = back.input_change, back.final_grad
+        edge_scores: Callable[..., jax.Array] = edges_by_layer.edge_scores
+        if self.tile_tokens:
+            edge_scores = functools.partial(edges_by_tile.edge_scores, tile_tokens=self.tile_tokens)
+        if not self.parts.places:
+            return Found(edge_scores(back.run.net, self.rule, *sites, *ends, summed=self.summed))
+
+        def apart(x_BT: jax.Array) -> jax.Array:
+            return jax.lax.collapse(x_BT, 0, 2)[:, None]
+
+        sites, ends = jax.tree.map(jax.vmap(apart), sites), jax.tree.map(apart, ends)
+        scores_NSR = edge_scores(back.run.net, self.rule, *sites, *ends, summed=False)
+        scores_BTSR = scores_NSR.reshape(*back.final_grad.shape[:2], *scores_NSR.shape[1:])
+        return Found(scores_BTSR, None, self._stream(back), back.grads.get("z"))
+
+    def row_maker(self) -> EdgeRows:
+        return EdgeScores.of(self.parts.graph)
+
+    def rows(self, run: SuffixPass, found: Found, runs: tuple[Sites, Sites], maker: Any) -> Any:
+        scores = jax.vmap(maker)(found.parts) if self.parts.places else maker(found.parts)
+        rows = super().rows(run, found._replace(parts=scores), runs, None)
+        if found.z_grad is None:
+            return rows
+        between = links.link_scores(run, self.rule, *runs, found.z_grad, len(self.parts.places))
+        between = between.sum(0, keepdims=True) if self.summed else between
+        return jnp.hstack([rows, between.reshape(len(rows), -1)])
+
+    def movers(self, numbers: Mapping[str, np.ndarray]) -> Any:
+        return np.append(0, super().movers(numbers))[:, None]
+
+    def batch_rows(self, hardware: Hardware) -> int:
+        return hardware.tuning.batch_rows // hardware.host_threads
+
+    def numbers(self, config: Config, prefix: int, suffix: int) -> tuple[float, float]:
+        graph, tokens, runs = self.parts.graph, config.n_layers * suffix, 1 + self.rule.conserves
+        d_model, d_heads = config.d_model, config.n_heads * config.d_head
+        d_kv = config.n_kv_heads * config.d_head
+        narrow, wide = super().numbers(config, prefix, suffix)
+        # The sites at which norms are linearised, the gradients, and the dense scores.
+        narrow += tokens * (runs * d_kv + 3 * d_heads + d_model)
+        wide += tokens * runs * (d_heads + d_kv + d_model)
+        dense = graph.n_sources * (graph.n_layers * (3 * graph.n_heads + 1) + 1)
+        wide += 2 * dense * (1 + suffix * bool(self.parts.places))
+        if self.tile_tokens is None:
+            wide += suffix * d_model * (graph.n_sources + 9 * config.n_heads)
+        if self.parts.has_links:
+            narrow += tokens * (2 * d_heads + 2 * d_kv)
+            wide += 12 * config.n_heads * suffix * (prefix + suffix)
+        return narrow, wide

@@ -1,0 +1,1 @@
+"""What a user may ask for. Nothing here imports NumPy or JAX, so that `--help` is quick."""
