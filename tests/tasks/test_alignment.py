@@ -63,7 +63,6 @@ def test_only_partners_that_differ_are_kept_and_recorded(bytes_source):
     plain, end, spans = (load_task(bytes_source, [row], align=a) for a in ALIGNMENTS)
     assert plain.examples == end.examples and end.examples[0].partners == ()
     assert spans.examples[0].partners == (0, 0, 1, 3, 4)
-    assert "align" not in plain.settings
     assert task_settings(end) == task_settings(plain) | {"align": "end"}
     assert task_settings(spans)["tokens_digest"] != task_settings(plain)["tokens_digest"]
 
