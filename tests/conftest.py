@@ -1,3 +1,4 @@
+import collections
 import functools
 import gc
 import os
@@ -22,8 +23,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # `-m quick` runs the tests whose ids start with one of these. They may download nothing.
 QUICK = (
     "tests/results/",
-    "tests/memory/test_search.py::test_the_default_search_is_the_plain_one[cpu-gpt2]",
-    "tests/methods/test_families.py::test_each_edge_is_a_finite_difference_of_the_numpy_model[llama",
+    "tests/memory/test_search.py::test_the_default_search_is_the_plain_one[gpt_neox",
+    "tests/methods/test_families.py::test_each_edge_is_a_finite_difference_of_the_numpy_model[gemma2",
     "tests/methods/test_families.py::test_node_scores",
     "tests/models/test_block.py",
     "tests/models/test_parity.py::test_tiny_model",
@@ -40,9 +41,38 @@ QUICK = (
     "tests/test_properties.py",
 )
 
+# CI's second stage, `-m slow`: whole programs, several processes, and long runs on trained weights.
+SLOW = (
+    "circuitjax/api/",
+    "circuitjax/studies/reuse/study.py",
+    "circuitjax/studies/skills/study.py",
+    "tests/cli/test_attribute.py::test_the_main_job",
+    "tests/cli/test_check.py::test_a_trained_model",
+    "tests/cli/test_check.py::test_without_torch",
+    "tests/cli/test_evaluate.py::test_eap_igs_own_graph",
+    "tests/cli/test_prune.py::test_a_killed_search",
+    "tests/experiments/",
+    "tests/hardware/test_bfloat16.py::test_smollm2",
+    "tests/hardware/test_devices.py",
+    "tests/memory/test_search.py::test_decisions_are_those_of_the_published_graph",
+    "tests/methods/test_methods.py::test_eap_ig_matches",
+    "tests/methods/test_methods.py::test_exact_patching_matches_the_reference",
+    "tests/methods/test_places.py::test_relp_follows",
+    "tests/reports/test_browser.py",
+    "tests/runs/test_resume.py::test_a_process_killed",
+    "tests/runs/test_resume.py::test_signals",
+    "tests/tasks/test_metrics.py::test_gpt2",
+    "tests/test_examples.py",
+    "tests/test_manual.py::test_a_pages_examples",
+    "tests/test_manual.py::test_the_example",
+    "tests/test_tutorial.py",
+)
+# The tests of these folders that run on each core family are slow for those of `tiny.SLOW`.
+BY_FAMILY = ("tests/api/", "tests/hardware/", "tests/inside/", "tests/methods/", "tests/passes/")
+
 
 def pytest_addoption(parser):
-    about = "Compile with XLA's optimizations on, as users do. It is meant for `-m oracle`."
+    about = "Compile with XLA's optimizations on, as users do. It is meant for `-m optimized`."
     parser.addoption("--optimized", action="store_true", help=about)
 
 
@@ -64,9 +94,22 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    families = collections.defaultdict(set)
     for item in items:
-        if item.nodeid.startswith(QUICK):
+        families[item.nodeid.partition("[")[0]].add(family_of(item))
+    for item in items:
+        is_of_each = families[item.nodeid.partition("[")[0]] >= set(tiny.CORE)
+        is_spare = is_of_each and item.nodeid.startswith(BY_FAMILY) and family_of(item) in tiny.SLOW
+        if is_spare or item.nodeid.startswith(SLOW):
+            item.add_marker("slow")
+        elif item.nodeid.startswith(QUICK):
             item.add_marker("quick")
+        if item.get_closest_marker("oracle") and family_of(item) in tiny.OPTIMIZED:
+            item.add_marker("optimized")
+
+
+def family_of(item):
+    return getattr(item, "callspec", None) and item.callspec.params.get("family")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -247,3 +247,16 @@ def _layer_circuits(layer, stream, inputs, mlp_norms):
     mlp_bias = layer.norm("mlp_out", np.zeros_like(stream) + layer.bias("down"), real)
     compensations = joint - sum(through), layer.norm("mlp_out", real) - mlp_bias - own - joint
     return [stream, *plain, own, *through, *compensations, attention_bias + mlp_bias]
+
+
+def circuit_logits(model, examples, names):
+    """A function from a mask over the named edges to each example's last logits."""
+    plain = Model(model)
+    others = [plain.patch_edges(example.corrupted, lambda edge: 0)[1] for example in examples]
+
+    def logits(keep):
+        moved = dict(zip(names, 1 - np.asarray(keep, float), strict=True))
+        runs = zip(examples, others, strict=True)
+        return np.array([plain.patch_edges(x.clean, moved.get, other)[0] for x, other in runs])
+
+    return logits

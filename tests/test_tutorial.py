@@ -12,6 +12,7 @@ PAGE = Path(__file__).parents[1] / "docs/tutorial.md"
 DECIMAL = re.compile(r"[-+]?\d+\.(\d+)")
 
 
+@pytest.mark.draws
 def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     text, names = PAGE.read_text("utf-8"), {}

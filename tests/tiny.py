@@ -121,6 +121,8 @@ CORE = ("gpt2", "gpt_neox", "llama", "gemma2", "olmo3", "qwen3")
 RECORDS = dict(
     zip(dict.fromkeys(CORE + FAMILIES), itertools.cycle([tuning.CPU, tuning.ACCELERATOR]))
 )
+# Only CI's second stage runs the passes on these. Most other tests use the first two anyway.
+SLOW = ("gpt2", "llama", "qwen3")
 # These are tested again under XLA's optimizations.
 OPTIMIZED = ("gpt2", "gemma2")
 

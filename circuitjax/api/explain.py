@@ -75,7 +75,7 @@ class Explain(RequestedJob[Explanations]):
             target, is_first = given.targets or request.target, request.chat and not request.prefill
             targets = read_targets(
                 model,
-                "target",
+                "The target",
                 target,
                 tokens,
                 TOP_TOKEN,

@@ -22,7 +22,7 @@ from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
-from circuitjax.parts.sites import Site, parse_site
+from circuitjax.parts.sites import Site, expanded, parse_site
 from circuitjax.passes.inside.edits import Edits, Write, check_texts_apart, prompt_edits
 from circuitjax.passes.inside.run import (
     Autoencoders,
@@ -109,6 +109,8 @@ class Activations:
 
     def __getitem__(self, name: str) -> jax.Array:
         """A cached site, or a layer, a head, a neuron or a position of one."""
+        if (several := expanded(self._config, name, self._records)) != [name]:
+            return jnp.stack([self[each] for each in several])
         wanted = parse_site(self._config, name, self._records)
         sites = [parse_site(self._config, each, self._records) for each in self.sites]
         if wanted in sites:
@@ -193,6 +195,7 @@ def forward(
     names, lengths = _names("cache", cache), list(map(len, ids))
     dictionaries = dictionaries_for(model, dictionary, ids)
     records = load.features_of(model, dictionaries).dictionaries
+    names = tuple(each for name in names for each in expanded(config, name, records))
     sites = [parse_site(config, name, records) for name in names]
     reads = [(site, site.bounds(name, lengths)) for name, site in zip(names, sites, strict=True)]
     writes = prompt_edits(config, edit, lengths, records=records)

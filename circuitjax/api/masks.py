@@ -14,7 +14,7 @@ from circuitjax.models.dictionaries.load import Dictionary, Sources, features_of
 from circuitjax.models.model import Model
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import KINDS, Edges, Parts, parts_of
+from circuitjax.parts.kinds import Edges, Parts, parts_of
 from circuitjax.parts.names import is_span
 from circuitjax.passes.pairs import Pairs
 from circuitjax.requests.calls import PatchRequest
@@ -60,7 +60,7 @@ def read_masks(
         raise InputError("keep is not an array of numbers, a Circuit or a list of circuits.")
     graph, levels = (
         graph_of(model.config, shared_kv=request.shared_kv),
-        [level] if level else [*KINDS],
+        [level] if level else [*request.guessed_levels],
     )
     if Edges.level in levels and keep.shape[-2:] == (graph.n_sources, graph.n_readers):
         keep, levels = keep[..., *graph.edges], [Edges.level]

@@ -31,7 +31,7 @@ _RARE_FLAGS = (
     *("columns", "skip_invalid", "spot_check", "prefill", "dtype", "bos", "align", "helpful"),
     *("ig_steps", "ig_over", "against", "objective", "sparsity", "train_steps"),
     *("score", "reuse_formula", "accuracy", "split", "num_controls", "only_capable"),
-    *("accept", "contrastive", "unrelated_control"),
+    *("accept", "per_example", "contrastive", "unrelated_control"),
     *("senders", "receivers", "mlp_norms", "loss_bound"),
     *("background", "skill_graph", "num_strategy_texts", "num_errors", "num_random"),
 )

@@ -78,6 +78,7 @@ class Scorer(abc.ABC):
         mean: np.ndarray,
         per_example: Any = None,
         names: np.ndarray | None = None,
+        metric: str | None = None,
         **details: Any,
     ) -> Scores:
         """The scores of the parts with these `names`, or by default of all of them."""
@@ -93,7 +94,7 @@ class Scorer(abc.ABC):
             self.parts.whole.names if names is None else names,
             mean.astype(np.float32),
             narrow(per_example),
-            self.pairs.metric.name,
+            metric or self.pairs.metric.name,
             self.method.name,
             self.parts,
         ).with_details(**{name: narrow(x) for name, x in details.items()})

@@ -62,13 +62,6 @@ def parse(typed: object) -> Name:
     part, place, origin = split(text)
     if "@" in text and not place:
         raise InputError(f"{text} needs a span or a position after the @.")
-    if origin and origin == place and "*" not in place:
-        raise InputError(f"{text} stays within one span, and attention there is always kept.")
-    if re.search(r"[0-9]\*|\*[0-9]", part):
-        raise InputError(
-            f"In {text:.60}, * would stand for some of a number's digits, so that m1* would be m1, "
-            "m10 and m11. Write * for a whole number, as in m* or a1.h*, or list the parts."
-        )
     place = str(int(place)) if re.fullmatch(r"[+-]?[0-9]{1,9}", place) else place
     return Name(re.sub(r"\.([qkv])$", r"<\1>", part), place, origin)
 

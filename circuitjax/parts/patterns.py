@@ -21,6 +21,8 @@ def parts_named(
 
     Those are in a task's `spans` if these are given, and otherwise in the one place `OTHER`.
     """
+    for name in (x for x in names if x.origin and x.origin == x.place and "*" not in x.place):
+        raise _stays(name)
     has_links, has_edges = any(x.origin for x in names), any(x.is_edge for x in names)
     has_neurons = any(".n" in name.part for name in names)
     if has_edges and has_neurons:
@@ -69,6 +71,8 @@ def matching(parts: Parts, names: list[Name]) -> np.ndarray:
         keep_E[within_PE.size :] = True
     for name in patterns:
         part, place, origin = name
+        if origin and origin == place and "*" not in place:
+            raise _stays(name)
         if "*" in origin + place and place != "*" and OTHER in parts.places:
             raise _needs_spans(str(name))
         if origin and isinstance(parts, Edges) and parts.has_links:
@@ -104,6 +108,10 @@ def at_more_places(parts: Parts, values_E: np.ndarray, place: str) -> np.ndarray
         links = widened_E[within + parts.per_place :].reshape(len(more.span_pairs), -1)
         links[(more.span_pairs < count).all(1)] = values_E[within:].reshape(-1, links.shape[1])
     return widened_E
+
+
+def _stays(name: Name) -> InputError:
+    return InputError(f"{name} stays within one span, and attention there is always kept.")
 
 
 def _needs_spans(what: str) -> InputError:

@@ -147,6 +147,24 @@ def parse_site(config: Config, name: str, dictionaries: Records = ()) -> Site:
     return Site(kind, layer, unit, place)
 
 
+def expanded(config: Config, name: str, dictionaries: Records = ()) -> list[str]:
+    """The name, or if a `*` stands for some of a number's digits, as in `m1*`, those that fit."""
+    parsed = names.parse(name)
+    if not (digits := re.search(r"[0-9*]*([0-9]\*|\*[0-9])[0-9*]*", parsed.part)):
+        return [name]
+    sizes = config.n_layers + 1, config.n_heads, config.d_mlp, *(x.size for x in dictionaries)
+    found, numbers = [], np.arange(max(sizes)).astype(str)
+    for number in numbers[names.like(digits[0], numbers)]:
+        filled = parsed._replace(part=parsed.part.replace(digits[0], number, 1))
+        try:
+            more = expanded(config, str(filled), dictionaries)
+            parse_site(config, more[0], dictionaries)
+        except InputError:  # The numbers rise, so the model has none of the later ones either.
+            break
+        found += more
+    return found or [name]
+
+
 def locate(site: str, n_layers: int) -> tuple[int, str]:
     """A dictionary's layer, and its site in that layer.
 

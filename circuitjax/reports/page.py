@@ -24,6 +24,7 @@ _BOOKKEEPING = (
     *("files", "tables", "text_columns", "state", "finished"),
     *("warnings", "sample_warnings", "example_prompts"),
 )
+_PATHS = "model", "settings.first", "settings.second"  # Shown by their last names.
 _MOST_ROWS = 500
 _DOTS_PER_INCH = 130
 _LOCK = ".report.lock"
@@ -68,7 +69,7 @@ def write_page(
         parts = _replace_figures(folder, sections)
         manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
         settings = list(_flatten({k: v for k, v in manifest.items() if k not in _BOOKKEEPING}))
-        models = [text for key, text in settings if key.endswith("model")]
+        models = [text for key, text in settings if key.endswith(_PATHS)]
 
         def shareable(text: str) -> str:
             for model in models:

@@ -85,7 +85,7 @@ class TaskRequest(Prompting):
         "preset": known.TASK_PRESETS,
         "split": ("examples", "held_out"),
     }
-    least: ClassVar = {"num_examples": 1, "num_eval": 0, "seed": 0, "digits": 1}
+    least: ClassVar = {"num_examples": 1, "num_eval": 0, "digits": 1}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -274,6 +274,7 @@ class PatchRequest(Call, _Masks):
 
     choices: ClassVar = {"ablation": known.ABLATIONS, "level": known.LEVELS, "by": known.BY}
     least: ClassVar = {"batch_size": 1}
+    guessed_levels: ClassVar = "node", "edge", "neuron"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -282,8 +283,11 @@ class AblateRequest(PatchRequest):
 
     Attributes:
       ablation: As in `patch`, but `zero` by default.
+      level: As in `patch`, but neurons come before edges.
       progress: Whether long work shows a bar.
     """
 
     ablation: str = "zero"
     progress: bool = True
+
+    guessed_levels: ClassVar = "node", "neuron", "edge"

@@ -200,7 +200,7 @@ class Scores:
             return self._plain(self.parts.names_at(listed), mean[listed], rows)
         if self.parts.has_links:
             return self._plain(self.parts.names, np.append(mean, links_of(self)))
-        estimate = None if self.estimate is None else self.estimate_by_span.ravel()
+        estimate = None if self.estimate_by_span is None else self.estimate_by_span.ravel()
         return self._plain(at_places(self.names, places), mean, rows, estimate)
 
     def to_frame(self, *, per_example: bool = False) -> "pd.DataFrame":

@@ -27,7 +27,7 @@ _ANALYSIS = {"dictionary": None, "by": None, "unrelated_control": False}
 _GRID = _CHAT | _ANALYSIS | {"align": "refuse", "senders": "*", "receivers": "logits"}
 _GRID |= dict.fromkeys(("spot_check", "columns", "encoding", "preset"))
 # A run that lacks one of these may have had any value.
-_UNRECORDED = "edited_weights", "metric_reads"
+_UNRECORDED = "edited_weights", "metric_program", "metric_reads"
 
 
 def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -78,6 +78,8 @@ def upgraded_table(name: str, table: "pd.DataFrame") -> "pd.DataFrame":
 def grid_request(request: Any) -> Any:
     """A grid's request as format 1 took its digest."""
     if isinstance(request, Mapping):
+        if request.get("preset") and request.get("method", "") is None:
+            request = {**request, "method": "eap"}
         return {name: x for name, x in request.items() if (name, x) not in _GRID.items()}
     return [*map(grid_request, request)] if isinstance(request, list | tuple) else request
 

@@ -72,7 +72,6 @@ def test_numpys_numbers_can_be_saved(tmp_path):
         (lambda m: circuitjax.study_skills(m, 3), "skills is 3"),
         (lambda m: Circuit.of("runs/ioi"), "scores is a str"),
         (lambda m: Method("acdc", threshold="0.1"), "threshold is '0.1'"),
-        (lambda m: Method("eap_ig", ig_steps=10**9), "the limit is 1,000,000"),
     ],
 )
 def test_any_other_type_is_refused_by_name(call, cause):

@@ -180,7 +180,7 @@ def test_values_that_are_not_finite_name_their_row(llama):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metric": "kl", "method": "eap"}, "KL from the clean run is at its minimum"),
+        ({"metric": "kl", "method": "eap"}, "a distance from that run is least"),
         ({"metric": "logits"}, "no metric 'logits'"),
         ({"metric": lambda logits, correct, incorrect: logits}, "one number"),
         ({"metric": lambda logits, correct, incorrect: logits.argmax()}, "a float"),

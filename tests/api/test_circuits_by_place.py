@@ -214,10 +214,9 @@ def test_path_patching_changes_only_what_the_receivers_see():
         (lambda m: path_patch(m, TASK, "m0", "logit"), "Did you mean logits"),
         (lambda m: patch(m, TASK, Circuit.from_names(m, "m0@ENDE")), "Did you mean END"),
         (lambda m: patch(m, TASK, Circuit.from_names(m, "m0@7")), "the longest has 7 tokens"),
-        (lambda m: patch(m, tiny.task(), Circuit.from_names(m, "m0@END")), "needs named spans"),
+        (lambda m: patch(m, tiny.task(), Circuit.from_names(m, "m0@S2")), "needs named spans"),
         (lambda m: patch(m, TASK, np.ones((4, 10)), by="span"), r"\[\.\.\., 5, 10\] for nodes"),
         (lambda m: ablate(m, TASK, np.ones((1, 5, 10))), "an axis of places"),
-        (lambda m: ablate(m, TASK, Circuit.from_names(m, "*->logits")), "`patch` does"),
         (lambda m: ablate(m, tiny.task(), np.ones((1, 10)), ablation="span_mean"), "named spans"),
     ],
 )

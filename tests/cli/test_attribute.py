@@ -97,7 +97,7 @@ def test_a_metric_from_a_file_is_refused_then_mended_then_edited(command, tmp_pa
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--metric=kl", "--method=eap"], "minimum"),
+        (["--metric=kl", "--method=eap"], "is least"),
         (["--metric=absent.py:f"], "Cannot load the metric"),
         (["--task=ioi"], "either --task"),
         (["--levle=edge"], "Did you mean: level"),

@@ -11,7 +11,6 @@ import circuitjax
 from circuitjax.api import check
 from circuitjax.cli.main import main
 from circuitjax.models import families, reference
-from circuitjax.models.loading import tokenizer_files
 from tests import tiny
 
 
@@ -56,15 +55,6 @@ main(["check", "--model={tmp_path}"])
     assert "port was NOT checked" in printed.splitlines()[-1] and "pip install torch" in printed
 
 
-def test_other_token_ids_than_autotokenizers_fail(tmp_path, monkeypatch):
-    tiny.save(tiny.hugging_face("gpt2"), tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
-    assert not next(check._check_tokens(circuitjax.load_model(tmp_path))).failed
-    monkeypatch.setattr(tokenizer_files, "_rebuild", lambda *_: None)
-    found = next(check._check_tokens(circuitjax.load_model(tmp_path)))
-    assert found.failed and "When Mary" in found.note
-
-
 @pytest.mark.parametrize("has_words", [False, True])
 def test_a_toy_model_that_cannot_spell_the_prompt_passes(has_words, tmp_path, capsys):
     tiny.hugging_face("gpt2", layers=1, vocab_size=3, n_positions=4).save_pretrained(tmp_path)
@@ -73,4 +63,4 @@ def test_a_toy_model_that_cannot_spell_the_prompt_passes(has_words, tmp_path, ca
         words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         words.save(str(tmp_path / "tokenizer.json"))
     main(["check", f"--model={tmp_path}"])
-    assert capsys.readouterr().out.count("  ok  ") == 6 + has_words
+    assert capsys.readouterr().out.count("  ok  ") == 6

@@ -81,6 +81,7 @@ def summary_of(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
+@pytest.mark.draws
 def test_a_run_gives_its_model_and_its_split(setup, tmp_path):
     folder, flags, _, _ = setup
     run, selection = str(folder / "scores"), ["--top_n=30", "--greedy", "--num_random=0"]
@@ -216,9 +217,8 @@ def test_a_file_is_evaluated_without_its_dangling_nodes(setup, flags, selection,
 
 def test_a_circuit_for_another_architecture_is_refused(setup, tmp_path):
     circuit = Circuit.of(Scores.load(setup[0] / "scores"))
-    dataclasses.replace(circuit, shape=circuit.shape._replace(d_model=8)).save(
-        tmp_path / "other.json"
-    )
+    parts = dataclasses.replace(circuit.parts, graph=circuit.shape._replace(d_model=8).graph)
+    dataclasses.replace(circuit, parts=parts).save(tmp_path / "other.json")
     with pytest.raises(SystemExit, match=r"4 heads, width 8; this one has 3 layers .* width 16"):
         main(["evaluate", *setup[1], f"--circuit={tmp_path}/other.json", f"--out={tmp_path}/run"])
     assert not (tmp_path / "run").exists()
@@ -229,3 +229,12 @@ def test_eap_igs_own_graph_evaluates(gpt2, reference_data):
     task = circuitjax.load_task(gpt2, "ioi", num_examples=4)
     found = circuitjax.evaluate(gpt2, task, circuit, num_random=0)
     assert found.summary["sign_flipped"] and found.cpr > 1 and found.circuit.size == 756
+
+
+def test_a_circuits_file_knows_the_metric_of_its_scores(tmp_path):
+    model, task = tiny.model("gpt2"), tiny.task()
+    task = dataclasses.replace(task, held_out=tiny.task(seed=1).examples)
+    scores = circuitjax.attribute(model, task, metric="logprob")
+    circuitjax.Circuit.of(scores).select(top_n=3).save(tmp_path / "circuit.json")
+    loaded = circuitjax.Circuit.load(tmp_path / "circuit.json")
+    assert circuitjax.evaluate(model, task, loaded, num_random=0).summary["metric"] == "logprob"

@@ -194,7 +194,7 @@ def test_json_strings_are_texts(name, content, texts, tmp_path):
 def test_a_table_with_other_columns_gets_advice(tmp_path):
     with pytest.raises(circuitjax.InputError, match=r"answer of .* --columns=target:answer"):
         rows_of(tmp_path / "a", "text,answer\na,b\n")
-    assert rows_of(tmp_path / "a", '// Mine\n["a",\n"b"]') == [("a", None), ("b", None)]
+    assert rows_of(tmp_path / "a", '["a",\n"b"]') == [("a", None), ("b", None)]
     with pytest.raises(circuitjax.InputError, match=r"not valid JSON.*line 2"):
         rows_of(tmp_path / "a", '[\n// Mine\n"a"]')
     for content in "prompt,answer\na,b\n", "id\tprompt\n1\tb\n", '{"prompt": "a", "answer": "b"}':

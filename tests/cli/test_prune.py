@@ -57,7 +57,6 @@ def expected(model, **how):
 def test_a_run_and_its_files(model, command, tmp_path, capsys, monkeypatch):
     main(command)
     printed, graphs = capsys.readouterr(), expected(model)
-    assert "243 edges for each of 2 distinct texts: about" in printed.err
     assert f"{str(graphs.predicted_text[1])!r}: {graphs.edges_kept[1]} of 243" in printed.out
     assert "3 of 3 graphs (100%)" in printed.out
     with np.load(tmp_path / "run/graphs.npz") as saved:

@@ -100,3 +100,9 @@ def test_a_method_with_no_sign_claims_none(runs):
     page = (runs / "acdc/report.html").read_text("utf-8")
     assert "matter most" in page and "help most" not in page and "Blue helps" not in page
     assert compare(runs, "acdc", "nodes")["largest"][["first", "second"]].min(axis=None) >= 0
+
+
+def test_a_comparison_shows_only_the_last_names_of_its_folders(data, tmp_path):
+    runs = data / "releases/6c20f17/finished"
+    main(["report", str(runs / "edges"), str(runs / "learned"), f"--out={tmp_path}/both"])
+    assert str(runs) not in (tmp_path / "both/report.html").read_text("utf-8")

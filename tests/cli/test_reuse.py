@@ -35,6 +35,7 @@ def outgoing_magnitudes(model, task, metric):
     return np.stack([np.bincount(sources, np.abs(row))[1:] for row in scores.per_example])
 
 
+@pytest.mark.draws
 def test_a_run_then_the_same_again_then_another_analysis(
     home, tmp_path, monkeypatch, capsys, recwarn
 ):

@@ -214,7 +214,9 @@ def test_the_profile_knows_each_kind_of_product():
     pairs = Pairs.of(model, task, None)
     ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda *_: 2))
     scoring = Scoring(pairs.metric, basis_of(Edges(graph_of(model.config)), GRADIENT, None))
-    kernel = eap.score_batch.trace(model.transformer, batch, None, scoring=scoring).lower()
+    kernel = eap.score_batch.trace(
+        model.transformer, batch, scoring.basis.row_maker(), scoring=scoring
+    ).lower()
     kinds = set(profile.kinds_of(kernel.compile().as_text()).values())
     assert {
         "edge_products",

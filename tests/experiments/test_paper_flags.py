@@ -1,4 +1,4 @@
-"""Each `_paper` flag file from start to report, on tiny models of its families from a mock hub."""
+"""Each `_paper` flag file from start to report, on tiny models from a mock hub."""
 
 import functools
 import json
@@ -67,7 +67,7 @@ def hub(tmp_path, monkeypatch):
             names = [
                 each["model"] for each in (card, *card.get("checkpoints", ())) if "model" in each
             ]
-            served |= dict.fromkeys(names, files(family))
+            served |= dict.fromkeys(names, files("gpt2" if family == "gpt2" else "llama"))
             Path("models", path.name).write_text(re.sub(r"(?ms)^\[config.*?(?=^\[\[|\Z)", "", text))
     with mock_hub.serving(served, tmp_path / "cache"):
         yield

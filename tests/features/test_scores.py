@@ -7,6 +7,7 @@ from scipy import sparse
 
 import circuitjax
 from circuitjax import InputError, Method, Scores
+from circuitjax.hardware import tuning
 from circuitjax.runs.rows import SparseRows
 from tests import span_task, tiny
 from tests.features import plain
@@ -56,7 +57,11 @@ def test_integrated_gradients_move_one_site_at_a_time(setup_of):
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("method", ["secant", "eap_ig", "gim"])
+@pytest.mark.parametrize(
+    ("method", "record"),
+    [("secant", tuning.CPU), ("eap_ig", tuning.CPU), ("gim", tuning.ACCELERATOR)],
+    ids=tiny.name_of,
+)
 def test_an_exact_dictionary_s_features_sum_to_the_node_s_score(tmp_path, method, record):
     model, task = tiny.retuned(tiny.model("gemma2"), record), tiny.task(7)
     for site, width in ("a0.z", 24), ("m0", 16), ("resid.1", 16):

@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import circuitjax
@@ -74,8 +75,19 @@ def main(folder, out, shards, port=None, process=0):
         cluster.join(f"127.0.0.1:{port}", 2, int(process))
     tuning.ACCELERATOR = dataclasses.replace(tuning.ACCELERATOR, host_stacking_bytes=0)
     model = circuitjax.load_model(folder, model_shards=int(shards))
+    model.save(saved := Path(out).parent / "saved")
+    before, model = (
+        model,
+        dataclasses.replace(
+            circuitjax.load_model(saved, model_shards=int(shards)), folder=model.folder
+        ),
+    )
+    for old, new in zip(
+        *map(jax.tree.leaves, (before.transformer, model.transformer)), strict=True
+    ):
+        assert old.sharding == new.sharding
     is_accelerator = model.transformer.tuning.name == "accelerator"
-    found = results(model, Path(out) / "runs", every_job=is_accelerator or not port)
+    found = results(model, Path(out) / "runs", every_job=is_accelerator)
     if port:  # A finished run comes from the first process's folder, which the other does not see.
         again = circuitjax.prune(model, TEXTS, repeat=True, out=Path(out) / "runs/graphs")
         np.testing.assert_array_equal(again.deleted, found["graphs"])

@@ -30,7 +30,9 @@ def error(found, expected):
     return np.linalg.norm(np.subtract(found, expected)) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("family", "level"), tiny.families_with("node", "edge"))
+@pytest.mark.parametrize(
+    ("family", "level"), list(zip(tiny.CORE, ["node", "edge"] * 3, strict=True))
+)
 def test_scores_are_within_twice_the_error_of_hugging_faces_own_bfloat16(family, level, tmp_path):
     model, reference = loaded(family, tmp_path)
     expected = [oracles.scores(reference, example) for example in TASK.examples]
@@ -85,7 +87,7 @@ def test_huge_attention_logits_keep_their_differences(method):
 
 def test_the_self_check_passes_on_an_accelerators_settings(tmp_path):
     checks = list(self_check(loaded("qwen3", tmp_path)[0]))
-    assert len(checks) == 7 and [each.name for each in checks if each.failed] == []
+    assert len(checks) == 6 and [each.name for each in checks if each.failed] == []
 
 
 def test_smollm2_keeps_the_ranking_of_float32(tmp_path, monkeypatch):

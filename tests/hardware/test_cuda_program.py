@@ -50,7 +50,7 @@ def scoring_kernel(card, level, dtype="bfloat16", prefix=0, suffix=32):
     parts = parts_of(graph_of(source.config), level)
     indices, batch = next(pairs.batches(planning.plan(source, pairs, parts, None, RULE).buckets))
     scoring = Scoring(METRIC, basis_of(parts, RULE, planning.tile_tokens(source), level == "edge"))
-    traced = eap.score_batch.trace(net, batch, None, scoring=scoring)
+    traced = eap.score_batch.trace(net, batch, scoring.basis.row_maker(), scoring=scoring)
     return traced, source.config, [pairs.examples[index] for index in indices]
 
 

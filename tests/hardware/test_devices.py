@@ -67,23 +67,21 @@ def check(out, alone, mesh, held, names):
 
 
 def test_four_devices_give_the_result_of_one(folder, alone, tmp_path):
-    ((_, errors, status),) = finish(start(4, "-m", jobs.__name__, folder, tmp_path, 1))
+    ((_, errors, status),) = finish(start(4, "-m", jobs.__name__, folder, tmp_path / "out", 1))
     assert status == 0, errors
-    check(tmp_path, alone, (4, 1), (2, 16, 25), alone)
+    check(tmp_path / "out", alone, (4, 1), (2, 16, 25), ("edges", "graphs"))
 
 
 def test_two_processes_with_sharded_weights_give_it_too_and_one_writes(
-    folder, alone, record, tmp_path, monkeypatch
+    folder, alone, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv(tuning.VARIABLE, record.name)
+    monkeypatch.setenv(tuning.VARIABLE, tuning.ACCELERATOR.name)
     port = free_port()
     each = [start(2, "-m", jobs.__name__, folder, tmp_path / f"{i}", 2, port, i) for i in (0, 1)]
     for _, errors, status in finish(*each):
         assert status == 0, errors
     for out in tmp_path / "0", tmp_path / "1":
-        check(
-            out, alone, (2, 2), (2, 8, 25), ("edges", "graphs") if record is tuning.CPU else alone
-        )
+        check(out, alone, (2, 2), (2, 8, 25), alone)
     assert [path.name for path in (tmp_path / "1").iterdir()] == ["results.npz"]
     assert json.loads((tmp_path / "0/runs/edges/run.json").read_text())["processes"] == 2
 
@@ -134,7 +132,9 @@ def test_every_product_has_the_stated_precision():
 
     def precisions():
         scoring = Scoring(pairs.metric, basis_of(Edges(graph_of(model.config)), GRADIENT, None))
-        lowered = eap.score_batch.trace(model.transformer, batch, None, scoring=scoring).lower()
+        lowered = eap.score_batch.trace(
+            model.transformer, batch, scoring.basis.row_maker(), scoring=scoring
+        ).lower()
         products = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
         return {line.partition("precision = [")[2].partition(",")[0] for line in products}
 

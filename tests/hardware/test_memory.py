@@ -51,7 +51,11 @@ def test_the_compiler_agrees_with_the_plan_and_fits_40_gb(card, level, prefix, s
     ((_, batch),) = pairs.batches(buckets)
     net = shapes.abstract_transformer(source.config, source.dtype, tuning.CPU)
     scoring = Scoring(pairs.metric, basis_of(parts, GRADIENT, None))
-    compiled = eap.score_batch.trace(net, batch, None, scoring=scoring).lower().compile()
+    compiled = (
+        eap.score_batch.trace(net, batch, scoring.basis.row_maker(), scoring=scoring)
+        .lower()
+        .compile()
+    )
     sizes = compiled.memory_analysis()
     working = sizes.temp_size_in_bytes + sizes.output_size_in_bytes
     assert sizes.argument_size_in_bytes + working < 40e9
@@ -94,7 +98,9 @@ def test_a_plan_for_tiles_of_edges_covers_what_the_compiler_needs():
     buckets, (fit,) = planning.plan(source, pairs, parts, 32)
     net = shapes.abstract_transformer(source.config, source.dtype, tuning.ACCELERATOR)
     scoring = Scoring(pairs.metric, basis_of(parts, GRADIENT, planning.tile_tokens(source), True))
-    traced = eap.score_batch.trace(net, next(pairs.batches(buckets))[1], None, scoring=scoring)
+    traced = eap.score_batch.trace(
+        net, next(pairs.batches(buckets))[1], scoring.basis.row_maker(), scoring=scoring
+    )
     working = traced.lower().compile().memory_analysis().temp_size_in_bytes
     assert fit.peak - fit.weights == pytest.approx(working, rel=0.3)
 

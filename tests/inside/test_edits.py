@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import circuitjax
 from circuitjax import InputError, forward, generate
 from circuitjax.hardware import tuning
 from circuitjax.passes.inside.edits import prompt_edits, step_edits
@@ -331,3 +332,21 @@ def test_a_cached_site_patches_other_texts(model):
 def test_which_functions_keep_texts_and_positions_apart(function, local_axes):
     traced = Traced.of(function, jax.ShapeDtypeStruct((4, 4, 4), jnp.float32))
     assert [traced.is_local(axes) for axes in (1, 2)] == [local_axes >= 1, local_axes >= 2]
+
+
+def test_padding_is_seen_in_a_changed_array_and_in_one_row():
+    model = tiny.model("gpt2")
+    cached = circuitjax.forward(model, ["abcde", "ab"], cache="resid.1")["resid.1"]
+    for replacement in cached + 1, cached[1]:
+        with pytest.raises(circuitjax.InputError, match="padding would take the place"):
+            circuitjax.forward(model, ["ab", "abcde"], edit={"resid.1": replacement})
+    circuitjax.forward(model, ["vwxyz", "vw"], edit={"resid.1": cached + 1})
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [jax.jit(lambda x: x.at[:, :, 7].set(0)), lambda x: x + jnp.take(x, jnp.array([7]), axis=2)],
+)
+def test_an_index_out_of_range_is_seen_inside_jit(edit):
+    with pytest.raises(circuitjax.InputError, match="out of range for axis 2"):
+        circuitjax.forward(tiny.model("gpt2"), "abc", edit={"a0.z": edit})

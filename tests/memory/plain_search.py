@@ -5,8 +5,6 @@ import itertools
 import numpy as np
 import scipy.special
 
-import circuitjax
-
 
 def slack(before, after, criterion="top", top_n=1, loss_bound=None):
     """Positive while the logits `after` keep what the criterion asks of `before`."""
@@ -34,18 +32,21 @@ def candidates(config, order, seed=0):
     return [(r[0] * width + r[1], s[0] * width + s[1]) for r, s in pairs if s[0] < r[0]]
 
 
-def search(model, text, on_tie, order="breadth1", repeat=False, convention=None, **criterion):
-    """The mask. A decision within float32 rounding of a tie goes as in the mask `on_tie`."""
+def search(model, logits, on_tie, order="breadth1", repeat=False, **criterion):
+    """The mask, where `logits` maps a mask to the logits.
+
+    A decision within float32 rounding of a tie goes as in the mask `on_tie`.
+    """
     edges = candidates(model.config, order)
     size = model.config.n_layers * (2 * model.config.n_heads + 1)
     keep = np.zeros((size, size), bool)
     keep[tuple(np.transpose(edges))] = True
-    before = circuitjax.masked_logits(model, text, keep, **convention or {})
+    before = logits(keep)
     while True:
         count = keep.sum()
         for edge in [edge for edge in edges if keep[edge]]:
             keep[edge] = False
-            after = circuitjax.masked_logits(model, text, keep.copy(), **convention or {})
+            after = logits(keep.copy())
             margin = slack(before, after, **criterion)
             keep[edge] = margin <= 0 if abs(margin) > 1e-5 else on_tie[edge]
         if not repeat or keep.sum() == count:

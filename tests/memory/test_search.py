@@ -20,7 +20,7 @@ from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models import layers
 from circuitjax.models.model import hardware_of
 from circuitjax.runs.workspace import Workspace
-from tests import tiny
+from tests import numpy_model, tiny
 from tests.memory import plain_search as plain
 
 TEXTS = [(5, 77, 130), (200, 3, 41)]
@@ -29,18 +29,34 @@ TEXTS = [(5, 77, 130), (200, 3, 41)]
 def assert_plain(model, texts, convention=None, **how):
     graphs = circuitjax.prune(model, texts, progress=False, **convention or {}, **how)
     for index, text in enumerate(texts):
-        keep = plain.search(model, text, graphs.mask(index), convention=convention, **how)
+        logits = functools.partial(circuitjax.masked_logits, model, text, **convention or {})
+        keep = plain.search(model, logits, graphs.mask(index), **how)
         np.testing.assert_array_equal(graphs.mask(index), keep)
     assert 0 < graphs.edges_kept.max() < MemoryEdges.of(model.config).count
     return graphs
 
 
 # Between them: parallel blocks, grouped queries, both kinds of q/k norm, output norms, soft-caps.
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "qwen3", "gemma2", "olmo2"])
+@pytest.mark.parametrize(
+    ("family", "record"),
+    [(family, tiny.RECORDS[family]) for family in tiny.CORE],
+    ids=tiny.name_of,
+)
 @pytest.mark.oracle
 def test_the_default_search_is_the_plain_one(family, record):
     graphs = assert_plain(tiny.retuned(tiny.model(family, layers=4), record), TEXTS)
     assert graphs.keeps_token.all() and (graphs.slack >= search.SAFE_SLACK).all()
+
+
+def test_the_search_is_the_plain_one_on_the_numpy_model():
+    """`masked_logits`, the quicker oracle of the other tests, shares a layer with the search."""
+    model = tiny.retuned(tiny.model("gemma2", layers=4), tiny.RECORDS["gemma2"])
+    found, circuits = (
+        circuitjax.prune(model, TEXTS).mask(0),
+        numpy_model.Model(model).memory_circuits,
+    )
+    expected = plain.search(model, lambda keep: circuits(TEXTS[0], keep)[1], found)
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -207,9 +223,9 @@ def test_decisions_are_those_of_the_published_graph(gpt2, reference_data):
 @pytest.mark.parametrize(
     ("texts", "how", "cause"),
     [
-        (["a", ""], {}, "Text 2: The text is empty"),
+        (["a", ""], {}, "Text 2 of 2: The text is empty"),
         ([], {}, "no texts"),
-        ([b"ab"], {}, "not a string or token ids"),
+        ([b"ab"], {}, "not a text, token ids"),
         ({"text": ["a"]}, {}, "texts is a dict"),
         (pd.DataFrame({"text": ["a"]}), {}, "texts is a DataFrame"),
         ("a", {"order": "widest"}, "breadth1"),

@@ -13,22 +13,18 @@ from circuitjax.methods.acdc import acdc_loop
 from circuitjax.methods.estimates import mask_scores
 from circuitjax.methods.learned import top_k
 from circuitjax.parts.graph import graph_of
-from circuitjax.passes.reference import patch_edges
+from circuitjax.parts.kinds import Edges
 from circuitjax.runs import checkpoints
 from circuitjax.runs.workspace import Workspace
 from circuitjax.tasks.metrics import built_in
-from tests import tiny
+from tests import numpy_model, tiny
 
 TASK = tiny.task(count=3, lengths=(5, 5))
-_patch = jax.jit(jax.vmap(patch_edges, (None, 0, 0, None)))
 
 
-def edge_logits(model, keep_E):
-    graph = graph_of(model.config)
-    keep = np.ones((graph.n_sources, graph.n_readers), np.float32)
-    keep[graph.edges] = keep_E
-    runs = (np.array([getattr(e, run) for e in TASK.examples]) for run in ("clean", "corrupted"))
-    return np.float64(_patch(model.transformer, *runs, keep)[:, -1])
+def edge_logits(model):
+    """A function from a mask of edges to each example's logits, by the NumPy model."""
+    return numpy_model.circuit_logits(model, TASK.examples, Edges(graph_of(model.config)).names)
 
 
 def kl(model_logits, logits):
@@ -56,7 +52,7 @@ def test_acdc_on_edges(family):
     model = tiny.model(family)
     found = circuitjax.attribute(model, TASK, level="edge", method=Method("acdc", threshold=3e-3))
     order = np.lexsort(graph_of(model.config).edges)[::-1]
-    expected = plain_acdc(lambda keep: edge_logits(model, keep), order, 3e-3)
+    expected = plain_acdc(edge_logits(model), order, 3e-3)
     assert 5 < expected.sum() < len(expected) - 5
     np.testing.assert_array_equal(found.kept, expected)
     np.testing.assert_array_equal(found.mean <= -3e-3, expected)
@@ -66,7 +62,8 @@ def test_acdc_on_nodes():
     model = tiny.model("gpt2", layers=3)
     found = circuitjax.attribute(model, TASK, method=Method("acdc", threshold=0.05))
     sources = graph_of(model.config).edges[0]
-    logits = lambda keep: edge_logits(model, np.append(True, keep)[sources])  # noqa: E731
+    of_edges = edge_logits(model)
+    logits = lambda keep: of_edges(np.append(True, keep)[sources])  # noqa: E731
     expected = plain_acdc(logits, range(14, -1, -1), 0.05)
     assert 0 < expected.sum() < 15
     np.testing.assert_array_equal(found.kept, expected)
@@ -76,10 +73,11 @@ def test_the_greedy_search_keeps_every_examples_token():
     model = tiny.model("llama")
     found = circuitjax.attribute(model, TASK, level="edge", method="greedy")
     keep = np.ones(len(found.kept), bool)
-    tokens = edge_logits(model, keep).argmax(-1)
+    logits = edge_logits(model)
+    tokens = logits(keep).argmax(-1)
     for entry in np.lexsort(graph_of(model.config).edges):
         keep[entry] = False
-        keep[entry] = (edge_logits(model, keep).argmax(-1) != tokens).any()
+        keep[entry] = (logits(keep).argmax(-1) != tokens).any()
     assert 5 < keep.sum() < len(keep) - 5
     np.testing.assert_array_equal(found.kept, keep)
 

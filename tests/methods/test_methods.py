@@ -1,14 +1,18 @@
 """Integrated gradients and exact patching."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
+from scipy import special
 
 import circuitjax
 from circuitjax import Method
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
-from tests import oracles, tiny
+from circuitjax.tasks.tokens import common_length
+from tests import numpy_model, oracles, tiny
 
 TASK = tiny.task(count=3, answer_tokens=(1, 2))
 
@@ -90,7 +94,17 @@ def test_exact_patches_the_edges_that_the_estimate_ranks_first(ablation, metric)
 
     values = measure(np.append(found.names, "none")[:, None] != names)
     np.testing.assert_allclose(found.per_example.T, values[:-1] - values[-1], atol=1e-5)
-    if metric == "kl":
+    if metric == "kl":  # `patch` runs the same pass as `exact`, and the NumPy model does not.
+        fed = [x.correct[: common_length(x.correct, x.incorrect)] for x in TASK.examples]
+        runs = [
+            dataclasses.replace(x, clean=x.clean + more, corrupted=x.corrupted + more)
+            for x, more in zip(TASK.examples, fed, strict=True)
+        ]
+        logits = numpy_model.circuit_logits(model, runs, names)
+        full, *cut = (special.softmax(logits(names != name), -1) for name in ("", *found.names))
+        np.testing.assert_allclose(
+            found.per_example.T, -special.rel_entr(full, cut).sum(-1), atol=1e-5
+        )
         estimate = circuitjax.attribute(model, TASK, **how).mean
     else:
         estimate = -np.asarray(jax.grad(lambda keep: measure(keep).mean())(np.ones(len(names))))

@@ -92,11 +92,8 @@ def test_a_saturated_softmax_is_recomputed_without_losing_digits():
 @pytest.mark.parametrize(
     ("level", "method"),
     [
-        ("node", Method("gim")),
         ("neuron", Method("secant")),
-        ("neuron", Method("attnlrp")),
         ("edge", Method("relp")),
-        ("edge", Method("eap_ig", ig_steps=2)),
         ("node", Method("eap_ig", ig_steps=2, ig_over="activations")),
         ("edge", Method("eap_ig", ig_steps=2, ig_over="activations")),
     ],

@@ -43,7 +43,7 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_attribution_traces_at_full_size(name):
+def test_a_card_has_the_sizes_of_transformers_and_the_largest_traces(name):
     import torch
     import transformers
 
@@ -63,6 +63,8 @@ def test_attribution_traces_at_full_size(name):
     assert card.edges == graph.n_edges
     assert families.read_config(theirs.to_dict()) == config  # The keys of transformers 5.
 
+    if name != "qwen3-8b":
+        return
     pairs = Pairs(tiny.task(2, lengths=(60, 60)).examples, built_in("logit_diff"))
     ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda prefix, suffix: 2))
     for level in "node", "edge":

@@ -146,8 +146,8 @@ def test_wrong_weights_are_named(folder, edit, message):
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type'?='dynamic'"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"quantization_config": {"bits": 4}}, "unquantized"),
-        ({"num_attention_heads": None}, "n_heads = None"),
-        ({"head_dim": "4"}, "wrong kind"),
+        ({"num_attention_heads": None}, "num_attention_heads"),
+        ({"head_dim": "4"}, "head_dim"),
     ],
 )
 def test_unsupported_settings_are_named(folder, changes, message):

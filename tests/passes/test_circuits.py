@@ -1,9 +1,9 @@
 """The node- and edge-masked passes, against the reference values and passes with no shortcut."""
 
+import dataclasses
 import json
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special
@@ -13,10 +13,9 @@ from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, parts_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
-from circuitjax.passes.reference import patch_edges
 from circuitjax.passes.sweep import sweep
 from circuitjax.runs.workspace import Workspace
-from tests import oracles, tiny
+from tests import numpy_model, oracles, tiny
 
 TASK, ROWS = tiny.task(count=4), np.arange(4)
 
@@ -26,27 +25,16 @@ def rng():
     return np.random.default_rng(0)
 
 
-@jax.jit
-def plain_logits(net, keep_E):
-    """[examples, V], from whole sequences."""
-    graph = graph_of(net.config)
-    keep = jnp.ones((graph.n_sources, graph.n_readers)).at[graph.edges].set(keep_E)
-    runs = np.array([[np.resize(x, 9) for x in (e.clean, e.corrupted)] for e in TASK.examples])
-    logits = jax.vmap(lambda run: patch_edges(net, *run, keep))(runs)
-    return logits[ROWS, np.array([len(e.clean) - 1 for e in TASK.examples])]
+def plain_logits(model, keep_E):
+    """[examples, V], by the NumPy model."""
+    names = parts_of(graph_of(model.config), "edge").names
+    return numpy_model.circuit_logits(model, TASK.examples, names)(keep_E)
 
 
-@jax.jit
-def plain_with_gradient(net, keep_E, weights):
-    """Each example's logit difference, and the gradient of their weighted sum."""
+def plain_differences(model, keep_E):
     correct, incorrect = np.array([(e.correct[0], e.incorrect[0]) for e in TASK.examples]).T
-
-    def differences(keep_E):
-        logits = plain_logits(net, keep_E)
-        return logits[ROWS, correct] - logits[ROWS, incorrect]
-
-    values, back = jax.vjp(differences, keep_E)
-    return values, back(weights)[0]
+    logits = plain_logits(model, keep_E)
+    return logits[ROWS, correct] - logits[ROWS, incorrect]
 
 
 def test_circuits_match_eap_ig_on_gpt2(gpt2, data):
@@ -67,10 +55,11 @@ def test_values_and_gradients_match_the_plain_pass(family, rng):
         rng.random(4, np.float32),
     )
     found, back = jax.vjp(lambda keep: circuitjax.patch(model, TASK, keep, batch_size=2), keep)
-    expected, slopes = plain_with_gradient(model.transformer, keep, weights)
-    np.testing.assert_allclose(found, expected, atol=1e-4)
-    assert np.abs(back(weights)[0]).max() > 0.01
-    np.testing.assert_allclose(back(weights)[0], slopes, atol=1e-4)
+    np.testing.assert_allclose(found, plain_differences(model, keep), atol=1e-4)
+    assert np.abs(slopes := back(weights)[0]).max() > 0.01
+    for direction in 1e-5 * rng.normal(size=(3, len(keep))):
+        up, down = (plain_differences(model, keep + sign * direction) for sign in (1, -1))
+        assert slopes @ direction == pytest.approx(weights @ (up - down) / 2, abs=1e-9)
 
 
 @pytest.mark.parametrize(("level", "shared_kv"), [("edge", False), ("edge", True), ("node", False)])
@@ -130,9 +119,7 @@ def test_kl_and_a_sweep_that_restarts_from_upper_layers(rng):
         batch_size=3,
     )
     found = Workspace().run(sweep("", patcher, masks.__getitem__, len(masks)))["values"]
-    probs = special.softmax(
-        [np.float64(plain_logits(model.transformer, keep)) for keep in masks], axis=-1
-    )
+    probs = special.softmax([np.float64(plain_logits(model, keep)) for keep in masks], axis=-1)
     assert found[1:].min() > 1e-4
     np.testing.assert_allclose(found, special.rel_entr(probs[0], probs).sum(-1), atol=1e-5)
 
@@ -149,3 +136,29 @@ def test_bfloat16_is_near_float32(rng):
 def test_a_mask_of_another_shape_is_refused():
     with pytest.raises(circuitjax.InputError, match=r"shape \(3, 7\).*\[\.\.\., 11, 27\]"):
         circuitjax.patch(tiny.model("gpt2"), TASK, np.ones((3, 7)))
+
+
+@pytest.mark.parametrize("ablation", ["counterfactual", "mean"])
+def test_ablating_a_nodes_edges_is_ablating_the_node(ablation, rng):
+    model, task = tiny.model("llama"), tiny.task(6, answer_tokens=(1, 2))
+    likeliest = circuitjax.forward(model, [x.clean for x in task.examples]).logits.argsort()[
+        :, ::-1
+    ]
+    first, second, third, *others = task.examples
+    top = likeliest[:, :3].tolist()
+    examples = (
+        dataclasses.replace(first, correct=(top[0][0],), incorrect=(top[0][1],)),
+        dataclasses.replace(second, correct=(top[1][1],), incorrect=(top[1][2],)),
+        dataclasses.replace(third, correct_set=(*third.correct[:1], top[2][0]), incorrect_set=(1,)),
+        *others,
+    )
+    task = dataclasses.replace(task, examples=examples)
+    nodes = np.vstack([np.ones(10, bool), rng.random((3, 10)) > 0.3])
+    edges = np.pad(nodes, ((0, 0), (1, 0)), constant_values=True)[
+        :, graph_of(model.config).edges[0]
+    ]
+    expected, found = (circuitjax.ablate(model, task, x, ablation=ablation) for x in (nodes, edges))
+    assert expected.top_token[0, :2].tolist() == [True, False] and expected.best_label[0, :2].all()
+    np.testing.assert_allclose(found.metric, expected.metric, atol=1e-4)
+    np.testing.assert_array_equal(found.top_token, expected.top_token)
+    np.testing.assert_array_equal(found.best_label, expected.best_label)

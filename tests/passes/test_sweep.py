@@ -12,7 +12,7 @@ from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes import ablation, labels, means
 from circuitjax.passes.pairs import Pairs
-from circuitjax.tasks.metrics import Metric, built_in
+from circuitjax.tasks.metrics import Function, built_in
 from circuitjax.tasks.task import Example, Task
 from tests import oracles, tiny
 
@@ -75,7 +75,7 @@ def test_zero_ablation_matches_transformer_lens(gpt2, data):
 
 
 def test_one_compilation_for_each_length_bucket_whatever_the_masks(monkeypatch):
-    monkeypatch.setattr(Metric, "check", lambda *_: None)  # It traces the metric alone.
+    monkeypatch.setattr(Function, "check", lambda *_: None)  # It traces the metric alone.
     model, traces = tiny.model("llama"), []
 
     def counted(logits, correct, incorrect):
@@ -137,7 +137,7 @@ def test_ties_and_token_sets(logits, sets, right):
 @pytest.mark.parametrize(
     ("keep", "options", "message"),
     [
-        (np.ones((1, 7), bool), {}, r"\(1, 7\).*\[masks, 10\].*\[masks, 56\]"),
+        (np.ones((1, 7), bool), {}, r"\(1, 7\).*10\] for nodes.*56\] for neurons"),
         (np.full((1, 10), 0.5), {}, "only True"),
         (np.ones((1, 10)), {"ablation": "median"}, "zero, mean, counterfactual"),
     ],

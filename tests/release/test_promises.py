@@ -90,6 +90,8 @@ def assert_alike(found, expected):
     if expected.suffix == ".npz":
         with np.load(found) as ours, np.load(expected) as theirs:
             for name, array in theirs.items():
+                if name == "format_version":
+                    continue
                 if array.dtype.kind == "f":
                     # A slack is a difference of logits. The release's own code gives one that is
                     # 1.7e-5 from its stored value on another processor.
@@ -97,8 +99,20 @@ def assert_alike(found, expected):
                     np.testing.assert_allclose(ours[name], array, atol=limit, err_msg=name)
                 else:
                     np.testing.assert_array_equal(ours[name], array, err_msg=name)
-    elif expected.suffix == ".csv" and expected.name != "scores.csv":  # That one is sorted by size.
-        theirs = pd.read_csv(expected)
-        pd.testing.assert_frame_equal(pd.read_csv(found)[theirs.columns], theirs, atol=1e-3)
+    elif expected.suffix == ".csv":
+        theirs, ours = pd.read_csv(expected), pd.read_csv(found)
+        if expected.name == "scores.csv":  # It is sorted by size, which rounding may change.
+            theirs, ours = (table.set_index("name").sort_index() for table in (theirs, ours))
+        pd.testing.assert_frame_equal(ours[theirs.columns], theirs, atol=1e-3)
     else:
-        assert found.stat().st_size > 0
+        ours, theirs = (dict(leaves(json.loads(path.read_text()))) for path in (found, expected))
+        theirs.pop(("format_version",), None)
+        assert {key: ours[key] for key in theirs} == pytest.approx(theirs, abs=1e-3)
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        yield path, value
+        return
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from leaves(inner, (*path, key))

@@ -94,7 +94,7 @@ def test_edges_by_place_are_joined_and_never_lead_to_an_earlier_place(n_kv_reade
     kept = (np.strings.find(names, "->logits") < 0) | is_last
     for early, late in itertools.combinations(places, 2):
         kept &= ~np.strings.endswith(names, f"@{late}->{early}")
-    circuit = Circuit(Edges(shape.graph, places), kept, scores).connected()
+    circuit = Circuit(parts, kept, scores).connected()
     figure = circuit.plot()
     assert_clear(figure)
     assert_joined(figure)

@@ -25,7 +25,7 @@ from circuitjax.results import evidence
 from circuitjax.studies.grids import cautions
 from circuitjax.studies.reuse import ability, worker
 from circuitjax.studies.reuse.cautions import cautions as reuse_cautions
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import built_in
 from tests import made, tiny
 from tests.studies import planted
 
@@ -73,7 +73,9 @@ def evaluated(given, gains=(1, 2, 3), metric="logit_diff", **changes):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = faithfulness.evaluation(request(given, **changes), Metric(metric), measure, measure)
+        found = faithfulness.evaluation(
+            request(given, **changes), built_in(metric), measure, measure
+        )
     json.dumps(found.summary, allow_nan=False)
     said = " ".join(evaluate.findings(found.summary))
     return found, said, " ".join(str(each.message) for each in caught)
@@ -281,6 +283,7 @@ def test_cells_with_equal_scores_are_named_whatever_their_commits(tmp_path):
     assert warning.startswith("The cells a, c have identical scores")
 
 
+@pytest.mark.draws
 def test_two_commands_draw_one_report(tmp_path, monkeypatch):
     monkeypatch.undo()
     folder, failures = shutil.copytree(RUNS / "evaluate", tmp_path / "run"), []

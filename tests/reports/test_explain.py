@@ -59,6 +59,7 @@ def test_a_click_shows_a_neurons_inputs_outputs_and_tokens(browser, tmp_path):  
     assert browser.get_log("browser") == []
 
 
+@pytest.mark.draws
 def test_the_page_stops_growing_with_the_texts(tmp_path, monkeypatch):
     monkeypatch.setattr("circuitjax.reports.prompt_graphs.explain._MOST_ROWS", 10)
     model, sizes = tiny.model("gpt2"), []

@@ -20,6 +20,7 @@ def figure():
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.draws
 def test_a_page_is_self_contained_and_text_stays_text(tmp_path):
     with open_run(tmp_path, "reuse", {"model": HOSTILE}):
         table = pd.DataFrame({HOSTILE: [HOSTILE, "b"], "x": [0.123456, None], "ok": [True, False]})

@@ -101,9 +101,7 @@ def test_what_exact_did_not_patch_is_not_drawn_as_zero():
     some = np.isin(whole.names, ["a0.h1", "m0"])
     by_span, estimate = whole.by_span[:, some], np.array([[0, 1.1], [2, 0], [0, 0]])
     scores = dataclasses.replace(whole, names=whole.names[some], mean=by_span.sum(0))
-    scores = dataclasses.replace(
-        scores, by_span=by_span, estimate_by_span=estimate, estimate_method="eap"
-    )
+    scores = scores.with_details(by_span=by_span, estimate_by_span=estimate, estimate_method="eap")
     found = sections(scores)
     assert maps(found["layers_by_place"])["Attention"] == [[0, -2, 0], [None] * 3]
     assert "Only 2 of 6 nodes were scored" in found["layers_by_place"].text

@@ -23,7 +23,7 @@ def kept(circuit):
         (["a1.h2", " m* "], "node", {"a1.h2", "m0", "m1"}),
         ("a*.h0@END", "node", {"a0.h0@END", "a1.h0@END"}),
         (["m0", "m1@+04"], "node", {"m0@4", "m0@OTHER", "m1@4"}),
-        (["a0.h1", "m*.n2"], "neuron", {"a0.h1", "m0.n2", "m1.n2"}),
+        (["a0.h1", "m1.n2*"], "neuron", {"a0.h1", "m1.n2", *(f"m1.n2{i}" for i in range(4))}),
         (["m0", "m1.n3"], "neuron", {"m1.n3", *(f"m0.n{i}" for i in range(24))}),
         ("m0 -> a1.h3", "edge", {f"m0->a1.h3<{kind}>" for kind in "qkv"}),
         ("m*->logits@-1", "edge", {"m0->logits@-1", "m1->logits@-1"}),
@@ -149,7 +149,6 @@ def test_circuits_scores_and_forward_read_the_same_names():
     expected = [row[x.correct[0]] - row[x.incorrect[0]] for row, x in logits]
     np.testing.assert_allclose(ranged[0], expected, atol=1e-5)
     assert seen["a1.h0.q"].shape == (5, 5, MODEL.config.d_head)
-    with pytest.raises(InputError, match="some of a number's digits"):
-        Circuit.from_names(MODEL, "m1*")
-    with pytest.raises(InputError, match="some of a number's digits"):
-        circuitjax.forward(MODEL, "a", cache="m1*")
+    seen = circuitjax.forward(MODEL, "a", cache="m1.n*", edit={"m1.n2*": 0})
+    assert np.flatnonzero(seen["m1.n*"] == 0).tolist() == [2, 20, 21, 22, 23]
+    np.testing.assert_array_equal(seen["m1.n2*"], np.zeros((5, 1, 1)))

@@ -18,7 +18,12 @@ from tests import tiny
 # Forked with these imported, and no device started, a process begins in a moment.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["circuitjax.cli.main", "circuitjax.api.attribute", "circuitjax.reports.draw"]
+    [
+        "transformers.models.auto.tokenization_auto",
+        "circuitjax.cli.main",
+        "circuitjax.api.attribute",
+        "circuitjax.reports.draw",
+    ]
 )
 _CHANGES = "os.rename", "os.mkdir", "os.remove", "os.rmdir"
 _CHANGING_CALLS = "replace", "rename", "mkdir", "unlink", "rmdir"

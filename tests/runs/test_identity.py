@@ -13,7 +13,7 @@ import circuitjax
 from circuitjax.models.loading import edits
 from circuitjax.runs.folder import open_run
 from circuitjax.tasks.metric_identity import metric_settings
-from circuitjax.tasks.metrics import built_in
+from circuitjax.tasks.metrics import resolve
 from tests import tiny
 
 TASK = tiny.task(count=2)
@@ -39,11 +39,12 @@ def one_changed(index):
         lambda k: functools.partial(scaled, factor=one_changed(2000 + k)),
         lambda k: nested(jnp.asarray(one_changed(2000 + k))),
         lambda k: lambda logits, c, i: (jax.lax.stop_gradient if k else lambda x: x)(logits[c]),
+        lambda k: lambda logits, *answers: logits[answers[k]],
     ],
-    ids=["number", "array", "array inside jit", "gradient alone"],
+    ids=["number", "array", "array inside jit", "gradient alone", "other answer"],
 )
 def test_a_metric_is_known_by_what_it_computes(make):
-    first, again, other = (metric_settings(built_in("f", make(k)), 5000) for k in (0, 0, 1))
+    first, again, other = (metric_settings(resolve(make(k), TASK), 5000) for k in (0, 0, 1))
     assert first == again != other
 
 
@@ -60,7 +61,7 @@ def test_a_second_metric_in_one_folder_is_refused(tmp_path):
 @pytest.mark.parametrize("setting", ["metric_program", "edited_weights"])
 def test_a_folder_of_the_first_release_is_opened_with_a_warning(tmp_path, setting):
     with open_run(tmp_path, "attribute", {"metric_code": "a"}) as run:
-        run.record(finished=True)
+        run.record(finished=True, format_version=1)
     now = open_run(tmp_path, "attribute", {"metric_code": "a", setting: "b"})
     with pytest.warns(circuitjax.InputWarning, match="too old to record"), now as run:
         assert run.finished
@@ -89,7 +90,7 @@ def test_the_checksum_tells_edits_apart_and_equal_weights_alike(dtype):
         net = jax.tree.map(
             lambda x: edit(x) if x.ndim == 3 else x, tiny.model("gpt2", dtype=dtype).transformer
         )
-        return edits.edit_digest(net, "commit")
+        return edits.digest(net)
 
     changes = [jnp.array, jnp.negative, lambda x: x[::-1], lambda x: x.at[0, 0, 0].set(0)]
     assert digest(lambda x: x) == digest(jnp.array) and len({*map(digest, changes)}) == 4

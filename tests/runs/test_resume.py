@@ -69,10 +69,16 @@ def unbroken(home, name, run):
     return results(out), changes
 
 
-@pytest.mark.parametrize(
-    ("name", "run"), [*((name, stopping.run_here) for name in COMMANDS), ("edges", stopping.run)]
-)
-def test_a_command_killed_again_and_again_ends_with_the_same_bytes(home, tmp_path, name, run):
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_killed_again_and_again_ends_with_the_same_bytes(home, tmp_path, name):
+    kill_again_and_again(home, tmp_path, name, stopping.run_here)
+
+
+def test_a_process_killed_again_and_again_ends_with_the_same_bytes(home, tmp_path):
+    kill_again_and_again(home, tmp_path, "edges", stopping.run)
+
+
+def kill_again_and_again(home, tmp_path, name, run):
     expected, changes = unbroken(home, name, run)
     moment, kills = changes // (KILLS + 1) + 1, 0
     while True:
@@ -172,9 +178,9 @@ def test_a_file_of_a_later_format_is_refused_and_left_alone(home, tmp_path, monk
     main(flags)
     arrays = storage.read_arrays(tmp_path / "graphs.npz")
     with monkeypatch.context() as later:
-        later.setattr(storage, "FORMAT_VERSION", 2)
+        later.setattr(storage, "FORMAT_VERSION", 3)
         storage.write_arrays(tmp_path / "graphs.npz", **arrays)
-    with pytest.raises(SystemExit, match=r"graphs\.npz has format version 2"):
+    with pytest.raises(SystemExit, match=r"graphs\.npz has format version 3"):
         main(flags)
     assert (tmp_path / "graphs.npz").exists()
 

@@ -163,7 +163,9 @@ def test_a_faulty_file_of_graphs_is_refused(tmp_path, change, cause):
 def test_cautions_name_unstable_graphs_and_blame_no_chance_for_empty_ones():
     columns = ["skill", "graph_edges", "num_samples", "num_kept", "num_held_out"]
     rows = [["bare", 0, 3, 3, 0], ["shaky", 9, 200, 65, 50], ["firm", 9, 40, 40, 0]]
-    skills = pd.DataFrame(rows, columns=columns).assign(split_half_jaccard=[0, 0.07, 0.8])
+    skills = pd.DataFrame(rows, columns=columns).assign(
+        split_half_jaccard=[0, 0.07, 0.8], num_reclustered=0
+    )
     empty, unstable, clustered = skill_findings.cautions({"skills": skills})
     assert "of bare is" in empty and "of shaky give" in unstable and "--seed" in clustered
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import transformers
 
+import circuitjax
 from circuitjax import InputError
 from circuitjax.models.loading import hub
 from circuitjax.models.model import end_tokens, find_model
@@ -123,3 +124,18 @@ def test_one_prompt_or_several():
 def test_refusals_name_the_cause(texts, options, message):
     with pytest.raises(InputError, match=message):
         encode_prompts(tiny.model("gpt2"), texts, **options)
+
+
+def test_equal_padding_is_doubted_in_texts_and_in_pairs():
+    model = tiny.model("gpt2")
+    with pytest.raises(InputError, match=r"(?s)end in <s>.*--accept=padding"):
+        encode_prompts(model, [[3, 4, 256, 256], [5, 6, 256, 256]])
+    pair = {
+        "clean": [256, 256, 3],
+        "corrupted": [256, 256, 4],
+        "correct_idx": 5,
+        "incorrect_idx": 6,
+    }
+    with pytest.raises(InputError, match="start in <s>"):
+        circuitjax.load_task(model, [pair])
+    assert encode_prompts(model, [[256, 3], [256, 4]]) == [(256, 3), (256, 4)]

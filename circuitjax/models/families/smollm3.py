@@ -12,8 +12,6 @@ from circuitjax.parts.config import Config, Rotary
 def _config(settings: Settings) -> Config:
     config, layers = LLAMA.config(settings), range(settings["num_hidden_layers"])
     rotates = settings["no_rope_layers"]  # Despite the name, 1 means that the layer rotates.
-    if len(rotates) < len(layers) or not set(rotates) <= {0, 1}:
-        raise InputError("no_rope_layers must have a 0 or a 1 for each of num_hidden_layers.")
     assert isinstance(config.rotary, Rotary)
     return dataclasses.replace(
         config,
@@ -23,4 +21,10 @@ def _config(settings: Settings) -> Config:
     )
 
 
-SMOLLM3 = dataclasses.replace(LLAMA, config=_config)
+def _check(settings: Settings) -> None:
+    rotates, count = settings.get("no_rope_layers"), settings.get("num_hidden_layers", 0)
+    if rotates is not None and (len(rotates) < count or not set(rotates) <= {0, 1}):
+        raise InputError("no_rope_layers must have a 0 or a 1 for each of num_hidden_layers.")
+
+
+SMOLLM3 = dataclasses.replace(LLAMA, config=_config, check=_check)

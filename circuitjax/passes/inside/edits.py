@@ -14,7 +14,7 @@ import numpy as np
 from circuitjax.errors import InputError
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
-from circuitjax.parts.sites import Site, parse_site
+from circuitjax.parts.sites import Site, expanded, parse_site
 from circuitjax.passes.inside.selection import STATIC, Selection
 from circuitjax.passes.inside.traced import Traced
 from circuitjax.tasks.tokens import Array, bucket
@@ -163,7 +163,8 @@ def _parsed(config: Config, edit: Edits | None, records: Records) -> list[tuple[
     if edit is not None and not isinstance(edit, Mapping):
         raise InputError(f"edit is {edit!r:.60}; give a dict such as {{'m0': lambda x: 2 * x}}.")
     edits = []
-    for name, given in (edit or {}).items():
+    entries = (edit or {}).items()
+    for name, given in ((x, f) for key, f in entries for x in expanded(config, key, records)):
         site = parse_site(config, name, records)
         layers, axes = site.layers(config), 2 - site.is_single + len(site.token_shape(config, 1))
         if site.layer is None and getattr(given, "shape", ())[:-axes] == (len(layers),):

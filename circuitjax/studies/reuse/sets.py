@@ -8,7 +8,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
-from scipy import sparse, stats
+from scipy import sparse
 
 
 def circuit_size(components: int, top_k: float) -> int:

@@ -47,7 +47,7 @@ class TaskStore:
         state = self._workspace / f"{level}_state"
         scores = score(state)
         if self._workspace.folder is None:
-            self._held_scores[level] = vars(scores)
+            self._held_scores[level] = {"per_example": scores.per_example, **scores.details}
         else:
             scores.save(self._workspace.folder / _file_of(level))
             del scores  # They are mapped from the state, and a mapped file may not be removed.

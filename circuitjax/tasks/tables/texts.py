@@ -76,11 +76,12 @@ def _rows(
         header = re.search(r"(?:found no header .* starts with|the columns are) (.*)", str(error))
         if is_named or not header:
             raise
-        words = re.findall(
-            r"\w+", header[1].removesuffix(headers.LINES_HINT).replace("\\t", " ").lower()
-        )
+        words = re.findall(r"\w+", header[1].replace("\\t", " ").lower())
         name = next((each for each in headers.TEXT_NAMES if each in words), "COLUMN")
-        raise InputError(f"{error} Name the column of texts with --columns=text:{name}.") from error
+        cause = (
+            str(error) if name == "COLUMN" else str(error).removesuffix(f" {headers.LINES_HINT}")
+        )
+        raise InputError(f"{cause} Name the column of texts with --columns=text:{name}.") from error
     if all(isinstance(row.values.get(column), int) for row in rows):
         raise InputError(
             f"{path}: the column {column} holds numbers, and each would be a text of its own. "
