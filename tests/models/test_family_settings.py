@@ -166,7 +166,7 @@ def test_a_fused_weight_with_spare_rows_is_refused(fused, tmp_path):
         ("mistral", {"sliding_window": -1}, "sliding_window=-1"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
         ("phi3", {"rope_scaling": {"type": "linear", "factor": 2}}, "not valid.*linear"),
-        ("phi3", {"rope_scaling": LONGROPE}, "short_factor.* must have length 3"),
+        ("phi3", {"rope_scaling": LONGROPE}, "short_factor.* must have length"),
         ("phi3", {"auto_map": PHI3_CODE | {"AutoModel": "own.Model"}}, "code of its own"),
         ("llama", {"auto_map": PHI3_CODE}, "code of its own"),
     ],

@@ -98,6 +98,8 @@ def chance_overlap(*pools: tuple[int, int, int]) -> np.ndarray:
     array([0. , 0.5, 0.5])
     """
 
+    from scipy import stats  # It is slow to import.
+
     total = np.ones(1)
     for pool, first, second in pools:
         both = np.arange(min(first, second) + 1)
