@@ -93,12 +93,6 @@ def read_array(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:
         raise InputError(f"{name} is not an array of numbers: {error}") from error
 
 
-def check_batch_size(value: Any) -> None:
-    """Refuses all but a count of examples, or None for the default."""
-    if value is not None:
-        check_integer("batch_size", value, least=1)
-
-
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name, if a known one is near it.
 

@@ -66,8 +66,11 @@ def ablate(model: ModelSource, task: Task, request: AblateRequest) -> Outcomes:
     model = as_model(model)
     pairs, found = Pairs.of(model, task, request.metric), []
     stacks, leading = read_masks(model, task, pairs.metric, request, request.progress)
-    if len(leading) > 1:
-        raise InputError("keep must be [masks, parts]. Only with `by` has it an axis of places.")
+    if len(leading) > 1 or 0 in leading:
+        raise InputError(
+            "keep must be [masks, parts], with one mask or more. Only with `by` has it an axis "
+            "of places."
+        )
     workspace, ablation = Workspace(progress=request.progress), request.ablation
     for parts, dictionaries, keep_ME, _ in stacks:
         if keep_ME.dtype != bool and not np.isin(keep_ME, (0, 1)).all():

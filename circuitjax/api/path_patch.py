@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from circuitjax.errors import check_batch_size
+from circuitjax.errors import check_integer
 from circuitjax.methods.path import plan_paths
 from circuitjax.models.model import ModelSource, as_model
 from circuitjax.parts.graph import graph_of
@@ -54,7 +54,8 @@ def path_patch(
     ['a9.h9']
     """
     model = as_model(model)
-    check_batch_size(batch_size)
+    if batch_size is not None:
+        check_integer("batch_size", batch_size, least=1)
     pairs, graph = Pairs.of(model, task, metric), graph_of(model.config)
     patcher, paths = plan_paths(model, task, pairs, senders, receivers, ablation, batch_size)
     if together:

@@ -27,7 +27,7 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.reports.prompt_graphs.neuron_graph import ending
 
     source = loading.find_model(values)
-    texts = loading.load_texts(values, source, needs_targets=values.target is None)
+    texts = loading.load_texts(values, source)
     if texts.targets and values.target is not None:
         raise InputError(f"{values.data} has a column of targets. Leave out --target.")
     request = options.request_of(values, ExplainRequest)

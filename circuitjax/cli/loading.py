@@ -74,15 +74,15 @@ def load_task(
     return load.load_task(source, name or "", **chosen)
 
 
-def load_texts(values: flags.FlagValues, source: LazyModel, needs_targets: bool = False) -> Texts:
+def load_texts(values: flags.FlagValues, source: LazyModel) -> Texts:
     """The texts of --text or --data, or for a dry run, placeholders of --prompt_tokens tokens."""
     given = (values.text or [])[: values.num_examples]
     texts = Texts(given, [f"Text {number + 1}" for number in range(len(given))])
     if values.data:
         how = options.named(values, ("columns", "encoding", "lines"))
-        texts = read_texts(
-            values.data, count=values.num_examples, needs_targets=needs_targets, **how
-        )
+        if "target" in values:
+            how |= {"reads_targets": True, "needs_targets": values.target is None}
+        texts = read_texts(values.data, count=values.num_examples, **how)
     if values.prompt_tokens:
         count = values.num_examples or len(texts.prompts) or 1
         return Texts([each.clean for each in placeholder_task(values, source, count, 0).examples])

@@ -71,10 +71,13 @@ class Model:
         paths = [self.folder / "config.json"]
         if own := tokenizer_files_of(self):
             paths += [own.folder / name for name in tokenizer_files.FILES]
-        for name in tokenizer_files.TEMPLATE_FILE, hub.GENERATION_FILE:  # An adapter's come last.
-            paths += [each / name for each in reversed(settings_folders(self))]
+        folders = settings_folders(self)
+        paths += [each / hub.GENERATION_FILE for each in folders[::-1]]  # An adapter's comes last.
         files = {each.name: each.read_bytes() for each in paths if each.exists()}
+        if template := next(filter(None, map(tokenizer_files.chat_template, folders)), None):
+            files[tokenizer_files.TEMPLATE_FILE] = template.encode()
         saved.write(path, self.transformer, files)
+        cluster.agreed(lambda: True)  # The other processes wait for the first one's files.
 
 
 # What a public function takes as its model: one that is loaded, or what `load_model` takes.

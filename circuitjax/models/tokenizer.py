@@ -46,7 +46,8 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         starts = _added_start(backend), found.bos_token_id, found.eos_token_id
-        start = next((token for token in starts if token is not None), None)
+        unnamed = backend.token_to_id("<|endoftext|>")  # A toy model's files may name none.
+        start = next((token for token in starts if token is not None), unnamed)
         return cls(backend, start, _unknown_id(backend))
 
     @functools.cached_property

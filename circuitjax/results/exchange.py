@@ -40,7 +40,7 @@ class Contents(NamedTuple):
     importance: np.ndarray
     oriented: bool  # Whether that sign is known. Our files say so, in a key that EAP-IG ignores.
     fingerprints: np.ndarray | None = None  # Of the scored pairs, in another such key.
-    settings: Mapping[str, Any] = {}  # Of those, only `_SETTINGS` are stored.
+    settings: Mapping[str, Any] = {}  # Of those, `_SETTINGS` and the task's name are stored.
 
 
 def read_json(path: Path) -> Contents:
@@ -49,6 +49,7 @@ def read_json(path: Path) -> Contents:
         document = json.loads(_read_bytes(path))
         contents = _contents(document)
         settings = {x: document[x] for x in _SETTINGS if isinstance(document.get(x), str)}
+        settings |= {"task": {"task": document["task"]}} if "task" in document else {}
         return contents._replace(fingerprints=_fingerprints(document), settings=settings)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(
@@ -65,6 +66,8 @@ def write_json(path: Path, contents: Contents) -> None:
     parts, graph = contents.parts, contents.parts.graph
     document: dict[str, Any] = {"helpful": "positive"} if contents.oriented else {}
     document |= {x: contents.settings[x] for x in _SETTINGS if contents.settings.get(x)}
+    if task := contents.settings.get("task"):
+        document["task"] = task["task"]
     if contents.fingerprints is not None:
         document["scored_pairs"] = contents.fingerprints.astype("<u8").tobytes().hex()
     document["cfg"] = {

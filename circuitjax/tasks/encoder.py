@@ -73,7 +73,8 @@ class Encoder:
             answer: self._answer(pair.clean, space, clean, answer, warnings)
             for answer in dict.fromkeys((*right, *wrong, *pair.labels))
         }
-        if not isinstance(pair.clean, str) and (padding := self.tokenizer.padding_in([clean])):
+        ids = [each for each in (pair.clean, pair.corrupted) if not isinstance(each, str)]
+        if padding := ids and self.tokenizer.padding_in(ids):
             warnings["padding"] = f"the {padding}"
         if pair.prefills and not self.in_chat:
             warnings["unused prefill"] = "the column prefill is read only with --chat"

@@ -46,7 +46,7 @@ def test_the_main_job(tmp_path):
     assert table.name[0] in result.stdout
     assert "per_example" not in np.load(tmp_path / "scores.npz")
     manifest = json.loads((tmp_path / "run.json").read_text())
-    assert (manifest["format_version"], manifest["num_examples"]) == (1, 8)
+    assert (manifest["format_version"], manifest["num_examples"]) == (2, 8)
     assert manifest["conventions"]["ranking"] == "absolute"
     assert all(manifest["timing"][kind] > 0 for kind in ("load_s", "compile_s", "compute_s"))
     assert "a9.h9-&gt;logits" in (tmp_path / "report.html").read_text()

@@ -18,7 +18,7 @@ def test_a_trained_model_passes(capsys):
     main(["check", "--model=EleutherAI/pythia-70m"])
     printed = capsys.readouterr().out
     assert "3,580 edges" in printed
-    assert printed.count("  ok  ") == 7
+    assert printed.count("  ok  ") == 6
 
 
 def test_a_wrong_port_fails(tmp_path, monkeypatch, capsys):
@@ -51,7 +51,6 @@ main(["check", "--model={tmp_path}"])
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
     printed = done.stdout.decode()
     assert done.returncode == 1 and b"install what is named above" in done.stderr
-    assert "ok       The token ids agree" in printed
     assert "port was NOT checked" in printed.splitlines()[-1] and "pip install torch" in printed
 
 

@@ -173,7 +173,7 @@ def test_bad_arguments_are_refused(arguments, message):
 
 def rows_of(path, content):
     path.write_text(content)
-    found = read_texts(path, needs_targets=True)
+    found = read_texts(path, reads_targets=True, needs_targets=True)
     return list(zip(found.prompts, found.targets or [None] * len(found.prompts), strict=True))
 
 

@@ -39,6 +39,7 @@ def train(folder):
 
 
 @pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
+@pytest.mark.draws
 def test_checkpoints_are_held_one_at_a_time_and_compiled_once(tmp_path, monkeypatch):
     train(tmp_path)
     rows = [f"{a}{i}=,{b}{i}=,{a},{b}" for a, b, i in PAIRS]

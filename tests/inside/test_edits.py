@@ -334,18 +334,23 @@ def test_which_functions_keep_texts_and_positions_apart(function, local_axes):
     assert [traced.is_local(axes) for axes in (1, 2)] == [local_axes >= 1, local_axes >= 2]
 
 
-def test_padding_is_seen_in_a_changed_array_and_in_one_row():
-    model = tiny.model("gpt2")
-    cached = circuitjax.forward(model, ["abcde", "ab"], cache="resid.1")["resid.1"]
-    for replacement in cached + 1, cached[1]:
-        with pytest.raises(circuitjax.InputError, match="padding would take the place"):
-            circuitjax.forward(model, ["ab", "abcde"], edit={"resid.1": replacement})
-    circuitjax.forward(model, ["vwxyz", "vw"], edit={"resid.1": cached + 1})
+def test_padding_is_doubted_in_one_row_and_a_repeated_token_is_not():
+    model = tiny.model("llama")
+    cached = circuitjax.forward(model, ["ab000", "ab"], cache="resid.0")["resid.0"]
+    with pytest.raises(circuitjax.InputError, match="padding would take the place"):
+        circuitjax.forward(model, "vwxyz", edit={"resid.0": cached[1]})
+    circuitjax.forward(model, "vwxyz", edit={"resid.0": cached[1]}, accept="padding")
+    edit = {"resid.0": cached[0], "m0.n3": np.array([[3.0, 2, 0, 0, 0]])}
+    circuitjax.forward(model, "vwxyz", edit=edit)
 
 
 @pytest.mark.parametrize(
     "edit",
-    [jax.jit(lambda x: x.at[:, :, 7].set(0)), lambda x: x + jnp.take(x, jnp.array([7]), axis=2)],
+    [
+        jax.jit(lambda x: x.at[:, :, 7].set(0)),
+        jax.jit(lambda x: x.at[:, :, np.array([1, 7])].set(0)),
+        lambda x: x + jnp.take(x, jnp.array([7]), axis=2),
+    ],
 )
 def test_an_index_out_of_range_is_seen_inside_jit(edit):
     with pytest.raises(circuitjax.InputError, match="out of range for axis 2"):

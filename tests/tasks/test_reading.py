@@ -258,3 +258,10 @@ def test_a_text_that_no_tokenizer_takes_is_refused_by_row(tmp_path):
         (tmp_path / "texts").write_text(f'{{"text": "a"}}\n{{"text": "{text}"}}\n')
         with pytest.raises(InputError, match=f"row 2: text .*{cause}"):
             read_texts(tmp_path / "texts")
+
+
+@pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
+@pytest.mark.parametrize("content", ["[/INST] a", "[#1] a", '{"text": "a", "target": [1, 2]}'])
+def test_brackets_and_unused_columns_do_not_stop_a_text(tmp_path, content):
+    (tmp_path / "texts").write_text(content)
+    assert read_texts(tmp_path / "texts").prompts[0].endswith("a")

@@ -19,8 +19,6 @@ from circuitjax.tasks.tokens import bucket
 # The candidates that one call of the general loop decides.
 CHUNK = 256
 
-_SHARE_OF_PEAK = 0.7
-
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:

@@ -79,4 +79,5 @@ def read_transformer(folder: Path, config: Config, dtype: DTypeLike, mesh: Mesh)
     except Exception as error:  # orbax and tensorstore raise many kinds for damaged files.
         cause = str(error).partition("\n")[0][:200]
         raise InputError(f"Cannot read the weights in {folder}: {cause}") from error
-    return Transformer(config, jax.device_put(weights), tuning.for_mesh(mesh))
+    weights = jax.device_put(weights) if mesh.size == 1 else weights
+    return Transformer(config, weights, tuning.for_mesh(mesh))

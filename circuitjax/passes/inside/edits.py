@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from circuitjax.doubts import doubt
 from circuitjax.errors import InputError
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
@@ -260,27 +261,24 @@ def _write(function: _Function, shapes: list[tuple[int, ...]]) -> Write:
 def _check_padding(
     function: _Function, traced: Traced, shape: tuple[int, ...], counts: list[int]
 ) -> None:
-    """Refuses an array that was cached from texts of other lengths, as its padding shows."""
+    """Doubts an array that was cached from texts of other lengths, as its zeros show."""
     where, leading = function.where, (len(counts), shape[0])
-    shown, is_replacement = where.shown_shape((len(counts), *shape)), not callable(function.given)
+    shown = where.shown_shape((len(counts), *shape))
+    # A function may hold a vector for only the first positions, and one neuron may well be 0.
+    is_replacement = not callable(function.given) and math.prod(shape[1:]) > 1
     for held in traced.arrays():
         if held.shape == shown or is_replacement:
             held = where.unshown(np.broadcast_to(held, shown))
         elif held.shape[:2] != leading or math.prod(held.shape[2:]) == 1:  # That is a mask.
             continue
-        own_B = _tokens_before_padding(np.asarray(held).reshape(*leading, -1))
+        is_token_BT = np.asarray(held).reshape(*leading, -1).any(-1)
+        own_B = is_token_BT.sum(1)
         is_padded = 0 < own_B.min() < shape[0] and (is_replacement or own_B.max() == shape[0])
+        is_padded &= (is_token_BT == (np.arange(shape[0]) < own_B[:, None])).all()
         if is_padded and own_B.tolist() != counts:
-            raise function.error(
-                f"holds an array from texts of {own_B.tolist()!r:.80} tokens, and these have "
-                f"{counts!r:.80}, so padding would take the place of real tokens. Give texts of "
-                "the same lengths, or choose positions with @."
+            doubt(
+                "padding",
+                f"The edit of {function.name} holds an array from texts of {own_B.tolist()!r:.80} "
+                f"tokens, and these have {counts!r:.80}, so padding would take the place of real "
+                "tokens. Give texts of the same lengths, or choose positions with @.",
             )
-
-
-def _tokens_before_padding(held_BTX: np.ndarray) -> np.ndarray:
-    """Each text's length, or 0 if unknown. Padding is 0, or a vector that ends some text twice."""
-    repeats_B = (held_BTX[:, -1:] == held_BTX[:, -2:-1]).all((1, 2)) & (min(held_BTX.shape[1:]) > 1)
-    is_token_BT = (held_BTX != (held_BTX[repeats_B.argmax(), -1] if repeats_B.any() else 0)).any(-1)
-    own_B = is_token_BT.sum(1)
-    return own_B * (is_token_BT == (np.arange(held_BTX.shape[1]) < own_B[:, None])).all()

@@ -84,19 +84,23 @@ class Traced:
 
     def index_out_of_range(self) -> str:
         """Words for a constant index past its axis, which JAX would drop or clip. Else empty."""
-        numbers = [x if _is_readable(x) and x.dtype.kind in "iub" else None for x in self.numbers]
-        return _index_out_of_range(self.program.jaxpr, numbers)
+        return _index_out_of_range(self.program.jaxpr, _indices(self.numbers))
 
     @property
     def _shape(self) -> tuple[int, ...]:
         return _shape(self.program.jaxpr.invars[-1])
 
 
+def _indices(numbers: Iterable[Any]) -> list[Any]:
+    """Those that are known and could be indices, with None for the others."""
+    return [x if _is_readable(x) and x.dtype.kind in "iub" else None for x in numbers]
+
+
 def _index_out_of_range(jaxpr: core.Jaxpr, inputs: list[Any]) -> str:
     """`inputs` has the values of the first inputs, with None for those that are not known."""
     if not any(step.primitive.name.startswith((*_INDEXERS, "jit")) for step in jaxpr.eqns):
         return ""
-    known = dict(zip(jaxpr.invars, inputs, strict=False))
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=False))
     for step in jaxpr.eqns:
         name = step.primitive.name
         given = [x.val if isinstance(x, core.Literal) else known.get(x) for x in step.invars]
@@ -104,8 +108,10 @@ def _index_out_of_range(jaxpr: core.Jaxpr, inputs: list[Any]) -> str:
             with jax.core.eval_context():
                 found = step.primitive.bind(*given, **step.primitive.get_bind_params(step.params))
             known.update(zip(step.outvars, jax.tree.leaves(found), strict=True))
-        elif name == "jit" and (words := _index_out_of_range(step.params["jaxpr"].jaxpr, given)):
-            return words
+        elif name == "jit":
+            inner = step.params["jaxpr"]
+            if words := _index_out_of_range(inner.jaxpr, [*_indices(inner.consts), *given]):
+                return words
         elif name.startswith(_INDEXERS):
             if name == "dynamic_slice":
                 indices = dict(enumerate(given[1:]))

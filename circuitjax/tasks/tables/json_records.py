@@ -12,7 +12,7 @@ from circuitjax.tasks.tables.headers import Request
 
 _GAP = re.compile(r"[\s,\ufeff]*+")  # What may stand between values.
 # A table that starts with comments is still JSON, and so is refused as that.
-_START = re.compile(r"""(?:[\s,]++|(?:#|//)[^\r\n]*+)*+(\{\s*["'}]|\[\s*[{\["\]/#])""")
+_START = re.compile(r"""(?:[\s,]++|(?:#|//)[^\r\n]*+)*+(\{\s*["'}]|\[\s*[{\["\]]|\[\s*\n\s*[/#])""")
 # Everything up to a mark that a key or a value follows. Marks in strings and comments are passed.
 _UP_TO_MARK = r"""(?:[^",:\[{#/]++|"(?:[^"\\]++|\\.)*+"|[#/][^\r\n]*+)*+[,:\[{]"""
 

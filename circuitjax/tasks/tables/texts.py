@@ -20,6 +20,7 @@ def read_texts(
     encoding: str | None = None,
     lines: bool = False,
     count: int | None = None,
+    reads_targets: bool = False,
     needs_targets: bool = False,
 ) -> Texts:
     """The first `count` texts, and any targets. A missing cell is the empty text.
@@ -30,6 +31,7 @@ def read_texts(
       encoding: As for `read_rows`.
       lines: As for `read_rows`.
       count: By default, all the texts.
+      reads_targets: Whether to read any column of targets.
       needs_targets: Whether to doubt a column that looks like the targets, and is not read.
     """
     named, name = _columns(columns), os.fspath(path)
@@ -50,7 +52,9 @@ def read_texts(
     return Texts(
         [text_cell(path, row, text) for row in rows],
         [f"{name}: row {row.number}" for row in rows],
-        [text_cell(path, row, target) or None for row in rows] if has_targets else None,
+        [text_cell(path, row, target) or None for row in rows]
+        if has_targets and reads_targets
+        else None,
         warnings,
     )
 
