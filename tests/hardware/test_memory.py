@@ -63,8 +63,10 @@ def test_the_compiler_agrees_with_the_plan_and_fits_40_gb(card, level, prefix, s
     assert fit.peak - fit.weights == pytest.approx(working, rel=0.3)
 
 
-@pytest.mark.parametrize("level", ["neuron", "edge"])
-def test_a_plan_by_place_covers_what_the_compiler_needs(level):
+@pytest.mark.parametrize("level", ["neuron", pytest.param("edge", marks=pytest.mark.optimized)])
+def test_a_plan_by_place_covers_what_the_compiler_needs(level, pytestconfig):
+    if level == "edge" and not pytestconfig.getoption("--optimized"):
+        pytest.skip("The flags for quick compiles change these buffers, so it needs --optimized.")
     source = find_model(
         f"{CARDS}/gpt2.toml", hardware=devices.stated_hardware(80, 1, 1), config_only=True
     )
