@@ -85,7 +85,7 @@ class TaskRequest(Prompting):
         "preset": known.TASK_PRESETS,
         "split": ("examples", "held_out"),
     }
-    least: ClassVar = {"num_examples": 1, "num_eval": 0, "digits": 1}
+    least: ClassVar = {"num_examples": 1, "num_eval": 0, "digits": 1, "seed": None}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -23,11 +23,11 @@ class Request:
 
     Attributes:
       choices: For some fields, the texts that they may be.
-      least: For some fields, which must be whole numbers, the smallest that they may be.
+      least: For some fields, which must be whole numbers, the smallest that they may be, if any.
     """
 
     choices: ClassVar[Mapping[str, Sequence[str]]] = {}
-    least: ClassVar[Mapping[str, int]] = {}
+    least: ClassVar[Mapping[str, int | None]] = {}
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # type: ignore[arg-type]

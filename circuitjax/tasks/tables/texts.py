@@ -77,14 +77,14 @@ def _rows(
         lines_as = None if is_named else column
         rows = reading.read_rows(path, [column], encoding=encoding, lines_as=lines_as, lines=lines)
     except InputError as error:
-        header = re.search(r"(?:found no header .* starts with|the columns are) (.*)", str(error))
+        cause = str(error).removesuffix(f" {headers.LINES_HINT}")
+        header = re.search(r"(?:found no header .* starts with|the columns are) (.*)", cause)
         if is_named or not header:
             raise
         words = re.findall(r"\w+", header[1].replace("\\t", " ").lower())
         name = next((each for each in headers.TEXT_NAMES if each in words), "COLUMN")
-        cause = (
-            str(error) if name == "COLUMN" else str(error).removesuffix(f" {headers.LINES_HINT}")
-        )
+        if name == "COLUMN" or len(words) == 1:  # The first line may be a text, and no header.
+            cause = str(error)
         raise InputError(f"{cause} Name the column of texts with --columns=text:{name}.") from error
     if all(isinstance(row.values.get(column), int) for row in rows):
         raise InputError(
