@@ -27,3 +27,6 @@ KEY_EDGES = 10  # A key receiver gets more skill edges than this.
 # Places that circuitjax names itself: the start token, a prompt's last token, any answer tokens
 # that are fed to the model, and in a circuit, the positions that none of its other places cover.
 BOS, END, ANSWER, OTHER = "BOS", "END", "ANSWER", "OTHER"
+
+
+CHECKS = ("minimality", "completeness", "stability")

@@ -10,7 +10,7 @@ from scipy import stats
 from circuitjax import intervals
 from circuitjax.api.evaluation import areas
 from circuitjax.memory.edges import MemoryEdges
-from circuitjax.passes.ablator import distinct_rows
+from circuitjax.passes.tree_sweep import distinct_rows
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 NUMBERS = st.integers(-400, 400).map(lambda x: x / 100)

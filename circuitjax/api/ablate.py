@@ -8,9 +8,7 @@ from circuitjax.api.masks import read_masks, warn_of_gaps
 from circuitjax.errors import InputError
 from circuitjax.figures import display
 from circuitjax.models.model import ModelSource, as_model
-from circuitjax.parts.kinds import Edges
 from circuitjax.passes import verdicts
-from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.requests.calls import AblateRequest
@@ -71,17 +69,12 @@ def ablate(model: ModelSource, task: Task, request: AblateRequest) -> Outcomes:
             "keep must be [masks, parts], with one mask or more. Only with `by` has it an axis "
             "of places."
         )
-    workspace, ablation = Workspace(progress=request.progress), request.ablation
     for parts, dictionaries, keep_ME, _ in stacks:
         if keep_ME.dtype != bool and not np.isin(keep_ME, (0, 1)).all():
             raise InputError("Masks must hold only True (kept) and False (ablated), or 1 and 0.")
         warn_of_gaps(placed := pairs.placed(parts.places))
-        if parts.level == Edges.level or pairs.metric.is_distance:
-            problem = model, placed, parts, ablation, request.batch_size
-            patcher = Patcher(*problem, dictionaries=dictionaries)
-            found.append(verdicts.outcomes(patcher, keep_ME > 0, workspace))
-        else:
-            ablator = Ablator(model, placed, ablation, request.batch_size, dictionaries)
-            found.append(workspace.run(ablator.loop(parts, keep_ME > 0)))
+        problem = model, placed, parts, request.ablation, request.batch_size
+        patcher = Patcher(*problem, dictionaries=dictionaries)
+        found.append(verdicts.outcomes(patcher, keep_ME > 0, Workspace(progress=request.progress)))
     order = np.argsort(np.concatenate([stack.indices for stack in stacks]))
     return Outcomes(**{n: np.concatenate([each[n] for each in found])[order] for n in found[0]})

@@ -29,7 +29,7 @@ from circuitjax.models.model import (
 )
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Edges, Nodes, Parts, parts_of
+from circuitjax.parts.kinds import Edges, Parts, parts_of
 from circuitjax.passes.pairs import Pairs
 from circuitjax.requests.calls import AttributeRequest
 from circuitjax.requests.method import Method, is_share, row_of
@@ -117,7 +117,7 @@ class Attribute(RequestedJob[Scores]):
         row, per_example = row_of(self.method.name), self.request.per_example
         parts = self._whole_parts()
         if per_example is None:
-            per_example = parts.level in (Nodes.level, Features.level) and row.scores_examples
+            per_example = (parts.is_few or bool(parts.dictionaries)) and row.scores_examples
         if self.request.metric is not None and not row.takes_metric:
             raise InputError(f"{self.method.name} is {row.summary}, and takes no metric.")
         pairs = Pairs.of(self.model, self.task, self.request.metric or row.metric)

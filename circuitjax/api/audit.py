@@ -3,20 +3,17 @@
 import dataclasses
 import math
 
-import jax
 import numpy as np
 
 from circuitjax.api.ablate import Outcomes, ablate
 from circuitjax.doubts import doubt
-from circuitjax.hardware import sharding, tuning
 from circuitjax.intervals import binomial_interval
 from circuitjax.methods.gradients.batch import BatchScores
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
-from circuitjax.models.transformer import Transformer
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes
-from circuitjax.passes.labels import LabelBatch, LabelBatcher, judge
+from circuitjax.passes import verdicts
 from circuitjax.tasks import metrics, previews
 from circuitjax.tasks.chance import levels_to_beat
 from circuitjax.tasks.task import Example, Task
@@ -126,10 +123,9 @@ class Auditor:
     def audit(self) -> Audit:
         """The findings."""
         metric = metrics.resolve(self._metric, self._task)
-        batcher = LabelBatcher(self._sample, metric)
-        labels = [label for example in self._sample for label in example.choices]
-        is_observed = len(self._observed) == len(self._sample) and max(map(len, labels)) == 1
-        measured = self._from_observed(batcher) if is_observed else self._from_own_pass()
+        is_observed = len(self._observed) == len(self._sample)
+        is_known = is_observed and verdicts.has_short_labels(self._sample)
+        measured = self._from_observed() if is_known else self._from_own_pass()
         clean, corrupted, top_token, best_label = (float(each.mean()) for each in measured)
         has_doubt = self._task.answers_are_ids and self._model.tokenizer.has_text
         lengths = [len(example.clean) for example in self._task.examples]
@@ -164,14 +160,10 @@ class Auditor:
         limit = -math.log(self._model.config.vocab_size)  # That of a blind guess.
         return float(np.mean(logprobs_BC.max(-1) < limit))
 
-    def _from_observed(self, batcher: LabelBatcher) -> tuple[np.ndarray, ...]:
+    def _from_observed(self) -> tuple[np.ndarray, ...]:
         observed = zip(*(self._observed[place] for place in self._places), strict=True)
         clean_B, corrupted_B, final_BD = map(np.stack, observed)
-        ((_, batch),) = batcher.batches([list(range(len(self._sample)))])
-        final_ND = np.empty((len(batch.read_rows), final_BD.shape[1]), final_BD.dtype)
-        final_ND[batch.label_reads[:, 0, 0]] = final_BD  # Equal prompts share a read.
-        judged = sharding.fetch(_judge(self._model.transformer, final_ND, batch))
-        return clean_B, corrupted_B, *judged
+        return clean_B, corrupted_B, *verdicts.of_finals(self._model, self._sample, final_BD)
 
     def _from_own_pass(self) -> tuple[np.ndarray, ...]:
         sample, count = self._sample, len(self._sample)
@@ -196,8 +188,3 @@ class Auditor:
 def _alone(example: Example, prompt: Tokens) -> Example:
     """One prompt of a pair with the pair's answers, for a pass that patches nothing."""
     return dataclasses.replace(example, clean=prompt, corrupted=prompt, spans=(), partners=())
-
-
-@tuning.jit
-def _judge(net: Transformer, final_ND: jax.Array, batch: LabelBatch) -> tuple[jax.Array, jax.Array]:
-    return judge(net.logits(final_ND), batch)

@@ -13,9 +13,9 @@ from circuitjax.methods.gradients.basis import Found
 from circuitjax.methods.gradients.batch import BatchScorer, BatchScores, Scoring, changes_at
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.models.transformer import Transformer
+from circuitjax.passes.edits import Offset
 from circuitjax.passes.pairs import PairBatch
 from circuitjax.passes.suffix import Result, SuffixPass
-from circuitjax.passes.taps import Offset
 from circuitjax.requests.method import Method
 
 

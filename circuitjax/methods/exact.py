@@ -8,7 +8,7 @@ import numpy as np
 
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.estimates import EstimatingScorer
-from circuitjax.parts.kinds import Nodes, Stream
+from circuitjax.parts.kinds import Stream
 from circuitjax.parts.ranking import largest
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.patcher import Patcher
@@ -25,7 +25,7 @@ class Exact(EstimatingScorer):
     @property
     def count(self) -> int:
         """How many parts are patched."""
-        default = self.parts.per_place if isinstance(self.parts, Nodes) else _DEFAULT_COUNT
+        default = self.parts.per_place if self.parts.is_few else _DEFAULT_COUNT
         return min(self.method.top_n or default, self.parts.per_place)
 
     @property

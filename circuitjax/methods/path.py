@@ -12,7 +12,7 @@ from circuitjax.methods.scorer import Scorer
 from circuitjax.models.model import Model
 from circuitjax.parts import patterns
 from circuitjax.parts.graph import Graph, graph_of
-from circuitjax.parts.kinds import Edges, Nodes
+from circuitjax.parts.kinds import Edges, Nodes, readers_like
 from circuitjax.parts.names import Name, like, parse_all
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.pairs import Pairs
@@ -122,6 +122,6 @@ def _at(name: Name, places: tuple[str, ...]) -> tuple[str, np.ndarray]:
 
 
 def _readers(graph: Graph, name: str) -> np.ndarray:
-    if not (is_reader_R := patterns.readers_like(graph, name)).any():
+    if not (is_reader_R := readers_like(graph, name)).any():
         raise InputError(f"There is no receiver {name!r}.{suggestion(name, graph.readers)}")
     return is_reader_R

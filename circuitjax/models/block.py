@@ -20,10 +20,11 @@ from circuitjax.models import attention, layers
 from circuitjax.models.layers import Linear, Norm
 from circuitjax.models.rules import GRADIENT, Steps
 from circuitjax.parts.config import Config
-from circuitjax.parts.sites import LAYER_SITES
+from circuitjax.parts.sublayers import layer_sites
 
 Sites = Mapping[str, jax.Array]
-Edit = Callable[[jax.Array], jax.Array]
+# From an activation to what takes its place. `passes/edits.py` has those that are pytrees.
+Function = Callable[[jax.Array], jax.Array]
 Qkv = tuple[jax.Array, jax.Array, jax.Array]
 
 # The position of a key that no query may see.
@@ -47,7 +48,7 @@ class Attention(Protocol):
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         """The rows whose output is needed. The others give only their keys and values."""
 
-    def attend(self, block: "Block", raw: Qkv, edit_pattern: Edit | None = None) -> jax.Array:
+    def attend(self, block: "Block", raw: Qkv, edit_pattern: Function | None = None) -> jax.Array:
         """z for those rows, from q, k and v before their norm and rotation."""
 
 
@@ -58,13 +59,13 @@ class Causal:
     To compute only some rows, `pick` takes them from the stream and `query_at` has their positions.
     """
 
-    pick: Edit | None = None
+    pick: Function | None = None
     query_at: jax.Array | None = None
 
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return self.pick(resid_D) if self.pick else resid_D
 
-    def attend(self, block: "Block", raw: Qkv, edit_pattern: Edit | None = None) -> jax.Array:
+    def attend(self, block: "Block", raw: Qkv, edit_pattern: Function | None = None) -> jax.Array:
         (q, k, v), key_at = raw, jnp.arange(raw[1].shape[-3])
         if len(key_at) == 1 and not edit_pattern:  # A lone token needs no q and no k.
             return block.ungroup(v)
@@ -107,22 +108,22 @@ class Block(nnx.Module):
         self,
         resid_D: jax.Array,
         attender: Attention,
-        edits: Mapping[str, Edit] | None = None,
+        edits: Mapping[str, Function] | None = None,
         record: Collection[str] = (),
-        mlp: Edit | None = None,
+        mlp: Function | None = None,
     ) -> tuple[jax.Array, Sites]:
         """The stream after this layer, and the recorded sites as they were before any edit.
 
         Args:
           resid_D: The stream that enters the layer.
           attender: How its rows attend, and which of them are computed.
-          edits: For some `LAYER_SITES`, a function whose result takes the activation's place.
+          edits: For some `layer_sites`, a function whose result takes the activation's place.
           record: The sites to return.
           mlp: Takes the place of `self.mlp`, for a pass that can skip the MLP's work.
         """
         edits, recorded = edits or {}, {}
         used = {*edits, *record}
-        assert used <= set(LAYER_SITES), f"There is no site {used - set(LAYER_SITES)}."
+        assert used <= set(layer_sites(self.config)), f"{used} are not all sites."
         assert not (mlp and "neurons" in used), "Only the layer's own MLP has the site neurons."
 
         def site(name: str, value: jax.Array) -> jax.Array:
@@ -150,7 +151,7 @@ class Block(nnx.Module):
         bias_TD = norm.share(jnp.broadcast_to(self.out.offset(), total_TD.shape), total_TD)
         return LayerOutputs(norm.share(heads_THD, total_TD[..., None, :]), bias_TD, sites["mlp"])
 
-    def project(self, resid_D: jax.Array, query_rows: Edit) -> Qkv:
+    def project(self, resid_D: jax.Array, query_rows: Function) -> Qkv:
         """Raw q [..., H, K] of the `query_rows`, and raw k and v [..., G, K] of all rows."""
         normed_D = self.attn_in_norm(resid_D)
         return (
@@ -222,7 +223,11 @@ class Block(nnx.Module):
         return jnp.where(visible_1TU, logits_HTU, MASKED)
 
     def attend(
-        self, qkv: Qkv, query_at_T: jax.Array, key_at_U: jax.Array, edit_pattern: Edit | None = None
+        self,
+        qkv: Qkv,
+        query_at_T: jax.Array,
+        key_at_U: jax.Array,
+        edit_pattern: Function | None = None,
     ) -> jax.Array:
         """Attention-weighted values z [..., T, H, K], from finished queries and keys."""
         pattern_HTU = self.pattern(qkv[0], qkv[1], query_at_T, key_at_U)
@@ -262,7 +267,7 @@ class Block(nnx.Module):
         gate_F = self.step("mlp.activation", activation, gate_F)
         return self.step("mlp.gate", jnp.multiply, gate_F, up_F)
 
-    def mlp(self, mlp_in_D: jax.Array, edit_neurons: Edit = lambda x: x) -> jax.Array:
+    def mlp(self, mlp_in_D: jax.Array, edit_neurons: Function = lambda x: x) -> jax.Array:
         """What the MLP adds to the stream."""
         neurons_F = edit_neurons(self.neurons(mlp_in_D))
         return self.mlp_out_norm(self.down(neurons_F.astype(self.activation_dtype)))

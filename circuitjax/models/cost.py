@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from circuitjax.hardware import sharding
 from circuitjax.models import shapes
 from circuitjax.parts.config import Config
+from circuitjax.parts.sublayers import sublayers
 
 
 def parameter_count(config: Config) -> int:
@@ -30,12 +31,11 @@ def layer_bytes(config: Config, shards: int = 1) -> float:
 
 def token_flops(config: Config) -> float:
     """The weight products of one token through all layers."""
-    matrices = [shape for shape in shapes.layer_shapes(config).values() if len(shape) == 2]
-    return 2.0 * config.n_layers * sum(math.prod(shape) for shape in matrices)
+    return config.n_layers * sum(each.flops for each in sublayers(config))
 
 
 def forward_flops(config: Config, tokens: float, read: float) -> float:
     """A pass over `tokens`, where the last layer makes only keys and values for all but `read`."""
-    keys_and_values = 4.0 * config.d_model * config.n_kv_heads * config.d_head
+    keys_and_values = 2.0 * config.d_model * sum(each.past for each in sublayers(config))
     skipped = token_flops(config) / config.n_layers - keys_and_values
     return tokens * token_flops(config) - (tokens - read) * skipped

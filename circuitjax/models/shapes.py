@@ -10,33 +10,14 @@ from circuitjax.hardware import sharding, tuning
 from circuitjax.hardware.tuning import Tuning
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
-
-Shapes = dict[str, tuple[int, ...]]
+from circuitjax.parts.sublayers import Shapes, norm_shapes, sublayers
 
 _DRAWN_AT_ONCE = 2**22
 
 
 def layer_shapes(config: Config) -> Shapes:
     """The weights that each layer has."""
-    d_model, d_mlp = config.d_model, config.d_mlp
-    d_q, d_kv = config.n_heads * config.d_head, config.n_kv_heads * config.d_head
-    shapes = _linear("q", d_model, d_q, config.qkv_bias)
-    shapes |= _linear("k", d_model, d_kv, config.qkv_bias)
-    shapes |= _linear("v", d_model, d_kv, config.qkv_bias)
-    shapes |= _linear("out", d_q, d_model, config.out_bias)
-    shapes |= _linear("up", d_model, d_mlp, config.mlp_bias)
-    shapes |= _linear("down", d_mlp, d_model, config.mlp_bias)
-    if config.gated:
-        shapes |= _linear("gate", d_model, d_mlp, config.mlp_bias)
-    if config.input_norms:
-        shapes |= _norm(config, "attn_in_norm") | _norm(config, "mlp_in_norm")
-    if config.output_norms:
-        shapes |= _norm(config, "attn_out_norm") | _norm(config, "mlp_out_norm")
-    if config.qk_norm:
-        each = config.qk_norm == "head"
-        shapes["q_norm.weight"] = (config.d_head if each else d_q,)
-        shapes["k_norm.weight"] = (config.d_head if each else d_kv,)
-    return shapes
+    return {name: shape for each in sublayers(config) for name, shape in each.weights.items()}
 
 
 def weight_shapes(config: Config) -> Shapes:
@@ -46,7 +27,7 @@ def weight_shapes(config: Config) -> Shapes:
         shapes["head"] = shapes["embedding"]
     if config.rotary is None:
         shapes["positions"] = (config.max_positions, config.d_model)
-    shapes |= _norm(config, "final_norm")
+    shapes |= norm_shapes(config, "final_norm")
     return shapes | {name: (config.n_layers, *s) for name, s in layer_shapes(config).items()}
 
 
@@ -75,12 +56,3 @@ def random_transformer(
             part[...] = drawn + (is_gain and config.norm != "rms_one_plus")
         weights[name] = sharding.place_weight(mesh, name, shape, values.__getitem__)
     return Transformer(config, weights, tuning.for_mesh(mesh))
-
-
-def _linear(name: str, d_in: int, d_out: int, bias: bool) -> Shapes:
-    return {f"{name}.weight": (d_in, d_out)} | ({f"{name}.bias": (d_out,)} if bias else {})
-
-
-def _norm(config: Config, name: str) -> Shapes:
-    kinds = ("weight", "bias") if config.norm == "layer" else ("weight",)
-    return {f"{name}.{kind}": (config.d_model,) for kind in kinds}

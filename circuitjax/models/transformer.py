@@ -1,6 +1,6 @@
 """The one transformer of every family: an embedding, a stack of layers and an unembedding."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from flax import nnx
 
 from circuitjax.hardware.tuning import Tuning
 from circuitjax.models import layers
-from circuitjax.models.block import Block, LayerOutputs
+from circuitjax.models.block import Attention, Block, LayerOutputs, Sites
 from circuitjax.models.layers import Norm
 from circuitjax.models.rules import GRADIENT, Steps
 from circuitjax.parts.config import Config
@@ -52,6 +52,21 @@ class Transformer(nnx.Module):
     def parts(self, tokens_T: jax.Array) -> tuple[jax.Array, LayerOutputs]:
         """The final stream [..., T, D], and the parts [L, ...] that add up to it with `embed`."""
         return self.scan(lambda block, x: (block(x), block.parts(x)), self.embed(tokens_T))
+
+    def record(
+        self,
+        resid_D: jax.Array,
+        attender: Attention,
+        sites: Collection[str],
+        keep: Callable[[Block, Sites], Any] = lambda _, seen: seen,
+    ) -> Any:
+        """What `keep` makes of these sites in each layer of a run, stacked as [L, ...]."""
+
+        def step(block: Block, resid_D: jax.Array) -> tuple[jax.Array, Any]:
+            resid_D, seen = block.run(resid_D, attender, record=sites)
+            return resid_D, keep(block, seen)
+
+        return self.scan(step, resid_D)[1]
 
     def layer(self, index: int | jax.Array) -> Block:
         """One layer of the stack. The index may be traced."""

@@ -12,7 +12,7 @@ from circuitjax.errors import InputError
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.graph import Graph
 from circuitjax.parts.kinds import Neurons, Parts, parts_of
-from circuitjax.parts.names import split
+from circuitjax.parts.names import like, split
 from circuitjax.parts.sites import locate
 
 MOST_ENTRIES = 200_000_000
@@ -62,6 +62,21 @@ class Features(Parts):
     def errors(self) -> np.ndarray:
         """The index of each dictionary's error."""
         return self.starts[1:] - 1
+
+    @property
+    def is_head(self) -> np.ndarray:
+        return np.zeros(self.size, bool)
+
+    @property
+    def pools(self) -> np.ndarray:
+        return self.each_entry(np.arange(len(self.dictionaries)))
+
+    def like(self, pattern: str) -> np.ndarray:
+        """A site stands for its features and its error."""
+        of_site_E = self.each_entry(like(pattern, [each.site for each in self.dictionaries]))
+        if "*" in pattern:
+            return of_site_E | like(pattern, self.names)
+        return of_site_E | (np.arange(self.size) == self.indices([pattern]))
 
     def each_entry(self, by_dictionary: Sequence[Any] | np.ndarray) -> np.ndarray:
         """A value for each dictionary, repeated for each of its parts."""

@@ -16,10 +16,11 @@ from typing import ClassVar, Self
 import numpy as np
 
 from circuitjax import errors
+from circuitjax.errors import InputError
 from circuitjax.parts import selection
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.graph import Graph
-from circuitjax.parts.names import split
+from circuitjax.parts.names import like, split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Parts(abc.ABC):
 
     Attributes:
       mlp_site: The site of a layer at which this kind reads and replaces the MLP.
+      is_few: Whether there are few enough to patch each one, and keep each example's scores.
       places: Names of spans or positions. If there are any, a part at a place, such as `a9.h9@END`,
         is one entry, and the entries are a flattened [places, parts].
       has_links: For edges, whether each head's q, k and v edges from one span to another, such as
@@ -37,6 +39,7 @@ class Parts(abc.ABC):
 
     level: ClassVar[str]
     mlp_site: ClassVar[str] = "mlp"
+    is_few: ClassVar[bool] = False
 
     graph: Graph
     places: tuple[str, ...] = ()
@@ -84,9 +87,37 @@ class Parts(abc.ABC):
         heads_LH, mlp_LF = np.split(by_layer_LQ, [self.graph.n_heads], axis=1)
         return np.column_stack([heads_LH, mlp_LF.sum(1)])
 
+    def nodes_of(self, kept_E: np.ndarray) -> np.ndarray:
+        """Which heads and MLPs the kept parts belong to or join."""
+        return self.by_node(kept_E).ravel() > 0
+
     def connected(self, kept_E: np.ndarray) -> np.ndarray:
         """The kept parts that lie on a path from the input to the logits."""
         return kept_E
+
+    def grown(self, order_E: np.ndarray, count: int) -> np.ndarray:
+        """That many parts, each the first in this order that feeds the logits or those before."""
+        raise InputError(f"Greedy selection follows edges, and these scores are of {self.level}s.")
+
+    def like(self, pattern: str) -> np.ndarray:
+        """The parts that a name with no place stands for. An MLP stands for its neurons."""
+        names = self._whole_names()
+        return like(pattern, names) | like(pattern, np.strings.partition(names, ".n")[0])
+
+    @property
+    def is_head(self) -> np.ndarray:
+        """Which entries are heads."""
+        return np.resize(np.arange(self.layer_size) < self.graph.n_heads, self.size)
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The indices of any entries that hold what the others fail to explain."""
+        return np.zeros(0, int)
+
+    @property
+    def pools(self) -> np.ndarray:
+        """A number for each entry, which is the same for entries of one sort at one place."""
+        return 2 * (np.arange(self.size) // self.per_place) + ~self.is_head
 
     def names_at(self, indices: np.ndarray) -> np.ndarray:
         """The names of some entries."""
@@ -107,11 +138,11 @@ class Parts(abc.ABC):
             raise self.unknown(wanted[indices.argmin()])
         return indices
 
-    def unknown(self, name: str) -> errors.InputError:
+    def unknown(self, name: str) -> InputError:
         """The error for a name that no entry has."""
         part, place, origin = split(name)
         if place and not self.places:
-            return errors.InputError(
+            return InputError(
                 f"{name} is a part at a place, and these {self.level}s have no places. Score them "
                 "with --by=position or --by=span (in Python, by=), or use Circuit.from_names."
             )
@@ -119,8 +150,8 @@ class Parts(abc.ABC):
             if each not in self.places:
                 return unknown_place(each, self.places)
         if self.places and part in self.whole.names:
-            return errors.InputError(f"{name} needs one place, as in {part}@{self.places[-1]}.")
-        return errors.InputError(
+            return InputError(f"{name} needs one place, as in {part}@{self.places[-1]}.")
+        return InputError(
             f"A model with {self.graph.n_layers} layers of {self.graph.n_heads} heads has no "
             f"{self.level} {part!r}.{self.whole.suggestion(part)}"
         )
@@ -140,6 +171,7 @@ class Nodes(Parts):
     """
 
     level = "node"
+    is_few = True
 
     def _whole_names(self) -> np.ndarray:
         return _names_by_layer(self.graph, [""])
@@ -229,8 +261,23 @@ class Edges(Parts):
     def by_node(self, values_E: np.ndarray) -> np.ndarray:
         return super().by_node(np.bincount(self.graph.edges[0], values_E)[1:])
 
+    def nodes_of(self, kept_E: np.ndarray) -> np.ndarray:
+        is_end_S, fed = np.append(False, super().nodes_of(kept_E)), self.graph.nodes_of_readers
+        for reader in {*self.graph.edges[1][kept_E]} - {len(fed)}:
+            is_end_S[fed[reader]] = True
+        return is_end_S[1:]
+
     def connected(self, kept_E: np.ndarray) -> np.ndarray:
         return self.wiring.connected(kept_E)
+
+    def grown(self, order_E: np.ndarray, count: int) -> np.ndarray:
+        return self.wiring.grow(order_E, count)
+
+    def like(self, pattern: str) -> np.ndarray:
+        source, arrow, reader = pattern.partition("->")
+        sources_E, readers_E = self.graph.edges
+        into_R = readers_like(self.graph, reader if arrow else "*")
+        return like(source, self.sources)[sources_E] & into_R[readers_E]
 
     def suggestion(self, name: str) -> str:
         if ">" not in name and _in_our_notation(name) in self.sources:
@@ -263,18 +310,24 @@ def at_places(names: np.ndarray, places: Sequence[str] | np.ndarray) -> np.ndarr
     return np.strings.add(names, np.strings.add("@", np.array(places, str))[:, None]).ravel()
 
 
+def readers_like(graph: Graph, pattern: str) -> np.ndarray:
+    """The readers [R] that a name stands for."""
+    heads = [reader.partition("<")[0] for reader in graph.readers]
+    return like(pattern, graph.readers) | like(pattern, heads)
+
+
 def link_names(graph: Graph) -> np.ndarray:
     """Each head's q, k and v edge between two spans, without the spans: a flattened [L, H, 3]."""
     heads = np.ndindex(graph.n_layers, graph.n_heads)
     return np.array([f"a{layer}.h{head}<{kind}>" for layer, head in heads for kind in "qkv"])
 
 
-def unknown_place(name: str, known: Sequence[str]) -> errors.InputError:
+def unknown_place(name: str, known: Sequence[str]) -> InputError:
     listed = ", ".join(known) if len(known) <= 20 else f"{known[0]} to {known[-1]}"
     hint = errors.suggestion(name, known)
     if name.lstrip("-").isdigit():
         hint = " Scores count positions from the prompt's end." if "-1" in known else ""
-    return errors.InputError(f"There is no place {name!r} here.{hint} The places are {listed}.")
+    return InputError(f"There is no place {name!r} here.{hint} The places are {listed}.")
 
 
 def _names_by_layer(graph: Graph, mlp_suffixes: list[str]) -> np.ndarray:

@@ -80,7 +80,7 @@ def matching(parts: Parts, names: list[Name]) -> np.ndarray:
             keep_E[within_PE.size :] |= found
         else:
             at_P = like(place or "*", parts.places or [""]) & (not origin)
-            found = np.outer(at_P, _whole_parts(whole, part))
+            found = np.outer(at_P, whole.like(part))
             within_PE |= found
         if not found.any():
             raise parts.unknown(str(name))
@@ -90,12 +90,6 @@ def matching(parts: Parts, names: list[Name]) -> np.ndarray:
 def shares_kv(names: list[Name]) -> bool:
     """Whether some name has the reader of a whole kv head, such as `a3.kv0<k>`."""
     return any(".kv" in name.part for name in names)
-
-
-def readers_like(graph: Graph, pattern: str) -> np.ndarray:
-    """The readers [R] that a name stands for."""
-    heads = [reader.partition("<")[0] for reader in graph.readers]
-    return like(pattern, graph.readers) | like(pattern, heads)
 
 
 def at_more_places(parts: Parts, values_E: np.ndarray, place: str) -> np.ndarray:
@@ -119,21 +113,6 @@ def _needs_spans(what: str) -> InputError:
         f"What {what} stands for depends on all of a task's spans. Give the task, as in "
         "Circuit.from_names(model, names, task). It must have named spans."
     )
-
-
-def _whole_parts(parts: Parts, pattern: str) -> np.ndarray:
-    if isinstance(parts, Edges):
-        source, arrow, reader = pattern.partition("->")
-        sources_E, readers_E = parts.graph.edges
-        into_R = readers_like(parts.graph, reader if arrow else "*")
-        return like(source, parts.sources)[sources_E] & into_R[readers_E]
-    if isinstance(parts, Features):
-        of_site_E = parts.each_entry(like(pattern, [each.site for each in parts.dictionaries]))
-        if "*" in pattern:
-            return of_site_E | like(pattern, parts.names)
-        return of_site_E | (np.arange(parts.size) == parts.indices([pattern]))
-    names = parts.names
-    return like(pattern, names) | like(pattern, np.strings.partition(names, ".n")[0])
 
 
 def _links(parts: Edges, pattern: str, source: str, destination: str) -> np.ndarray:

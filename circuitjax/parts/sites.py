@@ -13,23 +13,7 @@ from circuitjax.errors import InputError
 from circuitjax.parts import names
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
-
-# A layer's own sites, in the order in which it computes them.
-LAYER_SITES = (
-    "resid",  # [..., D]: the residual stream that enters the layer.
-    "q",  # [..., H, K], before any norm and rotation.
-    "k",  # [..., G, K], likewise.
-    "v",  # [..., G, K]
-    "pattern",  # [..., H, T, U]: the attention probabilities.
-    "z",  # [..., H, K]: the attention-weighted values.
-    "attn",  # [..., D]: the heads' sum and the output bias, before any output norm.
-    "attn_out",  # [..., D]: what attention adds to the stream.
-    "mid",  # [..., D]: the stream after attention.
-    "mlp_in",  # [..., D]: the stream as the MLP reads it, before its norm.
-    "neurons",  # [..., F]: the input of the MLP's last projection.
-    "mlp",  # [..., D]: what the MLP adds to the stream.
-    "out",  # [..., D]: the stream that leaves the layer.
-)
+from circuitjax.parts.sublayers import layer_sites
 
 # Each form of name, and the tensor that it is a part of. The first # is a layer, and the second a
 # head or a neuron.
@@ -49,20 +33,15 @@ _FORMS = {
     "logits": "logits",
 }
 _NUMBER = re.compile(r"[0-9]{1,9}|\*")
+# The sites that a dictionary can read, in the order in which a layer computes them.
 DICTIONARY_SITES = ("resid", "z", "attn_out", "mid", "mlp")
 
 
 def token_shape(config: Config, kind: str, n_keys: int = 1) -> tuple[int, ...]:
     """The shape of a site's tensor at one position of one text."""
-    heads, width = config.n_heads, config.d_head
-    shapes = {
-        **dict.fromkeys(("q", "z", "head_k", "head_v"), (heads, width)),
-        **dict.fromkeys("kv", (config.n_kv_heads, width)),
-        "pattern": (heads, n_keys),
-        "heads": (heads, config.d_model),
-        "neurons": (config.d_mlp,),
-        "logits": (config.vocab_size,),
-    }
+    shapes = layer_sites(config, n_keys)
+    shapes |= dict.fromkeys(("head_k", "head_v"), shapes["q"])
+    shapes |= {"heads": (config.n_heads, config.d_model), "logits": (config.vocab_size,)}
     return shapes.get(kind, (config.d_model,))
 
 
@@ -195,7 +174,7 @@ def dictionary_sites(n_layers: int) -> list[str]:
 def site_order(site: str, n_layers: int) -> tuple[int, int]:
     """A key that sorts dictionaries' sites in the order in which the model computes them."""
     layer, kind = locate(site, n_layers)
-    return layer, LAYER_SITES.index(kind)
+    return layer, (*DICTIONARY_SITES, "out").index(kind)
 
 
 def site_width(config: Config, site: str) -> int:

@@ -1,15 +1,24 @@
 """The edge-masked pass. Each reader has an input of its own, so it has its own layer body."""
 
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import struct
 from jax.typing import DTypeLike
 
+from circuitjax.hardware import sharding
 from circuitjax.models import layers
-from circuitjax.parts.kinds import Edges
+from circuitjax.models.model import Model
+from circuitjax.parts.config import Config
+from circuitjax.parts.kinds import Edges, Parts
+from circuitjax.parts.selection import grouped
 from circuitjax.passes import links
-from circuitjax.passes.nodes import PairPass
+from circuitjax.passes.masked import Receiver
+from circuitjax.passes.nodes import PairPass, Sizes
+from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.planner import Planner
 
 
 class Streams(NamedTuple):
@@ -36,18 +45,50 @@ class EdgePass(PairPass):
     By place, a cut [S, R] gains the axes [B, T]. With links, `other` also has their `shares`.
     """
 
-    entries: jax.Array  # [S, R]: each edge's index in a flat mask; one past the end for non-edges.
+    parts: Edges = struct.field(pytree_node=False)
+    batch_divisor: ClassVar = 4
+    runs_on_tree: ClassVar = False
+
+    @classmethod
+    def unchanging(cls, model: Model, pairs: Pairs, parts: Parts, *rest: Any) -> tuple[Any, Any]:  # type: ignore[override]
+        """`shared` is [S, R]: each edge's index in a flat mask, or one past the end for no edge."""
+        entries_SR = parts.graph.places().astype(np.int32)
+        placed = sharding.replicate(sharding.mesh_of(model.transformer), entries_SR)
+        return super().unchanging(model, pairs, parts, *rest)[0], placed
+
+    @classmethod
+    def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
+        config, (prefix, suffix, n_cells, gradient) = planner.model.config, sizes
+        states = parts.graph.n_sources + 4.5 * config.n_heads  # A gradient holds about four.
+        floats = suffix * config.d_model * int(states * (4 if gradient else 1.5))
+        if parts.places:
+            floats += 2 * suffix * parts.graph.n_sources * (3 * config.n_heads + 1)
+        if parts.has_links:
+            d_heads = config.n_heads * config.d_head
+            floats += (2 * config.n_layers * suffix + prefix) * (n_cells + 3) * d_heads
+        return 4.0 * floats, 2 * n_cells * parts.per_place  # The dense mask has non-edges too.
+
+    @classmethod
+    def receivers(cls, parts: Parts, config: Config) -> list[Receiver]:
+        graph = parts.graph
+        out_of, into = map(grouped, graph.edges)
+        # Under a norm across heads, one head's queries and keys rescale all the others'.
+        coupled, receivers = config.qk_norm == "all_heads", []
+        for entries, nodes in zip(into[:-1], graph.nodes_of_readers, strict=True):
+            outgoing = None if coupled else np.concatenate([out_of[node] for node in nodes])
+            receivers.append(Receiver((nodes[0] - 1) // (graph.n_heads + 1), entries, outgoing))
+        return [*receivers, Receiver(graph.n_layers, into[-1])]
 
     def dense(self, keep_ME: jax.Array) -> Cuts:
         cut_PE, kept_links = 1 - self.by_cell(keep_ME[0]), None
-        if isinstance(self.parts, Edges) and self.parts.has_links and self.places:
+        if self.parts.has_links and self.places:
             kept_links = links.kept_links(self.parts, self.places, keep_ME[0].astype(cut_PE.dtype))
-        return Cuts(jnp.pad(cut_PE.T, ((0, 1), (0, 0)))[self.entries], kept_links)
+        return Cuts(jnp.pad(cut_PE.T, ((0, 1), (0, 0)))[self.shared], kept_links)
 
     def start(self) -> Streams:
         resid_LBTD, dtype = self.streams(), self.net.blocks.activation_dtype
         input_BTD, excess_BTD = _split_off(resid_LBTD[0], self.other["input"], dtype)
-        excess_SBTD = jnp.zeros((len(self.entries), *input_BTD.shape), dtype)
+        excess_SBTD = jnp.zeros((len(self.shared), *input_BTD.shape), dtype)
         return Streams(resid_LBTD.at[0].set(input_BTD), excess_SBTD.at[0].set(excess_BTD))
 
     def step(self, index: jax.Array, state: Streams, dense: Cuts) -> Streams:

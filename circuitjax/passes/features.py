@@ -11,14 +11,17 @@ from flax import struct
 
 from circuitjax.hardware import sharding
 from circuitjax.models import layers
-from circuitjax.models.block import Edit
+from circuitjax.models.block import Function
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.dictionaries.load import Dictionary, weights_of
 from circuitjax.models.model import Model
 from circuitjax.parts.features import Features
+from circuitjax.parts.kinds import Parts
 from circuitjax.passes import means
-from circuitjax.passes.nodes import PairPass
+from circuitjax.passes.loop import State
+from circuitjax.passes.nodes import PairPass, Sizes
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.planner import Planner
 
 # A dictionary's features [..., X] and its error [..., D].
 Split = tuple[jax.Array, jax.Array]
@@ -44,29 +47,9 @@ class Swapper(struct.PyTreeNode):
     constants: tuple[Split, ...] | None
     parts: Features = struct.field(pytree_node=False)
 
-    @classmethod
-    def of(
-        cls,
-        model: Model,
-        parts: Features,
-        dictionaries: Sequence[Dictionary],
-        pairs: Pairs,
-        ablation: str,
-        batch_size: int,
-    ) -> "Swapper":
-        weights, parts = weights_of(model, dictionaries), parts.whole
-        if ablation == "counterfactual":
-            return cls(weights, None, parts)
-        with jax.core.eval_context():  # `patch` may be called inside a user's jit.
-            constants: list[Any] = [(np.zeros((1, 1), np.float32),) * 2] * len(weights)
-            if ablation != "zero":
-                constants = means.feature_means(model, pairs, parts, weights, batch_size)
-            placed = sharding.replicate(sharding.mesh_of(model.transformer), tuple(constants))
-        return cls(weights, placed, parts)
-
     def edits(
         self, layer: jax.Array | int, keep_PE: jax.Array, rows_at: Callable[[str], SiteRows]
-    ) -> dict[str, Edit]:
+    ) -> dict[str, Function]:
         """One layer's edits. The mask's leading axes, before its cells, are the stream's first."""
 
         def edit(site: str, x: jax.Array) -> jax.Array:
@@ -112,7 +95,32 @@ class Swapper(struct.PyTreeNode):
 class FeaturePass(PairPass):
     """A mask over features and errors. Each dictionary encodes what those below it have changed."""
 
-    swapper: Swapper
+    @classmethod
+    def unchanging(
+        cls,
+        model: Model,
+        pairs: Pairs,
+        parts: Any,
+        ablation: str,
+        dictionaries: Sequence[Dictionary],
+        batch_size: int,
+    ) -> tuple[State | None, Swapper]:
+        """The zeros or means are the `Swapper`'s, and not at the sites."""
+        weights, parts = weights_of(model, dictionaries), parts.whole
+        if ablation == "counterfactual":
+            return None, Swapper(weights, None, parts)
+        constants: list[Any] = [(np.zeros((1, 1), np.float32),) * 2] * len(weights)
+        if ablation != "zero":
+            constants = means.feature_means(model, pairs, parts, weights, batch_size)
+        placed = sharding.replicate(sharding.mesh_of(model.transformer), tuple(constants))
+        return {}, Swapper(weights, placed, parts)
+
+    @classmethod
+    def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
+        """The corrupted sites, and one dictionary's work."""
+        work = (12 if sizes.gradient else 5) * planner.features(sizes.suffix)
+        sites = 2 * planner.recorded(sizes.suffix, parts.sites)
+        return sites + work, sizes.n_cells * parts.per_place
 
     def dense(self, keep_ME: jax.Array) -> jax.Array:
         keep_PE = self.by_cell(keep_ME[0])
@@ -127,7 +135,7 @@ class FeaturePass(PairPass):
             corrupted = self.other[site][index] if site in self.other else None
             return SiteRows(cells, self.batch.groups, corrupted)
 
-        edits = self.swapper.edits(index, dense, rows_at)
+        edits = self.shared.edits(index, dense, rows_at)
         return state.at[index + 1].set(self.net.layer(index).run(state[index], self.run, edits)[0])
 
     def final(self, state: jax.Array, dense: jax.Array) -> jax.Array:

@@ -59,9 +59,14 @@ class Masked(struct.PyTreeNode):
 
     def rerun(self, state: Any, keep_ME: jax.Array, first: jax.Array) -> tuple[Any, Logits]:
         """The pass under a mask that agrees with the state's below the layer `first`."""
+        state, final_BAD = self.rerun_to_stream(state, keep_ME, first)
+        return state, functools.partial(self.net.logits, final_BAD)
+
+    def rerun_to_stream(self, state: Any, keep_ME: jax.Array, first: jax.Array) -> tuple[Any, Any]:
+        """The same pass, as far as the final stream."""
         dense = self.dense(keep_ME)
         state = _layers_from(self, first, state, dense)
-        return state, functools.partial(self.net.logits, self.final(state, dense))
+        return state, self.final(state, dense)
 
 
 class BatchMetric(struct.PyTreeNode):
@@ -71,6 +76,7 @@ class BatchMetric(struct.PyTreeNode):
     intact: jax.Array  # [B]
     weights: jax.Array  # [M, B]: each example's share in each circuit's mean.
     metric: Metric = struct.field(pytree_node=False)
+    final: jax.Array | None = None  # [B, D]: that model's stream where the answer starts.
 
     @classmethod
     def of(cls, metric: Metric, targets: Targets, intact: Logits, *, shared: bool) -> "BatchMetric":

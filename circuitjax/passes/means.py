@@ -111,14 +111,13 @@ def _read(
         x_BT = clean.at_partners(x_BT) if corrupted else x_BT
         return _by_group(x_BT, batch.groups, n_groups) if summed else x_BT
 
-    def step(block: Block, resid_BTD: jax.Array) -> tuple[jax.Array, Sites]:
-        resid_BTD, seen = block.run(resid_BTD, Causal(), record=(*sites, "q", "k", "v"))
+    def keep(block: Block, seen: Sites) -> Sites:
         found = {site: seen[site] for site in sites}
         if n_cells:
             found["shares"] = links.shares(run, block, (seen["q"], seen["k"], seen["v"]), n_cells)
-        return resid_BTD, jax.tree.map(reduced, found)
+        return jax.tree.map(reduced, found)
 
-    found = net.scan(step, net.embed(run.batch.clean))[1]
+    found = net.record(net.embed(run.batch.clean), Causal(), (*sites, *"qkv"), keep)
     found = {name: x_LP.swapaxes(0, 1) for name, x_LP in found.items()}
     return found | {"token": reduced(net.embed_tokens(run.batch.clean))}
 

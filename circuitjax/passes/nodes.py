@@ -1,17 +1,36 @@
 """The pass under a mask over nodes or neurons, and what it shares with the edge-masked pass."""
 
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from circuitjax.models.block import Sites
+from circuitjax.models.dictionaries.load import Dictionary
+from circuitjax.models.model import Model
+from circuitjax.parts.config import Config
 from circuitjax.parts.kinds import Parts
-from circuitjax.passes import taps
-from circuitjax.passes.masked import Masked
-from circuitjax.passes.pairs import PairBatch
+from circuitjax.passes import means
+from circuitjax.passes.edits import masks
+from circuitjax.passes.loop import State
+from circuitjax.passes.masked import Masked, Receiver
+from circuitjax.passes.pairs import PairBatch, Pairs
+from circuitjax.passes.planner import Planner
 from circuitjax.passes.suffix import SuffixPass
 from circuitjax.passes.tree import KeysAndValues
 from circuitjax.tasks.places import Places
+
+
+class Sizes(NamedTuple):
+    """What a batch's memory depends on: its tokens, its cells, and whether it is differentiated."""
+
+    prefix: int
+    suffix: int
+    n_cells: int
+    gradient: bool
 
 
 class PairPass(Masked):
@@ -21,6 +40,9 @@ class PairPass(Masked):
       other: What removed parts carry, by site: [L, B, T, ...], and `input` [B, T, D]. B and T are
         1 where all positions have the same.
       places: Where positions are, if the parts are at places.
+      shared: What `unchanging` gave for every batch.
+      batch_divisor: A batch has this many times fewer tokens than would fill a device.
+      runs_on_tree: Whether its masks are edits at sites, which a whole prefix tree can run too.
     """
 
     batch: PairBatch
@@ -28,6 +50,37 @@ class PairPass(Masked):
     other: Sites
     parts: Parts = struct.field(pytree_node=False)
     places: Places | None = struct.field(pytree_node=False)
+    shared: Any = None
+    batch_divisor: ClassVar = 2
+    runs_on_tree: ClassVar = True
+
+    @classmethod
+    def unchanging(
+        cls,
+        model: Model,
+        pairs: Pairs,
+        parts: Parts,
+        ablation: str,
+        dictionaries: Sequence[Dictionary],
+        batch_size: int,
+    ) -> tuple[State | None, Any]:
+        """The zeros or means at the parts' sites, if the ablation has any, and `shared`."""
+        if ablation == "counterfactual":
+            return None, None
+        return means.constants(model, pairs, parts, batch_size), None
+
+    @classmethod
+    def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
+        """The bytes that this kind adds to an example, and the numbers of a mask as it reads it."""
+        # Replacements that are wider than the stream are copied as they are stacked.
+        wide = 2 * planner.recorded(sizes.suffix, {parts.mlp_site} - {"mlp"})
+        return wide, sizes.n_cells * parts.per_place
+
+    @classmethod
+    def receivers(cls, parts: Parts, config: Config) -> list[Receiver]:
+        """A mask's entries by where they lead, from the first layer to the logits."""
+        by_layer = np.arange(parts.size).reshape(config.n_layers, -1)
+        return [Receiver(layer, entries) for layer, entries in enumerate(by_layer)]
 
     @property
     def run(self) -> SuffixPass:
@@ -63,7 +116,7 @@ class NodePass(PairPass):
 
     def step(self, index: jax.Array, state: jax.Array, dense: jax.Array) -> jax.Array:
         other = {site: self.other[site][index] for site in self.parts.sites}
-        edits = taps.replacing(self.parts, self.by_token(dense[:, index]), other)
+        edits = masks(self.parts, self.by_token(dense[:, index]), other)
         return state.at[index + 1].set(self.net.layer(index).run(state[index], self.run, edits)[0])
 
     def final(self, state: jax.Array, dense: jax.Array) -> jax.Array:

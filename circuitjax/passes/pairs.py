@@ -83,6 +83,7 @@ class Pairs:
       has_prefix: Without it, whole prompts are run: zero and mean ablation change their start too.
       places: Where positions are, for parts by place.
       groups: The tokens that means are taken over, for an ablation that takes any.
+      teams: A number for each example. A batch holds only one team, which may then run alone.
     """
 
     examples: Sequence[Example]
@@ -90,6 +91,7 @@ class Pairs:
     has_prefix: bool = True
     places: Places | None = None
     groups: Groups | None = None
+    teams: Sequence[int] | None = None
 
     @classmethod
     def of(cls, model: Model, task: Task, metric: str | metrics.MetricFunction | None) -> "Pairs":
@@ -108,7 +110,7 @@ class Pairs:
     def under(self, ablation: str) -> "Pairs":
         """The same pairs, ready for this ablation."""
         one_of("ablation", ablation, ABLATIONS)
-        if ablation == "counterfactual":
+        if ablation == "counterfactual" or not self.has_prefix:
             return self
         return dataclasses.replace(
             self, has_prefix=False, groups=Groups.of(ablation, self.examples)
@@ -179,8 +181,13 @@ class Pairs:
             suffix = max(self.suffix_lengths[index] for index in members)
             prefixes = {index: self.prefix(index, suffix) for index in members}
             longest = max(map(len, prefixes.values()))
-            rows, batches = _fewest_rows(prefixes, batch_size(longest, suffix), replicas)
-            size = batching.round_up(len(batches[0]), multiple)
+            by_team: dict[int, dict[int, Tokens]] = {}
+            for index, prefix in prefixes.items():
+                by_team.setdefault(self.teams[index] if self.teams else 0, {})[index] = prefix
+            most = batch_size(longest, suffix)
+            found = [_fewest_rows(each, most, replicas) for each in by_team.values()]
+            rows, batches = max(x for x, _ in found), [each for _, own in found for each in own]
+            size = batching.round_up(max(map(len, batches)), multiple)
             buckets.append(Bucket(batches, size, longest, suffix, batching.round_up(rows)))
         return buckets
 

@@ -1,4 +1,4 @@
-"""A task as batches that run under masks over any kind of part."""
+"""The one runner of masks: a task's batches, and what replaces any kind of part in them."""
 
 import dataclasses
 import functools
@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, tuning
@@ -17,18 +16,20 @@ from circuitjax.models.block import Sites
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.transformer import Transformer
-from circuitjax.parts.features import Features
-from circuitjax.parts.kinds import Edges, Neurons, Parts
-from circuitjax.parts.selection import grouped
-from circuitjax.passes import links, means
+from circuitjax.parts.kinds import Parts
+from circuitjax.passes import links
 from circuitjax.passes.edges import EdgePass
-from circuitjax.passes.features import FeaturePass, Swapper
+from circuitjax.passes.features import FeaturePass
+from circuitjax.passes.loop import State
 from circuitjax.passes.masked import BatchMetric, Masked, Receiver
-from circuitjax.passes.nodes import NodePass
+from circuitjax.passes.nodes import NodePass, PairPass, Sizes
 from circuitjax.passes.pairs import PairBatch, Pairs, Plan
+from circuitjax.passes.planner import Planner
 from circuitjax.passes.suffix import SuffixPass
 from circuitjax.passes.tree import KeysAndValues
 from circuitjax.tasks.metrics import Metric
+
+_PASSES: dict[str, type[PairPass]] = {"edge": EdgePass, "feature": FeaturePass}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Patcher:
 
         def fit(prefix: int, suffix: int) -> MemoryEstimate:
             setting = "num_examples" if self.together else "batch_size"
-            return hardware.fit(self._wanted_batch(prefix, suffix), asked, setting)
+            return self._fit(prefix, suffix, asked, setting)
 
         def most(prefix: int, suffix: int) -> int:
             return min(fit(prefix, suffix).batch * hardware.replicas, asked or count)
@@ -92,97 +93,76 @@ class Patcher:
         batch = sharding.split(sharding.mesh_of(net), batch)
         places, n_cells = self.pairs.places, self._n_cells if self.parts.has_links else 0
         past, other, metric = _prepare(
-            net, batch, source._constants, tuple(self.parts.sites), n_cells, self.pairs.metric
+            net, batch, source.constants, tuple(self.parts.sites), n_cells, self.pairs.metric
         )
-        if isinstance(self.parts, Edges):
-            return EdgePass(net, batch, past, other, self.parts, places, self._entries), metric
-        if isinstance(self.parts, Features):
-            return FeaturePass(net, batch, past, other, self.parts, places, source._swapper), metric
-        return NodePass(net, batch, past, other, self.parts, places), metric
+        return self.kind(net, batch, past, other, self.parts, places, source.shared), metric
+
+    def prepare_again(self, indices: list[int], batch: PairBatch) -> tuple[Masked, BatchMetric]:
+        """`prepare`, which remembers the last batches, so a search on few pairs runs it once."""
+        if (found := self._recent.get(key := tuple(indices))) is None:
+            if len(self._recent) >= self.planner.hardware.host_threads:
+                self._recent.clear()
+            found = self._recent[key] = self.prepare(batch)
+        return found
+
+    @functools.cached_property
+    def _recent(self) -> dict[tuple[int, ...], tuple[Masked, BatchMetric]]:
+        return {}
+
+    @property
+    def kind(self) -> type[PairPass]:
+        """The pass that runs masks of these parts."""
+        return _PASSES.get(self.parts.level, NodePass)
+
+    @property
+    def planner(self) -> Planner:
+        return Planner(self.model, self.parts.dictionaries)
 
     @functools.cached_property
     def receivers(self) -> list[Receiver]:
         """The mask's entries by where they lead, from the first layer to the logits."""
         assert not self.parts.places, "No search runs by place."
-        graph = self.parts.graph
-        if not isinstance(self.parts, Edges):
-            by_layer = np.arange(self.parts.size).reshape(graph.n_layers, -1)
-            return [Receiver(layer, entries) for layer, entries in enumerate(by_layer)]
-        sources_E, readers_E = graph.edges
-        into, out_of = grouped(readers_E), grouped(sources_E)
-        # Under a norm across heads, one head's queries and keys rescale all the others'.
-        coupled = self.model.config.qk_norm == "all_heads"
-        receivers = []
-        for entries, nodes in zip(into[:-1], graph.nodes_of_readers, strict=True):
-            outgoing = None if coupled else np.concatenate([out_of[node] for node in nodes])
-            receivers.append(Receiver((nodes[0] - 1) // (graph.n_heads + 1), entries, outgoing))
-        return [*receivers, Receiver(graph.n_layers, into[-1])]
+        return self.kind.receivers(self.parts, self.model.config)
 
-    def _wanted_batch(self, prefix: int, suffix: int) -> MemoryEstimate:
+    @property
+    def constants(self) -> State | None:
+        """What replaces the parts' sites and the token embedding, if that is no corrupted run."""
+        return self._unchanging[0]
+
+    @property
+    def shared(self) -> Any:
+        """What every batch's pass needs beside that."""
+        return self._unchanging[1]
+
+    @functools.cached_property
+    def _unchanging(self) -> tuple[State | None, Any]:
+        fitting = min(len(bucket.batches[0]) for bucket in self.plan.buckets)
+        with jax.core.eval_context():  # `patch` may be called inside a user's jit.
+            return self.kind.unchanging(
+                self.model, self.pairs, self.parts, self.ablation, self.dictionaries, fitting
+            )
+
+    def _fit(self, prefix: int, suffix: int, asked: int | None, setting: str) -> MemoryEstimate:
         """The batch that would fill a device, for prompts of these lengths in tokens."""
-        config, hardware = self.model.config, hardware_of(self.model)
-        d_model, d_heads = config.d_model, config.n_heads * config.d_head
-        floats = config.n_layers * (2 * prefix * d_heads + suffix * (d_heads + 4 * d_model))
-        floats += (prefix + suffix) * 4 * (config.d_mlp + config.n_heads * (prefix + suffix))
-        floats += 4 * self.pairs.widths[0] * config.vocab_size
-        rows = hardware.tuning.batch_rows // 2
-        if isinstance(self.parts, Neurons):  # Their replacements, and a copy as they are stacked.
-            floats += 2 * config.n_layers * suffix * config.d_mlp
-        if isinstance(self.parts, Features):  # The corrupted sites, and one dictionary's work.
-            floats += 2 * config.n_layers * suffix * d_model * len(self.parts.sites)
-            floats += (12 if self.gradient else 5) * suffix * load.widest(self.dictionaries)
-        if isinstance(self.parts, Edges):  # A gradient holds about four states.
-            states = self.parts.graph.n_sources + 4.5 * config.n_heads
-            floats += suffix * d_model * int(states * (4 if self.gradient else 1.5))
-            rows //= 2
-        copies = 2 + config.n_layers if self.gradient else 2  # A gradient is kept for each layer.
-        is_large = self.parts.places or isinstance(self.parts, Features)
-        masks = copies * self._n_cells * self.parts.per_place if is_large else 0
-        if self.parts.places and isinstance(self.parts, Edges):
-            masks *= 2  # The dense tensor holds the non-edges too.
-            floats += 2 * suffix * self.parts.graph.n_sources * (3 * config.n_heads + 1)
-        if self.parts.has_links:
-            floats += (2 * config.n_layers * suffix + prefix) * (self._n_cells + 3) * d_heads
-        weights = cost.weight_bytes(config, self.model.dtype, hardware.shards)
-        at_once = 1 if self.together or self.gradient else hardware.host_threads
-        return MemoryEstimate(
-            f"{self.parts.level} masks and prompts of {prefix + suffix} tokens",
-            rows // suffix,
-            weights + load.weight_bytes(self.dictionaries),
-            at_once * (1.4 * cost.layer_bytes(config, hardware.shards) + 4.0 * masks),
-            at_once * 4.0 * floats,
+        planner, length = self.planner, prefix + suffix
+        each = planner.past(prefix) + planner.recorded(suffix, ("z", "attn", "mlp", "resid", "out"))
+        each += 4 * planner.layer(length, length) + 4 * planner.logits(self.pairs.widths[0])
+        sizes = Sizes(prefix, suffix, self._n_cells, self.gradient)
+        own, masks = self.kind.memory(planner, self.parts, sizes)
+        copies = 2 + self.model.config.n_layers if self.gradient else 2  # Each layer's gradient.
+        return planner.fit(
+            f"{self.parts.level} masks and prompts of {length} tokens",
+            planner.hardware.tuning.batch_rows // self.kind.batch_divisor // suffix,
+            each + own,
+            fixed=4.0 * copies * masks,
+            at_once=1 if self.together or self.gradient else planner.hardware.host_threads,
+            asked=asked,
+            setting=setting,
         )
 
     @property
     def _n_cells(self) -> int:
         return self.pairs.places.n_cells if self.pairs.places else 1
-
-    @property
-    def _fewest_examples(self) -> int:
-        """A batch of this many fits, whatever their lengths."""
-        return min(len(bucket.batches[0]) for bucket in self.plan.buckets)
-
-    @functools.cached_property
-    def _swapper(self) -> Swapper:
-        assert isinstance(self.parts, Features)
-        problem = self.model, self.parts, self.dictionaries, self.pairs, self.ablation
-        return Swapper.of(*problem, self._fewest_examples)
-
-    @functools.cached_property
-    def _entries(self) -> Any:
-        mesh = sharding.mesh_of(self.model.transformer)
-        with jax.ensure_compile_time_eval():
-            return sharding.replicate(mesh, self.parts.graph.places().astype(np.int32))
-
-    @functools.cached_property
-    def _constants(self) -> dict[str, Any] | None:
-        """What replaces the parts' sites and the token embedding at every position, if anything."""
-        if self.ablation == "counterfactual":
-            return None
-        if isinstance(self.parts, Features):  # Theirs are in `_swapper`.
-            return {}
-        with jax.ensure_compile_time_eval():  # `patch` may be called inside a user's jit.
-            return means.constants(self.model, self.pairs, self.parts, self._fewest_examples)
 
 
 @functools.partial(tuning.jit, static_argnames=("sites", "n_cells", "metric"))
@@ -196,11 +176,14 @@ def _prepare(
 ) -> tuple[KeysAndValues | None, Sites, BatchMetric]:
     """`n_cells` is 0 unless the mask has links."""
     run = SuffixPass.after_prefix(net, batch)
-    intact = functools.partial(net.logits, run(run.embed(batch.clean))[0])
+    final_BAD = run(run.embed(batch.clean))[0]
     other = (
         _corrupted(run, sites, n_cells) if constants is None else _fixed(run, constants, n_cells)
     )
-    return run.past, other, BatchMetric.of(metric, batch.targets, intact, shared=True)
+    measured = BatchMetric.of(
+        metric, batch.targets, functools.partial(net.logits, final_BAD), shared=True
+    )
+    return run.past, other, measured.replace(final=final_BAD[:, 0])
 
 
 def _corrupted(run: SuffixPass, sites: tuple[str, ...], n_cells: int) -> Sites:

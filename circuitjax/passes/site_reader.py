@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from circuitjax.hardware import sharding, tuning
-from circuitjax.models.block import Block, Causal, Sites
+from circuitjax.models.block import Causal, Sites
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes import batching
@@ -43,8 +43,5 @@ def read_sites(
 
 @functools.partial(tuning.jit, static_argnames="sites")
 def _record(net: Transformer, tokens_BT: jax.Array, sites: tuple[str, ...]) -> Sites:
-    def step(block: Block, resid_BTD: jax.Array) -> tuple[jax.Array, Sites]:
-        resid_BTD, seen = block.run(resid_BTD, Causal(), record=sites)
-        return resid_BTD, {site: x.reshape(tokens_BT.size, -1) for site, x in seen.items()}
-
-    return net.scan(step, net.embed(tokens_BT))[1]
+    found = net.record(net.embed(tokens_BT), Causal(), sites)
+    return {site: x_LBT.reshape(len(x_LBT), tokens_BT.size, -1) for site, x_LBT in found.items()}

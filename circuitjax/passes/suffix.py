@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from circuitjax.models import layers
-from circuitjax.models.block import HIDDEN, Block, Edit, Qkv, Sites
+from circuitjax.models.block import HIDDEN, Block, Function, Qkv, Sites
 from circuitjax.models.rules import Rule, recorder
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes import tree
+from circuitjax.passes.edits import Edit
 from circuitjax.passes.pairs import PairBatch
-from circuitjax.passes.taps import Tap
 
-# Sets of taps by site. Those at one site are applied in order.
-Taps = Sequence[Mapping[str, Tap]]
+# Sets of edits by site. Those at one site are applied in order.
+Edits = Sequence[Mapping[str, Edit]]
 
 _RECORDED_NARROW = ("v", "z")
 # The sites, and the norms with steps, that the last layer computes beyond the answer positions.
@@ -67,43 +67,43 @@ class SuffixPass:
         return self.net.embed(tokens_BT, self.positions)
 
     def __call__(
-        self, resid_BTD: jax.Array, record: Collection[str] = (), taps: Taps = ()
+        self, resid_BTD: jax.Array, record: Collection[str] = (), edits: Edits = ()
     ) -> Result:
         """The run from this stream."""
 
-        def layer(run: SuffixPass, block: Block, resid_BTD: jax.Array, taps: Taps) -> tuple:
-            return run._layer(block, resid_BTD, record, taps, {})
+        def layer(run: SuffixPass, block: Block, resid_BTD: jax.Array, edits: Edits) -> tuple:
+            return run._layer(block, resid_BTD, record, edits, {})
 
-        return Result(*self._through_layers(layer, resid_BTD, taps))
+        return Result(*self._through_layers(layer, resid_BTD, edits))
 
     def beside_corrupted(
-        self, resid_BTD: jax.Array, rule: Rule, record: Collection[str], taps: Taps
+        self, resid_BTD: jax.Array, rule: Rule, record: Collection[str], edits: Edits
     ) -> tuple[Result, Result]:
         """The run from this stream and the corrupted run, layer by layer.
 
-        The rule and the taps see the corrupted run at each position's partner, and its sites are
+        The rule and the edits see the corrupted run at each position's partner, and its sites are
         recorded there too.
         """
-        tapped = {site for each in taps for site in each}
+        edited = {site for each in edits for site in each}
 
-        def layer(run: SuffixPass, block: Block, streams: tuple, taps: Taps) -> tuple:
+        def layer(run: SuffixPass, block: Block, streams: tuple, edits: Edits) -> tuple:
             seen: dict[str, tuple[jax.Array, ...]] = {}
             recording = layers.with_steps(block, recorder(seen))
             other_D, other = recording.run(
-                streams[1], run.corrupted, record={*record, *tapped, *"qkv"}
+                streams[1], run.corrupted, record={*record, *edited, *"qkv"}
             )
             other = {site: run._aligned(site, x) for site, x in other.items()}
             # A pattern has no partners, so attention's steps are taken again from q, k and v.
             for name in [name for name in seen if not name.startswith("attention.")]:
                 seen[name] = tuple(run._aligned(name.partition(".")[0], x) for x in seen[name])
-            q, k, v = (_per_head(block, s, other[s]) if s in tapped else other[s] for s in "qkv")
+            q, k, v = (_per_head(block, s, other[s]) if s in edited else other[s] for s in "qkv")
             run.attend(recording, (q, k, v))
             ruled = layers.with_steps(block, rule.against(seen, block.activation_dtype))
-            own_D, own = run._layer(ruled, streams[0], record, taps, other)
+            own_D, own = run._layer(ruled, streams[0], record, edits, other)
             return (own_D, other_D), (own, run._stored(block, {s: other[s] for s in record}))
 
         streams = resid_BTD, self.embed(self.batch.corrupted)
-        clean, corrupted = map(Result, *self._through_layers(layer, streams, taps))
+        clean, corrupted = map(Result, *self._through_layers(layer, streams, edits))
         return clean, corrupted
 
     @property
@@ -132,7 +132,7 @@ class SuffixPass:
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return self.at_answers(resid_D) if self.answers_only else resid_D
 
-    def attend(self, block: Block, raw: Qkv, edit_pattern: Edit | None = None) -> jax.Array:
+    def attend(self, block: Block, raw: Qkv, edit_pattern: Function | None = None) -> jax.Array:
         return block.attend(*self.finished(block, raw), edit_pattern)
 
     def finished(self, block: Block, raw: Qkv) -> tuple[Qkv, jax.Array, jax.Array]:
@@ -152,33 +152,38 @@ class SuffixPass:
         here_BAT = here_BAT.reshape(*here_BAT.shape, *[1] * (x_BA.ndim - 2))
         return jnp.where(here_BAT, x_BA[:, :, None], 0).sum(1)
 
-    def _through_layers(self, layer: Callable[..., tuple], streams: Any, taps: Taps) -> tuple:
-        """Scans `layer(pass, block, streams, taps)`, which gives new streams and what to stack."""
+    def _through_layers(self, layer: Callable[..., tuple], streams: Any, edits: Edits) -> tuple:
+        """Scans `layer(pass, block, streams, edits)`, which gives new streams and what to stack."""
         last = self.net.config.n_layers - 1
 
         @functools.partial(jax.checkpoint, policy=_KEEP_NAMED, prevent_cse=False)
-        def step(streams: Any, inputs: tuple[jax.Array, Taps]) -> tuple:
+        def step(streams: Any, inputs: tuple[jax.Array, Edits]) -> tuple:
             return layer(self, self.net.layer(inputs[0]), streams, inputs[1])
 
-        lower_taps = jax.tree.map(lambda x_L: x_L[:last], taps)
-        streams, lower = jax.lax.scan(step, streams, (jnp.arange(last), lower_taps))
-        top_taps = jax.tree.map(lambda x_L: x_L[last], taps)
+        lower_edits = jax.tree.map(lambda x_L: x_L[:last], edits)
+        streams, lower = jax.lax.scan(step, streams, (jnp.arange(last), lower_edits))
+        top_edits = jax.tree.map(lambda x_L: x_L[last], edits)
         at_answers = dataclasses.replace(self, answers_only=True)
-        streams, top = layer(at_answers, self.net.layer(last), streams, top_taps)
+        streams, top = layer(at_answers, self.net.layer(last), streams, top_edits)
         return streams, jax.tree.map(lambda x_L, x: jnp.concatenate([x_L, x[None]]), lower, top)
 
     def _layer(
-        self, block: Block, resid_BTD: jax.Array, record: Collection[str], taps: Taps, other: Sites
+        self,
+        block: Block,
+        resid_BTD: jax.Array,
+        record: Collection[str],
+        edits: Edits,
+        other: Sites,
     ) -> tuple[jax.Array, Sites]:
-        def edit(site: str, value: jax.Array) -> jax.Array:
+        def apply(site: str, value: jax.Array) -> jax.Array:
             value = _per_head(block, site, value)
-            for tap in (each[site] for each in taps if site in each):
-                tap = tap.at(self.at_answers) if self._is_at_answers(site) else tap
-                value = tap(value, other.get(site))
+            for edit in (each[site] for each in edits if site in each):
+                edit = edit.at(self.at_answers) if self._is_at_answers(site) else edit
+                value = edit(value, other.get(site))
             return value
 
-        edits = {site: functools.partial(edit, site) for each in taps for site in each}
-        resid_BTD, sites = block.run(resid_BTD, self, edits, record)
+        functions = {site: functools.partial(apply, site) for each in edits for site in each}
+        resid_BTD, sites = block.run(resid_BTD, self, functions, record)
         return resid_BTD, self._stored(block, sites)
 
     def _is_at_answers(self, site: str) -> bool:
@@ -216,5 +221,5 @@ class SuffixPass:
 
 
 def _per_head(block: Block, site: str, value: jax.Array) -> jax.Array:
-    """Each query head reads tapped keys and values through an edge of its own."""
+    """Each query head reads edited keys and values through an edge of its own."""
     return block.ungroup(value) if site in ("k", "v") else value

@@ -1,7 +1,6 @@
 """The metric of many circuits on every example, where each pass reuses the last one's layers."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from circuitjax.hardware import devices, sharding, threads, tuning
 from circuitjax.models.model import hardware_of
 from circuitjax.passes.loop import Driver, Loop, State, Step
 from circuitjax.passes.masked import BatchMetric, Masked
-from circuitjax.passes.pairs import PairBatch
+from circuitjax.passes.pairs import Bucket
 from circuitjax.passes.patcher import Patcher
 from circuitjax.tasks.task import check_finite
 
@@ -21,43 +20,71 @@ from circuitjax.tasks.task import check_finite
 _RESIDENT_MASK_BYTES = 2**28
 
 
-def sweep(name: str, patcher: Patcher, mask: Callable[[int], np.ndarray], count: int) -> Loop:
+def sweep(
+    name: str,
+    patcher: Patcher,
+    mask: Callable[[int], np.ndarray],
+    count: int,
+    wanted_MB: np.ndarray | None = None,
+    *,
+    finals: bool = False,
+) -> Loop:
     """Ends with `values` [masks, examples], the metric under `mask(0)` to `mask(count - 1)`.
 
-    Each pass starts from the first layer at which its mask differs from the one before.
+    Each pass starts from the first layer at which its mask differs from the one before. Given
+    `wanted_MB`, which may leave out the last examples, only those values are found, and the others
+    are NaN. With `finals`, it also gives the stream [masks, examples, D] where the answer starts.
     """
-    parts, examples = patcher.parts, patcher.pairs.examples
-    layers_E, n_layers = parts.first_layers, parts.graph.n_layers
-    changed = (layers_E[mask(i) != mask(i - 1)].min(initial=n_layers) for i in range(1, count))
-    first_layers, mesh = [0, *changed], sharding.mesh_of(patcher.model.transformer)
+    parts, examples, config = patcher.parts, patcher.pairs.examples, patcher.model.config
+    layers_E, mesh = parts.first_layers, sharding.mesh_of(patcher.model.transformer)
+    places = patcher.pairs.places
+    # `effects` subtracts the full circuit's values, so they must round as the others do.
+    is_full_intact = wanted_MB is not None and not (places and places.has_gaps)
+    wanted_MB = np.ones((count, len(examples)), bool) if wanted_MB is None else wanted_MB
 
     @functools.lru_cache(maxsize=count if count * parts.size <= _RESIDENT_MASK_BYTES else 0)
     def on_devices(number: int) -> jax.Array:
         return sharding.replicate(mesh, mask(number)[None])
 
-    def job(done_MB: np.ndarray, indices: list[int], batch: PairBatch) -> Iterator[tuple[Any, Any]]:
-        begin = int(np.append(done_MB[:, indices].all(1), False).argmin())
-        if begin == count:
-            return
-        masked, metric = patcher.prepare(batch)
-        streams = _start(masked)
-        for number in range(begin, count):
-            first = np.int32(first_layers[number] if number > begin else 0)
-            streams, values_B = _rerun(masked, metric, streams, on_devices(number), first)
-            yield (number, indices), values_B
+    @functools.cache
+    def first_changed(number: int, before: int) -> np.int32:
+        return np.int32(layers_E[mask(number) != mask(before)].min(initial=config.n_layers))
+
+    def job(left_MB: np.ndarray, indices: list[int], bucket: Bucket) -> Iterator[tuple[Any, Any]]:
+        numbers = np.flatnonzero(left_MB[:, indices].any(1)).tolist()
+        masked, metric = patcher.prepare_again(indices, patcher.pairs.batch(bucket, indices))
+
+        def found(values_B: jax.Array, final_BD: jax.Array | None) -> State:
+            return {"values": values_B} | ({"finals": final_BD} if finals else {})
+
+        streams, before = _start(masked), None
+        for number in numbers:
+            if is_full_intact and mask(number).all():
+                yield (number, indices), found(metric.intact, metric.final)
+                continue
+            first = np.int32(0) if before is None else first_changed(number, before)
+            streams, *outputs = _rerun(masked, metric, streams, on_devices(number), first)
+            yield (number, indices), found(*outputs)
+            before = number
 
     def steps(saved: State | None) -> Iterator[Step]:
-        state = saved or {"values": np.full((count, len(examples)), np.nan, np.float32)}
-        done_MB = ~np.isnan(state["values"])
-        yield Step(done := int(done_MB.sum()), state.copy)
-        jobs = itertools.starmap(functools.partial(job, done_MB), patcher.batches())
-        for (number, indices), padded_B in threads.fetched(jobs, hardware_of(patcher.model)):
-            values_B = state["values"][number, indices] = padded_B[: len(indices)]
-            check_finite([examples[i] for i in indices], np.isfinite(values_B), "The metric is")
-            done += int((~done_MB[number, indices]).sum())
+        state = saved or {"values": np.full(wanted_MB.shape, np.nan, np.float32)}
+        if finals:
+            state.setdefault("finals", np.zeros((*wanted_MB.shape, config.d_model), np.float32))
+        left_MB = np.zeros((count, len(examples)), bool)
+        left_MB[:, : wanted_MB.shape[1]] = wanted_MB & np.isnan(state["values"])
+        yield Step(done := int(wanted_MB.sum() - left_MB.sum()), state.copy)
+        batches = ((each, bucket) for bucket in patcher.plan.buckets for each in bucket.batches)
+        jobs = (job(left_MB, *each) for each in batches if left_MB[:, each[0]].any())
+        for (number, indices), found in threads.fetched(jobs, hardware_of(patcher.model)):
+            for entry, padded_B in found.items():
+                state[entry][number, indices] = padded_B[: len(indices)]
+            is_finite_B = np.isfinite(state["values"][number, indices])
+            check_finite([examples[i] for i in indices], is_finite_B, "The metric is")
+            done += int(left_MB[number, indices].sum())
             yield Step(done, state.copy)
 
-    return Loop(name, "circuits", count * len(examples), " evaluations", steps)
+    return Loop(name, "circuits", int(wanted_MB.sum()), " evaluations", steps)
 
 
 def effects(
@@ -99,6 +126,6 @@ def _start(masked: Masked) -> Any:
 @functools.partial(tuning.jit, donate_argnames="state")
 def _rerun(
     masked: Masked, metric: BatchMetric, state: Any, keep_1E: jax.Array, first: jax.Array
-) -> tuple[Any, jax.Array]:
-    state, logits = masked.rerun(state, keep_1E, first)
-    return state, metric.values(logits)
+) -> tuple[Any, jax.Array, jax.Array]:
+    state, final_BAD = masked.rerun_to_stream(state, keep_1E, first)
+    return state, metric.values(functools.partial(masked.net.logits, final_BAD)), final_BAD[:, 0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from circuitjax.models.block import Block, Edit, Qkv
+from circuitjax.models.block import Block, Function, Qkv
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes.packing import Packed
 
@@ -35,7 +35,7 @@ class Tree:
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return resid_D if self.only is None else take(resid_D, self.only, axis=-2)
 
-    def attend(self, block: Block, raw: Qkv, edit_pattern: Edit | None = None) -> jax.Array:
+    def attend(self, block: Block, raw: Qkv, edit_pattern: Function | None = None) -> jax.Array:
         packed, length = self.packed, self.packed.rows.shape[1]
         positions_T, cached = jnp.arange(length), self.finished(block, *raw[1:])
         if self.only is not None:

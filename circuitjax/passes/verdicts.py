@@ -1,4 +1,4 @@
-"""The outcomes of masks by the masked pass, for what the prefix tree cannot run: edges, and KL."""
+"""The metric and the two accuracies of each example under each mask."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,12 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from circuitjax.hardware import sharding, tuning
+from circuitjax.models.model import Model
 from circuitjax.models.rules import Steps
+from circuitjax.models.transformer import Transformer
+from circuitjax.passes import batching
+from circuitjax.passes.labels import LabelBatch, LabelBatcher, judge
 from circuitjax.passes.loop import Driver, State
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import sweep
+from circuitjax.passes.tree_sweep import TreeSweep
 from circuitjax.tasks.metrics import Logits, Logprob, Metric, Targets, built_in
 from circuitjax.tasks.task import Example
+
+_JUDGED_AT_ONCE = 128
 
 
 class _Misses(Logprob):
@@ -28,13 +36,29 @@ class _Misses(Logprob):
 
 
 def outcomes(patcher: Patcher, keep_ME: np.ndarray, driver: Driver) -> State:
-    """The fields of `Outcomes`, as `labels.judge` defines them."""
-    examples = patcher.pairs.examples
+    """The fields of `Outcomes`, as `labels.judge` defines them.
+
+    A prefix tree gives all three in one pass. Edges and KL need the masked pass.
+    """
+    if patcher.kind.runs_on_tree and not patcher.pairs.metric.is_distance:
+        return driver.run(TreeSweep(patcher).loop(keep_ME))
+    return by_masked_pass(patcher, keep_ME, driver, len(patcher.pairs.examples))
+
+
+def by_masked_pass(patcher: Patcher, keep_ME: np.ndarray, driver: Driver, count: int) -> State:
+    """The same for the first `count` examples. Where each label is one token, it is one sweep."""
+    examples, masks = patcher.pairs.examples[:count], (keep_ME.__getitem__, len(keep_ME))
+    if has_short_labels(examples):
+        wanted_MB = np.ones((len(keep_ME), count), bool)
+        found = driver.run(sweep("verdicts", patcher, *masks, wanted_MB, finals=True))
+        judged = [of_finals(patcher.model, examples, final_BD) for final_BD in found["finals"]]
+        top_MB, best_MB = np.swapaxes(judged, 0, 1)
+        return {"metric": found["values"], "top_token": top_MB, "best_label": best_MB}
 
     def measure(metric: Metric, some: Sequence[Example] = examples) -> np.ndarray:
-        pairs = dataclasses.replace(patcher.pairs, metric=metric, examples=some)
-        other = dataclasses.replace(patcher, pairs=pairs, means_from=patcher)
-        return driver.run(sweep(metric.name, other, keep_ME.__getitem__, len(keep_ME)))["values"]
+        pairs = dataclasses.replace(patcher.pairs, metric=metric, examples=some, teams=None)
+        other = dataclasses.replace(patcher, pairs=pairs, means_from=patcher.means_from or patcher)
+        return driver.run(sweep(metric.name, other, *masks))["values"]
 
     labels = [example.choices for example in examples]
     each_label = [
@@ -50,3 +74,25 @@ def outcomes(patcher: Patcher, keep_ME: np.ndarray, driver: Driver) -> State:
     top_MB = measure(_Misses("misses")) == 0
     best_MB = np.where([len(own) > 1 for own in labels], best_MB, top_MB)
     return {"metric": measure(patcher.pairs.metric), "top_token": top_MB, "best_label": best_MB}
+
+
+def has_short_labels(examples: Sequence[Example]) -> bool:
+    """Whether every label is one token, so that the stream after the prompt decides among them."""
+    return all(len(label) == 1 for example in examples for label in example.choices)
+
+
+def of_finals(model: Model, examples: Sequence[Example], final_BD: np.ndarray) -> np.ndarray:
+    """Both verdicts [2, B] for such examples, from that stream."""
+    # Each example is given a prompt of its own, since equal prompts would share a read.
+    apart = [dataclasses.replace(x, clean=(i,), partners=()) for i, x in enumerate(examples)]
+    groups, found = batching.even_batches(range(len(apart)), _JUDGED_AT_ONCE), []
+    for indices, batch in LabelBatcher(apart, built_in("logprob")).batches(groups):
+        final_ND = np.resize(final_BD[indices], (len(batch.read_rows), final_BD.shape[1]))
+        judged = sharding.fetch(_judge(model.transformer, final_ND, batch))
+        found.append(np.array(judged)[:, : len(indices)])
+    return np.hstack(found)
+
+
+@tuning.jit
+def _judge(net: Transformer, final_ND: jax.Array, batch: LabelBatch) -> tuple[jax.Array, jax.Array]:
+    return judge(net.logits(final_ND), batch)

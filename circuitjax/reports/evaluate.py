@@ -1,7 +1,7 @@
 """The report of `circuitjax evaluate`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from circuitjax.parts.kinds import Edges
 from circuitjax.reports.page import Section, write_page
 from circuitjax.results import evidence
 from circuitjax.results.circuit import Circuit
+from circuitjax.results.evaluation import CHECKS_FILE, has_checks
 from circuitjax.results.place_scores import place_word
 from circuitjax.results.plots import diagram, kept_circuit
 from circuitjax.results.plots.curves import curves, parts_in_words
@@ -26,6 +27,10 @@ from circuitjax.runs.folder import read_manifest
 _ORDERS = {"absolute": "largest absolute scores first", "helpful": "most helpful parts first"}
 _FAITHFULNESS = (
     "faithfulness = (circuit - empty circuit) / (model - empty circuit), of the mean metric."
+)
+_CHECKS = (
+    "drop is the faithfulness that the circuit loses without the part, with its 95% interval. "
+    "frequency is the share of resamples of the scored pairs that select the part again."
 )
 _HELD_OUT = {
     True: "These examples were held out: none of them was used to make the scores.",
@@ -50,6 +55,9 @@ def write(folder: Path) -> None:
         no_curve = evidence.why_no_curve(summary)
         if _has_circuit(summary):
             sections.append(_circuit_section(folder, manifest, summary))
+        if has_checks(summary):
+            table = storage.read_table(folder / CHECKS_FILE)
+            sections.append(Section("Checks of each part", _CHECKS, table))
         if not no_curve:
             figure = curves(curve, summary, places)
             sections.append(Section("Faithfulness by size", text, curve, figure, "faithfulness"))
@@ -83,7 +91,7 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
         return [*found, unable]
     no_curve = evidence.why_no_curve(summary)
     if _has_circuit(summary):
-        found.append(_circuit(summary, parts))
+        found += [_circuit(summary, parts), *_checks(summary["circuit"], parts)]
     found += [no_curve] if no_curve else _areas(summary, parts)
     if places:
         found.append(
@@ -165,6 +173,33 @@ def _circuit(summary: Mapping[str, Any], parts: str) -> str:
         f"{describe(circuit, 'faithfulness', '.3f')}, where 1 is the model and 0 the empty circuit."
         f"{more}{brackets}"
     )
+
+
+def _checks(circuit: Mapping[str, Any], parts: str) -> Iterator[str]:
+    if "accuracy" in circuit:
+        own, model, without = (
+            describe(circuit, name, ".0%")
+            for name in ("accuracy", "model_accuracy", "accuracy_without")
+        )
+        yield (
+            f"The circuit alone gets {own} of the examples right, with a mean metric of "
+            f"{circuit['metric']:.3f}. The model gets {model}, and {without} without the circuit."
+        )
+    if "needed_parts" in circuit:
+        yield (
+            f"Minimality: faithfulness surely falls when any one of {circuit['needed_parts']:,.0f} "
+            f"of its {circuit['kept']:,} {parts} is removed."
+        )
+    if "incompleteness" in circuit:
+        yield (
+            "Completeness: with the same parts removed from both, the circuit and the model differ "
+            f"in faithfulness by up to {describe(circuit, 'incompleteness', '.3f')}."
+        )
+    if "mean_frequency" in circuit:
+        yield (
+            f"Stability: on average, one of its {parts} is selected again in "
+            f"{circuit['mean_frequency']:.0%} of resamples of the scored pairs."
+        )
 
 
 def _origin(circuit: Mapping[str, Any]) -> str:

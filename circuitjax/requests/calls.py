@@ -153,7 +153,10 @@ class EvaluateRequest(Measuring, _Scored):
       ablation: What replaces a removed part's output. By default as in the scoring.
       sizes: More circuit sizes for the curve, in parts. They do not enter CPR or CMD.
       num_random: How many random rankings to average for the baseline curve.
-      seed: The seed of those rankings, and of the bootstrap.
+      checks: More tests of the circuit: `minimality` removes each part in turn, `completeness`
+        removes sets of its parts from it and from the model, and `stability` selects it again from
+        resamples of the scored pairs.
+      seed: The seed of the random rankings, and of the bootstrap.
     """
 
     top_n: int | None = None
@@ -163,10 +166,15 @@ class EvaluateRequest(Measuring, _Scored):
     ablation: str | None = None
     sizes: Sequence[int] = ()
     num_random: int = 3
+    checks: Sequence[str] = ()
     seed: int = 0
 
     choices: ClassVar = {"ranking": known.CIRCUIT_RANKINGS, "ablation": known.ABLATIONS}
     least: ClassVar = {"batch_size": 1, "top_n": 0, "num_random": 0, "seed": 0}
+
+    @property
+    def check_names(self) -> list[str]:
+        return sorted({self.checks} if isinstance(self.checks, str) else {*self.checks})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from circuitjax.parts import patterns
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.graph import Shape, graph_of
-from circuitjax.parts.kinds import Edges, Parts
+from circuitjax.parts.kinds import Nodes, Parts
 from circuitjax.parts.names import may_overlap, parse_all
 from circuitjax.parts.ranking import ranking_keys
 from circuitjax.results import dot, exchange
@@ -39,6 +39,7 @@ class Circuit:
         and the `ablation`.
       fingerprints: A hash of each scored prompt, by which `evaluate` knows it. Its file keeps them.
 
+    >>> from circuitjax.parts.kinds import Edges
     >>> parts = Edges(Shape(n_layers=1, n_heads=1, n_kv_readers=1, d_model=8, parallel=False).graph)
     >>> names = np.array(["input->m0", "a0.h0->logits", "m0->logits"])
     >>> circuit = Circuit.of(Scores("edge", names, np.array([-1.0, -3.0, -2.0]), parts=parts))
@@ -184,16 +185,8 @@ class Circuit:
             return dataclasses.replace(self, kept=-keys >= threshold)
         if check_integer("top_n", top_n, least=0) > len(keys):
             raise InputError(f"top_n is {top_n:,}, and there are {len(keys):,} {self.level}s.")
-        order, parts = np.lexsort((~self.kept, keys)), self.parts
-        if not greedy:
-            kept = np.zeros(len(keys), bool)
-            kept[order[:top_n]] = True
-        elif isinstance(parts, Edges):
-            kept = parts.wiring.grow(order, top_n)
-        else:
-            raise InputError(
-                f"Greedy selection follows edges, and these scores are of {self.level}s."
-            )
+        order = np.lexsort((~self.kept, keys))
+        kept = self.parts.grown(order, top_n) if greedy else np.argsort(order) < top_n
         return dataclasses.replace(self, kept=kept)
 
     def keeping(self, names: Iterable[str]) -> "Circuit":
@@ -205,6 +198,37 @@ class Circuit:
     def complement(self) -> "Circuit":
         """The circuit of all the other parts. Running it ablates this one's."""
         return dataclasses.replace(self, kept=~self.kept)
+
+    def __and__(self, other: "Circuit") -> "Circuit":
+        """The parts that both keep. Like `|` and `-`, it has the first circuit's scores."""
+        return dataclasses.replace(self, kept=self.kept & self._kept_by(other))
+
+    def __or__(self, other: "Circuit") -> "Circuit":
+        return dataclasses.replace(self, kept=self.kept | self._kept_by(other))
+
+    def __sub__(self, other: "Circuit") -> "Circuit":
+        return dataclasses.replace(self, kept=self.kept & ~self._kept_by(other))
+
+    def _kept_by(self, other: "Circuit") -> np.ndarray:
+        """The other circuit as a mask of this one's parts."""
+        if not isinstance(other, Circuit):
+            raise InputError(f"A circuit combines with a circuit, and this is {other!r:.60}.")
+        ours, theirs = ((x.level, x.shape, x.dictionaries, {*x.places}) for x in (self, other))
+        if ours != theirs:
+            raise InputError(
+                f"{self!r} and {other!r} are not of the same parts at the same places. Make one "
+                "from the other with `keeping`, or compare their `nodes`."
+            )
+        kept_E = np.zeros_like(self.kept)
+        kept_E[self.parts.find(other.parts.names_at(np.flatnonzero(other.kept)))] = True
+        return kept_E
+
+    @property
+    def nodes(self) -> list[str]:
+        """The heads and MLPs that its kept parts belong to or join, from the first layer up."""
+        kept_E = self.kept[: len(self.places or [""]) * self.parts.per_place]
+        is_kept = self.parts.whole.nodes_of(kept_E.reshape(-1, self.parts.per_place).max(0))
+        return Nodes(self.parts.graph).names[is_kept].tolist()
 
     def connected(self) -> "Circuit":
         """The same without dangling nodes: those that have no edge in, or none out."""

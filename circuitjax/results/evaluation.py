@@ -13,6 +13,13 @@ from circuitjax.results.circuit import Circuit
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+CHECKS_FILE = "checks.csv"
+
+
+def has_checks(summary: dict[str, Any]) -> bool:
+    """Whether a run with this summary wrote that file."""
+    return bool({"needed_parts", "mean_frequency"} & {*summary["circuit"]})
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Evaluation:
@@ -28,6 +35,8 @@ class Evaluation:
       circuit: The one that was given or selected, or else the smallest that reaches 0.9 on the
         scored pairs.
       summary: All of `summary.json`: the intervals, the baseline, and that circuit's figures.
+      checks: After `minimality` or `stability`, a row for each kept part, with the `drop` in
+        faithfulness without it, or its `frequency` in resamples.
     """
 
     cpr: float
@@ -35,6 +44,7 @@ class Evaluation:
     curve: pd.DataFrame
     circuit: Circuit
     summary: dict[str, Any]
+    checks: pd.DataFrame | None = None
 
     def __repr__(self) -> str:
         if evidence.inability(self.summary):

@@ -10,11 +10,12 @@ from circuitjax.methods.gradients import planning
 from circuitjax.models import cost
 from circuitjax.models.model import LazyModel, Model, hardware_of
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import parts_of
+from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes import batching, packing
-from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.labels import LabelBatcher
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.patcher import Patcher
+from circuitjax.passes.tree_sweep import TreeSweep
 from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Task
 
@@ -70,7 +71,8 @@ def sweep(model: Model, task: Task, keep_ME: np.ndarray) -> Needs:
     for index, whole in enumerate(whole_L):
         flops += whole * (np.unique(keep_MLQ[:, : index + 1], axis=0)[:, -1] @ shares_Q).sum()
     calls = run = 0
-    for groups, masks, _ in Ablator(model, Pairs(task.examples, asked.metric), "zero").plan:
+    zeroed = Patcher(model, Pairs(task.examples, asked.metric), Nodes(graph_of(config)), "zero")
+    for groups, masks, _ in TreeSweep(zeroed).plan:
         for _, batch in asked.batches(groups):
             calls += math.ceil(len(keep_ME) / masks)
             run += batching.round_up(len(keep_ME), masks) * len(batch.packed.tokens)

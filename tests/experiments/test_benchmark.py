@@ -13,8 +13,8 @@ from circuitjax.models.model import find_model
 from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes
-from circuitjax.passes.ablator import sweep_flops
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.tree_sweep import sweep_flops
 from circuitjax.tasks.task import Example, Task
 from experiments.benchmarks import (
     chart,

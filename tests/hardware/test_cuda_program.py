@@ -17,10 +17,11 @@ from circuitjax.models import cost, shapes
 from circuitjax.models.model import find_model
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes, parts_of
-from circuitjax.passes import ablation
-from circuitjax.passes.ablator import Ablator
+from circuitjax.passes import tree_kernels
 from circuitjax.passes.labels import LabelBatcher
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.patcher import Patcher
+from circuitjax.passes.tree_sweep import TreeSweep
 from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example
 
@@ -125,17 +126,15 @@ def test_each_source_and_reader_is_built_once_and_multiplied_once():
 def test_a_sweep_is_in_bfloat16_but_for_queries_and_keys():
     source, net = on_an_h100("llama-3.2-3b", "bfloat16")
     config, asked = source.config, LabelBatcher(examples(512, 0, 32), METRIC)
-    ablator, nodes = (
-        Ablator(source, Pairs(asked.examples, METRIC), "zero"),
-        Nodes(graph_of(source.config)),
-    )
-    ((groups, masks, _),) = ablator.plan
+    nodes = Nodes(graph_of(source.config))
+    zeroed = Patcher(source, Pairs(asked.examples, METRIC), nodes, "zero")
+    ((groups, masks, _),) = TreeSweep(zeroed).plan
     _, batch = next(asked.batches(groups))
     keep = np.ones((masks, 1, nodes.size), bool)
     rows = len(batch.packed.tokens)
     streams = jax.ShapeDtypeStruct((config.n_layers, masks, rows, config.d_model), "float32")
-    arguments = net, batch, ablator.constants(nodes), keep, streams, 0
-    traced = ablation.ablate_batch.trace(*arguments, parts=nodes, metric=METRIC)
+    arguments = net, batch, {site: zeroed.constants[site] for site in nodes.sites}, keep, streams, 0
+    traced = tree_kernels.ablate_batch.trace(*arguments, parts=nodes, metric=METRIC)
     assert rows > 8000 and share_in_bfloat16(products(traced)) > 0.995
 
 

@@ -18,7 +18,7 @@ from circuitjax.models import cost
 from circuitjax.models.loading import edits
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
-from circuitjax.passes import ablation, sweep
+from circuitjax.passes import sweep, tree_kernels
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.runs import checkpoints
@@ -96,7 +96,7 @@ def test_the_audit_from_the_scoring_pass_is_that_of_the_hooks(metric, tmp_path, 
         examples.append(example)
     task = Task("guessable", (examples[1], *examples[1:]))  # Two equal prompts share a read.
     own_pass = dataclasses.asdict(Auditor(model, task, metric, None).audit())
-    monkeypatch.setattr(ablation, "ablate_batch", lambda *_, **__: pytest.fail("A second pass"))
+    monkeypatch.setattr(tree_kernels, "ablate_batch", lambda *_, **__: pytest.fail("A second pass"))
     circuitjax.attribute(model, task, metric=metric, batch_size=8, out=tmp_path / "run")
     found = json.loads((tmp_path / "run/run.json").read_text())["audit"]
     assert found == pytest.approx(own_pass, abs=1e-5)

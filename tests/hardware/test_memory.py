@@ -21,13 +21,14 @@ from circuitjax.models.loading import hub
 from circuitjax.models.model import find_model
 from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Edges, parts_of
+from circuitjax.parts.kinds import Edges, Nodes, parts_of
 from circuitjax.passes import patcher
-from circuitjax.passes.ablator import Ablator
 from circuitjax.passes.edges import EdgePass
 from circuitjax.passes.labels import LabelBatcher
 from circuitjax.passes.nodes import NodePass
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.patcher import Patcher
+from circuitjax.passes.tree_sweep import TreeSweep
 from circuitjax.requests.calls import AttributeRequest
 from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example, Task
@@ -146,7 +147,8 @@ def test_a_sweeps_plan_counts_the_logits_of_every_token_of_every_label():
     labels = tuple((first, 1, 2) for first in range(10))
     examples = [Example((i,) * 12, (i + 1,) * 12, *labels[:2], labels) for i in range(1000)]
     asked = LabelBatcher(examples, built_in("logit_diff"))
-    ((groups, masks, fit),) = Ablator(source, Pairs(examples, asked.metric), "zero").plan
+    zeroed = Patcher(source, Pairs(examples, asked.metric), Nodes(graph_of(source.config)), "zero")
+    ((groups, masks, fit),) = TreeSweep(zeroed).plan
     logits_bytes = 4 * masks * len(next(asked.batches(groups))[1].read_rows) * 256_000
     assert fit.weights + 2 * logits_bytes < fit.peak < 30e9
 

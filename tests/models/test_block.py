@@ -9,11 +9,12 @@ import pytest
 from circuitjax.models import families
 from circuitjax.models.block import Causal
 from circuitjax.parts.config import Config
-from circuitjax.parts.sites import LAYER_SITES
+from circuitjax.parts.sublayers import layer_sites
 from circuitjax.passes import packing
 from circuitjax.passes.tree import Tree
 from tests import numpy_model, tiny
 
+LAYER_SITES = "resid q k v pattern z attn attn_out mid mlp_in neurons mlp out".split()  # noqa: SIM905
 TOKENS = np.array([5, 77, 130, 9])
 PACKED = jax.device_put(packing.pack([tuple(TOKENS)], (4, 1, 4)))
 
@@ -27,6 +28,9 @@ def model():
 def test_recorded_sites_are_the_numpy_models(model, rows):
     stream, plain = model.transformer.embed(TOKENS), numpy_model.Model(model).layers[0]
     out, sites = model.transformer.layer(0).run(stream, rows, record=LAYER_SITES)
+    declared = layer_sites(model.config, len(TOKENS))
+    assert list(declared) == LAYER_SITES
+    assert all(sites[site].size == len(TOKENS) * np.prod(declared[site]) for site in declared)
     heads = plain.heads(*3 * [4 * [np.float64(stream)]])
     attn = heads.sum(0) + plain.bias("out")
     mlp_in = stream + plain.norm("attn_out", attn)

@@ -10,7 +10,7 @@ import circuitjax
 from circuitjax.hardware import tuning
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes, parts_of
-from circuitjax.passes import ablation, labels, means
+from circuitjax.passes import labels, means, tree_kernels
 from circuitjax.passes.pairs import Pairs
 from circuitjax.tasks.metrics import Function, built_in
 from circuitjax.tasks.task import Example, Task
@@ -93,13 +93,13 @@ def test_one_compilation_for_each_length_bucket_whatever_the_masks(monkeypatch):
 @pytest.mark.parametrize(("at_once", "expected"), [(1, [0, 1, 2, 3]), (2, [0, 0, 1, 3])])
 def test_equal_masks_and_shared_lower_layers_are_not_run_again(monkeypatch, at_once, expected):
     model = tiny.retuned(tiny.model("llama", 4), host_threads=at_once)
-    kernel, starts = ablation.ablate_batch, []
+    kernel, starts = tree_kernels.ablate_batch, []
 
     def spy(*arguments, **options):
         starts.append(int(arguments[5]))
         return kernel(*arguments, **options)
 
-    monkeypatch.setattr(ablation, "ablate_batch", spy)
+    monkeypatch.setattr(tree_kernels, "ablate_batch", spy)
     keep = np.ones((6, 4, 5), bool)
     keep[[0, 3], 2, 0] = keep[[1, 4], 3, 1] = keep[5, 1, 4] = False
     circuitjax.ablate(model, tiny.task(), keep.reshape(6, -1), batch_size=5)

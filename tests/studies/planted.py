@@ -45,8 +45,8 @@ def install(monkeypatch, scattered=()):
             scores[:, _own_neurons(own)] = -1
         return Scores(level, names, scores.mean(axis=0), scores.astype(np.float32))
 
-    def ablate(ablator, parts, keep, bar):
-        examples = ablator.pairs.examples
+    def ablate(sweep, keep, bar):
+        examples = sweep.patcher.pairs.examples
         own, name = examples[0].row, list(OWN)[examples[0].row]
         evaluated.extend((name, mask.tobytes()) for mask in keep)
         if keep.shape[1] == 10:

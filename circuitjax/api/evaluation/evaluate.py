@@ -5,15 +5,17 @@ import functools
 import io
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from circuitjax import storage
 from circuitjax.api.evaluation.faithfulness import Asked, evaluation
 from circuitjax.api.evaluation.splits import Split, split_of
+from circuitjax.api.evaluation.trials import Trials, in_teams
 from circuitjax.api.masks import check_dictionary_use, circuit_parts_on
 from circuitjax.choices import METRICS, OTHER, SPAN_MEANS
 from circuitjax.errors import InputError, warn
@@ -27,17 +29,15 @@ from circuitjax.parts.kinds import Edges
 from circuitjax.parts.names import is_span
 from circuitjax.parts.patterns import at_more_places
 from circuitjax.parts.selection import live_nodes
-from circuitjax.passes.ablator import distinct_rows
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
-from circuitjax.passes.sweep import sweep
 from circuitjax.requests.calls import EvaluateRequest
 from circuitjax.requests.method import METHODS, Method
 from circuitjax.requests.request import takes
 from circuitjax.results.circuit import Circuit
-from circuitjax.results.evaluation import Evaluation
+from circuitjax.results.evaluation import CHECKS_FILE, Evaluation, has_checks
 from circuitjax.runs import migrate
-from circuitjax.runs.folder import STATE, Run
+from circuitjax.runs.folder import Run
 from circuitjax.runs.protocol import RequestedJob, run_job
 from circuitjax.tasks import previews
 from circuitjax.tasks.groups import mean_settings
@@ -128,24 +128,25 @@ class Evaluate(RequestedJob[Evaluation]):
     @functools.cached_property
     def patcher(self) -> Patcher:
         parts, ablation = self.covering.checked_parts(self.model.config), self.asked.baseline
-        pairs = dataclasses.replace(self.pairs, examples=self.split.tested).placed(parts.places)
+        choosing = self.split.choosing if self._searches else ()
+        pairs = dataclasses.replace(self.pairs, examples=(*self.split.tested, *choosing))
+        pairs = pairs.placed(parts.places).under(ablation)
+        pairs = dataclasses.replace(pairs, examples=self.split.tested)
         check_dictionary_use(circuit := self.asked.circuit, self.request.dictionary)
         records = circuit.dictionaries
         opened = load.reopened(self.model, records, self.request.dictionary) if records else ()
-        return Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
+        tested = Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
+        return in_teams(tested, choosing, self.request.num_random, self.request.seed)
 
     def memory(self) -> list[MemoryEstimate]:
-        return self.patcher.plan.memory + (self._chooser.plan.memory if self._searches else [])
+        return self.patcher.plan.memory
 
     @property
     def _searches(self) -> bool:
         return not (self.asked.selects or self.asked.has_circuit)
 
-    @functools.cached_property
-    def _chooser(self) -> Patcher:
-        """Runs the pairs that the circuit's size is searched on."""
-        pairs = dataclasses.replace(self.pairs, examples=self.split.choosing)
-        return dataclasses.replace(self.patcher, pairs=pairs.placed(self.patcher.parts.places))
+    def analysis(self) -> dict[str, Any]:
+        return {"checks": self.request.check_names} if self.request.checks else {}
 
     def settings(self) -> dict[str, Any]:
         settings = model_settings(self.model) | {"task": task_settings(self.task)}
@@ -163,24 +164,14 @@ class Evaluate(RequestedJob[Evaluation]):
         return (*self.task.warnings, *self.split.notes)
 
     def compute(self, run: Run) -> Evaluation:
-        def measure(patcher: Patcher, name: str, masks: Sequence[np.ndarray]) -> np.ndarray:
-            """The metric [masks, examples], with equal masks run once."""
-
-            def values() -> dict[str, np.ndarray]:
-                first, original = distinct_rows(masks)
-                loop = sweep(name, patcher, lambda i: masks[first[i]], len(first))
-                return {"values": (run / STATE).run(loop)["values"][original]}
-
-            return (run / "values").once(name, values)["values"].astype(np.float64)
-
         if "model_commit" in (scored_with := self.asked.circuit.settings):
             self._warn_of_mismatches(scored_with)
         if self.patcher.dictionaries:
-            prompts = [example.clean for example in self.patcher.pairs.examples]
+            prompts = [example.clean for example in self.split.tested]
             quality = dictionary_quality.measure(self.model, self.patcher.dictionaries, prompts)
             run.announce("\n".join(map(str, quality)))
-        test, choose = (functools.partial(measure, x) for x in (self.patcher, self._chooser))
-        found = evaluation(self.covering, self.pairs.metric, test, choose, self.split.first_tested)
+        trials = Trials(self.patcher, run)
+        found = evaluation(self.covering, self.pairs.metric, trials, self.split.first_tested)
         if self._searches:
             found.summary["circuit"]["is_size_held_out"] = self.split.is_choice_apart
         known = {"held_out": self.split.is_held_out, "num_scored_left_out": self.split.num_left_out}
@@ -193,6 +184,8 @@ class Evaluate(RequestedJob[Evaluation]):
         result.circuit.save(run.result("circuit.json"))
         storage.write_table(run.result("circuit.csv"), result.circuit.to_frame())
         result.circuit.save(run.result("circuit.dot"))
+        if result.checks is not None:
+            storage.write_table(run.result(CHECKS_FILE), result.checks)
         run.record(
             conventions=_CONVENTIONS,
             task=self.task.name,
@@ -210,7 +203,10 @@ class Evaluate(RequestedJob[Evaluation]):
             return None
         summary = json.loads(cluster.first_bytes((run.path / "summary.json").read_bytes))
         summary = migrate.upgraded_summary(summary)
-        curve = cluster.first_bytes((run.path / "faithfulness.csv").read_bytes)
+
+        def table(name: str) -> pd.DataFrame:
+            return storage.read_table(io.BytesIO(cluster.first_bytes((run.path / name).read_bytes)))
+
         circuit = self.covering.circuit
         kept_E = np.zeros_like(circuit.kept)
         kept_E[cluster.agreed(lambda: _stored_parts(run.path, circuit))] = True
@@ -219,9 +215,10 @@ class Evaluate(RequestedJob[Evaluation]):
         return Evaluation(
             cpr,
             cmd,
-            storage.read_table(io.BytesIO(curve)),
+            table("faithfulness.csv"),
             dataclasses.replace(circuit, kept=kept_E, scores=scores_E, oriented=True),
             summary,
+            table(CHECKS_FILE) if has_checks(summary) else None,
         )
 
     def _warn_of_mismatches(self, before: Mapping[str, Any]) -> None:

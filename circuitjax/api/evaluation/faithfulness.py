@@ -5,13 +5,14 @@ import functools
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from circuitjax.api.evaluation import areas
-from circuitjax.api.evaluation.sizes import Measure, random_like, smallest_faithful
+from circuitjax.api.evaluation import areas, checks
+from circuitjax.api.evaluation.sizes import random_like, smallest_faithful
+from circuitjax.api.evaluation.trials import Trials
 from circuitjax.errors import InputError, check_integer, warn
 from circuitjax.parts.config import Config
 from circuitjax.parts.kinds import Parts
@@ -21,9 +22,6 @@ from circuitjax.results.circuit import Circuit, parts_for
 from circuitjax.results.evaluation import Evaluation
 from circuitjax.results.scores import Scores, scored_parts
 from circuitjax.tasks.metrics import Metric
-
-if TYPE_CHECKING:
-    pass
 
 # The most circuits in the random baseline. Each takes over 8 kB for its resamples, beside its mask.
 MOST_RANDOM_CIRCUITS = 1_000_000
@@ -82,6 +80,7 @@ class Asked(EvaluateRequest):
                 f"limit is {most:,}. A few random rankings are enough."
             )
         self.select(circuit)
+        checks.refuse_impossible(self)
         return parts
 
     def settings(self) -> dict[str, Any]:
@@ -96,27 +95,26 @@ class Asked(EvaluateRequest):
         return {name: getattr(self, name) for name in names} | own | {"oriented": circuit.oriented}
 
 
-def evaluation(
-    request: Asked, metric: Metric, measure: Measure, choose: Measure, first_tested: int = 0
-) -> Evaluation:
-    """The curves and their areas, from what `measure` says of each circuit.
+def evaluation(request: Asked, metric: Metric, trials: Trials, first_tested: int = 0) -> Evaluation:
+    """The curves and their areas, and one circuit's own figures.
 
-    `choose` measures the pairs that a circuit's size is searched on. If those are the first of
-    `measure`'s, that circuit is tested on the others, from the index `first_tested`.
+    If the first tested pairs also choose that circuit's size, it is tested on the others, from the
+    index `first_tested`.
     """
     scores, given, selects = request.scores, request.circuit, request.selects
-    ranking, seed = request.ranking, request.seed
-    flipped = not given.oriented and _is_upside_down(given, metric, measure)
+    ranking, seed, is_given = request.ranking, request.seed, request.has_circuit
+    flipped = not given.oriented and _is_upside_down(given, metric, trials)
     given = dataclasses.replace(
         given, scores=0 - given.scores if flipped else given.scores, oriented=True
     )
-    asked = request.select(given)
-    chosen = asked.connected()
-
-    points = _points(given, request.sizes, request.num_random, seed)
-    everything = np.ones_like(given.kept)
-    masks = [*points["mask"], chosen.kept, ~everything, everything]
-    values_MB = measure("curve", masks)
+    asked, everything = request.select(given), np.ones_like(given.kept)
+    chosen, requested, tested = asked.connected(), asked.size, slice(None)
+    has_curve = bool(given.scores.any()) or not is_given
+    points = _points(given, request.sizes, request.num_random, seed, has_curve)
+    masks, draws = [*points["mask"], chosen.kept, ~everything, everything], [*points["draw"]]
+    values_MB = trials.test("curve" if has_curve else "given", masks, [*draws, -1, -1, -1])
+    for _, alike in points[points["draw"] >= 0].groupby("requested"):
+        values_MB[alike.index] = _filled(values_MB[alike.index])
     empty_B, full_B = values_MB[-2:]
     if abs(full_B.mean() - empty_B.mean()) <= 1e-6 * np.abs(values_MB[-2:]).mean():
         raise InputError(
@@ -125,20 +123,27 @@ def evaluation(
         )
     found_IM = areas.faithfulness(values_MB, empty_B, full_B, seed)
     curve = _curve(points, values_MB, found_IM)
-    requested, is_given = asked.size, request.has_circuit
-    own_MB, tested = values_MB[len(points) :][:1], slice(None)
+
     if not (selects or is_given):
-        requested = smallest_faithful(given, ranking, points["requested"].tolist(), choose)
-        chosen, tested = (
-            given.select(top_n=requested, ranking=ranking).connected(),
-            slice(first_tested, None),
-        )
-        own_MB = measure("circuit", [chosen.kept])
+        requested = smallest_faithful(given, ranking, points["requested"].tolist(), trials)
+        chosen = given.select(top_n=requested, ranking=ranking).connected()
+        tested = slice(first_tested, None)
+    judged = trials.judge(f"verdicts-{requested}", [everything, chosen.kept, ~chosen.kept])
+    own_MB = judged["metric"][1:2].astype(float)
     rng, count = np.random.default_rng(seed), min(request.num_random, _MOST_RANDOM_OF_ITS_SIZE)
     if others := [random_like(chosen, _counted(given), rng) for _ in range(count)]:
-        own_MB = np.vstack([own_MB, measure("random", others)])
-    own_IM = areas.faithfulness(own_MB[:, tested], empty_B[tested], full_B[tested], seed)
-    by_chance = areas.with_interval("random_faithfulness", own_IM[:, 1:].mean(1)) if others else {}
+        by_chance_MB = trials.test(f"random-{requested}", others, range(count))
+        own_MB = np.vstack([own_MB, _filled(by_chance_MB)])
+
+    def faithfulness(values_MB: np.ndarray) -> np.ndarray:
+        return areas.faithfulness(values_MB[:, tested], empty_B[tested], full_B[tested], seed)
+
+    own_IM = faithfulness(own_MB)
+    own = areas.with_interval("faithfulness", own_IM[:, 0]) | checks.accuracies(judged, tested)
+    own |= areas.with_interval("random_faithfulness", own_IM[:, 1:].mean(1)) if others else {}
+    table, checked = checks.run(
+        request, chosen, requested, lambda name, masks: faithfulness(trials.test(name, masks))
+    )
     found, beats_empty = (
         _areas(points, found_IM),
         areas.is_above_zero(metric.sign * (full_B - empty_B), seed),
@@ -167,13 +172,18 @@ def evaluation(
             "kept": chosen.size,
             "metric": float(own_MB[0, tested].mean()),
             "num_examples": len(full_B[tested]),
-            **_without_nan(areas.with_interval("faithfulness", own_IM[:, 0]) | by_chance),
+            **_without_nan(own | checked),
             "follows_scores": not is_foreign or evidence.follows_scores(given),
         },
     }
     for reason in filter(None, (evidence.inability(summary), evidence.why_no_curve(summary))):
         warn(reason)
-    return Evaluation(found["cpr"], found["cmd"], curve, chosen, summary)
+    return Evaluation(found["cpr"], found["cmd"], curve, chosen, summary, table)
+
+
+def _filled(values_MB: np.ndarray) -> np.ndarray:
+    """Random circuits of one size. A pair that did not run one has the mean of those it did."""
+    return np.where(np.isnan(values_MB), np.nanmean(values_MB, axis=0), values_MB)
 
 
 def _ranks_most(scores: Scores | Circuit, circuit: Circuit) -> bool:
@@ -198,7 +208,7 @@ def _without_nan(numbers: dict[str, float]) -> dict[str, float | None]:
     return {name: x if math.isfinite(x) else None for name, x in numbers.items()}
 
 
-def _is_upside_down(circuit: Circuit, metric: Metric, measure: Measure) -> bool:
+def _is_upside_down(circuit: Circuit, metric: Metric, trials: Trials) -> bool:
     """Whether helpful parts are positive. Files differ in that, and do not say."""
     if circuit.scores.min() >= 0 or circuit.scores.max() <= 0:
         return bool(circuit.scores.max() > 0)  # Scores of one sign are sizes.
@@ -208,11 +218,13 @@ def _is_upside_down(circuit: Circuit, metric: Metric, measure: Measure) -> bool:
         for each in (circuit, dataclasses.replace(circuit, scores=-circuit.scores))
         for count in counts
     ]
-    as_given, turned = measure("orientation", masks).reshape(2, -1).mean(1)
+    as_given, turned = trials.test("orientation", masks).reshape(2, -1).mean(1)
     return bool(metric.sign * (turned - as_given) > 0)
 
 
-def _points(circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int) -> pd.DataFrame:
+def _points(
+    circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int, has_curve: bool
+) -> pd.DataFrame:
     """Every circuit of the curves. `standard` marks MIB's sizes, which may repeat.
 
     Random rankings put the `_counted` parts first. The last circuit is still the whole model.
@@ -233,28 +245,31 @@ def _points(circuit: Circuit, sizes: Sequence[int], num_random: int, seed: int) 
         (size, min(1, size / total), False) for size in set(sizes) - {each[0] for each in wanted}
     ]
     rows = [
-        (name, fraction, size, standard, chosen.connected().kept)
-        for name, scored in ranked
+        (name, max(-1, draw), fraction, size, standard, chosen.connected().kept)
+        for draw, (name, scored) in enumerate(ranked if has_curve else (), -2)
         for size, fraction, standard in sorted(wanted)
         for chosen in [scored.select(top_n=size, ranking=name.replace("random", "absolute"))]
     ]
-    return pd.DataFrame(rows, columns=["ranking", "fraction", "requested", "standard", "mask"])
+    columns = ["ranking", "draw", "fraction", "requested", "standard", "mask"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def _curve(points: pd.DataFrame, values_MB: np.ndarray, found_IM: np.ndarray) -> pd.DataFrame:
     """A random baseline's row is the mean of its rankings'."""
     keys = ["ranking", "fraction", "requested"]
-    return pd.DataFrame(
+    rows = (
         dict(zip(keys, key, strict=True))
         | {"kept": round(np.mean([mask.sum() for mask in alike["mask"]]))}
         | {"value": values_MB[alike.index].mean()}
         | areas.with_interval("faithfulness", found_IM[:, alike.index].mean(1))
         for key, alike in points.groupby(keys, sort=False)
     )
+    measured = ["faithfulness", "faithfulness_low", "faithfulness_high"]
+    return pd.DataFrame(rows, columns=[*keys, "kept", "value", *measured])
 
 
 def _areas(points: pd.DataFrame, found_IM: np.ndarray) -> dict[str, float]:
-    found: dict[str, float] = {}
+    found = {f"{area}{end}": math.nan for area in ("cpr", "cmd") for end in ("", "_low", "_high")}
     for name, area, ranking in (
         ("cpr", areas.cpr, "helpful"),
         ("cmd", areas.cmd, "absolute"),

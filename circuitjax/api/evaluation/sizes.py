@@ -2,44 +2,38 @@
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from circuitjax.api.evaluation.trials import Trials
 from circuitjax.results.circuit import Circuit
 
 # With no circuit given, the one reported is the smallest that reaches this on the scored pairs.
 FAITHFUL = 0.9
 
-# Each round of the search cuts the range that holds the size into this many steps.
-_ROUNDS, _STEPS = 2, 8
-
-# Gives the metric [masks, examples] of a named set of masks.
-Measure = Callable[[str, Sequence[np.ndarray]], np.ndarray]
+# The search ends when it knows the size to within this share.
+_PRECISION = 0.03
 
 
-def smallest_faithful(
-    circuit: Circuit, ranking: str, sizes: Sequence[int], measure: Measure
-) -> int:
+def smallest_faithful(circuit: Circuit, ranking: str, sizes: Sequence[int], trials: Trials) -> int:
     """The first of these rising sizes that is faithful, narrowed down toward the one before it."""
 
-    def means(name: str, counts: Sequence[int]) -> np.ndarray:
-        masks = [circuit.select(top_n=n, ranking=ranking).connected().kept for n in counts]
-        return measure(name, masks).mean(1)
+    def mean(size: int) -> float:
+        kept_E = circuit.select(top_n=size, ranking=ranking).connected().kept
+        return trials.choose(f"size-{size}", kept_E)
 
-    sizes = sorted({0, *sizes, len(circuit.kept)})
-    values_M = means("sizes-0", sizes)
-    empty, gain = values_M[0], values_M[-1] - values_M[0]
-    if not gain:
-        return sizes[-1]
-    for number in range(1, _ROUNDS + 2):
-        first = int(np.argmax((values_M - empty) / gain >= FAITHFUL))
-        low, high = sizes[first - 1 : first + 1]
-        if high - low == 1 or number > _ROUNDS:
-            break
-        sizes = np.unique(np.linspace(low, high, _STEPS + 1).round().astype(int)).tolist()
-        inner_M = means(f"sizes-{number}", sizes[1:-1])
-        values_M = np.array([values_M[first - 1], *inner_M, values_M[first]])
+    low, high = 0, len(circuit.kept)
+    empty = mean(low)
+    if not (gain := mean(high) - empty):
+        return high
+    waiting = sorted({*sizes} - {low, high}, reverse=True)
+    while high - low > max(1, _PRECISION * high):
+        size = waiting.pop() if waiting else (low + high) // 2
+        if (mean(size) - empty) / gain >= FAITHFUL:
+            high, waiting = size, []
+        else:
+            low = size
     return high
 
 

@@ -13,7 +13,7 @@ from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.sources import GENERATED
 from circuitjax.tasks.task import Example, Task
 
-_MOST_CHOOSING = 128
+_MOST_CHOOSING = 40
 
 
 class Split(NamedTuple):

@@ -14,6 +14,7 @@ from circuitjax.memory.search import streamed
 from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models import cost
 from circuitjax.parts.config import Config
+from circuitjax.parts.sublayers import sublayers
 from circuitjax.tasks.tokens import bucket
 
 # The candidates that one call of the general loop decides.
@@ -135,7 +136,7 @@ def candidate_flops(config: Config, receivers: np.ndarray, length: int, fast: bo
     above = config.n_layers - 1 - index
     head = 2.0 * config.d_model * config.d_head  # One projection of one head.
     q_and_out, k_and_v = 2 * config.n_heads * head, 2 * config.n_kv_heads * head
-    mlp = 2.0 * (2 + config.gated) * config.d_model * config.d_mlp
+    mlp = sublayers(config)[1].flops
     if not fast:
         inputs = 2.0 * edges.width * edges.size * config.d_model
         senders = q_and_out + mlp * (1 if config.parallel else config.n_heads + 1)

@@ -19,8 +19,8 @@ from circuitjax.models.block import Sites
 from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.parts.config import Config
 from circuitjax.parts.kinds import Parts
+from circuitjax.passes.edits import Edit, Gate
 from circuitjax.passes.suffix import Result, SuffixPass
-from circuitjax.passes.taps import Gate, Tap
 from circuitjax.tasks.tokens import Array
 
 
@@ -40,7 +40,7 @@ class Backward(NamedTuple):
     clean: Result
     corrupted: Result
     changes: Sites  # Corrupted less clean.
-    grads: Sites  # What each site's tap read.
+    grads: Sites  # What each site's edit read.
     input_change: jax.Array  # [B, T, D]
     final_grad: jax.Array  # [B, T, D]
 
@@ -77,18 +77,18 @@ class Basis:
         return (*dict.fromkeys([*self.changed_sites, *self.context]),)
 
     def zeros(self, run: SuffixPass, resid_BTD: jax.Array) -> Sites:
-        """The zeros of each site's tap."""
+        """The zeros of each site's edit."""
         by_token = run.net.config.n_layers, *resid_BTD.shape[:2]
         leading = by_token if self.parts.places else by_token[:2]
         counts = ({"resid": 1} if self.parts.places else {}) | self.parts.sites
         return {site: jnp.zeros((*leading, n), resid_BTD.dtype) for site, n in counts.items()}
 
-    def tap(self, site: str, zeros: jax.Array, change: jax.Array | None) -> Tap:
+    def edit(self, site: str, zeros: jax.Array, change: jax.Array | None) -> Edit:
         """What reads the gradient at a site."""
         return Gate(zeros, change)
 
     def found(self, back: Backward) -> Found:
-        """The scores, from what the taps read."""
+        """The scores, from what the edits read."""
         scores_LBQ = jnp.concatenate([back.grads[site] for site in self.parts.sites], axis=-1)
         scores_BE = jax.lax.collapse(jnp.moveaxis(scores_LBQ, 0, -2), -2)
         if self.summed and not self.parts.places:
@@ -127,6 +127,10 @@ class Basis:
 
     def batches_at_once(self, hardware: Hardware) -> int:
         return hardware.host_threads
+
+    def token_flops(self, config: Config) -> float:
+        """The products that scoring adds to the passes, for one token."""
+        return 0
 
     def numbers(self, config: Config, prefix: int, suffix: int) -> tuple[float, float]:
         """What one example adds to the passes' own memory: narrow numbers, and float32 ones."""

@@ -14,8 +14,8 @@ from circuitjax.models import layers
 from circuitjax.models.block import Sites
 from circuitjax.models.rules import GRADIENT, Rule, Steps, recorder
 from circuitjax.parts.kinds import Parts
+from circuitjax.passes.edits import Edit, Offset
 from circuitjax.passes.suffix import Result, SuffixPass
-from circuitjax.passes.taps import Offset, Tap
 from circuitjax.tasks.metrics import Metric, Targets
 from circuitjax.tasks.tokens import Array
 
@@ -77,22 +77,22 @@ class BatchScorer:
         basis = self.scoring.basis
         sites = basis.compared_sites
 
-        def tap(site: str, zeros: jax.Array) -> Tap:
-            return basis.tap(site, zeros, changes.get(site) if changes else None)
+        def edit(site: str, zeros: jax.Array) -> Edit:
+            return basis.edit(site, zeros, changes.get(site) if changes else None)
 
-        def tapped(resid_BTD: jax.Array, zeros: Sites) -> tuple[jax.Array, tuple[Result, Result]]:
-            taps = offsets or {}, {site: tap(site, each) for site, each in zeros.items()}
+        def edited(resid_BTD: jax.Array, zeros: Sites) -> tuple[jax.Array, tuple[Result, Result]]:
+            edits = offsets or {}, {site: edit(site, each) for site, each in zeros.items()}
             if changes is None:
                 own, other = self.run.beside_corrupted(
-                    resid_BTD, self.scoring.basis.rule, sites, taps
+                    resid_BTD, self.scoring.basis.rule, sites, edits
                 )
             else:
-                own = other = self.run(resid_BTD, sites, taps)
+                own = other = self.run(resid_BTD, sites, edits)
             return own.final, (own, other)
 
         # Examples are independent, so the gradient of the summed metric holds each one's own.
         _, run_back, runs = jax.vjp(
-            tapped, resid_BTD, basis.zeros(self.run, resid_BTD), has_aux=True
+            edited, resid_BTD, basis.zeros(self.run, resid_BTD), has_aux=True
         )
         final_grad_BAD = self._metric_gradient(*runs)
         input_grad_BTD, grads = run_back(final_grad_BAD)

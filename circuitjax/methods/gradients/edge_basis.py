@@ -14,8 +14,9 @@ from circuitjax.methods.gradients.basis import Backward, Basis, Found
 from circuitjax.methods.gradients.edge_rows import EdgeRows, EdgeScores
 from circuitjax.models.block import Sites
 from circuitjax.parts.config import Config
+from circuitjax.parts.graph import graph_of
+from circuitjax.passes.edits import Edit, Gate, Gradient
 from circuitjax.passes.suffix import SuffixPass
-from circuitjax.passes.taps import Gate, Gradient, Tap
 
 
 class EdgeBasis(Basis):
@@ -32,7 +33,7 @@ class EdgeBasis(Basis):
         zeros["mlp_in"] = jnp.zeros((*by_token, config.d_model), dtype)
         return zeros | dict.fromkeys(at_head_width, zeros_LBTHK)
 
-    def tap(self, site: str, zeros: jax.Array, change: jax.Array | None) -> Tap:
+    def edit(self, site: str, zeros: jax.Array, change: jax.Array | None) -> Edit:
         return Gate(zeros, change) if site == "resid" else Gradient(zeros)
 
     def found(self, back: Backward) -> Found:
@@ -75,6 +76,10 @@ class EdgeBasis(Basis):
 
     def batch_rows(self, hardware: Hardware) -> int:
         return hardware.tuning.batch_rows // hardware.host_threads
+
+    def token_flops(self, config: Config) -> float:
+        head_outputs = config.n_layers * config.n_heads * config.d_head
+        return 2.0 * config.d_model * (graph_of(config).n_edges + head_outputs)
 
     def numbers(self, config: Config, prefix: int, suffix: int) -> tuple[float, float]:
         graph, tokens, runs = self.parts.graph, config.n_layers * suffix, 1 + self.rule.conserves

@@ -22,8 +22,8 @@ from circuitjax.models.dictionaries.autoencoder import Autoencoder, Code
 from circuitjax.parts.config import Config
 from circuitjax.parts.features import Features
 from circuitjax.parts.sites import token_shape
+from circuitjax.passes.edits import Edit, Gradient
 from circuitjax.passes.suffix import SuffixPass
-from circuitjax.passes.taps import Gradient, Tap
 
 
 class AtSites(NamedTuple):
@@ -46,7 +46,7 @@ class FeatureBasis(Basis):
         shapes = {site: (*by_token, *token_shape(config, site)) for site in self.changed_sites}
         return {site: jnp.zeros(shape, resid_BTD.dtype) for site, shape in shapes.items()}
 
-    def tap(self, site: str, zeros: jax.Array, change: jax.Array | None) -> Tap:
+    def edit(self, site: str, zeros: jax.Array, change: jax.Array | None) -> Edit:
         return Gradient(zeros)
 
     def found(self, back: Backward) -> Found:

@@ -11,10 +11,10 @@ from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.parts.config import Config
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Edges, Parts
-from circuitjax.parts.sites import site_width, token_shape
+from circuitjax.parts.kinds import Parts
 from circuitjax.passes import packing
 from circuitjax.passes.pairs import Pairs, Plan
+from circuitjax.passes.planner import Planner
 from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example
 
@@ -31,30 +31,29 @@ def plan(
     only: Sequence[int] | None = None,
 ) -> Plan:
     """Every batch of a run. One that would not fit in memory is refused now, not when it comes."""
-    config, hardware = model.config, hardware_of(model)
-    weights = cost.weight_bytes(config, model.dtype, hardware.shards)
-    weights += sum(8 * x.size * site_width(config, x.site) for x in parts.dictionaries)
+    config, planner = model.config, Planner(model, parts.dictionaries)
+    hardware = planner.hardware
     count = len(pairs.examples)
     logits = pairs.widths[0] if pairs.metric.reads_vocabulary else 0
     basis = basis_of(parts, rule, tile_tokens(model))
     rows, threads = basis.batch_rows(hardware), basis.batches_at_once(hardware)
 
     def fit(prefix: int, suffix: int, at_once: int = min(threads, count)) -> MemoryEstimate:
-        fixed = 1.4 * cost.layer_bytes(config, hardware.shards)
+        fixed = 0.0
         if tile := basis.tile_tokens:
             fixed += _tile_bytes(model, min(tile, count * suffix))
         if parts.places or basis.is_sparse:
             # The sum of the rows, in float64, and a copy as it is saved.
             fixed += 16 * row_size(parts)
         at_places = f" at {len(parts.places):,} places" if parts.places else ""
-        wanted = MemoryEstimate(
+        return planner.fit(
             f"{parts.level} scores{at_places} and prompts of {prefix + suffix} tokens",
             rows // suffix,
-            weights,
-            at_once * fixed,
-            at_once * _example_bytes(model, basis, prefix, suffix, logits),
+            _example_bytes(planner, basis, prefix, suffix, logits),
+            fixed=fixed,
+            at_once=at_once,
+            asked=batch_size and min(batch_size, count),
         )
-        return hardware.fit(wanted, batch_size and min(batch_size, count))
 
     # A token of padding goes through three passes.
     compile_cost = hardware.tuning.compile_flops / cost.token_flops(config) / 3
@@ -75,7 +74,7 @@ def tile_tokens(model: Model) -> int | None:
     hardware = hardware_of(model)
     if hardware.tuning.edge_tile_bytes is None:
         return None
-    spare = hardware.memory - cost.weight_bytes(model.config, model.dtype, hardware.shards)
+    spare = hardware.memory - Planner(model).weights
     budget = min(hardware.tuning.edge_tile_bytes, _TILE_SHARE * spare)
     return max(1, int(budget / (_tile_bytes(model, 1) - _tile_bytes(model, 0))))
 
@@ -87,15 +86,7 @@ def attribution_flops(config: Config, examples: Sequence[Example], parts: Parts)
     shared = packing.count_rows([pairs.prefix(*each) for each in enumerate(suffixes)])
     flops = cost.forward_flops(config, shared, 0)
     flops += 3 * cost.forward_flops(config, sum(suffixes), len(examples))
-    if parts.level == Edges.level:
-        head_outputs = config.n_layers * config.n_heads * config.d_head
-        flops += 2.0 * sum(suffixes) * config.d_model * (graph_of(config).n_edges + head_outputs)
-    return flops
-
-
-def _activation_bytes(model: Model) -> int:
-    """The size of a number in the model's `activation_dtype`."""
-    return 2 if model.dtype == "bfloat16" and hardware_of(model).tuning.bfloat16_activations else 4
+    return flops + sum(suffixes) * basis_of(parts, GRADIENT, None).token_flops(config)
 
 
 def _tile_bytes(model: Model, tokens: int) -> float:
@@ -103,23 +94,17 @@ def _tile_bytes(model: Model, tokens: int) -> float:
     config, graph = model.config, graph_of(model.config)
     projected = (config.n_heads + 2 * config.n_kv_heads) * config.d_head
     rows = config.n_layers * projected + 2 * tokens * graph.n_sources
-    return _activation_bytes(model) * config.d_model * rows
+    return Planner(model).narrow * config.d_model * rows
 
 
-def _example_bytes(model: Model, basis: Basis, prefix: int, suffix: int, answers: int) -> float:
+def _example_bytes(planner: Planner, basis: Basis, prefix: int, suffix: int, answers: int) -> float:
     """The activations of one example in a batch."""
-    config = model.config
-    d_model, d_mlp, d_heads = config.d_model, config.d_mlp, config.n_heads * config.d_head
-    d_kv = config.n_kv_heads * config.d_head
     runs = 2 if basis.rule.conserves else 1  # The runs that the backward pass looks at.
-    # For each token and layer: attention's products, the MLP's hidden layer, and the changes.
-    narrow = runs * d_kv + d_mlp * (1 + runs * config.gated)
-    wide = runs * (d_heads + d_kv + 2 * d_model) + d_heads
-    wide += token_shape(config, basis.parts.mlp_site)[0]
-    narrow = config.n_layers * (suffix * narrow + prefix * d_kv)
-    wide = config.n_layers * (suffix * wide + prefix * d_kv)
-    wide += (prefix + suffix) * 2 * d_mlp  # One layer's work.
-    wide += config.n_heads * max(2 * prefix**2, (2 + 2 * runs) * suffix * (prefix + suffix))
-    wide += 3 * runs * answers * config.vocab_size
-    own_narrow, own_wide = basis.numbers(config, prefix, suffix)
-    return _activation_bytes(model) * (narrow + own_narrow) + 4.0 * (wide + own_wide)
+    total = planner.backward(suffix, runs) + planner.past(prefix)
+    total += planner.recorded(suffix, ("z", basis.parts.mlp_site))  # The changes.
+    patterns = 2 * runs * (planner.layer(suffix, prefix + suffix) - planner.layer(suffix, 0))
+    total += 2 * planner.layer(prefix, prefix) + 2 * planner.layer(suffix, prefix + suffix)
+    narrow, wide = basis.numbers(planner.model.config, prefix, suffix)
+    return (
+        total + patterns + 3 * runs * planner.logits(answers) + planner.narrow * narrow + 4 * wide
+    )

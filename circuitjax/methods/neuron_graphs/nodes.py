@@ -16,7 +16,7 @@ from circuitjax.models import layers
 from circuitjax.models.block import Block, Causal
 from circuitjax.models.layers import Linear
 from circuitjax.models.transformer import Transformer, widen_rows
-from circuitjax.passes.taps import Gradient
+from circuitjax.passes.edits import Gradient
 from circuitjax.tasks.tokens import Array
 
 TOP_TOKEN = -1  # As a prompt's target: the token that the model predicts.

@@ -13,6 +13,7 @@ from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.parts.config import Config
 from circuitjax.passes.batching import even_batches, length_buckets
+from circuitjax.passes.planner import Planner
 
 _MOST_PROMPTS = 256  # Their graphs wait on the host until the batch ends.
 _GROUP_ROWS = 64
@@ -48,7 +49,7 @@ def plan(model: Model, lengths: Sequence[int], top_n: int, batch_size: int | Non
         chosen = min(top_n, config.n_layers * length * config.d_mlp)
         _check_host(length + chosen)
         wanted = min(len(indices), _MOST_PROMPTS, max(1, hardware.tuning.batch_rows // length // 2))
-        memory = hardware.fit(_memory(model, hardware, length, chosen, wanted), batch_size)
+        memory = _fit(Planner(model), length, chosen, wanted, batch_size)
         batches = even_batches(indices, memory.batch, hardware.replicas)
         shape = _shape(hardware, length, len(batches[0]) * (length + chosen))
         memory = memory._replace(batch=len(batches[0]))
@@ -69,10 +70,10 @@ def _shape(hardware: Hardware, length: int, nodes: int) -> Shape:
     return Shape(max(1, most // (rows * members)), rows, _GROUP_ROWS, members)
 
 
-def _memory(
-    model: Model, hardware: Hardware, length: int, top_n: int, wanted: int
+def _fit(
+    planner: Planner, length: int, top_n: int, wanted: int, asked: int | None
 ) -> MemoryEstimate:
-    config, nodes = model.config, length + top_n
+    config, hardware, nodes = planner.model.config, planner.hardware, length + top_n
     pattern = config.n_heads * length**2
     # What the backward pass keeps of each layer, and the attributions with their copies for top-k.
     kept = 2 * pattern + length * ((6 if config.gated else 4) * config.d_mlp + 8 * config.d_model)
@@ -83,13 +84,9 @@ def _memory(
     chunk = 4 * groups * (carried + 3 * config.n_heads * rows**2)
     promoted = 4 * 3 * promotion.NEURONS_AT_ONCE * config.vocab_size
     at_once = hardware.host_threads if length <= hardware.tuning.batch_rows // 2 else 1
-    return MemoryEstimate(
-        f"prompts of {length:,} token{'s' if length > 1 else ''} and {top_n:,} neurons",
-        wanted,
-        cost.weight_bytes(config, model.dtype, hardware.shards),
-        at_once * (2 * cost.layer_bytes(config, hardware.shards) + chunk) + promoted,
-        at_once * each,
-    )
+    what = f"prompts of {length:,} token{'s' if length > 1 else ''} and {top_n:,} neurons"
+    fixed = chunk + promoted / at_once
+    return planner.fit(what, wanted, each, fixed=fixed, at_once=at_once, asked=asked)
 
 
 def _check_host(nodes: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import total_memory
-from circuitjax.models.block import Block, Edit, Qkv
+from circuitjax.models.block import Block, Function, Qkv
 from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.model import Model
@@ -112,7 +112,7 @@ class _Attention:
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return resid_D
 
-    def attend(self, block: Block, raw: Qkv, edit_pattern: Edit | None = None) -> jax.Array:
+    def attend(self, block: Block, raw: Qkv, edit_pattern: Function | None = None) -> jax.Array:
         q, k, v = block.queries(raw[0], self.at_BT), block.keys(raw[1], self.at_BT), raw[2]
         k, v = self.new = k, v.astype(block.activation_dtype)
         if self.past is not None:
@@ -193,7 +193,7 @@ def _layer(
         return x_BTD
 
     kinds = "resid", "q", "attn_out", "mid", "mlp_in", "neurons", "mlp"
-    edits: dict[str, Edit] = {kind: functools.partial(hooks.both, kind) for kind in kinds}
+    edits: dict[str, Function] = {kind: functools.partial(hooks.both, kind) for kind in kinds}
     edits |= {"z": z, "attn": attn}
     edits |= {kind: functools.partial(shared, kind) for kind in "kv"}
     if hooks.uses("pattern"):

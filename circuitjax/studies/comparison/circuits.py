@@ -15,10 +15,10 @@ from circuitjax.methods.acdc import acdc_loop
 from circuitjax.methods.estimates import mask_scores
 from circuitjax.methods.learned import ranks, training_loop
 from circuitjax.methods.removal import top_tokens
-from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.passes import batching
 from circuitjax.passes.loop import State
+from circuitjax.passes.planner import Planner
 from circuitjax.requests.method import Method
 from circuitjax.runs.workspace import Workspace
 from circuitjax.tasks.metrics import Metric, built_in
@@ -38,12 +38,8 @@ def memory(model: Model, longest: int, count: int) -> list[MemoryEstimate]:
     """The memory of the baselines on that many texts."""
     config, hardware = model.config, hardware_of(model)
     floats = 6 * MemoryEdges.of(config).size * config.d_model + 8 * config.n_heads * config.d_mlp
-    weights = cost.weight_bytes(config, model.dtype, hardware.shards)
-    most, layers = min(hardware.tuning.batch_rows // 4 // longest, count), cost.layer_bytes(config)
-    wanted = MemoryEstimate(
-        f"texts of {longest} tokens", most, weights, layers, 4.0 * longest * floats
-    )
-    return [hardware.fit(wanted, None)]
+    most = min(hardware.tuning.batch_rows // 4 // longest, count)
+    return [Planner(model).fit(f"texts of {longest} tokens", most, 4.0 * longest * floats)]
 
 
 def arithmetic(

@@ -8,7 +8,7 @@ import numpy as np
 
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model
-from circuitjax.parts.features import Features, dictionary_settings
+from circuitjax.parts.features import dictionary_settings
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Neurons, Nodes, Parts
 from circuitjax.runs.folder import digest
@@ -46,23 +46,17 @@ class Kind:
     @functools.cached_property
     def is_mlp(self) -> np.ndarray:
         """Which components are MLPs, neurons or features, and not heads, [E]."""
-        if isinstance(self.parts, Features):
-            return np.ones(self.parts.size, bool)
-        layer = np.arange(self.parts.layer_size) >= self.parts.graph.n_heads
-        return np.resize(layer, self.parts.size)
+        return ~self.parts.is_head
 
     @functools.cached_property
     def is_error(self) -> np.ndarray:
         """Which entries are dictionaries' errors, [E]. They are in no circuit, and always kept."""
-        errors = self.parts.errors if isinstance(self.parts, Features) else np.zeros(0)
-        return np.isin(np.arange(self.parts.size), errors)
+        return np.isin(np.arange(self.parts.size), self.parts.errors)
 
     @functools.cached_property
     def pools(self) -> np.ndarray:
         """A number for each component [E]. A control matches a set's count in each pool."""
-        if isinstance(self.parts, Features):
-            return self.parts.each_entry(np.arange(len(self.dictionaries)))
-        return 2 * (np.arange(self.parts.size) // self.parts.per_place) + self.is_mlp
+        return self.parts.pools
 
 
 def kinds_of(model: Model, tasks: Mapping[str, Task], settings: ReuseSettings) -> list[Kind]:

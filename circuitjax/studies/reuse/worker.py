@@ -12,11 +12,12 @@ from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.methods.scorer import Scorer, scorer_for
 from circuitjax.models.model import Model, hardware_of
-from circuitjax.parts.kinds import Edges, Nodes, Parts
+from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.passes import batching
-from circuitjax.passes.ablator import Ablator, sweep_flops
 from circuitjax.passes.loop import State
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.patcher import Patcher
+from circuitjax.passes.tree_sweep import TreeSweep, sweep_flops
 from circuitjax.results import conservation
 from circuitjax.results.scores import Scores
 from circuitjax.runs.progress import announce, progress_bar
@@ -35,7 +36,7 @@ Stores = Mapping[str, TaskStore]
 
 
 class Worker:
-    """Plans a scorer and an ablator, of the held-out examples, for each task and level."""
+    """Plans a scorer and a sweep, of the held-out examples, for each task and level."""
 
     def __init__(
         self,
@@ -46,7 +47,7 @@ class Worker:
     ) -> None:
         self._model, self._kinds = model, {kind.level: kind for kind in kinds}
         self._scorers: dict[tuple[str, str], Scorer] = {}
-        self._ablators: dict[tuple[str, str], Ablator] = {}
+        self._sweeps: dict[tuple[str, str], TreeSweep] = {}
         self._held_out = {name: task.held_out for name, task in tasks.items() if task.held_out}
         size, ablation = settings.batch_size, settings.ablation
         for (name, task), kind in itertools.product(tasks.items(), self._kinds.values()):
@@ -66,13 +67,15 @@ class Worker:
             )
             if task.held_out:
                 held = dataclasses.replace(pairs, examples=task.held_out).placed(parts.places)
-                ablator = Ablator(model, held, ablation, size, kind.dictionaries)
-                self._ablators[name, kind.level] = ablator
+                patcher = Patcher(
+                    model, held, parts, ablation, size, dictionaries=kind.dictionaries
+                )
+                self._sweeps[name, kind.level] = TreeSweep(patcher)
 
     def memory(self) -> list[MemoryEstimate]:
         """The memory of each kind of batch. One that would not fit is refused."""
         scoring = [each for scorer in self._scorers.values() for each in scorer.memory()]
-        return scoring + [bucket.memory for each in self._ablators.values() for bucket in each.plan]
+        return scoring + [bucket.memory for each in self._sweeps.values() for bucket in each.plan]
 
     def arithmetic(self, most_masks: int) -> dict[str, float]:
         """The FLOPs of scoring, and of that many masks on each task."""
@@ -118,10 +121,10 @@ class Worker:
                 minute_flops = hardware_of(self._model).tuning.minute_flops
                 size = int(np.clip(minute_flops / self._mask_flops(name), *_MASKS_PER_SAVE))
                 for level, alike in itertools.groupby(missing[name], lambda mask: mask.level):
-                    ablator, parts = self._ablators[name, level], self._kinds[level].parts
+                    sweep, parts = self._sweeps[name, level], self._kinds[level].parts
                     for chunk in batching.chunks(list(alike), size):
                         keep_ME = np.stack([mask.keep(parts.size) for mask in chunk])
-                        outcomes = _ablate(ablator, parts, keep_ME, bar)
+                        outcomes = _ablate(sweep, keep_ME, bar)
                         stores[name].add_outcomes([mask.key for mask in chunk], outcomes)
 
     def _mask_flops(self, name: str) -> float:
@@ -147,5 +150,5 @@ def _attribute(scorer: Scorer, workspace: Workspace) -> Scores:
     return scores
 
 
-def _ablate(ablator: Ablator, parts: Parts, keep_ME: np.ndarray, bar: tqdm.tqdm) -> State:
-    return Workspace().run(ablator.loop(parts, keep_ME), bar)
+def _ablate(sweep: TreeSweep, keep_ME: np.ndarray, bar: tqdm.tqdm) -> State:
+    return Workspace().run(sweep.loop(keep_ME), bar)

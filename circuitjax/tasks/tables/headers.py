@@ -15,6 +15,14 @@ TEXT_NAMES = ("prompt", "sentence", "question", "clean")
 _QUOTED_LINES = 5
 
 
+class NoColumnError(InputError):
+    """A file has none of the expected columns. `found` has the words that it starts with."""
+
+    def __init__(self, message: str, found: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.found = found
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """What is wanted of one file, and what its user must be told about how it was read.
@@ -49,9 +57,10 @@ class Request:
     def column_of_lines(self, first_line: str, is_table: bool) -> str:
         """The column that each line is, in a file with no header. Refuses one that needs it."""
         if not self.lines_as or is_table or column_name(first_line) in TEXT_NAMES:
-            raise InputError(
+            raise NoColumnError(
                 f"found no header with any of the columns {', '.join(self.expected)}. The file "
-                f"starts with {first_line[:100]!r}."
+                f"starts with {first_line[:100]!r}.",
+                re.findall(r"\w+", first_line[:100].lower()),
             )
         self.notes.append(
             f"the file does not start with a header that has the column {self.lines_as}, so each "

@@ -66,7 +66,8 @@ def read_rows(
         records = _records(read_bytes(Path(path)), request, encoding, lines)
         rows = make_rows(_within_cell_limit(records), expected)
     except InputError as error:
-        raise InputError(f"{os.fspath(path)}: {error}") from error
+        error.args = (f"{os.fspath(path)}: {error}",)
+        raise
     for note in request.notes:
         warn(f"{Path(path).name}: {note}")
     doubt_padded_answer(rows, set(expected) - {lines_as}, Path(path).name)
@@ -94,8 +95,9 @@ def make_rows(records: Iterable[tuple[int, Any]], expected: Collection[str]) -> 
         raise InputError("there are no rows.")
     found = list(dict.fromkeys(itertools.chain.from_iterable(columns.values())))
     if not any(name in expected for name in found):
-        raise InputError(
-            f"the columns are {', '.join(found):.200}. Expected some of: {', '.join(expected)}."
+        raise headers.NoColumnError(
+            f"the columns are {', '.join(found):.200}. Expected some of: {', '.join(expected)}.",
+            found,
         )
     return rows
 
@@ -184,9 +186,9 @@ def _text_records(text: str, request: Request, is_json: bool) -> Iterator[tuple[
     try:
         yield from (json_records if is_json else delimited).records(text, request)
     except InputError as error:
-        if not request.lines_as:
-            raise
-        raise InputError(f"{error} {headers.LINES_HINT}") from error
+        if request.lines_as:
+            error.args = (f"{error} {headers.LINES_HINT}",)
+        raise
 
 
 def _within_cell_limit(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:

@@ -1,7 +1,6 @@
 """Files of texts: a table with a column of them, a JSON list of strings, or plain lines."""
 
 import os
-import re
 
 from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, noting
@@ -76,15 +75,13 @@ def _rows(
     try:
         lines_as = None if is_named else column
         rows = reading.read_rows(path, [column], encoding=encoding, lines_as=lines_as, lines=lines)
-    except InputError as error:
-        cause = str(error).removesuffix(f" {headers.LINES_HINT}")
-        header = re.search(r"(?:found no header .* starts with|the columns are) (.*)", cause)
-        if is_named or not header:
+    except headers.NoColumnError as error:
+        if is_named:
             raise
-        words = re.findall(r"\w+", header[1].replace("\\t", " ").lower())
-        name = next((each for each in headers.TEXT_NAMES if each in words), "COLUMN")
-        if name == "COLUMN" or len(words) == 1:  # The first line may be a text, and no header.
-            cause = str(error)
+        name = next((each for each in headers.TEXT_NAMES if each in error.found), "COLUMN")
+        cause = str(error)
+        if name != "COLUMN" and len(error.found) > 1:  # The first line is surely a header.
+            cause = cause.removesuffix(f" {headers.LINES_HINT}")
         raise InputError(f"{cause} Name the column of texts with --columns=text:{name}.") from error
     if all(isinstance(row.values.get(column), int) for row in rows):
         raise InputError(

@@ -1,4 +1,4 @@
-"""The compiled kernels of an ablation sweep."""
+"""The compiled kernels of a sweep on a prefix tree."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,8 @@ from circuitjax.hardware.sharding import on_each_replica
 from circuitjax.models.block import Block, Sites
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.kinds import Parts
-from circuitjax.passes import labels, taps
+from circuitjax.passes import labels
+from circuitjax.passes.edits import masks
 from circuitjax.passes.features import SiteRows, Swapper
 from circuitjax.passes.packing import Packed
 from circuitjax.passes.tree import Tree, take
@@ -27,13 +28,11 @@ def record(
     Given the indices `picked_N`, it is those rows.
     """
 
-    def step(block: Block, resid_ND: jax.Array) -> tuple[jax.Array, Sites]:
-        resid_ND, sites = block.run(resid_ND, Tree(rows), record=parts.sites)
-        if picked_N is not None:
-            sites = jax.tree.map(lambda x: take(x, picked_N), sites)
-        return resid_ND, sites
+    def keep(_: Block, sites: Sites) -> Sites:
+        return sites if picked_N is None else jax.tree.map(lambda x: take(x, picked_N), sites)
 
-    return net.scan(step, net.embed(rows.tokens[:, labels.REPLACING], rows.positions))[1]
+    resid_ND = net.embed(rows.tokens[:, labels.REPLACING], rows.positions)
+    return net.record(resid_ND, Tree(rows), parts.sites, keep)
 
 
 @on_each_replica(
@@ -92,7 +91,7 @@ def ablate_batch(
         keep_MNQ = keep_MPQ
         if keep_MNQ.shape[1] > 1:
             keep_MNQ = take(keep_MNQ, rows.query_rows(packed.tokens)[:, labels.CELL], axis=1)
-        edits = taps.replacing(parts, keep_MNQ, jax.tree.map(own_rows, replacements))
+        edits = masks(parts, keep_MNQ, jax.tree.map(own_rows, replacements))
         mlp = mlp_unless_ablated if "mlp" in edits else None
         return net.layer(index).run(resid_MND, rows, edits, mlp=mlp)[0]
 

@@ -1,4 +1,4 @@
-"""Ablation sweeps: a stack of masks over nodes, neurons or features, evaluated on every example."""
+"""Sweeps of masks on a whole prefix tree, which gives every label's probability in one pass."""
 
 import dataclasses
 import functools
@@ -12,16 +12,12 @@ import numpy as np
 from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.models import cost
-from circuitjax.models.dictionaries import load
-from circuitjax.models.model import Model, hardware_of
+from circuitjax.models.model import hardware_of
 from circuitjax.parts.config import Config
-from circuitjax.parts.features import Features
-from circuitjax.parts.kinds import Parts
-from circuitjax.passes import ablation, batching, means, packing
-from circuitjax.passes.features import Swapper
+from circuitjax.passes import batching, packing, tree_kernels
 from circuitjax.passes.labels import GROUP, LabelBatch, LabelBatcher
 from circuitjax.passes.loop import Loop, State, Step
-from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.patcher import Patcher
 from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example, check_finite
 
@@ -40,50 +36,36 @@ class SweepBucket(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Ablator:
-    """Runs examples under any masks. Its plan and its means are made once, for all of them.
+class TreeSweep:
+    """A patcher's examples, each continued by all its labels, in batches that are prefix trees."""
 
-    With `dictionaries`, the masks are over their features.
-    """
-
-    model: Model
-    pairs: Pairs
-    ablation: str
-    batch_size: int | None = None
-    dictionaries: Sequence[load.Dictionary] = ()
-    _constants: dict[Parts, State] = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "pairs", self.pairs.under(self.ablation))
+    patcher: Patcher
 
     @functools.cached_property
     def batcher(self) -> LabelBatcher:
-        is_paired = self.ablation == "counterfactual"
-        pairs = self.pairs
+        pairs, is_paired = self.patcher.pairs, self.patcher.ablation == "counterfactual"
         return LabelBatcher(pairs.examples, pairs.metric, is_paired, pairs.places, pairs.groups)
 
     @functools.cached_property
     def plan(self) -> list[SweepBucket]:
         """Each bucket's batches. One that would not fit in memory is refused."""
-        config, hardware, batcher = self.model.config, hardware_of(self.model), self.batcher
+        planner, batcher, asked = self.patcher.planner, self.batcher, self.patcher.batch_size
+        hardware, buckets = planner.hardware, []
         by_row = batcher.paired or batcher.groups is not None  # Each row has its own replacements.
-        width = 2 * config.d_model + config.d_mlp if by_row else config.d_model
-        buckets, weights = [], cost.weight_bytes(config, self.model.dtype, hardware.shards)
+        sites = ("resid", "z", "neurons") if by_row else ("resid",)
         for members in batcher.buckets():
             length = max(map(batcher.length, members))
             rows_each, sequences_each, reads_each = np.divide(batcher.sizes(members), len(members))
-            floats = max(length, rows_each) * (config.n_layers * width + 4 * config.d_mlp)
-            floats += 4 * max(length, rows_each) * load.widest(self.dictionaries)
-            floats += 4 * config.n_heads * length**2 * max(1, sequences_each)
-            floats += 4 * config.vocab_size * max(1, reads_each)
-            wanted = MemoryEstimate(
+            rows, padded = max(length, rows_each), length * max(1, sequences_each)
+            attention = planner.layer(padded, length) - planner.layer(padded, 0)
+            work = planner.layer(rows, 0) + attention + planner.features(rows)
+            memory = planner.fit(
                 f"ablations and prompts of {length} tokens",
-                int(1.5 * hardware.tuning.batch_rows / rows_each),
-                weights + load.weight_bytes(self.dictionaries),
-                hardware.host_threads * cost.layer_bytes(config, hardware.shards),
-                hardware.host_threads * 4.0 * floats,
+                1.5 * hardware.tuning.batch_rows / rows_each,
+                planner.recorded(rows, sites) + 4 * (work + planner.logits(max(1, reads_each))),
+                at_once=hardware.host_threads,
+                asked=asked and min(asked, len(members)),
             )
-            memory = hardware.fit(wanted, self.batch_size and min(self.batch_size, len(members)))
             batches = batching.even_batches(members, memory.batch, hardware.replicas)
             masks = max(1, memory.batch // (2 * len(batches[0])))
             buckets.append(
@@ -91,17 +73,18 @@ class Ablator:
             )
         return buckets
 
-    def loop(self, parts: Parts, keep_ME: np.ndarray) -> Loop:
+    def loop(self, keep_ME: np.ndarray) -> Loop:
         """The sweep of boolean masks. It ends with the fields of `Outcomes`, and cannot resume.
 
         Distinct masks run in lexical order, so that each shares many lower layers with the last.
         """
-        masks_MPE = keep_ME.reshape(len(keep_ME), -1, parts.per_place)
+        model, pairs = self.patcher.model, self.patcher.pairs
+        masks_MPE = keep_ME.reshape(len(keep_ME), -1, self.patcher.parts.per_place)
         first, original = distinct_rows(~masks_MPE.swapaxes(1, 2))
-        examples, masks_MPE, parts = self.pairs.examples, masks_MPE[first], parts.whole
-        if places := self.pairs.places:
+        examples, masks_MPE = pairs.examples, masks_MPE[first]
+        if places := pairs.places:
             masks_MPE = places.by_cell(masks_MPE.swapaxes(0, 1).view(np.uint8)).swapaxes(0, 1) > 0
-        shape, mesh = (len(first), len(examples)), sharding.mesh_of(self.model.transformer)
+        shape, mesh = (len(first), len(examples)), sharding.mesh_of(model.transformer)
         results = {name: np.empty(shape, dtype) for name, dtype in _OUTCOMES.items()}
 
         def outcomes() -> State:
@@ -110,7 +93,7 @@ class Ablator:
 
         def steps(_: State | None) -> Iterator[Step]:
             yield Step(done := 0, outcomes)
-            calls = threads.fetched(self._jobs(parts, masks_MPE), hardware_of(self.model))
+            calls = threads.fetched(self._jobs(masks_MPE), hardware_of(model))
             for (masks, batches), outputs in calls:
                 for indices, found in zip(batches, sharding.gather(mesh, outputs), strict=False):
                     for result_MB, found_MB in zip(results.values(), found, strict=True):
@@ -120,36 +103,20 @@ class Ablator:
 
         return Loop(None, "ablations", len(original) * len(examples), " evaluations", steps)
 
-    def constants(self, parts: Parts) -> State:
-        """What ablated parts carry: zeros [L, 1, ...], or means [L, groups, ...]."""
-        if parts not in self._constants:
-            found = means.constants(self.model, self.pairs, parts, self._fewest_examples)
-            self._constants[parts] = {site: found[site] for site in parts.sites}
-        return self._constants[parts]
-
-    @property
-    def _fewest_examples(self) -> int:
-        """A batch of this many fits, whatever their lengths."""
-        return min(len(bucket.batches[0]) for bucket in self.plan)
-
-    @functools.cached_property
-    def _swapper(self) -> Swapper:
-        parts = load.features_of(self.model, self.dictionaries)
-        problem = self.model, parts, self.dictionaries, self.pairs, self.ablation
-        return Swapper.of(*problem, self._fewest_examples)
-
     def _rounds(self) -> Iterator[tuple[Sequence[list[int]], list[LabelBatch], SweepBucket]]:
         """The indices and arrays of batches that run at once, one on each replica."""
         for bucket in self.plan:
             arrays = self.batcher.batches(bucket.batches)
-            for batches in batching.chunks(bucket.batches, hardware_of(self.model).replicas):
+            for batches in batching.chunks(
+                bucket.batches, hardware_of(self.patcher.model).replicas
+            ):
                 yield batches, [next(arrays)[1] for _ in batches], bucket
 
-    def _jobs(self, parts: Parts, masks_MPE: np.ndarray) -> Iterator[Iterator[_Call]]:
+    def _jobs(self, masks_MPE: np.ndarray) -> Iterator[Iterator[_Call]]:
         """For each round of batches, one job for each host thread, with a chunk of the masks."""
-        net, mesh = self.model.transformer, sharding.mesh_of(self.model.transformer)
-        swapper = self._swapper if isinstance(parts, Features) else None
-        constants, layers_E = {} if swapper else self.constants(parts), parts.first_layers
+        patcher, parts, net = self.patcher, self.patcher.parts.whole, self.patcher.model.transformer
+        mesh, layers_E, swapper = sharding.mesh_of(net), parts.first_layers, patcher.shared
+        constants = {site: x for site, x in (patcher.constants or {}).items() if site != "token"}
         replacements = sharding.scatter(mesh, [constants])
 
         def job(
@@ -161,7 +128,9 @@ class Ablator:
         ) -> Iterator[_Call]:
             rows = len(batch.packed.tokens) // mesh.shape[sharding.REPLICAS]
             streams = sharding.zeros(mesh, (net.config.n_layers, size, rows, net.config.d_model))
-            kernel = functools.partial(ablation.ablate_batch, parts=parts, metric=self.pairs.metric)
+            kernel = functools.partial(
+                tree_kernels.ablate_batch, parts=parts, metric=patcher.pairs.metric
+            )
             before_MPE = None
             for masks in calls:
                 keep_MPE = masks_MPE[np.pad(masks, (0, size - len(masks)), mode="edge")]
@@ -177,13 +146,15 @@ class Ablator:
             batch = sharding.scatter(mesh, arrays)
             if self.batcher.paired:
                 rows = batch.corrupted or batch.packed
-                replacements = ablation.record(net, rows, batch.partners, parts=parts)
+                replacements = tree_kernels.record(net, rows, batch.partners, parts=parts)
             elif self.batcher.groups:
                 groups = (each.packed.tokens[:, GROUP] for each in arrays)
                 by_row = [{site: x[:, at_N] for site, x in constants.items()} for at_N in groups]
                 replacements = sharding.scatter(mesh, by_row)
             calls = batching.chunks(range(len(masks_MPE)), bucket.masks_per_call)
-            calls_each = max(1, math.ceil(len(calls) / hardware_of(self.model).host_threads))
+            calls_each = max(
+                1, math.ceil(len(calls) / hardware_of(self.patcher.model).host_threads)
+            )
             for chunk in batching.chunks(calls, calls_each):
                 yield job(batches, batch, replacements, bucket.masks_per_call, chunk)
 

@@ -1,9 +1,9 @@
-"""Pure functions at a layer's sites, which replace or move an activation, or read its gradient.
+"""Edits: pure functions at a layer's sites, which replace or move a value, or read its gradient.
 
-A tap is such a function that is also a pytree. Its arrays lead with the layer axis L, and a pass
-slices them as it does the weights. A tap that reads a gradient holds zeros, and the gradient with
-respect to those zeros is what it reads. It leaves the forward pass as it is, at no cost. A tap is
-also given the site on the corrupted run, if that runs beside this one.
+An edit is a pytree, so its arrays are a kernel's arguments. Where they lead with the layer axis L,
+a pass slices them as it does the weights. An edit that reads a gradient holds zeros, and the
+gradient with respect to those zeros is what it reads. It leaves the forward pass as it is, at no
+cost.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from flax import struct
 from jax.ad_checkpoint import checkpoint_name
 
 from circuitjax.models import layers
-from circuitjax.models.block import Edit, Sites
+from circuitjax.models.block import Sites
 from circuitjax.models.rules import differentiated_as
 from circuitjax.parts.kinds import Parts
 
@@ -24,31 +24,49 @@ from circuitjax.parts.kinds import Parts
 Positions = Callable[[jax.Array], jax.Array]
 
 
-class Offset(struct.PyTreeNode):
-    """Adds an array to the activation."""
+class Edit(struct.PyTreeNode):
+    """A change to one site. Unless it says otherwise, its arrays are [B, T, ...]."""
 
-    added: jax.Array  # [B, T, ...]
+    def __call__(self, value: jax.Array, other: jax.Array | None = None) -> jax.Array:
+        """What takes the place of `value`. `other` is the site on a corrupted run beside this."""
+        raise NotImplementedError
 
     def at(self, positions: Positions) -> Self:
-        return self.replace(added=positions(self.added))
+        """The same edit, for a layer that computes only some positions."""
+        return jax.tree.map(positions, self)
+
+
+class Offset(Edit):
+    """Adds an array to the activation."""
+
+    added: jax.Array
 
     def __call__(self, value: jax.Array, other: jax.Array | None = None) -> jax.Array:
         return value + self.added
 
 
-class Gradient(struct.PyTreeNode):
+class Mask(Edit):
+    """Each part carries keep * its own activation + (1 - keep) * its replacement."""
+
+    keep: jax.Array
+    replacement: jax.Array
+
+    def __call__(self, value: jax.Array, other: jax.Array | None = None) -> jax.Array:
+        if self.keep.dtype == bool:
+            return jnp.where(self.keep, value, self.replacement)
+        return self.keep * value + (1 - self.keep) * self.replacement
+
+
+class Gradient(Edit):
     """Reads the whole gradient at the site, in the dtype of `zeros`."""
 
-    zeros: jax.Array  # [B, T, ...]
-
-    def at(self, positions: Positions) -> Self:
-        return self.replace(zeros=positions(self.zeros))
+    zeros: jax.Array
 
     def __call__(self, value: jax.Array, other: jax.Array | None = None) -> jax.Array:
         return differentiated_as(value, value + self.zeros.astype(value.dtype))
 
 
-class Gate(struct.PyTreeNode):
+class Gate(Edit):
     """Reads change . gradient for each example and part, so that no gradient array is stored."""
 
     zeros: jax.Array  # [B, parts], or [B, T, parts] to read each position apart.
@@ -69,23 +87,13 @@ class Gate(struct.PyTreeNode):
         return differentiated_as(value, value + moved_BTQK.reshape(value.shape))
 
 
-Tap = Offset | Gradient | Gate
+def masks(parts: Parts, keep_Q: jax.Array, replacements: Sites) -> dict[str, Mask]:
+    """One layer's edits for a mask of nodes, neurons or the stream.
 
-
-def replacing(parts: Parts, keep_Q: jax.Array, replacements: Sites) -> dict[str, Edit]:
-    """Edits that mix one layer's nodes, neurons or stream with their replacements.
-
-    A part carries keep * its own activation + (1 - keep) * its replacement. The mask's leading axes
-    broadcast against the stream's rows.
+    The mask's leading axes broadcast against the stream's rows.
     """
-
-    def mix(keep: jax.Array, other: jax.Array) -> Edit:
-        if keep.dtype == bool:
-            return lambda own: jnp.where(keep, own, other)
-        return lambda own: keep * own + (1 - keep) * other
-
     by_site = jnp.split(keep_Q, np.cumsum([*parts.sites.values()])[:-1], axis=-1)
     return {
-        site: mix(keep[..., None] if site == "z" else keep, replacements[site])
+        site: Mask(keep[..., None] if site == "z" else keep, replacements[site])
         for site, keep in zip(parts.sites, by_site, strict=True)
     }
