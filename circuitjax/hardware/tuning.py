@@ -71,6 +71,8 @@ class Tuning:
         device does that for a larger one, which repays compiling a kernel for it.
       edge_tile_bytes: The memory for the sources and readers of one tile of tokens. With None,
         edges are scored one reader layer at a time, for all tokens at once.
+      skips_unfed_nodes: Whether a circuit of edges runs its heads one at a time, so that it can
+        skip those with no edge in.
       search: The settings of the greedy search.
     """
 
@@ -86,6 +88,7 @@ class Tuning:
     pins_layer_slices: bool
     host_stacking_bytes: float
     edge_tile_bytes: float | None
+    skips_unfed_nodes: bool
     search: SearchTuning
 
     def for_dtype(self, dtype: str) -> "Tuning":
@@ -112,6 +115,7 @@ CPU = Tuning(
     pins_layer_slices=True,
     host_stacking_bytes=math.inf,
     edge_tile_bytes=None,
+    skips_unfed_nodes=True,
     search=SearchTuning(
         free_rows=32,
         max_window=16,
@@ -136,6 +140,7 @@ ACCELERATOR = Tuning(
     pins_layer_slices=False,
     host_stacking_bytes=2**27,
     edge_tile_bytes=4e9,
+    skips_unfed_nodes=False,
     search=SearchTuning(
         free_rows=256,
         max_window=32,

@@ -151,6 +151,20 @@ class Block(nnx.Module):
         bias_TD = norm.share(jnp.broadcast_to(self.out.offset(), total_TD.shape), total_TD)
         return LayerOutputs(norm.share(heads_THD, total_TD[..., None, :]), bias_TD, sites["mlp"])
 
+    def head(self, head: jax.Array) -> "Block":
+        """This layer with one query head and its kv head. No norm may span the heads."""
+        config, block = self.config, jax.tree.map(lambda weight: weight, self)
+        kv_head = head // (config.n_heads // config.n_kv_heads)
+
+        def own(x: jax.Array, index: jax.Array, axis: int = -1) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(x, index * config.d_head, config.d_head, axis)
+
+        block.config = dataclasses.replace(config, n_heads=1, n_kv_heads=1)
+        block.q = jax.tree.map(lambda x: own(x, head), self.q)
+        block.k, block.v = jax.tree.map(lambda x: own(x, kv_head), (self.k, self.v))
+        block.out = Linear(own(self.out.weight[...], head, 0))
+        return block
+
     def project(self, resid_D: jax.Array, query_rows: Function) -> Qkv:
         """Raw q [..., H, K] of the `query_rows`, and raw k and v [..., G, K] of all rows."""
         normed_D = self.attn_in_norm(resid_D)

@@ -51,6 +51,7 @@ class PairPass(Masked):
     parts: Parts = struct.field(pytree_node=False)
     places: Places | None = struct.field(pytree_node=False)
     shared: Any = None
+    ablation: str = struct.field(pytree_node=False, default="counterfactual")
     batch_divisor: ClassVar = 2
     runs_on_tree: ClassVar = True
 

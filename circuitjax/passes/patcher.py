@@ -95,7 +95,8 @@ class Patcher:
         past, other, metric = _prepare(
             net, batch, source.constants, tuple(self.parts.sites), n_cells, self.pairs.metric
         )
-        return self.kind(net, batch, past, other, self.parts, places, source.shared), metric
+        own = self.parts, places, source.shared, self.ablation
+        return self.kind(net, batch, past, other, *own), metric
 
     def prepare_again(self, indices: list[int], batch: PairBatch) -> tuple[Masked, BatchMetric]:
         """`prepare`, which remembers the last batches, so a search on few pairs runs it once."""
