@@ -25,9 +25,7 @@ _SIZES = {
 }
 FLAGS = {
     **options.REQUIRED_OUT,
-    "suites": Flag(
-        list(suites.SUITES), f"The suites to run. There are also: {', '.join(suites.ON_REQUEST)}."
-    ),
+    "suites": Flag(list(suites.SUITES), "The suites to run."),
     "device": Flag("cpu", "The device that circuitjax and the hooks run on.", ("cpu", "cuda")),
     "cases": Flag([], f"Run only some cases, and those they are checked against, of: {_CASES}."),
     "peers": Flag(
@@ -49,8 +47,8 @@ def run(values: flags.FlagValues) -> None:
     sizes = cases.Sizes(**options.named(values, _SIZES))
     peers = Path(values.peers).expanduser().resolve() if values.peers else None
     chosen = suites.choose(sizes, values.suites, values.cases, with_peers=peers is not None)
-    if values.device != "cpu" and any(case.is_peer or case.suite == "profile" for case in chosen):
-        raise InputError("The peers and the profile run on the CPU only: leave out --device.")
+    if values.device != "cpu" and any(case.is_peer for case in chosen):
+        raise InputError("The peers run on the CPU only: leave out --device.")
     out = Path(values.out).expanduser().resolve()
     outcomes = runner.run_cases(chosen, sizes, out, peers, values.device)
     print(results.summary(outcomes))

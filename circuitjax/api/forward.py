@@ -1,10 +1,7 @@
 """`forward`: one pass over some texts that reads or changes any site."""
 
-import collections
 import dataclasses
 import functools
-import itertools
-import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,26 +12,23 @@ import numpy as np
 from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, suggestion
-from circuitjax.hardware import tuning
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.tokenizer import Tokenizer, Tokens
-from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sites import Site, expanded, parse_site
 from circuitjax.passes.inside.edits import Edits, Write, check_texts_apart, prompt_edits
 from circuitjax.passes.inside.run import (
-    Autoencoders,
-    bucketed,
+    Batch,
     check_memory,
     run,
     used_weights,
     weights_of,
 )
-from circuitjax.passes.inside.selection import STATIC, Selection, form_of, stacked
+from circuitjax.passes.inside.selection import STATIC, Selection, width_for
+from circuitjax.passes.planner import Planner
 from circuitjax.tasks.prompts import Prompts, encode_prompts
-from circuitjax.tasks.tokens import bucket
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -211,22 +205,21 @@ def read_sites(
     dictionaries: Sequence[load.Dictionary],
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """Each text's last logits, and each site between its bounds."""
-    config, tokens_BT = model.config, bucketed(ids, model.config)
+    config, batch = model.config, Batch.of(ids, model.config)
     lengths, reads, shapes, cuts = list(map(len, ids)), [], [], []
     for site, bounds_2B in sites:
         count = int((bounds_2B[1] - bounds_2B[0]).max())
-        reads.append(read := Selection.of(config, site, bounds_2B, bucket(count)))
+        reads.append(read := Selection.of(config, site, bounds_2B, width_for(count)))
         layers = (read.n_layers,) * (site.layer is None)
-        wide = len(ids), read.width, *site.token_shape(config, tokens_BT.shape[1])
+        wide = len(ids), read.width, *site.token_shape(config, batch.tokens.shape[1])
         shapes.append(layers + read.shown_shape(wide))
         own = len(ids), count, *site.token_shape(config, max(lengths))
         cuts.append(layers + read.shown_shape(own))
     kinds = [each.kind for each in reads + [write.where for write in writes]]
-    check_memory(config, lengths, kinds, shapes, load.widest(dictionaries))
-    used, lengths_B = used_weights(model, dictionaries, kinds), np.array(lengths, np.int32)
-    logits_BV, cached = _forward(
-        weights_of(model), tokens_BT, lengths_B, writes, reads, used, tuple(shapes)
-    )
+    records = load.features_of(model, dictionaries).dictionaries
+    check_memory(Planner(model, records), lengths, kinds, shapes)
+    used = used_weights(model, dictionaries, kinds)
+    logits_BV, cached, _ = run(weights_of(model), batch, writes, reads, shapes, used)
     check_texts_apart(writes, (logits_BV, cached))
     return logits_BV, tuple(map(_cut, cached, cuts))
 
@@ -243,29 +236,6 @@ def check_logits(logits: jax.Array | np.ndarray) -> None:
     """Refuses logits [..., V] that give no distribution."""
     if not np.isfinite(np.max(np.asarray(logits), axis=-1)).all():
         raise InputError("The logits are NaN or infinite. Check any edit.")
-
-
-@functools.partial(tuning.jit, static_argnames="shapes")
-def _forward(
-    net: Transformer,
-    tokens_BT: jax.Array,
-    lengths_B: jax.Array,
-    writes: list[Write],
-    reads: list[Selection],
-    dictionaries: Autoencoders,
-    shapes: tuple[tuple[int, ...], ...],
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    alike = collections.defaultdict(list)
-    for place, read in enumerate(reads):
-        alike[form_of(read)].append(place)
-    stacks, blank = [], []
-    for places in alike.values():
-        stacks.append(stacked([reads[place] for place in places]))
-        size = len(places), stacks[-1].n_layers, math.prod(shapes[places[0]]) // stacks[-1].n_layers
-        blank.append(jnp.zeros(size, jnp.float32))
-    logits_BV, found, _ = run(net, tokens_BT, lengths_B, writes, stacks, blank, None, dictionaries)
-    values = dict(zip(itertools.chain(*alike.values()), itertools.chain(*found), strict=True))
-    return logits_BV, tuple(values[place].reshape(shape) for place, shape in enumerate(shapes))
 
 
 def _names(argument: str, names: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -13,11 +13,9 @@ from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.api.forward import read_sites
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
-from circuitjax.hardware import tuning
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model, end_tokens
 from circuitjax.models.tokenizer import Tokenizer, Tokens
-from circuitjax.models.transformer import Transformer
 from circuitjax.parts.sites import parse_site
 from circuitjax.passes.inside.edits import (
     Edits,
@@ -27,16 +25,16 @@ from circuitjax.passes.inside.edits import (
     prompt_edits,
 )
 from circuitjax.passes.inside.run import (
-    Autoencoders,
-    KeysValues,
-    bucketed,
+    Batch,
     check_memory,
+    empty_cache,
     run,
     used_weights,
     weights_of,
 )
+from circuitjax.passes.inside.selection import width_for
+from circuitjax.passes.planner import Planner
 from circuitjax.tasks.prompts import Prompts, encode_prompts
-from circuitjax.tasks.tokens import bucket
 
 # How far rounding alone may move a logit, by the bytes of a weight.
 _ROUNDING = {2: 0.5, 4: 0.01}
@@ -104,13 +102,14 @@ def generate(
     # An edit of one query head's keys or values needs a copy of them for each head.
     has_copies = any(kind.startswith("head_") for kind in kinds)
     heads = config.n_heads if has_copies else config.n_kv_heads
-    room = bucket(max(lengths) + more)
-    slots = 2, config.n_layers, len(ids), room, heads, config.d_head
-    check_memory(config, lengths, kinds[: len(first)], [slots], load.widest(dictionaries))
+    room = width_for(max(lengths) + more)
+    slots = 2, config.n_layers, len(ids), heads, room, config.d_head
+    check_memory(Planner(model, records), lengths, kinds[: len(first)], [slots])
     used = used_weights(model, dictionaries, kinds)
 
     net, ends, lengths_B = weights_of(model), end_tokens(model), np.array(lengths, np.int32)
-    logits_BV, past = _read_prompts(net, bucketed(ids, config), lengths_B, first, used, room, heads)
+    cache = empty_cache(net, len(ids), heads, room)
+    logits_BV, _, cache = run(net, Batch.of(ids, config), first, dictionaries=used, cache=cache)
     check_texts_apart(first, logits_BV)
     new: list[list[int]] = [[] for _ in ids]
     going, logits_SBV = list(range(len(ids))), []
@@ -127,8 +126,8 @@ def generate(
         going = [text for text in going if new[text][-1] not in ends]
         if not going or step == more:
             break
-        ends_B = lengths_B + step + 1
-        logits_BV, past = _read_token(net, tokens_B[:, None], ends_B, later, used, past)
+        newest = Batch(tokens_B[:, None], lengths_B + step + 1, lengths_B + step)
+        logits_BV, _, cache = run(net, newest, later, dictionaries=used, cache=cache)
     if unproven:
         finished = [(*prompt, *tokens[:-1]) for prompt, tokens in zip(ids, new, strict=True)]
         writes = prompt_edits(config, edit, lengths, more, records, list(map(len, finished)))
@@ -178,41 +177,6 @@ def _sampling(
     if not 0 < mass <= 1:
         raise InputError(f"top_p is {top_p}; use a probability above 0, and at most 1.")
     return heat or None, min(most, vocab_size), mass if mass < 1 else None
-
-
-@functools.partial(tuning.jit, static_argnames=("room", "heads"))
-def _read_prompts(
-    net: Transformer,
-    tokens_BT: jax.Array,
-    lengths_B: jax.Array,
-    writes: list[Write],
-    dictionaries: Autoencoders,
-    room: int,
-    heads: int,
-) -> tuple[jax.Array, KeysValues]:
-    """The first logits, and a key-value cache of that many heads with `room` positions."""
-
-    def grown(x_LBUGK: jax.Array) -> jax.Array:
-        x_LBUGK = jnp.repeat(x_LBUGK, heads // x_LBUGK.shape[3], axis=3)
-        return jnp.pad(x_LBUGK, [(0, 0), (0, 0), (0, room - x_LBUGK.shape[2]), (0, 0), (0, 0)])
-
-    logits_BV, _, past = run(net, tokens_BT, lengths_B, writes, dictionaries=dictionaries)
-    return logits_BV, jax.tree.map(grown, past)
-
-
-@functools.partial(tuning.jit, donate_argnames="past")
-def _read_token(
-    net: Transformer,
-    tokens_B1: jax.Array,
-    lengths_B: jax.Array,
-    writes: list[Write],
-    dictionaries: Autoencoders,
-    past: KeysValues,
-) -> tuple[jax.Array, KeysValues]:
-    logits_BV, _, past = run(
-        net, tokens_B1, lengths_B, writes, past=past, dictionaries=dictionaries
-    )
-    return logits_BV, past
 
 
 @functools.partial(jax.jit, static_argnames="top_k")

@@ -33,5 +33,7 @@ def main(argv: list[str] | None = None) -> None:
     elif name not in COMMANDS:
         sys.exit(f"There is no command {name!r}.{suggestion(name, COMMANDS)}\n\n{usage}")
     else:
+        if argv is None and name != "check":  # Or transformers spends two seconds importing it.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         command = importlib.import_module(f"circuitjax.cli.{name}")
         binary.run(command.__doc__ or "", command.define, command.run, arguments)

@@ -193,14 +193,15 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
             traces = 0
             on_gpu.clear_cache()
             plain.clear_cache()
-        has_options = jax.default_backend() == "gpu" and not _is_tracing()
+        has_options = jax.default_backend() == "gpu" and not is_tracing()
         return (on_gpu if has_options else plain)(*arguments, **keywords)
 
     call.trace = on_gpu.trace  # type: ignore[attr-defined]
     return call
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
+    """Whether a transformation, such as a user's `jax.jit` or `jax.grad`, is in progress."""
     current = jax.extend.core.find_top_trace(())
     with jax.core.eval_context():
         return current is not jax.extend.core.find_top_trace(())

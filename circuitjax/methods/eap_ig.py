@@ -22,6 +22,8 @@ from circuitjax.requests.method import Method
 class EapIg(GradientScorer):
     """score = (corrupted - clean) . the mean gradient on runs between the two."""
 
+    shares_runs = False
+
     @property
     def kernel(self) -> Callable[..., BatchScores]:
         return functools.partial(score_batch, method=self.method)

@@ -34,7 +34,7 @@ class Path(Scorer):
 
     @functools.cached_property
     def _plan(self) -> tuple[Patcher, dict[str, np.ndarray]]:
-        ends = self.method.senders.split(","), self.method.receivers.split(",")
+        ends = self.method.senders, self.method.receivers
         patcher, paths = plan_paths(
             self.model, self._task, self.pairs, *ends, self.method.ablation, self.batch_size
         )

@@ -77,19 +77,24 @@ class Rule:
 
     def __call__(self, name: str, function: Function, *inputs: jax.Array) -> jax.Array:
         """Runs a step, with no other run beside it."""
-        return self._run({name: ()}, jnp.float32, name, function, *inputs)
+        return self._run(lambda *_: (), jnp.float32, name, function, *inputs)
 
     def against(self, other: Inputs, dtype: DTypeLike = jnp.float32) -> Steps:
         """The same rule, whose wrappers see what `recorder` found on the corrupted run."""
-        return functools.partial(self._run, other, dtype)
+        return functools.partial(self._run, lambda name, _: other[name], dtype)
+
+    def among(self, twins_B: jax.Array, dtype: DTypeLike) -> Steps:
+        """The same, where each row's corrupted run is another row of this one."""
+        return functools.partial(self._run, lambda _, own: tuple(x[twins_B] for x in own), dtype)
 
     def _run(
-        self, other: Inputs, dtype: DTypeLike, name: str, function: Function, *inputs: jax.Array
+        self, other: Callable, dtype: DTypeLike, name: str, function: Function, *inputs: jax.Array
     ) -> jax.Array:
         if (wrapper := getattr(self, name.rpartition(".")[2])) is None:
             return function(*inputs)
-        surrogate = wrapper(Step(function, inputs, jax.lax.stop_gradient(other[name]), dtype))
-        return differentiated_as(function(*jax.lax.stop_gradient(inputs)), surrogate)
+        constants = jax.lax.stop_gradient(inputs)
+        step = Step(function, inputs, jax.lax.stop_gradient(other(name, constants)), dtype)
+        return differentiated_as(function(*constants), wrapper(step))
 
 
 GRADIENT = Rule()

@@ -10,14 +10,19 @@ from circuitjax.hardware import sharding, tuning
 from circuitjax.hardware.tuning import Tuning
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
-from circuitjax.parts.sublayers import Shapes, norm_shapes, sublayers
+from circuitjax.parts.sublayers import Shapes, sublayers
 
 _DRAWN_AT_ONCE = 2**22
 
 
 def layer_shapes(config: Config) -> Shapes:
     """The weights that each layer has."""
-    return {name: shape for each in sublayers(config) for name, shape in each.weights.items()}
+    shapes = {name: shape for each in sublayers(config) for name, shape in each.weights.items()}
+    if config.input_norms:
+        shapes |= _norm(config, "attn_in_norm") | _norm(config, "mlp_in_norm")
+    if config.output_norms:
+        shapes |= _norm(config, "attn_out_norm") | _norm(config, "mlp_out_norm")
+    return shapes
 
 
 def weight_shapes(config: Config) -> Shapes:
@@ -27,7 +32,7 @@ def weight_shapes(config: Config) -> Shapes:
         shapes["head"] = shapes["embedding"]
     if config.rotary is None:
         shapes["positions"] = (config.max_positions, config.d_model)
-    shapes |= norm_shapes(config, "final_norm")
+    shapes |= _norm(config, "final_norm")
     return shapes | {name: (config.n_layers, *s) for name, s in layer_shapes(config).items()}
 
 
@@ -56,3 +61,8 @@ def random_transformer(
             part[...] = drawn + (is_gain and config.norm != "rms_one_plus")
         weights[name] = sharding.place_weight(mesh, name, shape, values.__getitem__)
     return Transformer(config, weights, tuning.for_mesh(mesh))
+
+
+def _norm(config: Config, name: str) -> Shapes:
+    kinds = ("weight", "bias") if config.norm == "layer" else ("weight",)
+    return {f"{name}.{kind}": (config.d_model,) for kind in kinds}

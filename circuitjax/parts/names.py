@@ -67,9 +67,9 @@ def parse(typed: object) -> Name:
 
 
 def parse_all(typed: str | Iterable[str]) -> list[Name]:
-    """`parse` for one name or several."""
-    is_several = isinstance(typed, Iterable) and not isinstance(typed, str)
-    return [parse(each) for each in (typed if is_several else [typed])]  # type: ignore[list-item]
+    """`parse` for several names, in a list or in one text with commas between them."""
+    listed = typed.split(",") if isinstance(typed, str) else typed
+    return [*map(parse, listed)] if isinstance(listed, Iterable) else [parse(listed)]
 
 
 def ends_of(edge: str) -> tuple[str, str, str]:

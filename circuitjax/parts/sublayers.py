@@ -45,11 +45,6 @@ class Sublayer(abc.ABC):
         """The arithmetic of its weight products."""
         return 2.0 * sum(math.prod(shape) for shape in self.weights.values() if len(shape) == 2)
 
-    def _norms(self, name: str) -> Shapes:
-        config = self.config
-        has_norm = {f"{name}_in_norm": config.input_norms, f"{name}_out_norm": config.output_norms}
-        return {x: s for norm, has in has_norm.items() if has for x, s in norm_shapes(config, norm)}
-
 
 class Attention(Sublayer):
     """Softmax attention. Consecutive query heads may share a kv head."""
@@ -65,7 +60,7 @@ class Attention(Sublayer):
             each = config.qk_norm == "head"
             shapes["q_norm.weight"] = (config.d_head if each else d_q,)
             shapes["k_norm.weight"] = (config.d_head if each else d_kv,)
-        return shapes | self._norms("attn")
+        return shapes
 
     def sites(self, n_keys: int) -> Shapes:
         config = self.config
@@ -106,7 +101,7 @@ class Mlp(Sublayer):
         shapes |= _linear("down", config.d_mlp, config.d_model, config.mlp_bias)
         if config.gated:
             shapes |= _linear("gate", config.d_model, config.d_mlp, config.mlp_bias)
-        return shapes | self._norms("mlp")
+        return shapes
 
     def sites(self, n_keys: int) -> Shapes:
         return {
@@ -132,12 +127,6 @@ def layer_sites(config: Config, n_keys: int = 1) -> Shapes:
     first, second = (each.sites(n_keys) for each in sublayers(config))
     stream = (config.d_model,)
     return {"resid": stream, **first, "mid": stream, **second, "out": stream}
-
-
-def norm_shapes(config: Config, name: str) -> list[tuple[str, tuple[int, ...]]]:
-    """The names and shapes of the weights of a norm of the stream."""
-    kinds = ("weight", "bias") if config.norm == "layer" else ("weight",)
-    return [(f"{name}.{kind}", (config.d_model,)) for kind in kinds]
 
 
 def _linear(name: str, d_in: int, d_out: int, bias: bool) -> Shapes:

@@ -44,6 +44,7 @@ class PairBatch(NamedTuple):
     alignment: Alignment | None = None
     places: Array = None  # [B, U]: each position's cell, for parts by place.
     groups: Array = None  # [B, U]: each position's group, for a mean ablation.
+    twins: Array = None  # [B]: the row whose clean run is each row's corrupted run.
 
     def in_suffix(self, x_BU: Array) -> Array:
         """[B, U] to [B, T]."""
@@ -59,6 +60,8 @@ class Bucket:
       prefix: The tokens of the longest prefix.
       suffix: The tokens of every suffix.
       prefix_rows: The rows of a batch's prefix tree, with its padding.
+      has_twins: Whether every corrupted prompt is also a row's clean one, so that it is not run
+        again. Those that are no example's clean prompt take the first rows of the padding.
     """
 
     batches: list[list[int]]
@@ -66,6 +69,7 @@ class Bucket:
     prefix: int
     suffix: int
     prefix_rows: int
+    has_twins: bool = False
 
 
 class Plan(NamedTuple):
@@ -191,6 +195,36 @@ class Pairs:
             buckets.append(Bucket(batches, size, longest, suffix, batching.round_up(rows)))
         return buckets
 
+    def with_twins(self, bucket: Bucket, most: int, replicas: int) -> Bucket:
+        """The bucket with pairs that share prompts side by side, if that saves passes."""
+        members = [index for batch in bucket.batches for index in batch]
+        runs = {index: self._runs(index) for index in members}
+        if self.is_aligned or len({x for both in runs.values() for x in both}) > 1.4 * len(runs):
+            return bucket
+        by_clean = {clean: index for index, (clean, _) in runs.items()}
+        order: dict[int, None] = {}
+        for index in sorted(members, key=lambda index: runs[index][1]):
+            while index not in order:  # Follows the chain from each pair to its corrupted prompt's.
+                order[index], index = None, by_clean.get(runs[index][1], index)
+        batches = batching.even_batches(list(order), max(1, most - 2), replicas)
+        size = max(len(batch) + len(self._without_twin(batch)) for batch in batches)
+        prefixes = ([self.prefix(index, bucket.suffix) for index in batch] for batch in batches)
+        rows = batching.round_up(max(map(packing.count_rows, prefixes)))
+        before = len(bucket.batches) * (bucket.prefix_rows + 3 * bucket.size * bucket.suffix)
+        if size > most or len(batches) * (rows + 2 * size * bucket.suffix) > 0.95 * before:
+            return bucket
+        return Bucket(batches, size, bucket.prefix, bucket.suffix, rows, has_twins=True)
+
+    def _runs(self, index: int) -> list[tuple]:
+        """What identifies an example's two runs: their tokens, and where they are read."""
+        read_at = tuple(self.metric.positions(self.examples[index]))
+        return [(tokens, read_at) for tokens in self.sequences[index]]
+
+    def _without_twin(self, indices: Sequence[int]) -> list[int]:
+        """An example for each corrupted run that is not among these examples' clean runs."""
+        clean = {self._runs(index)[0] for index in indices}
+        return [*{run: i for i in indices if (run := self._runs(i)[1]) not in clean}.values()]
+
     @functools.cached_property
     def widths(self) -> tuple[int, int]:
         """The sizes A and C of every batch's targets."""
@@ -200,12 +234,23 @@ class Pairs:
         """The arrays of one of a bucket's batches."""
         size, suffix = bucket.size, bucket.suffix
         # Padding repeats a real example, since a user's metric may not be finite on any other.
-        n_real, indices = len(indices), [*indices, *[indices[-1]] * (size - len(indices))]
+        n_real, extra = len(indices), self._without_twin(indices) if bucket.has_twins else []
+        indices = [*indices, *extra, *[indices[-1]] * (size - n_real - len(extra))]
         examples = [self.examples[index] for index in indices]
         targets = self.metric.targets(examples, size, self.widths)
         prefixes = [self.prefix(index, suffix) for index in indices]
         starts = [len(prefix) for prefix in prefixes]
         clean, corrupted = zip(*(self.sequences[index] for index in indices), strict=True)
+
+        twins_B = None
+        if bucket.has_twins:
+            sides = [int(n_real <= row < n_real + len(extra)) for row in range(size)]
+            runs = [*map(self._runs, indices)]
+            rows = {
+                both[side]: row for row, (both, side) in enumerate(zip(runs, sides, strict=True))
+            }
+            clean = tuple(both[side][0] for both, side in zip(runs, sides, strict=True))
+            twins_B = np.array([rows[corrupted] for _, corrupted in runs], np.int32)
 
         def suffixes(rows: Sequence[Sequence[int]], fill: int = 0) -> Array:
             tails = [row[start:] for row, start in zip(rows, starts, strict=True)]
@@ -245,6 +290,7 @@ class Pairs:
             alignment,
             self.places and at_keys(cells(self.places)),
             self.groups and at_keys([*map(self.groups.of_tokens, examples, map(len, clean))]),
+            twins_B,
         )
 
     def batches(self, buckets: Sequence[Bucket]) -> Iterator[tuple[list[int], PairBatch]]:

@@ -64,21 +64,12 @@ class Patcher:
     @functools.cached_property
     def plan(self) -> Plan:
         """Every batch, whose examples the replicas share out. One that would not fit is refused."""
-        hardware, count = hardware_of(self.model), len(self.pairs.examples)
-        asked = count if self.together else self.batch_size and min(self.batch_size, count)
-
-        def fit(prefix: int, suffix: int) -> MemoryEstimate:
-            setting = "num_examples" if self.together else "batch_size"
-            return self._fit(prefix, suffix, asked, setting)
-
-        def most(prefix: int, suffix: int) -> int:
-            return min(fit(prefix, suffix).batch * hardware.replicas, asked or count)
-
+        hardware = hardware_of(self.model)
         compile_tokens = hardware.tuning.compile_flops / cost.token_flops(self.model.config)
         compile_cost = 1e18 if self.together else compile_tokens / 50
-        buckets = self.pairs.plan(compile_cost, most, multiple=hardware.replicas)
+        buckets = self.pairs.plan(compile_cost, self._most, multiple=hardware.replicas)
         memory = [
-            fit(each.prefix, each.suffix)._replace(batch=each.size // hardware.replicas)
+            self._fit(each.prefix, each.suffix)._replace(batch=each.size // hardware.replicas)
             for each in buckets
         ]
         return Plan(buckets, memory)
@@ -137,13 +128,23 @@ class Patcher:
 
     @functools.cached_property
     def _unchanging(self) -> tuple[State | None, Any]:
-        fitting = min(len(bucket.batches[0]) for bucket in self.plan.buckets)
+        fitting = self._most(0, max(self.pairs.suffix_lengths))
         with jax.core.eval_context():  # `patch` may be called inside a user's jit.
             return self.kind.unchanging(
                 self.model, self.pairs, self.parts, self.ablation, self.dictionaries, fitting
             )
 
-    def _fit(self, prefix: int, suffix: int, asked: int | None, setting: str) -> MemoryEstimate:
+    @property
+    def _asked(self) -> int | None:
+        count = len(self.pairs.examples)
+        return count if self.together else self.batch_size and min(self.batch_size, count)
+
+    def _most(self, prefix: int, suffix: int) -> int:
+        """The most examples in a batch, over all replicas."""
+        fitting = self._fit(prefix, suffix).batch * self.planner.hardware.replicas
+        return min(fitting, self._asked or len(self.pairs.examples))
+
+    def _fit(self, prefix: int, suffix: int) -> MemoryEstimate:
         """The batch that would fill a device, for prompts of these lengths in tokens."""
         planner, length = self.planner, prefix + suffix
         each = planner.past(prefix) + planner.recorded(suffix, ("z", "attn", "mlp", "resid", "out"))
@@ -157,8 +158,8 @@ class Patcher:
             each + own,
             fixed=4.0 * copies * masks,
             at_once=1 if self.together or self.gradient else planner.hardware.host_threads,
-            asked=asked,
-            setting=setting,
+            asked=self._asked,
+            setting="num_examples" if self.together else "batch_size",
         )
 
     @property

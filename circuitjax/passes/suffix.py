@@ -84,6 +84,8 @@ class SuffixPass:
         The rule and the edits see the corrupted run at each position's partner, and its sites are
         recorded there too.
         """
+        if self.batch.twins is not None:
+            return self._among_twins(resid_BTD, rule, record, edits)
         edited = {site for each in edits for site in each}
 
         def layer(run: SuffixPass, block: Block, streams: tuple, edits: Edits) -> tuple:
@@ -105,6 +107,22 @@ class SuffixPass:
         streams = resid_BTD, self.embed(self.batch.corrupted)
         clean, corrupted = map(Result, *self._through_layers(layer, streams, edits))
         return clean, corrupted
+
+    def _among_twins(
+        self, resid_BTD: jax.Array, rule: Rule, record: Collection[str], edits: Edits
+    ) -> tuple[Result, Result]:
+        """The same from one run, in which each row's corrupted run is another row."""
+        twins_B = self.batch.twins
+
+        def layer(run: SuffixPass, block: Block, resid_BTD: jax.Array, edits: Edits) -> tuple:
+            ruled = layers.with_steps(block, rule.among(twins_B, block.activation_dtype))
+            functions = run._functions(block, edits, lambda _, value: value[twins_B])
+            resid_BTD, own = ruled.run(resid_BTD, run, functions, record)
+            other = {site: x_B[twins_B] for site, x_B in own.items()}
+            return resid_BTD, (run._stored(block, own), run._stored(block, other))
+
+        final_BAD, (own, other) = self._through_layers(layer, resid_BTD, edits)
+        return Result(final_BAD, own), Result(final_BAD[twins_B], other)
 
     @property
     def corrupted(self) -> "SuffixPass":
@@ -175,16 +193,21 @@ class SuffixPass:
         edits: Edits,
         other: Sites,
     ) -> tuple[jax.Array, Sites]:
-        def apply(site: str, value: jax.Array) -> jax.Array:
-            value = _per_head(block, site, value)
-            for edit in (each[site] for each in edits if site in each):
-                edit = edit.at(self.at_answers) if self._is_at_answers(site) else edit
-                value = edit(value, other.get(site))
-            return value
-
-        functions = {site: functools.partial(apply, site) for each in edits for site in each}
+        functions = self._functions(block, edits, lambda site, _: other.get(site))
         resid_BTD, sites = block.run(resid_BTD, self, functions, record)
         return resid_BTD, self._stored(block, sites)
+
+    def _functions(self, block: Block, edits: Edits, other: Callable) -> dict[str, Function]:
+        """Each site's edits as one function. `other(site, value)` is its corrupted value."""
+
+        def apply(site: str, value: jax.Array) -> jax.Array:
+            corrupted = other(site, value := _per_head(block, site, value))
+            for edit in (each[site] for each in edits if site in each):
+                edit = edit.at(self.at_answers) if self._is_at_answers(site) else edit
+                value = edit(value, corrupted)
+            return value
+
+        return {site: functools.partial(apply, site) for each in edits for site in each}
 
     def _is_at_answers(self, site: str) -> bool:
         return self.answers_only and site not in _AT_EVERY_POSITION

@@ -15,16 +15,12 @@ def _size(default: int, about: str) -> Any:
 class Sizes:
     """How much work the cases do. A baseline never takes more than circuitjax does."""
 
-    num_examples: int = _size(1024, "Pairs that circuitjax scores.")
-    hooks_examples: int = _size(256, "Pairs that the PyTorch hooks score.")
-    peer_examples: int = _size(16, "Pairs for a peer; TransformerLens's edges take an eighth.")
-    repeats: int = _size(3, "Timed passes of each case but the searches.")
+    num_examples: int = _size(256, "Pairs that circuitjax scores. Slower cases take a part.")
+    peer_examples: int = _size(8, "Pairs for a peer, and for exact patching.")
+    repeats: int = _size(2, "Timed passes of each case but the commands.")
     sweep_examples: int = _size(64, "Pairs in a sweep.")
-    num_masks: int = _size(64, "Masks in circuitjax's sweeps.")
-    hooks_masks: int = _size(8, "Masks in the PyTorch sweep.")
-    hard_examples: int = _size(256, "Pairs in a hard case; half as many differ from the start.")
-    num_texts: int = _size(32, "Two-token texts that are searched together.")
-    num_graphs: int = _size(32, "Ten-token prompts that get an attribution graph.")
+    num_masks: int = _size(24, "Masks in circuitjax's sweep. PyTorch's takes a third.")
+    num_texts: int = _size(32, "Texts that are searched together, or get attribution graphs.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +36,6 @@ class Case:
       baselines: The cases whose rates this one's is divided by.
       peaks: The cases of whose best matrix rate this one's is a share.
       tenth: The case that is this one with a tenth of the examples, tokens or masks.
-      extrapolated: Whether its times are scaled up from a sample.
     """
 
     suite: str
@@ -53,7 +48,6 @@ class Case:
     baselines: tuple[str, ...] = ()
     peaks: tuple[str, ...] = (PEAK, "peak_torch")
     tenth: str | None = None
-    extrapolated: bool = False
 
     @property
     def is_peer(self) -> bool:

@@ -47,10 +47,13 @@ def attribution(model: Model, task: Task, level: str) -> Needs:
     for bucket, fit in zip(buckets, fits, strict=True):
         rows, size = bucket.prefix_rows, bucket.size
         moved += len(bucket.batches) * ((3 + bool(rows)) * layers + 2 * size * fit.each / at_once)
-        run += len(bucket.batches) * (rows + 3 * size * bucket.suffix)
+        run += len(bucket.batches) * (rows + (3 - bucket.has_twins) * size * bucket.suffix)
     prefixes = [pairs.prefix(*each) for each in enumerate(pairs.suffix_lengths)]
     needed = packing.count_rows(prefixes) + 3 * sum(pairs.suffix_lengths)
     flops = planning.attribution_flops(model.config, task.examples, parts)
+    if all(bucket.has_twins for bucket in buckets):  # No corrupted run is needed.
+        needed -= (tokens := sum(pairs.suffix_lengths))
+        flops -= cost.forward_flops(model.config, tokens, len(task.examples))
     return Needs(flops, moved, 1 - needed / run)
 
 

@@ -111,11 +111,11 @@ def nodes(count: int, repeats: int, pairs: str = "ioi", method: str = "eap") -> 
     return {"examples": count, **rates, "rows": scores}
 
 
-def sweep(count: int, repeats: int, masks: int, first_layer: int = 0) -> dict[str, Any]:
+def sweep(count: int, repeats: int, masks: int) -> dict[str, Any]:
     """Times zero ablation."""
     pairs = Workload.read(count)
     model = load(pairs.folder)
-    keep = random_masks(masks, first_layer)
+    keep = random_masks(masks)
     metric, rates = timing.measure(
         lambda: zero_ablation(model, pairs, keep),
         lambda: zero_ablation(model, pairs, keep[:1]),
@@ -123,6 +123,12 @@ def sweep(count: int, repeats: int, masks: int, first_layer: int = 0) -> dict[st
         repeats,
     )
     return {"examples": count, "masks": masks, **rates, "rows": metric}
+
+
+def precise_sweep(count: int, masks: int) -> dict[str, Any]:
+    """The same in float64, untimed. Both tools are held to it."""
+    pairs = Workload.read(count)
+    return {"rows": zero_ablation(load(pairs.folder, "float64"), pairs, random_masks(masks))}
 
 
 def _batches(model: torch.nn.Module, arrays: list[np.ndarray], size: int) -> Iterator[Batch]:

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from circuitjax.errors import InputError
-from circuitjax.studies.skills import paths
 from circuitjax.studies.skills.effects import Samples
 from circuitjax.studies.skills.records import Records
 
@@ -29,16 +27,6 @@ def resampled(count: int, flags: list[str]) -> dict[str, Any]:
         seconds, peak_gb = timing.command(["skills", f"--graphs={graphs}", f"--out={out}", *flags])
         found = int(pd.read_csv(out / "skills.csv")["paths"].sum())
     return {"samples": count, "paths": found, "seconds": seconds, "peak_gb": peak_gb}
-
-
-def refusal(count: int) -> dict[str, Any]:
-    """How long it takes to be told that delta = 0.1 gives too many paths."""
-    samples, start = _samples(count), time.perf_counter()
-    try:
-        paths.find_paths(samples, 0.1)
-    except InputError as error:
-        return {"samples": count, "seconds": time.perf_counter() - start, "message": str(error)}
-    raise AssertionError("It was not refused.")
 
 
 def _samples(count: int) -> Samples:

@@ -24,6 +24,7 @@ _COLUMNS = {
     "peak GB": "{peak_gb:.2f}",
     "difference": "{difference:.1e}",
 }
+_SPEEDUPS = {"speedup": "", "cold_speedup": " from cold", "start_speedup": " with its start"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +44,7 @@ def checked(outcome: Outcome, reference: Outcome) -> Outcome:
     if "rows" not in reference.arrays:
         return dataclasses.replace(outcome, error=f"Not checked, because {name} failed.")
     if "rows" in outcome.arrays:
-        found = outcome.arrays["rows"]
+        found = outcome.arrays["rows"][: len(reference.arrays["rows"])]
         expected = reference.arrays["rows"][: len(found)]
     else:
         found = outcome.arrays["mean"]
@@ -77,8 +78,9 @@ def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
     def ratios(case: Case) -> Iterator[tuple[str, Any]]:
         values = sound.get(case.name, {})
         baselines = [name for name in case.baselines if name in sound]
-        if "rate" in values and baselines:
-            yield "speedup", {name: values["rate"] / sound[name]["rate"] for name in baselines}
+        for kind in "", "cold_", "start_":
+            if (rate := f"{kind}rate") in values and baselines:
+                yield f"{kind}speedup", {x: values[rate] / sound[x][rate] for x in baselines}
         peaks = [sound[name] for name in case.peaks if name in sound]
         if "useful_gflops" in values and peaks and not failed.intersection(case.peaks):
             yield "share_of_peak", values["useful_gflops"] / max(each["gflops"] for each in peaks)
@@ -99,10 +101,8 @@ def tidy(outcomes: Sequence[Outcome]) -> pd.DataFrame:
         numbers = [item for item in _leaves(outcome.values) if isinstance(item[1], int | float)]
         for quantity, value in numbers or [("", np.nan)]:
             status = "failed" if outcome.error else "ok"
-            rows.append((case.suite, case.name, quantity, float(value), case.extrapolated, status))
-    return pd.DataFrame(
-        rows, columns=["suite", "case", "quantity", "value", "extrapolated", "status"]
-    )
+            rows.append((case.suite, case.name, quantity, float(value), status))
+    return pd.DataFrame(rows, columns=["suite", "case", "quantity", "value", "status"])
 
 
 def save(out: Path, outcomes: Sequence[Outcome], about: Mapping[str, Any]) -> None:
@@ -126,9 +126,10 @@ def summary(outcomes: Sequence[Outcome]) -> str:
     }
     table = pd.DataFrame.from_dict(cells, orient="index", columns=list(_COLUMNS)).to_string()
     speedups = [
-        f"{outcome.case.name} is {ratio:.2f} times as fast as {baseline}"
+        f"{outcome.case.name} is {ratio:.2f} times as fast as {baseline}{words}"
         for outcome in rated
-        for baseline, ratio in outcome.values.get("speedup", {}).items()
+        for kind, words in _SPEEDUPS.items()
+        for baseline, ratio in outcome.values.get(kind, {}).items()
     ]
     speedups += [
         f"{outcome.case.name} takes {growth['pass_s']:.1f} times the time of {outcome.case.tenth}, "
@@ -153,7 +154,7 @@ def _cell(template: str, values: Mapping[str, Any]) -> str:
 
 
 def _listing(outcome: Outcome) -> str:
-    lines = [outcome.case.name + " (extrapolated)" * outcome.case.extrapolated]
+    lines = [outcome.case.name]
     for name, value in _leaves(outcome.values):
         lines.append(f"  {name:<36}{f'{value:.5g}' if isinstance(value, float) else value}")
     return "\n".join(lines)

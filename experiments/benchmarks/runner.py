@@ -39,7 +39,7 @@ def run_cases(
     outcomes: dict[str, Outcome] = {}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        count = max(sizes.num_examples, sizes.sweep_examples, sizes.hard_examples)
+        count = max(sizes.num_examples, sizes.sweep_examples)
         workload.write(scratch / "workload.npz", count)
         (out / "logs").mkdir(parents=True, exist_ok=True)
         turns = suites.schedule(cases)

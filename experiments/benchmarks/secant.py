@@ -1,6 +1,5 @@
-"""Secant scores of edges, beside our own EAP and EAP-IG: their time and their memory."""
+"""Secant scores of edges, beside our own EAP and EAP-IG."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -26,21 +25,6 @@ def costs(count: int, repeats: int) -> dict[str, Any]:
     score = functools.partial(attribute, model, task, level="edge", progress=False)
     work = {name: functools.partial(score, method=name) for name in ("secant", "eap", "eap_ig")}
     return {"examples": count, **timing.in_turn(work, repeats)}
-
-
-def memory(method: str, tokens: int, count: int) -> dict[str, Any]:
-    """The working memory for pairs that share nothing. The worker adds the process's peak."""
-    model = load_model(workload.MODEL)
-    task = workload.load_pairs(model, count, "apart", copies=-(-tokens // 15))
-    cut = [
-        dataclasses.replace(x, clean=x.clean[:tokens], corrupted=x.corrupted[:tokens])
-        for x in task.examples
-    ]
-    task = dataclasses.replace(
-        task, examples=tuple(cut), answers_are_ids=False
-    )  # Cut prompts have no answer.
-    attribute(model, task, level="edge", method=method, progress=False)
-    return {"examples": count, "kernel_gb_each": working_bytes(model, task, method) / 1e9}
 
 
 def working_bytes(model: Model, task: Task, method: str) -> float:

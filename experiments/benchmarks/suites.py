@@ -1,7 +1,9 @@
 """Every case of the benchmark, by suite."""
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from circuitjax.errors import InputError
@@ -9,13 +11,15 @@ from circuitjax.errors import InputError
 from . import workload
 from .cases import NARROW_PEAK, PEAK, Case, Sizes
 
-SUITES = ("secant", "attribution", "sweep", "hard", "growth", "circuits", "search")
-ON_REQUEST = ("rules", "exact", "features", "graphs", "profile", "paths")
-
+SUITES = ("secant", "attribution", "hard", "sweep", "notebook", "methods", "growth", "commands")
 # bfloat16 keeps eight bits of each factor, and the largest scores are about 10.
 _NARROW_TOLERANCE = 0.5
-# In logits, for sums of a few edges each.
-_GRAPH_TOLERANCE = 1e-3
+# For logits, and for sums of a few edges each.
+_LOGIT_TOLERANCE = 1e-3
+_TORCH: dict[str, Any] = {"environment": "torch"}
+
+# Makes a case of one suite, from its other fields.
+Maker = Callable[..., Case]
 
 
 def all_cases(sizes: Sizes) -> list[Case]:
@@ -25,22 +29,12 @@ def all_cases(sizes: Sizes) -> list[Case]:
         Case("machine", NARROW_PEAK, "peak.xla", {"dtype": "bfloat16"}),
         Case("machine", "peak_torch", "peak.pytorch", environment="torch"),
     ]
-    return [
-        *machine,
-        *_secant(sizes),
-        *_attribution(sizes),
-        _rules(sizes),
-        *_exact(sizes),
-        _features(sizes),
-        *_sweep(sizes),
-        *_hard(sizes),
-        *_growth(sizes),
-        *_circuits(sizes),
-        *_graphs(sizes),
-        *_search(sizes),
-        *_profile(),
-        *_paths(),
-    ]
+    suites = _secant, _attribution, _hard, _sweep, _notebook, _methods, _growth, _commands
+    made = (
+        cases(functools.partial(Case, name), sizes)
+        for name, cases in zip(SUITES, suites, strict=True)
+    )
+    return [*machine, *itertools.chain(*made)]
 
 
 def choose(
@@ -48,7 +42,7 @@ def choose(
 ) -> list[Case]:
     """The named cases, or else the suites', with their references and the machine's peak."""
     cases = all_cases(sizes)
-    _check_known("suite", suites, SUITES + ON_REQUEST)
+    _check_known("suite", suites, SUITES)
     _check_known("case", names, [case.name for case in cases])
     if names:
         asked = [case for case in cases if case.name in names]
@@ -65,11 +59,11 @@ def choose(
 
 
 def schedule(cases: Sequence[Case]) -> list[Case]:
-    """The cases, with the peaks again after each suite: a machine's speed drifts."""
+    """The cases, with XLA's peak again after each suite: a machine's speed drifts."""
     peaks = [case for case in cases if case.suite == "machine"]
     turns: list[Case] = []
     for suite, members in itertools.groupby(cases, lambda case: case.suite):
-        turns += [*members, *(peaks if suite in SUITES else [])]
+        turns += [*members, *(peaks[:1] if suite in SUITES else [])]
     return turns
 
 
@@ -79,237 +73,109 @@ def _check_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
             raise InputError(f"There is no {kind} {name!r}. Choose from {', '.join(known)}.")
 
 
-def _secant(sizes: Sizes) -> list[Case]:
-    def beside_hooks(name: str, pairs: str, count: int) -> list[Case]:
-        ours = {"count": count, "repeats": sizes.repeats, "pairs": pairs, "method": "secant"}
-        theirs = ours | {"count": max(1, count // 4), "method": "eap_ig"}
-        checked = {"count": theirs["count"], "pairs": pairs}
+def _pairs(sizes: Sizes, divisor: int = 1, **more: Any) -> dict[str, Any]:
+    return {"count": max(1, sizes.num_examples // divisor), "repeats": sizes.repeats, **more}
+
+
+def _secant(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    for name, pairs, divisor in ("secant", "ioi", 1), ("secant_apart", "apart", 4):
         hooks, reference = f"hooks_ig_{pairs}", f"ig_reference_{pairs}"
-        return [
-            Case("secant", name, "attribution.edges", ours, baselines=(hooks,)),
-            Case("secant", reference, "attribution.integrated_nodes", checked),
-            Case("secant", hooks, "hooks.nodes", theirs, environment="torch", reference=reference),
-        ]
-
-    count = min(sizes.hard_examples, sizes.num_examples)
-    half = {"count": max(1, count // 2), "repeats": sizes.repeats}
-    memory = [
-        Case("secant", f"memory_{method}_{tokens}", "secant.memory", arguments)
-        for tokens, most in ((15, 64), (500, 2))
-        for method in ("eap", "secant")
-        for arguments in [{"method": method, "tokens": tokens, "count": min(most, count)}]
-    ]
-    return [
-        *beside_hooks("secant", "ioi", count),
-        *beside_hooks("secant_apart", "apart", half["count"]),
-        Case("secant", "secant_costs", "secant.costs", half),
-        *memory,
-    ]
+        ours = _pairs(sizes, divisor, pairs=pairs, method="secant")
+        theirs = _pairs(sizes, 8, pairs=pairs, method="eap_ig")
+        yield case(name, "attribution.edges", ours, baselines=(hooks,))
+        yield case(reference, "attribution.integrated_nodes", {"count": 4, "pairs": pairs})
+        yield case(hooks, "hooks.nodes", theirs, reference=reference, **_TORCH)
+    yield case("secant_costs", "secant.costs", _pairs(sizes, 4))
 
 
-def _attribution(sizes: Sizes) -> list[Case]:
-    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
-        return Case("attribution", name, function, arguments, **rest)
-
-    whole = {"count": sizes.num_examples, "repeats": sizes.repeats}
-    tenth = whole | {"count": max(1, sizes.num_examples // 10)}
-    hooks = whole | {"count": min(sizes.hooks_examples, sizes.num_examples)}
-    few = whole | {"count": min(sizes.peer_examples, sizes.num_examples)}
-    fewest = whole | {"count": max(1, few["count"] // 8)}
-    return [
-        case(
-            "nodes",
-            "attribution.nodes",
-            whole,
-            baselines=("hooks_nodes", "lens_nodes"),
-            tenth="nodes_tenth",
-        ),
-        case(
-            "edges",
-            "attribution.edges",
-            whole,
-            reference="nodes",
-            baselines=("hooks_nodes", "lens_edges", "auto_circuit_edges"),
-            tenth="edges_tenth",
-        ),
-        case("hooks_nodes", "hooks.nodes", hooks, environment="torch", reference="nodes"),
-        case("nodes_tenth", "attribution.nodes", tenth),
-        case("edges_tenth", "attribution.edges", tenth),
-        case("edge_reference", "attribution.edge_reference", {"count": few["count"]}),
-        case("lens_nodes", "lens.nodes", few, environment="transformer_lens", reference="nodes"),
-        case(
-            "lens_edges",
-            "lens.edges",
-            fewest,
-            environment="transformer_lens",
-            reference="edge_reference",
-        ),
-        case(
-            "auto_circuit_edges",
-            "auto_circuit.edges",
-            few,
-            environment="auto_circuit",
-            reference="edge_reference",
-        ),
-        case(
-            "first_result", "startup.first_result", whole | {"count": min(16, sizes.num_examples)}
-        ),
-        case("readme_command", "startup.readme_command", {"repeats": sizes.repeats}),
-    ]
+def _attribution(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    whole, few = _pairs(sizes), {"count": sizes.peer_examples, "repeats": sizes.repeats}
+    lens, auto = {"environment": "transformer_lens"}, {"environment": "auto_circuit"}
+    yield case("nodes", "attribution.nodes", whole, baselines=("hooks_nodes", "lens_nodes"))
+    peers = "hooks_nodes", "lens_edges", "auto_circuit_edges"
+    yield case("edges", "attribution.edges", whole, reference="nodes", baselines=peers)
+    yield case("hooks_nodes", "hooks.nodes", _pairs(sizes, 2), reference="nodes", **_TORCH)
+    yield case("edge_reference", "attribution.edge_reference", {"count": few["count"]})
+    yield case("lens_nodes", "lens.nodes", few, reference="nodes", **lens)
+    yield case("lens_edges", "lens.edges", few | {"count": 1}, reference="edge_reference", **lens)
+    yield case("auto_circuit_edges", "auto_circuit.edges", few, reference="edge_reference", **auto)
 
 
-def _rules(sizes: Sizes) -> Case:
-    arguments = {"count": max(1, sizes.num_examples // 8), "repeats": 2 * sizes.repeats + 1}
-    return Case("rules", "rules", "rules.costs", arguments)
+def _hard(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    apart, hooks = _pairs(sizes, 4, pairs="apart"), ("hooks_apart",)
+    yield case("apart", "attribution.nodes", apart, baselines=hooks)
+    yield case("hooks_apart", "hooks.nodes", apart, reference="apart", **_TORCH)
+    for name, how in (
+        ("mixed_lengths", {"pairs": "arc"}),
+        ("both_ways", {"pairs": "both_ways"}),
+        ("grouped_query", {"model": workload.GROUPED_MODEL}),
+    ):
+        arguments = _pairs(sizes, 2, **how)
+        yield case(name, "attribution.nodes", arguments)
+        alone = how | {"count": arguments["count"]}
+        yield case(f"{name}_alone", "attribution.alone", alone, reference=name)
+    narrow = {"reference": "nodes", "tolerance": _NARROW_TOLERANCE, "peaks": (NARROW_PEAK,)}
+    yield case("bfloat16", "attribution.nodes", _pairs(sizes, 2, dtype="bfloat16"), **narrow)
 
 
-def _exact(sizes: Sizes) -> list[Case]:
-    ours = {"count": min(sizes.peer_examples, sizes.num_examples), "repeats": sizes.repeats}
-    theirs = ours | {"count": max(1, ours["count"] // 4)}
-    return [
-        Case("exact", "exact", "attribution.exact", ours, baselines=("hooks_exact",)),
-        Case("exact", "hooks_exact", "hooks.exact", theirs, environment="torch", reference="exact"),
-    ]
+def _sweep(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    pairs = {"count": sizes.sweep_examples, "repeats": sizes.repeats}
+    ours, theirs = (pairs | {"masks": max(1, sizes.num_masks // x)} for x in (1, 3))
+    precise = {"count": sizes.sweep_examples, "masks": min(4, theirs["masks"])}
+    yield case("float64", "hooks.precise_sweep", precise, **_TORCH)
+    yield case("sweep", "sweep.sweep", ours, reference="float64", baselines=("hooks_sweep",))
+    yield case("hooks_sweep", "hooks.sweep", theirs, reference="float64", **_TORCH)
+    yield case("circuits", "circuits.circuits", pairs, baselines=("auto_circuit_circuits",))
+    few = pairs | {"count": min(sizes.peer_examples, sizes.sweep_examples)}
+    auto = {"environment": "auto_circuit", "reference": "circuits"}
+    yield case("auto_circuit_circuits", "auto_circuit.circuits", few | {"repeats": 1}, **auto)
 
 
-def _features(sizes: Sizes) -> Case:
-    counts = {"count": min(sizes.hard_examples, sizes.num_examples), "repeats": sizes.repeats}
-    arguments = counts | {"command_count": min(1000, sizes.num_examples)}
-    return Case("features", "features", "features.costs", arguments)
+def _notebook(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    both = "loop", "batch", "generate"
+    for prefix, model, jobs in (
+        ("", workload.MODEL, (*both, "edits", "short", "generate_many", "lens")),
+        ("grouped_", workload.GROUPED_MODEL, both),
+    ):
+        for job in jobs:
+            name, repeats = prefix + job, {"batch": 1, "short": 20}.get(job, sizes.repeats)
+            how = {"model": model, "job": job, "repeats": repeats}
+            yield case(name, "notebook.run", how | {"tool": "ours"}, baselines=(f"torch_{name}",))
+            checked = {"reference": name, "tolerance": _LOGIT_TOLERANCE, **_TORCH}
+            yield case(f"torch_{name}", "notebook.run", how | {"tool": "theirs"}, **checked)
 
 
-def _sweep(sizes: Sizes) -> list[Case]:
-    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
-        common = {"count": sizes.sweep_examples, "repeats": sizes.repeats}
-        return Case("sweep", name, function, {**common, **arguments}, **rest)
-
-    whole = {"masks": sizes.num_masks}
-    few = {"masks": min(sizes.hooks_masks, sizes.num_masks)}
-    equal = {"masks": max(1, sizes.num_masks // 4), "copies": 4}
-    upper = {"first_layer": 6}
-    return [
-        case("sweep", "sweep.sweep", whole, baselines=("hooks_sweep",)),
-        case("hooks_sweep", "hooks.sweep", few, environment="torch", reference="sweep"),
-        case("sweep_equal", "sweep.sweep", equal, reference="sweep", baselines=("sweep",)),
-        case("sweep_upper", "sweep.sweep", whole | upper, baselines=("sweep",)),
-        case(
-            "hooks_sweep_upper",
-            "hooks.sweep",
-            {"masks": min(2, sizes.num_masks), **upper},
-            environment="torch",
-            reference="sweep_upper",
-        ),
-    ]
+def _methods(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    ours = {"count": sizes.peer_examples, "repeats": sizes.repeats}
+    yield case("exact", "attribution.exact", ours, baselines=("hooks_exact",))
+    theirs = ours | {"count": max(1, sizes.peer_examples // 2)}
+    yield case("hooks_exact", "hooks.exact", theirs, reference="exact", **_TORCH)
+    texts = {"count": min(sizes.num_texts, sizes.num_examples), "repeats": sizes.repeats}
+    yield case("graphs", "graphs.short_prompts", texts, baselines=("hooks_graphs",))
+    checked = {"reference": "graphs", "tolerance": _LOGIT_TOLERANCE, **_TORCH}
+    yield case("hooks_graphs", "graph_hooks.short_prompts", texts, **checked)
+    yield case("long_graph", "graphs.long_prompt")
+    yield case("features", "features.costs", _pairs(sizes, 2, command_count=sizes.num_examples))
+    yield case("functions", "calls.functions", {"small": 4, "large": sizes.sweep_examples})
 
 
-def _hard(sizes: Sizes) -> list[Case]:
-    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
-        common = {"count": sizes.hard_examples, "repeats": sizes.repeats}
-        return Case("hard", name, function, {**common, **arguments}, **rest)
-
-    def checked(name: str, **arguments: Any) -> list[Case]:
-        arguments["count"] = sizes.hard_examples
-        alone = Case("hard", f"{name}_alone", "attribution.alone", arguments, reference=name)
-        return [case(name, "attribution.nodes", arguments), alone]
-
-    few = {"count": max(1, sizes.hard_examples // 8)}
-    apart = {"count": max(1, sizes.hard_examples // 2), "pairs": "apart"}
-    hooks = ("hooks_apart",)
-    return [
-        case("apart", "attribution.nodes", apart, baselines=hooks),
-        case("apart_edges", "attribution.edges", apart, reference="apart", baselines=hooks),
-        case("hooks_apart", "hooks.nodes", apart, environment="torch", reference="apart"),
-        *checked("mixed_lengths", pairs="arc"),
-        case("mixed_sweep", "sweep.sweep", few | {"pairs": "arc", "masks": 4}),
-        *checked("grouped_query", model=workload.GROUPED_MODEL),
-        case(
-            "bfloat16",
-            "attribution.nodes",
-            {"count": min(sizes.hard_examples, sizes.num_examples), "dtype": "bfloat16"},
-            reference="nodes",
-            tolerance=_NARROW_TOLERANCE,
-            peaks=(NARROW_PEAK,),
-        ),
-    ]
+def _growth(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    few = {"count": sizes.peer_examples, "repeats": 1}
+    generation = {"tool": "ours", "model": workload.MODEL, "job": "generate", "repeats": 1}
+    for name, function, arguments, size, least in (
+        ("many_pairs", "attribution.edges", few, "count", max(1, sizes.num_examples // 5)),
+        ("long_pairs", "attribution.edges", few | {"pairs": "apart"}, "copies", 1),
+        ("many_masks", "sweep.sweep", few, "masks", 8),
+        ("long_generation", "notebook.run", generation, "tokens", 64),
+    ):
+        yield case(f"{name}_tenth", function, arguments | {size: least})
+        yield case(name, function, arguments | {size: 10 * least}, tenth=f"{name}_tenth")
 
 
-def _growth(sizes: Sizes) -> list[Case]:
-    """For the examples, see `nodes_tenth` and `edges_tenth`."""
-
-    def both(name: str, function: str, size: str, least: int, **arguments: Any) -> list[Case]:
-        arguments |= {"count": min(16, sizes.sweep_examples), "repeats": sizes.repeats}
-        return [
-            Case("growth", f"{name}_tenth", function, arguments | {size: least}),
-            Case("growth", name, function, arguments | {size: 10 * least}, tenth=f"{name}_tenth"),
-        ]
-
-    return [
-        *both("long_pairs", "attribution.edges", "copies", 1, pairs="apart"),
-        *both("many_masks", "sweep.sweep", "masks", 8),
-    ]
-
-
-def _profile() -> list[Case]:
-    hard = ("apart", "apart_edges", "mixed_lengths", "grouped_query", "bfloat16")
-    works = ("nodes", "edges", "sweep", "search", *hard)
-    return [Case("profile", f"profile_{w}", "profile.shares", {"work": w}) for w in works]
-
-
-def _circuits(sizes: Sizes) -> list[Case]:
-    def case(name: str, function: str, arguments: Mapping[str, Any], **rest: Any) -> Case:
-        return Case("circuits", name, function, arguments, **rest)
-
-    swept = {"count": sizes.sweep_examples, "repeats": sizes.repeats}
-    few = swept | {"count": min(sizes.peer_examples, sizes.sweep_examples)}
-    quarter = {"count": max(1, sizes.num_examples // 4), "repeats": sizes.repeats}
-    return [
-        case(
-            "circuits",
-            "circuits.circuits",
-            swept,
-            baselines=("plain_forward", "auto_circuit_circuits"),
-        ),
-        case("plain_forward", "circuits.plain_forward", quarter),
-        case(
-            "auto_circuit_circuits",
-            "auto_circuit.circuits",
-            few,
-            environment="auto_circuit",
-            reference="circuits",
-        ),
-    ]
-
-
-def _graphs(sizes: Sizes) -> list[Case]:
-    arguments = {"count": min(sizes.num_graphs, sizes.num_examples), "repeats": sizes.repeats}
-    return [
-        Case("graphs", "graphs", "graphs.short_prompts", arguments, baselines=("hooks_graphs",)),
-        Case(
-            "graphs",
-            "hooks_graphs",
-            "graph_hooks.short_prompts",
-            arguments,
-            environment="torch",
-            reference="graphs",
-            tolerance=_GRAPH_TOLERANCE,
-        ),
-        Case("graphs", "long_graph", "graphs.long_prompt"),
-    ]
-
-
-def _search(sizes: Sizes) -> list[Case]:
-    return [
-        Case("search", "many_texts", "search.many_texts", {"count": sizes.num_texts}),
-        Case("search", "one_text", "search.one_text"),
-        Case("search", "plain_search", "search.plain_search", extrapolated=True),
-        Case("search", "long_texts", "search.long_texts", {"count": 8, "tokens": 30}),
-        Case("search", "token_scaling", "search.token_scaling"),
-    ]
-
-
-def _paths() -> list[Case]:
-    return [
-        Case("paths", "paths", "paths.resampled", {"count": 40_000, "flags": ["--nocluster"]}),
-        Case("paths", "clustered_paths", "paths.resampled", {"count": 40_000, "flags": []}),
-        Case("paths", "refusal", "paths.refusal", {"count": 40_000}),
-    ]
+def _commands(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    yield case("tested_circuit", "startup.tested_circuit")
+    yield case("commands", "calls.commands")
+    yield case("many_texts", "search.many_texts", {"count": sizes.num_texts})
+    yield case("one_text", "search.many_texts", {"count": 1})
+    if "CIRCUITJAX_REFERENCE_DATA" in os.environ:  # That folder has the published graphs.
+        yield case("paths", "paths.resampled", {"count": 40_000, "flags": []})

@@ -16,7 +16,7 @@ def measure(
 ) -> tuple[T, dict[str, Any]]:
     """The result of `work`, and its median rate in `units` a second."""
     warm_up()
-    passes = [_timed(work) for _ in range(repeats)]
+    passes = [timed(work) for _ in range(repeats)]
     return passes[-1][0], _rates([seconds for _, seconds in passes], units)
 
 
@@ -36,7 +36,7 @@ def in_turn(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str,
 
     A round runs every job once, because the machine drifts by more than some of them differ.
     """
-    rounds = [[_timed(each)[1] for each in work.values()] for _ in range(1 + repeats)][1:]
+    rounds = [[timed(each)[1] for each in work.values()] for _ in range(1 + repeats)][1:]
     first, *others = work
     found: dict[str, Any] = {f"{first}_s": statistics.median(each[0] for each in rounds)}
     for place, name in enumerate(others, 1):
@@ -48,12 +48,13 @@ def in_turn(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str,
 def command(arguments: Sequence[str]) -> tuple[float, float]:
     """The seconds and the peak GB of a whole `circuitjax` command, in a process of its own."""
     program = [sys.executable, "-c", "from circuitjax.cli.main import main; main()"]
-    _, seconds = _timed(lambda: subprocess.run([*program, *arguments], check=True))
+    _, seconds = timed(lambda: subprocess.run([*program, *arguments], check=True))
     resident = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     return seconds, resident * (1024 if sys.platform == "linux" else 1) / 1e9
 
 
-def _timed(work: Callable[[], T]) -> tuple[T, float]:
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """Its result, and its seconds."""
     start = time.perf_counter()
     return work(), time.perf_counter() - start
 

@@ -13,11 +13,20 @@ if TYPE_CHECKING:
 
 MODEL = "openai-community/gpt2"
 GROUPED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_MODEL = "distilbert/distilgpt2"
 PAIRS = Path(__file__).resolve().parents[1] / "data" / "ioi1024.csv"
 N_LAYERS, N_HEADS = 12, 12
 VARIABLE = "CIRCUITJAX_BENCHMARK_WORKLOAD"
 DEVICE_VARIABLE = "CIRCUITJAX_BENCHMARK_DEVICE"
 OTHER_START = 198  # GPT-2's newline, which starts a corrupted prompt that shares nothing.
+PASSAGE = (
+    "The ferry left before dawn with twelve passengers, a crate of lemons and no timetable. "
+    "Nobody asked where it was bound, because the river had only one other shore. Halfway across, "
+    "fog settled on the water and the engine began to cough. A retired judge offered advice, two "
+    "students argued about history, and the cook quietly made tea for everyone. When the sun "
+    "finally broke through, they found themselves drifting past an orchard that appeared on none "
+    "of their maps, so they tied up, climbed the bank, and stayed until the following spring."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +61,11 @@ def load_pairs(model: "Model", count: int, kind: str = "ioi", copies: int = 1) -
     """The first pairs, as circuitjax takes them, with each prompt said `copies` times.
 
     `kind` is `"ioi"`; `"apart"`, the same with another first token in each corrupted prompt, so
-    that a pair shares no prefix; or `"arc"`, questions of mixed lengths.
+    that a pair shares no prefix; `"both_ways"`, half as many pairs and each also reversed; or
+    `"arc"`, questions of mixed lengths.
     """
     from circuitjax.tasks.load import load_task
+    from circuitjax.tasks.task import Example
 
     if kind == "arc":
         folder = os.environ.get("CIRCUITJAX_REFERENCE_DATA")
@@ -72,6 +83,10 @@ def load_pairs(model: "Model", count: int, kind: str = "ioi", copies: int = 1) -
         )
         for each in task.examples
     ]
+    if kind == "both_ways":
+        examples[count // 2 :] = [
+            Example(x.corrupted, x.clean, x.incorrect, x.correct) for x in examples[: count // 2]
+        ]
     return dataclasses.replace(task, examples=tuple(examples))
 
 
@@ -97,18 +112,16 @@ def write(path: Path, count: int) -> None:
     )
 
 
-def random_masks(count: int, first_layer: int = 0) -> np.ndarray:
+def random_masks(count: int) -> np.ndarray:
     """Distinct masks [count, components], True where kept. A smaller count gives the first ones.
 
-    Each ablates a tenth of all components: none below `first_layer`, and at least one in it.
+    Each ablates a tenth of all components, and at least one in the first layer.
     """
-    width = N_HEADS + 1
-    size, start = N_LAYERS * width, first_layer * width
-    generator = np.random.default_rng(0)
+    size, generator = N_LAYERS * (N_HEADS + 1), np.random.default_rng(0)
     masks: dict[bytes, np.ndarray] = {}
     while len(masks) < count:
-        ablated = generator.choice(np.arange(start, size), round(size / 10), replace=False)
-        if ablated.min() < start + width:
+        ablated = generator.choice(size, round(size / 10), replace=False)
+        if ablated.min() <= N_HEADS:
             keep = ~np.isin(np.arange(size), ablated)
             masks[keep.tobytes()] = keep
     return np.stack(list(masks.values()))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import types
 
 import numpy as np
 import pytest
@@ -86,10 +87,8 @@ def test_a_size_is_chosen_on_the_scored_pairs_alone(model):
 def test_the_search_finds_a_size_between_the_coarse_ones(model):
     names = circuitjax.attribute(model, tiny.task(), level="node")
 
-    def measure(_, masks):
-        return np.array([[float(mask.sum() >= 7)] for mask in masks])
-
-    assert sizes.smallest_faithful(Circuit.of(names), "absolute", [1, 2], measure) == 7
+    trials = types.SimpleNamespace(choose=lambda _, mask: float(mask.sum() >= 7))
+    assert sizes.smallest_faithful(Circuit.of(names), "absolute", [1, 2], trials) == 7
 
 
 def test_a_random_circuit_is_connected_and_as_large(model):

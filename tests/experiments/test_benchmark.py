@@ -6,13 +6,10 @@ import pytest
 
 from circuitjax.api.explain import explain
 from circuitjax.errors import InputError
-from circuitjax.methods import eap
-from circuitjax.methods.gradients.batch import Scoring, basis_of
 from circuitjax.models import cost
 from circuitjax.models.model import find_model
-from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Edges, Nodes
+from circuitjax.parts.kinds import Nodes
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.tree_sweep import sweep_flops
 from circuitjax.tasks.task import Example, Task
@@ -21,7 +18,6 @@ from experiments.benchmarks import (
     counts,
     graph_work,
     graphs,
-    profile,
     results,
     runner,
     suites,
@@ -63,7 +59,7 @@ def test_ratios_leave_out_a_baseline_that_disagrees():
             Outcome(CASES["hooks_nodes"], {"rate": 16.0}),
             Outcome(CASES["auto_circuit_edges"], {"rate": 2.0}),
             Outcome(CASES["lens_edges"], {"rate": 0.2}, error="It differs."),
-            Outcome(CASES["plain_search"], {"seconds": {"2": 900.0}}),
+            Outcome(CASES["tested_circuit"], {"cold": {"evaluate_s": 900.0}}),
         ]
     )
     table = results.tidy(outcomes).set_index(["case", "quantity"])
@@ -74,16 +70,16 @@ def test_ratios_leave_out_a_baseline_that_disagrees():
         "speedup.auto_circuit_edges": 20,
         "share_of_peak": 0.25,
     }
-    assert table[table.extrapolated].index.tolist() == [("plain_search", "seconds.2")]
+    assert table.loc["tested_circuit"].value.to_dict() == {"cold.evaluate_s": 900}
     printed = results.summary(outcomes)
-    for part in ("25%", "2.50 times as fast as hooks_nodes", "lens_edges FAILED", "(extrapolated)"):
+    for part in ("25%", "2.50 times as fast as hooks_nodes", "lens_edges FAILED"):
         assert part in printed
 
 
 def test_the_peak_is_the_best_of_rounds_between_the_suites():
     chosen = suites.choose(Sizes(), suites.SUITES, ["nodes", "sweep"], with_peers=False)
     turns = [case.name for case in suites.schedule(chosen)]
-    assert turns == ["peak_xla", "nodes", "peak_xla", "sweep", "peak_xla"]
+    assert turns == ["peak_xla", "nodes", "peak_xla", "float64", "sweep", "peak_xla"]
     best = None
     for gflops in 130, 170, 150:
         best = results.best_round(best, Outcome(CASES["peak_xla"], {"gflops": gflops}))
@@ -109,13 +105,11 @@ def test_chosen_cases_bring_their_references():
         suites.choose(Sizes(), ["sweeps"], [], with_peers=False)
 
 
-@pytest.mark.parametrize("first_layer", [0, 6])
-def test_masks_are_distinct_and_start_in_their_first_layer(first_layer):
-    keep = workload.random_masks(64, first_layer)
+def test_masks_are_distinct_and_start_in_the_first_layer():
+    keep = workload.random_masks(64)
     assert len(np.unique(keep, axis=0)) == 64
-    assert set((~keep).sum(1)) == {16}
-    assert set((~keep).argmax(1) // 13) == {first_layer}
-    np.testing.assert_array_equal(workload.random_masks(8, first_layer), keep[:8])
+    assert set((~keep).sum(1)) == {16} and set((~keep).argmax(1) // 13) == {0}
+    np.testing.assert_array_equal(workload.random_masks(8), keep[:8])
 
 
 def test_a_failed_case_is_recorded_and_the_next_has_its_own_memory(tmp_path):
@@ -207,24 +201,6 @@ def test_the_chart_has_only_tools_that_agree():
     (panel,) = chart.draw([*ours, outcome("auto_circuit_edges", 2)]).axes
     assert [label.get_text() for label in panel.get_yticklabels()] == ["circuitjax", "auto-circuit"]
     assert [bar.get_width() for bar in panel.patches] == [40, 2]
-
-
-def test_the_profile_knows_each_kind_of_product():
-    model, task = tiny.model("gpt2"), tiny.task(2)
-    pairs = Pairs.of(model, task, None)
-    ((_, batch),) = pairs.batches(pairs.plan(1e9, lambda *_: 2))
-    scoring = Scoring(pairs.metric, basis_of(Edges(graph_of(model.config)), GRADIENT, None))
-    kernel = eap.score_batch.trace(
-        model.transformer, batch, scoring.basis.row_maker(), scoring=scoring
-    ).lower()
-    kinds = set(profile.kinds_of(kernel.compile().as_text()).values())
-    assert {
-        "edge_products",
-        "attention_products",
-        "weight_products",
-        "elementwise",
-        "copies",
-    } <= kinds
 
 
 @pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from circuitjax import InputError, forward
+from circuitjax.passes.inside.run import Batch
 from tests import tiny
 from tests.inside.hooks import run_hooked, ungrouped
 
@@ -123,3 +124,20 @@ def test_a_batch_that_cannot_fit_is_refused(pair_of, monkeypatch):
     monkeypatch.setattr("circuitjax.passes.inside.run.total_memory", lambda: 10**7)
     with pytest.raises(InputError, match="40 x 200 tokens needs about"):
         forward(pair_of("llama")[0], [[1] * 200] * 40)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_texts_whose_rows_are_packed_equal_hooks(pair_of, family):
+    def change(site, x):
+        for whole, index in PARTS.values():
+            if whole == site:
+                x[0][index] = 0.5 * x[0][index] + 0.1
+
+    model, reference = pair_of(family)
+    texts = [list(range(5, 30)), *TEXTS]
+    assert len(Batch.of(texts, model.config).cells) == 48
+    seen = forward(model, texts, cache=WHOLE, edit=dict.fromkeys(PARTS, lambda x: 0.5 * x + 0.1))
+    for text, ids in enumerate(texts):
+        for name, value in run_hooked(reference, ids, change).items():
+            assert_padded_equal(np.asarray(seen[name])[text], value, name)

@@ -16,6 +16,7 @@ from circuitjax.methods.secant import Secant
 from circuitjax.models import attention, layers
 from circuitjax.models.block import MASKED
 from circuitjax.models.rules import recorder
+from circuitjax.passes.suffix import SuffixPass
 from circuitjax.results import conservation, spot_checks
 from circuitjax.tasks.task import Example, Task
 from tests import made, tiny
@@ -233,3 +234,23 @@ def test_a_reuse_study_uses_secants_unless_a_preset_repeats_the_paper():
     presets = None, "paper", "authors"
     methods = [circuitjax.ReuseSettings(preset=each).resolved().method for each in presets]
     assert methods == ["secant", "eap", "eap"]
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_a_prompt_that_pairs_share_is_run_once(family, monkeypatch):
+    prompts = [(7, 8, first, 4, 2) for first in range(10, 16)]
+    ends = (0, 1), (1, 0), (2, 3), (3, 4), (4, 5), (1, 5)
+    pairs = [Example(prompts[a], prompts[b], (3 + a,), (20,), spans=SPANS) for a, b in ends]
+    task, model = Task("chains", tuple(pairs * 2), spans=TASK.spans), model_of(family)
+    with monkeypatch.context() as patch:
+        patch.delattr(SuffixPass, "corrupted")
+        edges = circuitjax.attribute(model, task, level="edge", per_example=True)
+        nodes = circuitjax.attribute(model, task, by="span")
+    for index in 0, 4:
+        plain = Secants(model, pairs[index])
+        expected = plain.scores(plain.edges(edges.names))
+        np.testing.assert_allclose(edges.per_example[index], expected, atol=2e-5)
+    apart = circuitjax.attribute(model, task, by="span", batch_size=2)
+    np.testing.assert_allclose(nodes.per_example_by_span, apart.per_example_by_span, atol=2e-5)
+    np.testing.assert_allclose(nodes.corrupted, apart.corrupted, atol=1e-5)

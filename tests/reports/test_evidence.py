@@ -5,6 +5,7 @@ import html
 import json
 import shutil
 import threading
+import types
 import warnings
 from pathlib import Path
 
@@ -68,14 +69,17 @@ def request(given, **changes):
 def evaluated(given, gains=(1, 2, 3), metric="logit_diff", **changes):
     """The result, findings and warnings, where each example gains so much from the whole model."""
 
-    def measure(_, masks):
+    def test(_, masks, draws=None):
         return np.outer(np.mean(masks, axis=1), gains)
+
+    def judge(_, masks):
+        return {"metric": test(_, masks), "best_label": test(_, masks) > 1}
+
+    trials = types.SimpleNamespace(test=test, judge=judge, choose=lambda _, x: test(_, [x]).mean())
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = faithfulness.evaluation(
-            request(given, **changes), built_in(metric), measure, measure
-        )
+        found = faithfulness.evaluation(request(given, **changes), built_in(metric), trials)
     json.dumps(found.summary, allow_nan=False)
     said = " ".join(evaluate.findings(found.summary))
     return found, said, " ".join(str(each.message) for each in caught)

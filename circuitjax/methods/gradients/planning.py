@@ -1,5 +1,6 @@
 """What attribution costs, and the batches that follow from it."""
 
+import itertools
 from collections.abc import Sequence
 
 from circuitjax.hardware.devices import MemoryEstimate
@@ -28,9 +29,13 @@ def plan(
     parts: Parts,
     batch_size: int | None,
     rule: Rule = GRADIENT,
+    shares_runs: bool = True,
     only: Sequence[int] | None = None,
 ) -> Plan:
-    """Every batch of a run. One that would not fit in memory is refused now, not when it comes."""
+    """Every batch of a run. One that would not fit in memory is refused now, not when it comes.
+
+    With `shares_runs`, a prompt that several pairs of a batch have is run once.
+    """
     config, planner = model.config, Planner(model, parts.dictionaries)
     hardware = planner.hardware
     count = len(pairs.examples)
@@ -64,6 +69,9 @@ def plan(
         only=only,
         prefix_cost=100 / config.d_model,  # Attention grows with the width, and weights its square.
     )
+    if shares_runs:
+        most = (fit(each.prefix, each.suffix).batch for each in buckets)
+        buckets = [*map(pairs.with_twins, buckets, most, itertools.repeat(hardware.replicas))]
     at_once = min(threads, sum(len(bucket.batches) for bucket in buckets))
     memory = [fit(each.prefix, each.suffix, at_once)._replace(batch=each.size) for each in buckets]
     return Plan(buckets, memory)

@@ -39,6 +39,7 @@ class GradientScorer(Scorer):
     """A method that scores all parts of a batch in one compiled call, from gradients."""
 
     rule: ClassVar[Rule] = GRADIENT
+    shares_runs: ClassVar = True  # Whether it differentiates the clean runs themselves.
 
     @property
     @abc.abstractmethod
@@ -56,7 +57,11 @@ class GradientScorer(Scorer):
 
     @functools.cached_property
     def plan(self) -> Plan:
-        return planning.plan(self.model, self.pairs, self.parts, self.batch_size, self.rule)
+        return self._plan()
+
+    def _plan(self, only: Sequence[int] | None = None) -> Plan:
+        problem = self.model, self.pairs, self.parts, self.batch_size
+        return planning.plan(*problem, self.rule, self.shares_runs, only)
 
     @property
     def _basis(self) -> Basis:
@@ -137,9 +142,7 @@ class GradientScorer(Scorer):
         """If the saved work followed another plan, the examples that are left get a new one."""
         plan, replicas = self.plan, hardware_of(self.model).replicas
         if any(done_B[b].any() != done_B[b].all() for each in plan.buckets for b in each.batches):
-            left = np.flatnonzero(~done_B).tolist()
-            problem = self.model, self.pairs, self.parts, self.batch_size, self.rule
-            plan = planning.plan(*problem, left)
+            plan = self._plan(np.flatnonzero(~done_B).tolist())
         rounds: list[Round] = []
         for bucket in plan.buckets:
             batches = [batch for batch in bucket.batches if not done_B[batch[0]]]

@@ -168,11 +168,6 @@ def weight_bytes(dictionaries: Iterable[Dictionary]) -> int:
     return sum(8 * each.size * each._width for each in dictionaries)
 
 
-def widest(dictionaries: Iterable[Dictionary]) -> int:
-    """The most features of any of them, for a plan of memory. With no dictionaries it is 0."""
-    return max((each.size for each in dictionaries), default=0)
-
-
 def _reopened(model: Model, record: DictionaryRecord) -> Dictionary:
     name, options = _with_options(record.source)
     source, folder = _folders(name)[0]

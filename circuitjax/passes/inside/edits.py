@@ -16,9 +16,9 @@ from circuitjax.errors import InputError
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sites import Site, expanded, parse_site
-from circuitjax.passes.inside.selection import STATIC, Selection
+from circuitjax.passes.inside.selection import STATIC, Selection, width_for
 from circuitjax.passes.inside.traced import Traced
-from circuitjax.tasks.tokens import Array, bucket
+from circuitjax.tasks.tokens import Array
 
 Edits = Mapping[str, Any]
 
@@ -120,7 +120,7 @@ def prompt_edits(
         bounds_2B = np.minimum(site.bounds(name, lengths, more), read).astype(np.int32)
         counts = (bounds_2B[1] - bounds_2B[0]).tolist()
         if any(counts):
-            where = Selection.of(config, site, bounds_2B, bucket(max(counts)))
+            where = Selection.of(config, site, bounds_2B, width_for(max(counts)))
             shapes = [(c, *site.token_shape(config, n)) for c, n in zip(counts, read, strict=True)]
             writes.append(_write(_Function(name, function, where, len(read)), shapes))
     return writes

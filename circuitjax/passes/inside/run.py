@@ -1,177 +1,215 @@
 """The pass behind `forward` and `generate`: `Block.run`, with a user's reads and edits as sites."""
 
+import collections
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.errors import InputError
+from circuitjax.hardware import tuning
 from circuitjax.hardware.devices import total_memory
 from circuitjax.models.block import Block, Function, Qkv
 from circuitjax.models.dictionaries import load
-from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
-from circuitjax.parts.sites import locate
 from circuitjax.passes.inside.edits import Write
-from circuitjax.passes.inside.selection import Selection, form_of, stacked
-from circuitjax.tasks.tokens import bucket, padded
+from circuitjax.passes.inside.hooks import Autoencoders, Hooks
+from circuitjax.passes.inside.selection import Selection, form_of, stacked, width_for
+from circuitjax.passes.planner import Planner
+from circuitjax.passes.tree import take
+from circuitjax.tasks.tokens import Array, padded
 
-# The keys, after their norm and rotation, and the values of every layer: each [L, B, U, G, K].
+# The keys, after their norm and rotation, and the values of every layer, as attention multiplies
+# them: [L, B, G, K, U] and [L, B, G, U, K].
 KeysValues = tuple[jax.Array, jax.Array]
 
-# The dictionaries that a pass reads or edits, by site.
-Autoencoders = Mapping[str, Autoencoder]
 
+class Batch(NamedTuple):
+    """Texts, padded on the right, where no token sees the padding.
 
-@dataclasses.dataclass
-class _Hooks:
-    """Edits and then reads the tensors of one layer.
-
-    Each of `reads` and `writes` is a stack of alike ones, so that hundreds compile as one does.
-    `found` has an array [reads, layers, values] for each stack of reads.
+    Where that saves work, weights multiply only the real tokens, as N rows. Attention and the
+    user's functions still see [B, T].
     """
 
-    layer: jax.Array
-    offset_B: jax.Array
-    reads: Sequence[Selection]
-    writes: Sequence[Write]
-    found: list[jax.Array]
+    tokens: Array  # [B, T]
+    lengths: Array  # [B]
+    offsets: Array = None  # [B]: the position of the first token. None is 0, with no earlier keys.
+    rows: Array = None  # [B, T]: each position's row.
+    cells: Array = None  # [N]: each row's place in the flattened [B, T].
+
+    @classmethod
+    def of(cls, ids: Sequence[Tokens], config: Config) -> "Batch":
+        """Its sizes are among a few, so that few kernels are compiled."""
+        lengths_B = np.array(list(map(len, ids)), np.int32)
+        shape = len(ids), min(width_for(int(lengths_B.max())), config.max_positions)
+        tokens_BT, count = padded(ids, shape), width_for(int(lengths_B.sum()), finely=True)
+        if count > 0.9 * tokens_BT.size:
+            return cls(tokens_BT, lengths_B)
+        is_token_BT = np.arange(shape[1]) < lengths_B[:, None]
+        rows_BT = is_token_BT.cumsum(dtype=np.int32).reshape(shape) - 1
+        return cls(
+            tokens_BT,
+            lengths_B,
+            None,
+            rows_BT,
+            padded([np.flatnonzero(is_token_BT)], (1, count))[0],
+        )
+
+    @property
+    def n_rows(self) -> int:
+        return self.tokens.size if self.cells is None else len(self.cells)
+
+    @property
+    def starts(self) -> Array:
+        return 0 * self.lengths if self.offsets is None else self.offsets
+
+    @property
+    def positions(self) -> Array:
+        return self.starts[:, None] + jnp.arange(self.tokens.shape[1])
+
+    def packed(self, x_BT: jax.Array) -> jax.Array:
+        return x_BT if self.cells is None else take(jax.lax.collapse(x_BT, 0, 2), self.cells)
+
+    def unpacked(self, x_N: jax.Array) -> jax.Array:
+        return x_N if self.cells is None else take(x_N, self.rows)
+
+
+class _Fixed(NamedTuple):
+    """What every layer is given. Reads and writes are stacked as in `Hooks`."""
+
+    batch: Batch
+    reads: list[Selection]
+    writes: list[Write]
     dictionaries: Autoencoders
-    n_layers: int
 
-    def uses(self, kind: str) -> bool:
-        return any(each.kind == kind for each in (*self.reads, *(w.where for w in self.writes)))
+    def hooks(self, config: Config, layer: jax.Array, found: Sequence[jax.Array]) -> Hooks:
+        own = self.reads, self.writes, list(found), self.dictionaries
+        return Hooks(layer, self.batch.starts, *own, config.n_layers)
 
-    def edit(self, kind: str, x_BT: jax.Array) -> jax.Array:
-        def apply(x_BT: jax.Array, write: Write) -> tuple[jax.Array, None]:
-            edit = functools.partial(write, offset_B=self.offset_B)
-            return jax.lax.cond(write.where.has(self.layer), edit, lambda x: x, x_BT), None
 
-        for stack in self.writes:
-            if stack.where.kind == kind:
-                x_BT = jax.lax.scan(apply, x_BT, stack)[0]
-        return x_BT
-
-    def read(self, kind: str, x_BT: jax.Array) -> jax.Array:
-        def note(read: Selection, found_LX: jax.Array) -> jax.Array:
-            slot = jnp.where(read.has(self.layer), self.layer - read.first_layer, read.n_layers)
-            value = read.shown(read.take(x_BT, self.offset_B, fill=0))
-            return found_LX.at[slot].set(value.ravel(), mode="drop")
-
-        for place, stack in enumerate(self.reads):
-            if stack.kind == kind:
-                self.found[place] = jax.vmap(note)(stack, self.found[place])
-        return x_BT
-
-    def both(self, kind: str, x_BT: jax.Array) -> jax.Array:
-        x_BT = self.edit(kind, x_BT)
-        for site in self.dictionaries:
-            layer, own = locate(site, self.n_layers)
-            if ("resid" if own == "out" else own) == kind:
-                x_BT, self.found = jax.lax.cond(
-                    self.layer == layer + (own == "out"),
-                    functools.partial(self._through_dictionary, site),
-                    lambda *same: same,
-                    x_BT,
-                    self.found,
-                )
-        return self.read(kind, x_BT)
-
-    def _through_dictionary(
-        self, site: str, x_BT: jax.Array, found: list[jax.Array]
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        """Edits and reads its features and its error, and adds their change to the activation."""
-        hooks = dataclasses.replace(self, found=list(found), dictionaries={})
-        weights, x_BTD = self.dictionaries[site], jax.lax.collapse(x_BT, 2)
-        code, change_BTD = weights.encode(x_BTD), jnp.zeros_like(x_BTD)
-        features_BTX = hooks.both(f"{site}.features", code.features)
-        if features_BTX is not code.features:
-            change_BTD += weights.written(features_BTX - code.features, code)
-        if hooks.uses(f"{site}.error"):
-            error_BTD = x_BTD - weights.decode(code)
-            change_BTD += hooks.both(f"{site}.error", error_BTD) - error_BTD
-        return x_BT + change_BTD.reshape(x_BT.shape), hooks.found
+class _Carry(NamedTuple):
+    resid: jax.Array
+    found: list[jax.Array]
+    past: KeysValues | None
 
 
 @dataclasses.dataclass
 class _Attention:
-    """Rows at the positions `at_BT` see each other, or join the key-value cache and see that."""
+    """The texts' tokens see each other, or the earlier ones in a cache. They join any cache."""
 
-    at_BT: jax.Array
+    batch: Batch
     past: KeysValues | None
-    new: KeysValues | None = None
 
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return resid_D
 
     def attend(self, block: Block, raw: Qkv, edit_pattern: Function | None = None) -> jax.Array:
-        q, k, v = block.queries(raw[0], self.at_BT), block.keys(raw[1], self.at_BT), raw[2]
-        k, v = self.new = k, v.astype(block.activation_dtype)
+        at_BT, (q, k, v) = self.batch.positions, map(self.batch.unpacked, raw)
+        q, k, v = block.queries(q, at_BT), block.keys(k, at_BT), v.astype(block.activation_dtype)
         if self.past is not None:
-            layer = block.index[...]
-            if self.past[0].shape[3] == block.config.n_heads:
+            layer = block.index[...] % len(self.past[0])
+            if self.past[0].shape[2] == block.config.n_heads:
                 k, v = block.ungroup(k), block.ungroup(v)
-            slots = layer, jnp.arange(len(q))[:, None], self.at_BT
-            self.past = self.past[0].at[slots].set(k), self.past[1].at[slots].set(v)
-            k, v = self.past[0][layer], self.past[1][layer]
-        return block.attend((q, k, v), self.at_BT, jnp.arange(k.shape[1]), edit_pattern)
+            texts_B1, (keys, values) = jnp.arange(len(q))[:, None], self.past
+            keys = keys.at[layer, texts_B1, :, :, at_BT].set(k)
+            self.past = keys, values = keys, values.at[layer, texts_B1, :, at_BT].set(v)
+            if self.batch.offsets is not None:
+                k, v = keys[layer].transpose(0, 3, 1, 2), values[layer].swapaxes(1, 2)
+        z_BTHK = block.attend((q, k, v), at_BT, jnp.arange(k.shape[1]), edit_pattern)
+        return self.batch.packed(z_BTHK)
 
 
 def run(
     net: Transformer,
-    tokens_BT: jax.Array,
-    lengths_B: jax.Array,
+    batch: Batch,
     writes: Sequence[Write],
     reads: Sequence[Selection] = (),
-    found: Sequence[jax.Array] = (),
-    past: KeysValues | None = None,
+    shapes: Sequence[tuple[int, ...]] = (),
     dictionaries: Autoencoders | None = None,
-) -> tuple[jax.Array, list[jax.Array], KeysValues]:
-    """Each text's last logits [B, V], what was read into `found`, and the keys and values.
+    cache: Sequence[KeysValues] = (),
+) -> tuple[jax.Array, tuple[jax.Array, ...], list[KeysValues]]:
+    """Each text's last logits [B, V], each read in its shape, and the cache with these tokens.
 
-    Texts are padded on the right, where no token sees the padding. With `past`, `tokens_BT` has
-    only each text's last token. A token's slot in the cache is its position. `reads` and `found`
-    are as in `_Hooks`.
+    A token's slot in the cache is its position. The given cache, from `empty_cache`, is used up.
     """
-    offset_B = jnp.zeros_like(lengths_B) if past is None else lengths_B - 1
-    at_BT = offset_B[:, None] + jnp.arange(tokens_BT.shape[1])
-    in_order = sorted(writes, key=lambda write: write.where.kind)  # A tensor's keep their order.
+    given = _Fixed(batch, list(reads), list(writes), dictionaries or {}), tuple(shapes)
+    if not _has_views(net) or (batch.n_rows > net.tuning.batch_rows and not cache):
+        logits_BV, found, past = _whole(net, *given, cache[0] if cache else None)
+        return logits_BV, found, [past]
+    # A compiled loop copies each layer out of the stack, which for few rows is most of the time.
+    (fixed, carry), (stacks, form) = _start_alone(net, *given), jax.tree.flatten(net.blocks)
+    layers, filled = zip(*map(np.asarray, stacks), strict=True), []
+    for weights, past in itertools.zip_longest(layers, cache):
+        carry = _layer_alone(form, weights, fixed, carry._replace(past=past))
+        filled.append(carry.past)
+    return *_end_alone(net, fixed, carry._replace(past=None), *_placed(*given)), filled
+
+
+def empty_cache(net: Transformer, n_texts: int, heads: int, room: int) -> list[KeysValues]:
+    """Keys and values for `room` positions: one stack, or where layers run apart, one for each."""
+    config, count = net.config, net.config.n_layers if _has_views(net) else 1
+    leading, dtype = (config.n_layers // count, n_texts, heads), net.blocks.activation_dtype
+    keys, values = (*leading, config.d_head, room), (*leading, room, config.d_head)
+    return [(jnp.zeros(keys), jnp.zeros(values, dtype)) for _ in range(count)]
+
+
+def _has_views(net: Transformer) -> bool:
+    """Whether a layer's weights can be given to a kernel with no copy, as on one CPU."""
+    if tuning.is_tracing() or isinstance(table := net.embedding[...], jax.core.Tracer):
+        return False
+    return [device.platform for device in table.devices()] == ["cpu"]
+
+
+def _placed(given: _Fixed, shapes: tuple) -> tuple[tuple[int, ...], tuple]:
+    """For the reads in the order of their stacks, each one's place among those given."""
+    return tuple(itertools.chain(*_alike(given.reads))), shapes
+
+
+def _alike(reads: Sequence[Selection]) -> list[list[int]]:
+    places = collections.defaultdict(list)
+    for place, read in enumerate(reads):
+        places[form_of(read)].append(place)
+    return list(places.values())
+
+
+def _start(net: Transformer, given: _Fixed, shapes: tuple) -> tuple[_Fixed, _Carry]:
+    reads, blank, batch = [], [], given.batch
+    for places in _alike(given.reads):
+        reads.append(stack := stacked([given.reads[place] for place in places]))
+        size = len(places), stack.n_layers, math.prod(shapes[places[0]]) // stack.n_layers
+        blank.append(jnp.zeros(size, jnp.float32))
+    in_order = sorted(given.writes, key=lambda x: x.where.kind)  # A tensor's keep their order.
     writes = [stacked(list(alike)) for _, alike in itertools.groupby(in_order, form_of)]
+    resid_ND = net.embed(batch.packed(batch.tokens), batch.packed(batch.positions))
+    return given._replace(reads=reads, writes=writes), _Carry(resid_ND, blank, None)
 
-    def hooks_at(layer: jax.Array, found: Sequence[jax.Array]) -> _Hooks:
-        n_layers = net.config.n_layers
-        return _Hooks(layer, offset_B, reads, writes, list(found), dictionaries or {}, n_layers)
 
-    def step(block: Block, carry: tuple) -> tuple[tuple, KeysValues | None]:
-        resid_BTD, found, past = carry
-        hooks = hooks_at(block.index[...], found)
-        attention = _Attention(at_BT, past)
-        resid_BTD = _layer(block, resid_BTD, attention, hooks, lengths_B)
-        return (resid_BTD, hooks.found, attention.past), attention.new
-
-    (resid_BTD, found, past), new = net.scan(step, (net.embed(tokens_BT, at_BT), list(found), past))
-    hooks = hooks_at(jnp.int32(net.config.n_layers), found)
-    resid_BTD = hooks.both("resid", resid_BTD)
-    last = jnp.arange(len(tokens_BT)), lengths_B - 1 - offset_B
+def _end(
+    net: Transformer, fixed: _Fixed, carry: _Carry, places: tuple[int, ...], shapes: tuple
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    batch, hooks = fixed.batch, fixed.hooks(net.config, jnp.int32(net.config.n_layers), carry.found)
+    resid_BTD = hooks.both("resid", batch.unpacked(carry.resid))
+    last = jnp.arange(len(resid_BTD)), batch.lengths - 1 - batch.starts
     if hooks.uses("logits"):
         logits_BV = hooks.both("logits", net.logits(resid_BTD))[last]
     else:
         logits_BV = net.logits(resid_BTD[last])
-    return logits_BV, hooks.found, past or new
+    values = dict(zip(places, itertools.chain(*hooks.found), strict=True))
+    return logits_BV, tuple(values[place].reshape(shape) for place, shape in enumerate(shapes))
 
 
-def _layer(
-    block: Block, resid_BTD: jax.Array, attention: _Attention, hooks: _Hooks, lengths_B: jax.Array
-) -> jax.Array:
+def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
     """`Block.run`. The heads' outputs are formed from its z, and their change is added back."""
+    batch, hooks = fixed.batch, fixed.hooks(block.config, block.index[...], carry.found)
     kept: dict[str, jax.Array] = {}
 
     def shared(kind: str, x_BTGK: jax.Array) -> jax.Array:
@@ -179,7 +217,7 @@ def _layer(
         return hooks.both(own, block.ungroup(x_BTGK)) if hooks.uses(own) else x_BTGK
 
     def pattern(x_BHTU: jax.Array) -> jax.Array:
-        is_token_B11U = jnp.arange(x_BHTU.shape[-1]) < lengths_B[:, None, None, None]
+        is_token_B11U = jnp.arange(x_BHTU.shape[-1]) < batch.lengths[:, None, None, None]
         x_BTHU = jnp.where(is_token_B11U, hooks.edit("pattern", x_BHTU.swapaxes(1, 2)), 0)
         return hooks.read("pattern", x_BTHU).swapaxes(1, 2)
 
@@ -187,23 +225,45 @@ def _layer(
         return kept.setdefault("z", hooks.both("z", x_BTHK))
 
     def attn(x_BTD: jax.Array) -> jax.Array:
-        if hooks.uses("heads"):
-            heads_BTHD = block.head_outputs(kept["z"])
-            x_BTD += (hooks.both("heads", heads_BTHD) - heads_BTHD).sum(2)
-        return x_BTD
+        heads_BTHD = block.head_outputs(kept["z"])
+        return x_BTD + (hooks.both("heads", heads_BTHD) - heads_BTHD).sum(2)
+
+    def on_rows(edit: Function) -> Function:
+        return lambda x_N: batch.packed(edit(batch.unpacked(x_N)))
 
     kinds = "resid", "q", "attn_out", "mid", "mlp_in", "neurons", "mlp"
-    edits: dict[str, Function] = {kind: functools.partial(hooks.both, kind) for kind in kinds}
-    edits |= {"z": z, "attn": attn}
-    edits |= {kind: functools.partial(shared, kind) for kind in "kv"}
+    edits: dict[str, Function]
+    edits = {kind: functools.partial(hooks.both, kind) for kind in kinds if hooks.uses(kind)}
+    for kind in (kind for kind in "kv" if hooks.uses(kind) or hooks.uses(f"head_{kind}")):
+        edits[kind] = functools.partial(shared, kind)
+    edits |= {"z": z} if hooks.uses("z") or hooks.uses("heads") else {}
+    edits |= {"attn": attn} if hooks.uses("heads") else {}
+    edits = {site: on_rows(edit) for site, edit in edits.items()}
     if hooks.uses("pattern"):
         edits["pattern"] = pattern
-    return block.run(resid_BTD, attention, edits)[0]
+    attention = _Attention(batch, carry.past)
+    return _Carry(block.run(carry.resid, attention, edits)[0], hooks.found, attention.past)
 
 
-def bucketed(ids: Sequence[Tokens], config: Config) -> np.ndarray:
-    """The texts [B, T], padded to one of a few widths, so that few kernels are compiled."""
-    return padded(ids, (len(ids), min(bucket(max(map(len, ids))), config.max_positions)))
+_start_alone = tuning.jit(_start, static_argnames="shapes")
+_end_alone = tuning.jit(_end, static_argnames=("places", "shapes"))
+
+
+@functools.partial(tuning.jit, static_argnames="form", donate_argnames="carry")
+def _layer_alone(form: Any, weights: Sequence[Array], fixed: _Fixed, carry: _Carry) -> _Carry:
+    return _layer(jax.tree.unflatten(form, weights), fixed, carry)
+
+
+@functools.partial(tuning.jit, static_argnames="shapes", donate_argnames="past")
+def _whole(net: Transformer, given: _Fixed, shapes: tuple, past: KeysValues | None) -> tuple:
+    fixed, carry = _start(net, given, shapes)
+
+    @jax.checkpoint  # A backward pass would otherwise keep a copy of every layer's weights.
+    def step(carry: _Carry, index: jax.Array) -> tuple[_Carry, None]:
+        return _layer(net.layer(index), fixed, carry), None
+
+    carry, _ = jax.lax.scan(step, carry._replace(past=past), jnp.arange(net.config.n_layers))
+    return *_end(net, fixed, carry, *_placed(given, shapes)), carry.past
 
 
 def weights_of(model: Model) -> Transformer:
@@ -221,22 +281,14 @@ def used_weights(
 
 
 def check_memory(
-    config: Config,
-    lengths: Sequence[int],
-    kinds: Sequence[str],
-    kept: Sequence[Sequence[int]],
-    features: int = 0,
+    planner: Planner, lengths: Sequence[int], kinds: Sequence[str], kept: Sequence[Sequence[int]]
 ) -> None:
-    """Refuses a batch whose working arrays, with results of the shapes `kept`, cannot fit.
-
-    `features` is the size of the largest dictionary.
-    """
-    width = max(lengths)
-    row = 3 * features + 2 * config.d_mlp + 6 * config.d_model + 2 * config.n_heads * width
-    row += config.vocab_size * ("logits" in kinds) + config.n_heads * config.d_model * (
-        "heads" in kinds
-    )
-    needed = 4 * (len(lengths) * (width * row + config.vocab_size) + sum(map(math.prod, kept)))
+    """Refuses a batch whose working arrays, with results of the shapes `kept`, cannot fit."""
+    config, width = planner.model.config, max(lengths)
+    streams = 6 + config.n_heads * ("heads" in kinds)
+    each = 2 * planner.layer(width, width) + 3 * planner.features(width)
+    each += 4 * width * streams * config.d_model + planner.logits(1 + width * ("logits" in kinds))
+    needed = len(lengths) * each + 4 * sum(map(math.prod, kept))
     if needed > (memory := total_memory()):
         raise InputError(
             f"A batch of {len(lengths):,} x {width:,} tokens needs about {needed / 1e9:.1f} GB "

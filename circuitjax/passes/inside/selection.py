@@ -90,3 +90,17 @@ def form_of(tree: Any) -> Hashable:
 def stacked(trees: Sequence[Any]) -> Any:
     """Pytrees of one form as one, with a new first axis."""
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+def width_for(count: int, *, finely: bool = False) -> int:
+    """The padded number of positions, or with `finely` of rows. Kernels are compiled for each.
+
+    Up to 16 rows take as long as reading the weights, so small numbers are padded the most.
+
+    >>> [width_for(count) for count in (1, 5, 17, 70, 600)], width_for(600, finely=True)
+    ([1, 8, 32, 96, 640], 608)
+    """
+    if count <= 8:
+        return 1 if count == 1 else 8
+    step = max(16 if count <= 64 else 32, 1 << (count - 1).bit_length() >> (5 if finely else 3))
+    return -(-count // step) * step
