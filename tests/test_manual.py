@@ -3,6 +3,7 @@
 The tutorial runs on GPT-2 itself, in `test_tutorial.py`.
 """
 
+import numpy as np
 import dataclasses
 import importlib
 import re
@@ -76,6 +77,25 @@ def run_line(line, is_long):
         assert "--dry_run" in arguments or all(Path(out, "report.html").exists() for out in outs)
 
 
+def check_values(names):
+    """The weights are random, so results are held to sums and to other ways of finding them."""
+    for found in names.values():
+        if isinstance(found, circuitjax.Scores):
+            assert np.isfinite(found.mean).all() and found.mean.any()
+            if found.level == "edge" and found.method == "secant":
+                into_logits = found.mean[np.strings.endswith(found.names, "->logits")].sum()
+                assert into_logits == pytest.approx((found.corrupted - found.clean).mean(), abs=1e-3)
+        elif isinstance(found, circuitjax.Activations):
+            plain = [names["model"].transformer(np.array(ids))[-1] for ids in found.ids]
+            np.testing.assert_allclose(found.logits, plain, atol=1e-3)
+        elif isinstance(found, circuitjax.DirectAttribution):
+            total = found.to_frame()["attribution"].sum()
+            assert total == pytest.approx(found.total.mean(), abs=1e-3)
+        elif isinstance(found, circuitjax.Evaluation):
+            whole = found.curve.query("fraction == 1")["faithfulness"]
+            np.testing.assert_allclose(whole, 1, atol=1e-3)
+
+
 @pytest.mark.accept("poor_dictionary")  # Its weights are random.
 @pytest.mark.filterwarnings("ignore::circuitjax.errors.InputWarning")
 @pytest.mark.parametrize(
@@ -109,6 +129,7 @@ def test_a_pages_examples_run(page, substitute, tmp_path, monkeypatch):
             Path(file[1]).write_text(code)
         else:
             exec(code, names)
+            check_values(names)
 
 
 def test_the_manual_lists_every_method():
