@@ -15,6 +15,8 @@ from .api.lens import logit_lens as logit_lens
 from .api.patch import patch as patch
 from .api.path_patch import path_patch as path_patch
 from .api.prune import prune as prune
+from .api.weights import HeadWeights as HeadWeights
+from .api.weights import head_weights as head_weights
 from .errors import InputError as InputError
 from .errors import InputWarning as InputWarning
 from .memory.decomposition import Decomposition as Decomposition

@@ -3,13 +3,13 @@
 The tutorial runs on GPT-2 itself, in `test_tutorial.py`.
 """
 
-import numpy as np
 import dataclasses
 import importlib
 import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import circuitjax
@@ -84,7 +84,9 @@ def check_values(names):
             assert np.isfinite(found.mean).all() and found.mean.any()
             if found.level == "edge" and found.method == "secant":
                 into_logits = found.mean[np.strings.endswith(found.names, "->logits")].sum()
-                assert into_logits == pytest.approx((found.corrupted - found.clean).mean(), abs=1e-3)
+                assert into_logits == pytest.approx(
+                    (found.corrupted - found.clean).mean(), abs=1e-3
+                )
         elif isinstance(found, circuitjax.Activations):
             plain = [names["model"].transformer(np.array(ids))[-1] for ids in found.ids]
             np.testing.assert_allclose(found.logits, plain, atol=1e-3)

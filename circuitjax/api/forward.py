@@ -17,7 +17,7 @@ from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
-from circuitjax.parts.sites import Site, expanded, parse_site
+from circuitjax.parts.sites import BY_KEY, Site, expanded, parse_site
 from circuitjax.passes.inside.edits import Edits, Write, check_texts_apart, prompt_edits
 from circuitjax.passes.inside.run import (
     Batch,
@@ -128,7 +128,7 @@ class Activations:
         x_LB = value if site.layer is None else value[None]
         if site.layer != wanted.layer:
             x_LB = x_LB[wanted.layer][None]
-        has_heads_first = site.kind == "pattern" and site.unit is None
+        has_heads_first = site.kind in BY_KEY and site.unit is None
         if site.unit is None and wanted.unit is not None:
             x_LB = jnp.take(x_LB, wanted.unit, axis=2 if site.is_single or has_heads_first else 3)
         if site.place != wanted.place:

@@ -51,6 +51,21 @@ def attention(patterns: Mapping[str, np.ndarray], tokens: Sequence[str]) -> Figu
     return figure
 
 
+def composition(scores: pd.DataFrame, kind: str, n_heads: int) -> Figure:
+    """Writing heads by reading heads, with a line between layers."""
+    figure, starts = _figure(7.0, 6.0), np.arange(0, len(scores), n_heads)
+    panel = figure.add_subplot()
+    image = panel.imshow(scores, cmap="Blues")
+    for axis, noun in (panel.xaxis, "reading"), (panel.yaxis, "writing"):
+        axis.set_ticks(starts + (n_heads - 1) / 2, map(str, starts // n_heads))
+        axis.set_ticks(starts - 0.5, minor=True)
+        axis.set_label_text(f"Layer of the {noun} head")
+    panel.tick_params(which="both", length=0)
+    panel.grid(which="minor", color=style.GREY, linewidth=0.4)
+    figure.colorbar(image, shrink=0.7).set_label(f"{kind.upper()}-composition")
+    return figure
+
+
 def lens(frame: pd.DataFrame) -> Figure:
     """One text's top tokens by layer and position, beside the target's rank at the end."""
     places = frame.drop_duplicates("position")

@@ -15,6 +15,8 @@ from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sublayers import layer_sites
 
+SHARED = "k", "v", "k_rot"  # The tensors of a kv head, which query heads may share.
+BY_KEY = "pattern", "attn_logits"  # Those with a value for each query and key.
 # Each form of name, and the tensor that it is a part of. The first # is a layer, and the second a
 # head or a neuron.
 _FORMS = {
@@ -22,14 +24,16 @@ _FORMS = {
     "resid.#.mid": "mid",
     "a#": "attn_out",
     "a#.h#": "heads",
-    **{f"a#.{kind}": kind for kind in ("q", "k", "v", "pattern", "z")},
-    **{f"a#.h#.{kind}": kind for kind in ("q", "pattern", "z")},
-    **{f"a#.h#.{kind}": f"head_{kind}" for kind in "kv"},
-    **{f"a#.kv#.{kind}": kind for kind in "kv"},
+    **{f"a#.{kind}": kind for kind in ("q", "q_rot", *SHARED, "pattern", "z")},
+    **{f"a#.h#.{kind}": kind for kind in ("q", "q_rot", "pattern", "z")},
+    **{f"a#.h#.{kind}": f"head_{kind}" for kind in SHARED},
+    **{f"a#.kv#.{kind}": kind for kind in SHARED},
+    **dict.fromkeys(("a#.logits", "a#.h#.logits"), "attn_logits"),
     "m#": "mlp",
     "m#.in": "mlp_in",
     "m#.n#": "neurons",
     "m#.neurons": "neurons",
+    **dict.fromkeys(("m#.pre", "m#.n#.pre"), "pre"),
     "logits": "logits",
 }
 _NUMBER = re.compile(r"[0-9]{1,9}|\*")
@@ -40,7 +44,8 @@ DICTIONARY_SITES = ("resid", "z", "attn_out", "mid", "mlp")
 def token_shape(config: Config, kind: str, n_keys: int = 1) -> tuple[int, ...]:
     """The shape of a site's tensor at one position of one text."""
     shapes = layer_sites(config, n_keys)
-    shapes |= dict.fromkeys(("head_k", "head_v"), shapes["q"])
+    shapes |= dict.fromkeys(("q_rot", *(f"head_{each}" for each in SHARED)), shapes["q"])
+    shapes |= {"k_rot": shapes["k"], "attn_logits": shapes["pattern"], "pre": shapes["neurons"]}
     shapes |= {"heads": (config.n_heads, config.d_model), "logits": (config.vocab_size,)}
     return shapes.get(kind, (config.d_model,))
 
@@ -213,8 +218,8 @@ def _limits(config: Config, form: str) -> list[tuple[int, str]]:
     if form == "resid.#":
         return [(config.n_layers + 1, "streams")]
     units = {
-        "m#.n#": (config.d_mlp, "neurons"),
-        **dict.fromkeys(("a#.kv#.k", "a#.kv#.v"), (config.n_kv_heads, "kv heads")),
+        **dict.fromkeys(("m#.n#", "m#.n#.pre"), (config.d_mlp, "neurons")),
+        **{f"a#.kv#.{kind}": (config.n_kv_heads, "kv heads") for kind in SHARED},
     }
     return [(config.n_layers, "layers"), units.get(form, (config.n_heads, "heads"))]
 

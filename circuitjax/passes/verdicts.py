@@ -55,10 +55,10 @@ def by_masked_pass(patcher: Patcher, keep_ME: np.ndarray, driver: Driver, count:
         top_MB, best_MB = np.swapaxes(judged, 0, 1)
         return {"metric": found["values"], "top_token": top_MB, "best_label": best_MB}
 
-    def measure(metric: Metric, some: Sequence[Example] = examples) -> np.ndarray:
+    def measure(name: str, metric: Metric, some: Sequence[Example] = examples) -> np.ndarray:
         pairs = dataclasses.replace(patcher.pairs, metric=metric, examples=some, teams=None)
         other = dataclasses.replace(patcher, pairs=pairs, means_from=patcher.means_from or patcher)
-        return driver.run(sweep(metric.name, other, *masks))["values"]
+        return driver.run(sweep(name, other, *masks))["values"]
 
     labels = [example.choices for example in examples]
     each_label = [
@@ -67,13 +67,14 @@ def by_masked_pass(patcher: Patcher, keep_ME: np.ndarray, driver: Driver, count:
         for label in own
     ]
     ends = np.cumsum([*map(len, labels)])[:-1]
-    by_example = np.split(measure(built_in("logprob"), each_label), ends, axis=1)
+    by_example = np.split(measure("labels", built_in("logprob"), each_label), ends, axis=1)
     best_MB = np.column_stack([x[:, 0] > x[:, 1:].max(1, initial=-np.inf) for x in by_example])
     if any(has_sets_B := [bool(example.correct_set) for example in examples]):
-        best_MB = np.where(has_sets_B, measure(built_in("prob_diff")) > 0, best_MB)
-    top_MB = measure(_Misses("misses")) == 0
+        best_MB = np.where(has_sets_B, measure("sets", built_in("prob_diff")) > 0, best_MB)
+    top_MB = measure("top", _Misses("misses")) == 0
     best_MB = np.where([len(own) > 1 for own in labels], best_MB, top_MB)
-    return {"metric": measure(patcher.pairs.metric), "top_token": top_MB, "best_label": best_MB}
+    metric_MB = measure("metric", patcher.pairs.metric)
+    return {"metric": metric_MB, "top_token": top_MB, "best_label": best_MB}
 
 
 def has_short_labels(examples: Sequence[Example]) -> bool:

@@ -15,7 +15,8 @@ from circuitjax.passes.loop import State
 from circuitjax.requests.calls import EvaluateRequest
 from circuitjax.results.circuit import Circuit
 
-MOST_REMOVED = 5000  # Minimality runs one circuit for each kept part.
+# Minimality runs one circuit for each kept part, and holds all their masks.
+_MOST_REMOVED, _MOST_MASK_BYTES = 5000, 2 * 10**9
 _SUBSETS, _RESELECTIONS = 20, 100
 
 # Gives the faithfulness [1 + resamples, masks] of a named set of masks.
@@ -54,9 +55,9 @@ def run(
     found: dict[str, float] = {}
     checks = request.check_names if len(kept) else ()
     if "minimality" in checks:
-        if len(kept) > MOST_REMOVED:
+        if len(kept) > (most := min(_MOST_REMOVED, _MOST_MASK_BYTES // len(circuit.kept))):
             raise InputError(
-                f"minimality removes each part in turn, and the limit is {MOST_REMOVED:,} parts. "
+                f"minimality removes each part in turn, and the limit is {most:,} parts. "
                 f"This circuit has {len(kept):,}. Select a smaller one with --top_n."
             )
         found_IM = faithfulness(f"minimality-{requested}", _without(circuit.kept, [[], *kept]))

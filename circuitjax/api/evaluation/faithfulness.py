@@ -12,7 +12,7 @@ import pandas as pd
 
 from circuitjax.api.evaluation import areas, checks
 from circuitjax.api.evaluation.sizes import random_like, smallest_faithful
-from circuitjax.api.evaluation.trials import Trials
+from circuitjax.api.evaluation.trials import MOST_TEAMS, Trials
 from circuitjax.errors import InputError, check_integer, warn
 from circuitjax.parts.config import Config
 from circuitjax.parts.kinds import Parts
@@ -27,8 +27,6 @@ from circuitjax.tasks.metrics import Metric
 MOST_RANDOM_CIRCUITS = 1_000_000
 
 _ORIENTING_SHARES = (0.02, 0.05, 0.2)
-
-_MOST_RANDOM_OF_ITS_SIZE = 10
 
 
 class Asked(EvaluateRequest):
@@ -130,7 +128,7 @@ def evaluation(request: Asked, metric: Metric, trials: Trials, first_tested: int
         tested = slice(first_tested, None)
     judged = trials.judge(f"verdicts-{requested}", [everything, chosen.kept, ~chosen.kept])
     own_MB = judged["metric"][1:2].astype(float)
-    rng, count = np.random.default_rng(seed), min(request.num_random, _MOST_RANDOM_OF_ITS_SIZE)
+    rng, count = np.random.default_rng(seed), min(request.num_random, MOST_TEAMS)
     if others := [random_like(chosen, _counted(given), rng) for _ in range(count)]:
         by_chance_MB = trials.test(f"random-{requested}", others, range(count))
         own_MB = np.vstack([own_MB, _filled(by_chance_MB)])

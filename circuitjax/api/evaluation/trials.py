@@ -16,6 +16,8 @@ from circuitjax.tasks.task import Example
 
 # A team has at least this many pairs, so that its batches keep a device busy.
 _LEAST_IN_A_TEAM = 16
+# The most random circuits of the reported one's size. Every team must have one to run.
+MOST_TEAMS = 10
 
 
 def in_teams(tested: Patcher, choosing: Sequence[Example], num_random: int, seed: int) -> Patcher:
@@ -24,7 +26,7 @@ def in_teams(tested: Patcher, choosing: Sequence[Example], num_random: int, seed
     The tested pairs come first, in teams that share out the random circuits. The rest are team -1.
     """
     count, pairs = len(tested.pairs.examples), tested.pairs
-    n_teams = max(1, min(num_random, count // _LEAST_IN_A_TEAM))
+    n_teams = max(1, min(num_random, MOST_TEAMS, count // _LEAST_IN_A_TEAM))
     teams = (np.random.default_rng(seed).permutation(count) % n_teams).tolist()
     pairs = dataclasses.replace(
         pairs, examples=(*pairs.examples, *choosing), teams=teams + [-1] * len(choosing)

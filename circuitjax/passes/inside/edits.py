@@ -15,7 +15,7 @@ from circuitjax.doubts import doubt
 from circuitjax.errors import InputError
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
-from circuitjax.parts.sites import Site, expanded, parse_site
+from circuitjax.parts.sites import BY_KEY, Site, expanded, parse_site
 from circuitjax.passes.inside.selection import STATIC, Selection, width_for
 from circuitjax.passes.inside.traced import Traced
 from circuitjax.tasks.tokens import Array
@@ -156,7 +156,7 @@ def step_edits(
         cut = _Group(
             np.arange(len(lengths)), step, (1, *token)
         )  # The cache has room for more keys.
-        writes.append(Write(function.where, (cut,) if site.kind == "pattern" else step))
+        writes.append(Write(function.where, (cut,) if site.kind in BY_KEY else step))
     return writes, unproven
 
 
@@ -200,7 +200,7 @@ class _Function:
     def for_each_token(self, shape: tuple[int, ...], shorter: Iterable[Traced]) -> Traced | None:
         """Its trace for `shape`, if that surely treats each token alone, as `shorter` do."""
         with contextlib.suppress(InputError):
-            if self.where.kind != "pattern" and (wide := self.trace(shape)).is_local(1):
+            if self.where.kind not in BY_KEY and (wide := self.trace(shape)).is_local(1):
                 return wide if all(map(wide.extends, shorter)) else None
         return None
 
@@ -240,7 +240,7 @@ def _write(function: _Function, shapes: list[tuple[int, ...]]) -> Write:
     try:
         cuts = {shape: function.trace(shape) for shape in sorted(set(shapes)) if shape[0]}
     except InputError as error:  # It holds values for the padded batch, as a cached site does.
-        if not whole.is_local(None if where.kind == "pattern" else 2):
+        if not whole.is_local(None if where.kind in BY_KEY else 2):
             raise InputError(
                 f"{error} The texts differ in length and it may combine positions, so it was given "
                 "each length in turn. To use values for the whole batch, choose positions with @."

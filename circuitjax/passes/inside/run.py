@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,8 @@ import numpy as np
 from circuitjax.errors import InputError
 from circuitjax.hardware import tuning
 from circuitjax.hardware.devices import total_memory
-from circuitjax.models.block import Block, Function, Qkv
+from circuitjax.models import layers
+from circuitjax.models.block import MASKED, Block, Function, Qkv
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
@@ -108,13 +109,15 @@ class _Attention:
 
     batch: Batch
     past: KeysValues | None
+    site: Callable[[str, jax.Array], jax.Array]
 
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return resid_D
 
     def attend(self, block: Block, raw: Qkv, edit_pattern: Function | None = None) -> jax.Array:
         at_BT, (q, k, v) = self.batch.positions, map(self.batch.unpacked, raw)
-        q, k, v = block.queries(q, at_BT), block.keys(k, at_BT), v.astype(block.activation_dtype)
+        q, v = self.site("q_rot", block.queries(q, at_BT)), v.astype(block.activation_dtype)
+        k = self.site("k_rot", block.keys(k, at_BT))
         if self.past is not None:
             layer = block.index[...] % len(self.past[0])
             if self.past[0].shape[2] == block.config.n_heads:
@@ -221,6 +224,16 @@ def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
         x_BTHU = jnp.where(is_token_B11U, hooks.edit("pattern", x_BHTU.swapaxes(1, 2)), 0)
         return hooks.read("pattern", x_BTHU).swapaxes(1, 2)
 
+    def step(name: str, function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+        if name == "mlp.activation" and hooks.uses("pre"):
+            return function(on_rows(functools.partial(hooks.both, "pre"))(inputs[0]))
+        if name == "attention.softmax" and hooks.uses("attn_logits"):
+            is_seen_BTHU = (x_BTHU := inputs[0].swapaxes(1, 2)) > MASKED
+            x_BTHU = hooks.edit("attn_logits", jnp.where(is_seen_BTHU, x_BTHU, 0))
+            hooks.read("attn_logits", jnp.where(is_seen_BTHU, x_BTHU, 0))
+            return function(jnp.where(is_seen_BTHU, x_BTHU, MASKED).swapaxes(1, 2))
+        return function(*inputs)
+
     def z(x_BTHK: jax.Array) -> jax.Array:
         return kept.setdefault("z", hooks.both("z", x_BTHK))
 
@@ -241,7 +254,8 @@ def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
     edits = {site: on_rows(edit) for site, edit in edits.items()}
     if hooks.uses("pattern"):
         edits["pattern"] = pattern
-    attention = _Attention(batch, carry.past)
+    attention = _Attention(batch, carry.past, shared)
+    block = layers.with_steps(block, step)
     return _Carry(block.run(carry.resid, attention, edits)[0], hooks.found, attention.past)
 
 

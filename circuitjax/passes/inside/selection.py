@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.parts.config import Config
-from circuitjax.parts.sites import Site
+from circuitjax.parts.sites import BY_KEY, Site
 from circuitjax.tasks.tokens import Array
 
 # Marks a field of a pytree that is a part of its kernel's cache key.
@@ -71,7 +71,7 @@ class Selection:
         return x[:, None] if self.is_single else self._swap_heads(x)
 
     def _swap_heads(self, x: Array) -> Array:
-        return x.swapaxes(1, 2) if self.kind == "pattern" and self.unit is None else x
+        return x.swapaxes(1, 2) if self.kind in BY_KEY and self.unit is None else x
 
     def _index(self, tensor_BT: jax.Array, offset_B: jax.Array) -> tuple:
         start_B1, stop_B1 = (self.bounds - offset_B)[..., None]
