@@ -4,7 +4,6 @@ import collections
 import os
 import pkgutil
 import runpy
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -115,8 +114,6 @@ def load_metric(values: flags.FlagValues) -> Any:
     if flag is None or ":" not in flag:
         return flag
     home, _, name = flag.rpartition(":")
-    if sys.modules.get("torch", sys) is None:  # `main` hid it, and the user's file may need it.
-        del sys.modules["torch"]
     try:
         found = runpy.run_path(home)[name] if home.endswith(".py") else pkgutil.resolve_name(flag)
     except Exception as error:  # The user's file can raise anything.

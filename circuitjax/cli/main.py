@@ -1,8 +1,11 @@
 """The `circuitjax` program. Each command is a module with `define(flags)` and `run(flags)`."""
 
+import functools
 import importlib
 import importlib.metadata
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from circuitjax.cli import binary
 from circuitjax.errors import suggestion
@@ -33,7 +36,21 @@ def main(argv: list[str] | None = None) -> None:
     elif name not in COMMANDS:
         sys.exit(f"There is no command {name!r}.{suggestion(name, COMMANDS)}\n\n{usage}")
     else:
-        if argv is None and name != "check":  # Or transformers spends two seconds importing it.
-            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         command = importlib.import_module(f"circuitjax.cli.{name}")
-        binary.run(command.__doc__ or "", command.define, command.run, arguments)
+        is_torchless = argv is None and name not in ("check", "report")
+        run = _without_torch(command.run) if is_torchless else command.run
+        binary.run(command.__doc__ or "", command.define, run, arguments)
+
+
+def _without_torch(run: Callable[..., None]) -> Callable[..., None]:
+    """Has transformers find no torch, which it would take two seconds to import."""
+
+    @functools.wraps(run)
+    def call(*arguments: Any) -> None:
+        if "torch" not in sys.modules:
+            sys.modules["torch"] = None  # type: ignore[assignment]
+            importlib.import_module("transformers")
+            del sys.modules["torch"]
+        run(*arguments)
+
+    return call

@@ -235,7 +235,7 @@ def _filled(config: Config, form: str, typed: str) -> str:
 def _nearest(config: Config, name: names.Name, part: str) -> str:
     part = part[:60].lower()
     # Other tools' words, as in TransformerLens's "blocks.8.hook_resid_pre".
-    for word, ours in ("mlp", "m"), ("attn", "a"), ("head", "h"), ("blocks|layers|hook_", ""):
+    for word, ours in ("mlp", "m"), ("attn", "a"), ("head", "h"), ("blocks|layers|hook_|_pre", ""):
         part = re.sub(word, ours, part)
     known = [*(_filled(config, form, part) for form in _FORMS), "resid.final"]
     return ", ".join(

@@ -14,6 +14,7 @@ import safetensors.numpy
 
 import circuitjax
 from circuitjax.api.attribute import Attribute
+from circuitjax.doubts import accepting
 from circuitjax.hardware import tuning
 from circuitjax.models import cost, layers
 from circuitjax.models.dictionaries import load
@@ -28,6 +29,7 @@ SIZE, ACTIVE = 24_576, 60
 _ROWS_AT_ONCE = 512
 
 
+@accepting(["poor_dictionary"])  # The dictionaries are random.
 def costs(count: int, command_count: int, repeats: int) -> dict[str, Any]:
     """GPT-2, with a random dictionary at each MLP in which about `ACTIVE` features fire.
 
@@ -42,7 +44,7 @@ def costs(count: int, command_count: int, repeats: int) -> dict[str, Any]:
         write_dictionaries(model, task, Path(folder, "dictionaries"))
         flags = [f"--model={workload.MODEL}", "--task=ioi", f"--num_examples={command_count}"]
         flags += ["--level=feature", f"--dictionary={folder}/dictionaries", f"--out={folder}/run"]
-        command_s, peak_gb = timing.command(["attribute", *flags])
+        command_s, peak_gb = timing.command(["attribute", "--accept=poor_dictionary", *flags])
         active = np.asarray(circuitjax.Scores.load(f"{folder}/run").active_features).mean()
         stored = sum(path.stat().st_size for path in Path(folder, "run").rglob("*"))
         dictionaries = load.open_dictionaries(model, f"{folder}/dictionaries")

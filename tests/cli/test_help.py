@@ -127,3 +127,10 @@ def test_parts_are_found_by_name_in_python():
     for find in scores.__getitem__, circuit.keeping:
         with pytest.raises(circuitjax.InputError, match=r"Did you mean a1\.h2\?"):
             find("1.2")
+
+
+def test_the_program_reads_a_model_without_importing_torch_or_leaving_it_hidden(tmp_path):
+    folder = tiny.save(tiny.hugging_face("gpt2"), tmp_path / "model")
+    code = "from circuitjax.cli.main import main, sys; main(); assert 'torch' not in sys.modules"
+    flags = f"--model={folder}", "--dry_run", "--text=a"
+    subprocess.run([sys.executable, "-c", code, "explain", *flags], check=True)

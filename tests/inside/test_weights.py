@@ -15,7 +15,8 @@ TEXTS = [[5, 9, 200, 31, 7, 64, 8], [17, 3, 99]]
 def test_circuits_give_a_heads_output_and_attention(pair_of):
     model, reference = pair_of("llama")
     seen, weights = run_hooked(reference, TEXTS[0]), head_weights(model)
-    x = seen["resid.1"] / np.sqrt((seen["resid.1"] ** 2).mean(-1, keepdims=True) + 1e-6)
+    eps = reference.config.rms_norm_eps
+    x = seen["resid.1"] / np.sqrt((seen["resid.1"] ** 2).mean(-1, keepdims=True) + eps)
     written = seen["a1.pattern"][3] @ x @ weights.ov("a1.h3")
     np.testing.assert_allclose(written, seen["a1.h*"][:, 3], atol=1e-4)
     own = (seen["a1.q"][:, 3] * seen["a1.k"][:, 1]).sum(-1) / seen["a1.q"].shape[-1] ** 0.5

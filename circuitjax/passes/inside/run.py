@@ -154,7 +154,8 @@ def run(
     for weights, past in itertools.zip_longest(layers, cache):
         carry = _layer_alone(form, weights, fixed, carry._replace(past=past))
         filled.append(carry.past)
-    return *_end_alone(net, fixed, carry._replace(past=None), *_placed(*given)), filled
+    logits_BV, found = _end_alone(net, fixed, carry._replace(past=None), *_placed(*given))
+    return logits_BV, found, filled
 
 
 def empty_cache(net: Transformer, n_texts: int, heads: int, room: int) -> list[KeysValues]:
