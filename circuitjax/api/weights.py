@@ -31,7 +31,10 @@ class HeadWeights:
     _net: Transformer = dataclasses.field(repr=False)
 
     def ov(self, head: str) -> np.ndarray:
-        """[D, D]: a head that attends only to x writes `x @ ov`, apart from biases."""
+        """[D, D]: a head that attends only to x writes `x @ ov`, apart from biases.
+
+        Under layer norms, that leaves out the output's mean over the width, which nothing reads.
+        """
         return self._circuit(head, "vo")
 
     def qk(self, head: str) -> np.ndarray:

@@ -33,7 +33,7 @@ _RARE_FLAGS = (
     *("score", "reuse_formula", "accuracy", "split", "num_controls", "only_capable"),
     *("accept", "per_example", "contrastive", "unrelated_control"),
     *("senders", "receivers", "mlp_norms", "loss_bound"),
-    *("background", "skill_graph", "num_strategy_texts", "num_errors", "num_random"),
+    *("background", "skill_graph", "num_strategy_texts", "num_errors", "num_random", "checks"),
 )
 
 

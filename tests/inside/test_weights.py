@@ -13,7 +13,7 @@ TEXTS = [[5, 9, 200, 31, 7, 64, 8], [17, 3, 99]]
 
 @pytest.mark.oracle
 def test_circuits_give_a_heads_output_and_attention(pair_of):
-    model, reference = pair_of("llama")
+    model, reference = pair_of("mistral")
     seen, weights = run_hooked(reference, TEXTS[0]), head_weights(model)
     eps = reference.config.rms_norm_eps
     x = seen["resid.1"] / np.sqrt((seen["resid.1"] ** 2).mean(-1, keepdims=True) + eps)
