@@ -76,10 +76,17 @@ def _means(pairs: Pairs, batch_sums: Iterator[Any]) -> Any:
     totals = functools.reduce(functools.partial(jax.tree.map, np.add), found)
     lengths = (len(clean) for clean, _ in pairs.sequences)
     tokens_N = np.concatenate([*map(groups.of_tokens, pairs.examples, lengths)])
-    counts_P = groups.pooled(np.bincount(tokens_N, minlength=groups.size))
-    return jax.tree.map(
-        lambda x_P: (groups.pooled(x_P).T / np.maximum(counts_P, 1)).T.astype(np.float32), totals
-    )
+    counts_P = np.bincount(tokens_N, minlength=groups.size)
+    is_empty_P = groups.pooled(counts_P) == 0
+
+    def pooled(x_P: np.ndarray) -> np.ndarray:
+        """A group with no token, as the answer's may be, takes all tokens but each first."""
+        sums_P = groups.pooled(x_P)
+        sums_P[is_empty_P] = x_P.sum(0) - sums_P[0]
+        return sums_P
+
+    divisors_P = np.maximum(pooled(counts_P), 1)
+    return jax.tree.map(lambda x_P: (pooled(x_P).T / divisors_P).T.astype(np.float32), totals)
 
 
 def _by_group(x_BT: jax.Array, groups_BT: jax.Array, n_groups: int) -> jax.Array:

@@ -114,7 +114,7 @@ class Pairs:
     def under(self, ablation: str) -> "Pairs":
         """The same pairs, ready for this ablation."""
         one_of("ablation", ablation, ABLATIONS)
-        if ablation == "counterfactual" or not self.has_prefix:
+        if ablation == "counterfactual":
             return self
         return dataclasses.replace(
             self, has_prefix=False, groups=Groups.of(ablation, self.examples)

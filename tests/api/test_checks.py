@@ -116,3 +116,17 @@ def test_circuits_combine_and_list_their_nodes(model):
     assert Circuit.from_names(model, "m1.n3@-1,a0.h0").nodes == ["a0.h0", "m1"]
     with pytest.raises(InputError, match="not of the same parts"):
         first & Circuit.from_names(model, "m0")
+
+
+def test_the_pairs_that_choose_a_size_do_not_change_the_tested_means(model, task, scores):
+    def spanned(examples, orders):
+        pairs = zip(examples, orders, strict=True)
+        return tuple(dataclasses.replace(x, spans=(*order, "END")) for x, order in pairs)
+
+    held_out = spanned(task.held_out[:6], 5 * ["aabb"] + ["bbaa"])
+    task = Task("orders", spanned(task.examples, 6 * ["bbaa"]), held_out, spans=("a", "b", "END"))
+    searched, given = (
+        circuitjax.evaluate(model, task, scores, ablation="span_mean", num_random=0, **how).summary
+        for how in ({}, {"top_n": 3})
+    )
+    assert searched["corrupted"] == pytest.approx(given["corrupted"], abs=1e-6)

@@ -145,3 +145,16 @@ def test_ties_and_token_sets(logits, sets, right):
 def test_bad_arguments_are_named(keep, options, message):
     with pytest.raises(circuitjax.InputError, match=message):
         circuitjax.ablate(tiny.model("llama"), tiny.task(), keep, **options)
+
+
+def test_a_labels_tokens_take_the_later_tokens_mean_where_no_pair_feeds_an_answer():
+    model, spans = tiny.model("gpt2"), ("a", "a", "b", "END")
+    pairs = Pairs(
+        [Example((1, 3, 7, 2), (1, 4, 7, 2), (9, 5), (8, 5), spans=spans)], built_in("logit_diff")
+    )
+    nodes = parts_of(graph_of(model.config), "node")
+    by_span, whole = (
+        means.constants(model, pairs.under(x), nodes, 1) for x in ("span_mean", "mean")
+    )
+    assert np.abs(whole["mlp"][:, 1]).min() > 0
+    np.testing.assert_allclose(by_span["mlp"][:, -1], whole["mlp"][:, 1], atol=1e-6)

@@ -34,15 +34,17 @@ def accuracies(judged: State, tested: slice) -> dict[str, float]:
 
 
 def refuse_impossible(request: Any) -> None:
-    """Before any work, refuses an unknown check, and stability that the scores cannot show."""
+    """Before any work, refuses an unknown check, and one that these scores do not allow."""
     for check in request.check_names:
         one_of("A check", check, CHECKS)
-    if "stability" not in request.check_names:
-        return
-    if _example_scores(request.scores) is None:
+    if "minimality" in request.check_names:
+        _check_size(request.select(request.circuit).connected())
+    if "stability" in request.check_names and _example_scores(request.scores) is None:
         raise InputError(
             "stability selects the circuit again from resamples of the scored pairs, so it needs "
-            "each pair's scores. Score with --per_example (in Python, per_example=True)."
+            "each pair's scores of every part. Score with --per_example (in Python, "
+            "per_example=True). Edges between spans have none, and nor do positions that no scored "
+            "prompt had."
         )
 
 
@@ -55,11 +57,7 @@ def run(
     found: dict[str, float] = {}
     checks = request.check_names if len(kept) else ()
     if "minimality" in checks:
-        if len(kept) > (most := min(_MOST_REMOVED, _MOST_MASK_BYTES // len(circuit.kept))):
-            raise InputError(
-                f"minimality removes each part in turn, and the limit is {most:,} parts. "
-                f"This circuit has {len(kept):,}. Select a smaller one with --top_n."
-            )
+        _check_size(circuit)
         found_IM = faithfulness(f"minimality-{requested}", _without(circuit.kept, [[], *kept]))
         drops = [areas.with_interval("drop", found_IM[:, 0] - x) for x in found_IM.T[1:]]
         columns |= pd.DataFrame(drops).to_dict("list")
@@ -80,6 +78,14 @@ def run(
     table = pd.DataFrame({"name": circuit.parts.names_at(kept), "score": circuit.scores[kept]})
     table = table.assign(**columns).sort_values("score", key=lambda x: -x.abs(), kind="stable")
     return table.reset_index(drop=True), found
+
+
+def _check_size(circuit: Circuit) -> None:
+    if circuit.size > (most := min(_MOST_REMOVED, _MOST_MASK_BYTES // len(circuit.kept))):
+        raise InputError(
+            f"minimality removes each part in turn, and the limit is {most:,} parts. This circuit "
+            f"has {circuit.size:,}. Select a smaller one with --top_n."
+        )
 
 
 def _without(kept_E: np.ndarray, removed: Sequence[Any]) -> list[np.ndarray]:

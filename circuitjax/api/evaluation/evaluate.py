@@ -128,18 +128,19 @@ class Evaluate(RequestedJob[Evaluation]):
     @functools.cached_property
     def patcher(self) -> Patcher:
         parts, ablation = self.covering.checked_parts(self.model.config), self.asked.baseline
-        choosing = self.split.choosing if self._searches else ()
-        pairs = dataclasses.replace(self.pairs, examples=(*self.split.tested, *choosing))
-        pairs = pairs.placed(parts.places).under(ablation)
-        pairs = dataclasses.replace(pairs, examples=self.split.tested)
+        pairs = dataclasses.replace(self.pairs, examples=self.split.tested).placed(parts.places)
         check_dictionary_use(circuit := self.asked.circuit, self.request.dictionary)
         records = circuit.dictionaries
         opened = load.reopened(self.model, records, self.request.dictionary) if records else ()
-        tested = Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
-        return in_teams(tested, choosing, self.request.num_random, self.request.seed)
+        return Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
+
+    @functools.cached_property
+    def _teamed(self) -> tuple[Patcher, Patcher]:
+        choosing = self.split.choosing if self._searches else ()
+        return in_teams(self.patcher, choosing, self.request.num_random, self.request.seed)
 
     def memory(self) -> list[MemoryEstimate]:
-        return self.patcher.plan.memory
+        return [each for patcher in self._teamed for each in patcher.plan.memory]
 
     @property
     def _searches(self) -> bool:
@@ -170,7 +171,7 @@ class Evaluate(RequestedJob[Evaluation]):
             prompts = [example.clean for example in self.split.tested]
             quality = dictionary_quality.measure(self.model, self.patcher.dictionaries, prompts)
             run.announce("\n".join(map(str, quality)))
-        trials = Trials(self.patcher, run)
+        trials = Trials(*self._teamed, run)
         found = evaluation(self.covering, self.pairs.metric, trials, self.split.first_tested)
         if self._searches:
             found.summary["circuit"]["is_size_held_out"] = self.split.is_choice_apart
