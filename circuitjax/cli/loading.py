@@ -104,7 +104,7 @@ def placeholder_task(
         """No two are equal, since those would be planned as one."""
         return (number % size, number // size % size, *(0,) * length)[:length]
 
-    pairs = [Example(text(i), text(i + 1), (0,), (1,)) for i in range(total)]
+    pairs = [Example(text(2 * i), text(2 * i + 1), (0,), (1,)) for i in range(total)]
     return Task("prompts", tuple(pairs[held_out:]), tuple(pairs[:held_out]))
 
 

@@ -73,7 +73,7 @@ def test_a_plan_by_place_covers_what_the_compiler_needs(level, pytestconfig):
     )
     spans = tuple(f"s{position // 2}" for position in range(32))
     task = Task(
-        "t", tuple(Example((i,) * 32, (i + 1,) * 32, (3,), (4,), spans=spans) for i in range(16))
+        "t", tuple(Example((i,) * 32, (i + 99,) * 32, (3,), (4,), spans=spans) for i in range(16))
     )
     scorer = Attribute(
         source, task, AttributeRequest(level=level, per_example=True, batch_size=16, by="span")
@@ -95,7 +95,7 @@ def test_a_plan_for_tiles_of_edges_covers_what_the_compiler_needs():
     source = find_model(
         f"{CARDS}/llama-3.2-3b.toml", dtype="float32", hardware=hardware, config_only=True
     )
-    examples = [Example((i,) * 32, (i + 1,) * 32, (3,), (4,)) for i in range(32)]
+    examples = [Example((i,) * 32, (i + 99,) * 32, (3,), (4,)) for i in range(32)]
     pairs = Pairs(examples, built_in("logit_diff"))
     parts = Edges(graph_of(source.config))
     buckets, (fit,) = planning.plan(source, pairs, parts, 32)
@@ -114,7 +114,7 @@ def test_a_plan_for_masks_covers_what_the_compiler_needs(level):
     source = find_model(
         f"{CARDS}/llama-3.2-3b.toml", dtype="float32", hardware=hardware, config_only=True
     )
-    examples = [Example((i,) * 32, (i + 1,) * 32, (3,), (4,)) for i in range(32)]
+    examples = [Example((i,) * 32, (i + 99,) * 32, (3,), (4,)) for i in range(32)]
     pairs, parts = Pairs(examples, built_in("logit_diff")), parts_of(graph_of(source.config), level)
     planned = patcher.Patcher(source, pairs, parts, "counterfactual", batch_size=32)
     ((_, batch),), (fit,) = planned.batches(), planned.plan.memory
