@@ -186,7 +186,10 @@ class Circuit:
         if check_integer("top_n", top_n, least=0) > len(keys):
             raise InputError(f"top_n is {top_n:,}, and there are {len(keys):,} {self.level}s.")
         order = np.lexsort((~self.kept, keys))
-        kept = self.parts.grown(order, top_n) if greedy else np.argsort(order) < top_n
+        if greedy:
+            return dataclasses.replace(self, kept=self.parts.grown(order, top_n))
+        kept = np.zeros(len(keys), bool)
+        kept[order[:top_n]] = True
         return dataclasses.replace(self, kept=kept)
 
     def keeping(self, names: Iterable[str]) -> "Circuit":

@@ -31,6 +31,13 @@ PARTS = {
 }
 
 
+def change_parts(site, x):
+    """The hook for an edit of 0.5 * x + 0.1 at each of `PARTS`."""
+    for whole, index in PARTS.values():
+        if whole == site:
+            x[0][index] = 0.5 * x[0][index] + 0.1
+
+
 def assert_padded_equal(ours, theirs, name):
     """A text's own values come first on every axis, and the rest are 0."""
     padding = [(0, a - b) for a, b in zip(ours.shape, np.shape(theirs), strict=True)]
@@ -41,16 +48,11 @@ def assert_padded_equal(ours, theirs, name):
 @pytest.mark.oracle
 @pytest.mark.parametrize("family", tiny.CORE)
 def test_sites_and_edits_equal_hooks(pair_of, family):
-    def change(site, x):
-        for whole, index in PARTS.values():
-            if whole == site:
-                x[0][index] = 0.5 * x[0][index] + 0.1
-
     model, reference = pair_of(family)
     edit = dict.fromkeys(PARTS, lambda x: 0.5 * x + 0.1)
     seen = forward(model, TEXTS, cache=WHOLE, edit=edit)
     for text, ids in enumerate(TEXTS):
-        theirs = run_hooked(reference, ids, change)
+        theirs = run_hooked(reference, ids, change_parts)
         assert_padded_equal(seen.logits[text], theirs["logits"][-1], "the last logits")
         for name, value in theirs.items():
             assert_padded_equal(np.asarray(seen[name])[text], value, name)
@@ -129,15 +131,10 @@ def test_a_batch_that_cannot_fit_is_refused(pair_of, monkeypatch):
 @pytest.mark.oracle
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_texts_whose_rows_are_packed_equal_hooks(pair_of, family):
-    def change(site, x):
-        for whole, index in PARTS.values():
-            if whole == site:
-                x[0][index] = 0.5 * x[0][index] + 0.1
-
     model, reference = pair_of(family)
     texts = [list(range(5, 30)), *TEXTS]
     assert len(Batch.of(texts, model.config).cells) == 48
     seen = forward(model, texts, cache=WHOLE, edit=dict.fromkeys(PARTS, lambda x: 0.5 * x + 0.1))
     for text, ids in enumerate(texts):
-        for name, value in run_hooked(reference, ids, change).items():
+        for name, value in run_hooked(reference, ids, change_parts).items():
             assert_padded_equal(np.asarray(seen[name])[text], value, name)
