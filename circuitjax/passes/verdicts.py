@@ -21,6 +21,7 @@ from circuitjax.tasks.metrics import Logits, Logprob, Metric, Targets, built_in
 from circuitjax.tasks.task import Example
 
 _JUDGED_AT_ONCE = 128
+_HELD_FINAL_BYTES = 2**28  # The final streams of one sweep wait on the host until it ends.
 
 
 class _Misses(Logprob):
@@ -46,14 +47,18 @@ def outcomes(patcher: Patcher, keep_ME: np.ndarray, driver: Driver) -> State:
 
 
 def by_masked_pass(patcher: Patcher, keep_ME: np.ndarray, driver: Driver, count: int) -> State:
-    """The same for the first `count` examples. Where each label is one token, it is one sweep."""
+    """The same for the first `count` examples. Labels of one token need one pass a mask."""
     examples, masks = patcher.pairs.examples[:count], (keep_ME.__getitem__, len(keep_ME))
     if has_short_labels(examples):
-        wanted_MB = np.ones((len(keep_ME), count), bool)
-        found = driver.run(sweep("verdicts", patcher, *masks, wanted_MB, finals=True))
-        judged = [of_finals(patcher.model, examples, final_BD) for final_BD in found["finals"]]
+        most = max(1, _HELD_FINAL_BYTES // (4 * count * patcher.model.config.d_model))
+        values, judged = [], []
+        for number, some_ME in enumerate(np.split(keep_ME, range(most, len(keep_ME), most))):
+            own = some_ME.__getitem__, len(some_ME), np.ones((len(some_ME), count), bool)
+            found = driver.run(sweep(f"verdicts-{number}", patcher, *own, finals=True))
+            values.append(found["values"])
+            judged += [of_finals(patcher.model, examples, final_BD) for final_BD in found["finals"]]
         top_MB, best_MB = np.swapaxes(judged, 0, 1)
-        return {"metric": found["values"], "top_token": top_MB, "best_label": best_MB}
+        return {"metric": np.vstack(values), "top_token": top_MB, "best_label": best_MB}
 
     def measure(name: str, metric: Metric, some: Sequence[Example] = examples) -> np.ndarray:
         pairs = dataclasses.replace(patcher.pairs, metric=metric, examples=some, teams=None)

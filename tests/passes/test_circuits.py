@@ -166,10 +166,14 @@ def test_ablating_a_nodes_edges_is_ablating_the_node(ablation, rng):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2", "qwen3"])
-def test_sparse_circuits_whose_nodes_are_skipped_match_the_plain_pass(family, rng):
+def test_sparse_circuits_whose_nodes_are_skipped_match_the_plain_pass(family, rng, monkeypatch):
     model = tiny.model(family, layers=3)
     keep = rng.random((4, graph_of(model.config).n_edges)) < [[0.02], [0.08], [0.3], [0.9]]
     found = circuitjax.ablate(model, TASK, keep, level="edge", ablation="counterfactual")
     expected = [plain_differences(model, each.astype(float)) for each in keep]
     np.testing.assert_allclose(found.metric, expected, atol=1e-4)
     np.testing.assert_array_equal(found.best_label, np.array(expected) > 0)
+    monkeypatch.setattr("circuitjax.passes.verdicts._HELD_FINAL_BYTES", 1)
+    apart = circuitjax.ablate(model, TASK, keep, level="edge", ablation="counterfactual")
+    np.testing.assert_allclose(apart.metric, expected, atol=1e-4)
+    np.testing.assert_array_equal(apart.best_label, found.best_label)
