@@ -6,17 +6,16 @@ Each model has its card's real sizes and random weights, and runs in a process o
 status is non-zero if a check fails or a model cannot run.
 """
 
-import multiprocessing
-import sys
-from concurrent.futures import ProcessPoolExecutor
+import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from absl import flags
+from benchmarks.cases import Case, against_a_cpu
+from benchmarks.workload import Job
 
 from circuitjax.cli import binary, options
 from circuitjax.cli.declare import Flag, definer
-from circuitjax.errors import InputError
 
 CARDS = Path(__file__).resolve().parents[1] / "models"
 DEFAULTS = "gpt2", "gemma-2-2b", "qwen3-4b"
@@ -36,26 +35,42 @@ define = definer(FLAGS)
 
 def run(values: flags.FlagValues) -> None:
     """Prints each model's results, and saves all in accelerator.json."""
-    from benchmarks import random_models
+    from benchmarks import runner
 
-    from circuitjax import storage
+    from circuitjax.models.loading import cards
 
-    how = options.named(values, ("num_examples", "prompt_tokens", "repeats", "model_shards"))
-    results: dict[str, dict[str, Any]] = {}
-    if (path := Path(values.out).expanduser() / "accelerator.json").exists():
-        raise InputError(f"{path} is there already. Remove it, or change --out.")
-    for card in values.models or [str(CARDS / f"{name}.toml") for name in DEFAULTS]:
-        print(f"\n{Path(card).stem}")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            try:
-                found = process.submit(random_models.measure, card, values.part, **how).result()
-            except Exception as error:  # The other models may still fit.
-                found = {"failed": [str(error) or repr(error)]}
-                print(f"  FAILED: {found['failed'][0]}")
-        results[Path(card).stem] = found
-        storage.write_json(path, {"format_version": storage.FORMAT_VERSION, "models": results})
-    if failed := [name for name, found in results.items() if found["failed"]]:
-        sys.exit(f"Failed: {', '.join(failed)}.")
+    paths = values.models or [CARDS / f"{name}.toml" for name in DEFAULTS]
+    dtypes = {str(Path(path).resolve()): cards.read_card(path).dtype for path in paths}
+    with runner.benchmark(values.out, "accelerator") as running:
+        peak, *_ = running.peaks(dtypes.values()).values()
+        base = Job(
+            pairs="random",
+            count=values.num_examples or (16 if peak["platform"] == "cpu" else 512),
+            tokens=values.prompt_tokens,
+            shared=values.prompt_tokens // 2,
+            method="secant",
+            **options.named(values, ("repeats", "model_shards")),
+        )
+        for card, dtype in dtypes.items():
+            running.run(_cases(base.but(model=card, dtype=dtype), values.part))
+
+
+def _cases(job: Job, parts: Sequence[str]) -> Iterator[Case]:
+    name = Path(job.model).stem
+    case = functools.partial(Case, name, shares_process=True)
+    timed = {
+        "nodes": ("ours.scores", job),
+        "edges": ("ours.scores", job.but(level="edge")),
+        "sweep": ("ours.sweep", job),
+        "circuits": ("ours.circuits", job),
+    }
+    if job.dtype == "float32":
+        timed["search"] = "search.sampled", job
+    yield from (case(f"{name}_{part}", *timed[part]) for part in timed if part in parts)
+    if "checks" in parts:
+        yield case(f"{name}_checks", "agreement.self_checks", job)
+        shallow = job.but(layers=2, dtype="float32")
+        yield from against_a_cpu(case, f"{name}_shallow", shallow, tolerance=1e-3)
 
 
 if __name__ == "__main__":

@@ -8,20 +8,19 @@ fails or disagrees with circuitjax. The baselines need the `torch` extra.
 """
 
 import dataclasses
-import sys
 from pathlib import Path
 
 from absl import flags
-from benchmarks import cases, suites
+from benchmarks import suites
 
 from circuitjax.cli import binary, options
 from circuitjax.cli.declare import Flag, definer
 from circuitjax.errors import InputError
 
-_CASES = ", ".join(case.name for case in suites.all_cases(cases.Sizes()))
+_CASES = ", ".join(case.name for case in suites.all_cases(suites.Sizes()))
 _SIZES = {
     size.name: Flag(size.default, size.metadata["about"], least=1)
-    for size in dataclasses.fields(cases.Sizes)
+    for size in dataclasses.fields(suites.Sizes)
 }
 FLAGS = {
     **options.REQUIRED_OUT,
@@ -41,20 +40,25 @@ define = definer(FLAGS)
 def run(values: flags.FlagValues) -> None:
     """Runs the chosen cases and prints their table."""
     import jax
-    from benchmarks import results, runner
+    from benchmarks import chart, inputs, runner, workload
 
     jax.config.update("jax_platforms", "cpu")  # This process leaves the device to the cases.
-    sizes = cases.Sizes(**options.named(values, _SIZES))
+    sizes = suites.Sizes(**options.named(values, _SIZES))
     peers = Path(values.peers).expanduser().resolve() if values.peers else None
     chosen = suites.choose(sizes, values.suites, values.cases, with_peers=peers is not None)
     if values.device != "cpu" and any(case.is_peer for case in chosen):
         raise InputError("The peers run on the CPU only: leave out --device.")
-    out = Path(values.out).expanduser().resolve()
-    outcomes = runner.run_cases(chosen, sizes, out, peers, values.device)
-    print(results.summary(outcomes))
-    failed = [outcome.case.name for outcome in outcomes if outcome.error]
-    if failed:
-        sys.exit(f"Failed: {', '.join(failed)}. The logs are in {values.out}.")
+    with runner.benchmark(values.out, "benchmark") as running:
+        running.peer_folder = peers
+        running.variables = {
+            "JAX_PLATFORMS": values.device,
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # A case can start a command on the device.
+            workload.DEVICE_VARIABLE: values.device,
+        }
+        inputs.write_ioi(running.scratch, max(sizes.num_examples, sizes.sweep_examples))
+        running.run(suites.schedule(chosen))
+        if figure := chart.draw(list(running.outcomes.values())):
+            figure.savefig(running.path.with_suffix(".png"), dpi=110)
 
 
 if __name__ == "__main__":

@@ -6,12 +6,11 @@ It needs no GPU and no weights, only JAX's CUDA libraries: pip install "jax[cuda
 """
 
 import os
-import time
 
 from absl import flags
 
 from circuitjax.choices import DTYPES
-from circuitjax.cli import binary
+from circuitjax.cli import binary, options
 from circuitjax.cli.declare import Flag, definer
 from circuitjax.errors import InputError
 
@@ -47,20 +46,12 @@ def run(values: flags.FlagValues) -> None:
     """Prints what one example costs."""
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # That check needs a card.
 
-    import jax
-    from benchmarks.gpu import jobs, program
+    from benchmarks import kernel, program, timing
+    from benchmarks.workload import Job
     from jax.experimental import topologies
 
-    from circuitjax.hardware import devices, tuning
-    from circuitjax.methods import eap, secant
-    from circuitjax.methods.gradients import planning
-    from circuitjax.methods.gradients.batch import Scoring, basis_of
-    from circuitjax.methods.gradients.edge_rows import EdgeScores
-    from circuitjax.models import shapes
+    from circuitjax.hardware import devices
     from circuitjax.models.model import find_model
-    from circuitjax.parts.graph import graph_of
-    from circuitjax.parts.kinds import parts_of
-    from circuitjax.passes.pairs import Pairs
 
     if values.shared >= values.tokens:
         raise InputError("--shared must be less than --tokens, so that a pair's prompts differ.")
@@ -70,30 +61,14 @@ def run(values: flags.FlagValues) -> None:
         raise InputError(f'Cannot compile for CUDA: {error}\npip install "jax[cuda13]"') from error
     hardware = devices.stated_hardware(_CARD_GB, 1, 1)
     source = find_model(values.model, dtype=values.dtype, hardware=hardware, config_only=True)
-    config, level = source.config, values.level
-    job = jobs.Job("pairs", level, values.tokens, values.shared, values.num_examples)
-    pairs = Pairs.of(source, job.task(config.vocab_size), None)
-    parts = parts_of(graph_of(config), level)
-    rule = (secant.Secant if values.method == "secant" else eap.Eap).rule
-    buckets, (fit, *_) = planning.plan(source, pairs, parts, None, rule)
-    arguments = (
-        shapes.abstract_transformer(config, values.dtype, tuning.ACCELERATOR),
-        next(pairs.batches(buckets))[1],
-        EdgeScores.of(graph_of(config)) if level == "edge" else None,
+    named = options.named(values, ("dtype", "level", "method", "tokens", "shared"))
+    job = Job(values.model, pairs="random", count=values.num_examples, **named)
+    (compiled, _, fit), seconds = timing.timed(
+        lambda: kernel.compiled(source, job, topology.devices[0])
     )
-    card = jax.sharding.SingleDeviceSharding(topology.devices[0])
-    on_card = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), arguments
-    )
-    basis = basis_of(parts, rule, planning.tile_tokens(source), summed=level != "node")
-    scoring = Scoring(pairs.metric, basis)
-    start = time.perf_counter()
-    compiled = eap.score_batch.trace(*on_card, scoring=scoring).lower().compile()
-    print(
-        f"Compiled {fit.what} in {time.perf_counter() - start:.0f} s, for batches of {fit.batch:,}."
-    )
+    print(f"Compiled {fit.what} in {seconds:.0f} s, for batches of {fit.batch:,}.")
 
-    launches = program.launches(compiled.as_text(), config.n_layers)
+    launches = program.launches(compiled.as_text(), source.config.n_layers)
     for dtype, flops in program.flops_by_dtype(launches).items():
         print(f"  Products in {dtype}: {flops / fit.batch / 1e9:,.2f} GFLOP an example")
     moved = sum(each.times * each.bytes for each in launches)

@@ -1,1 +1,1 @@
-"""The cases of experiments/benchmark.py, and what runs and reports them."""
+"""The cases of the three benchmarks in experiments/, and what runs and reports them."""

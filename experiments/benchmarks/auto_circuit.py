@@ -3,6 +3,7 @@
 Its cache of a common prefix holds one batch's, so it cannot serve pairs whose prefixes differ.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -16,68 +17,62 @@ from auto_circuit.types import PatchType
 from auto_circuit.utils.graph_utils import patchable_model
 from transformer_lens import HookedTransformer
 
-from . import timing
-from .workload import Workload, random_circuits
+from . import timing, workload
+from .workload import Job
 
 BATCH_SIZE = 8
 
 
-def edges(count: int, repeats: int) -> dict[str, Any]:
+def edges(job: Job) -> dict[str, Any]:
     """Mean edge scores."""
-    pairs = Workload.read(count)
-    model = _load(pairs.folder)
-    batch_size = math.gcd(count, BATCH_SIZE)  # Its loader drops an incomplete batch.
+    model, names = _load(job.model), workload.saved("ioi")["edges"].tolist()
+    loader, batch_size = _loader(job)
 
-    def score(examples: int) -> dict[str, torch.Tensor]:
-        loader = _loader(pairs, examples, batch_size)
+    def score() -> dict[str, torch.Tensor]:
         model.zero_grad()
         return mask_gradient_prune_scores(model, loader, None, "logit", "avg_diff", mask_val=0.0)
 
-    scores, rates = timing.measure(lambda: score(count), lambda: score(batch_size), count, repeats)
+    scores, rates = timing.measure(score, job.count, job.repeats)
     by_name = {_edge_name(edge): edge.prune_score(scores).item() for edge in model.edges}
     # It adds up the batches' means of the negated metric.
-    mean = -np.array([by_name[name] for name in pairs.edges]) * batch_size / count
-    return {"examples": count, **rates, "mean": mean}
+    mean = -np.array([by_name[name] for name in names]) * batch_size / job.count
+    return {"examples": job.count, **rates, "mean": mean}
 
 
-def circuits(count: int, repeats: int) -> dict[str, Any]:
+def circuits(job: Job) -> dict[str, Any]:
     """The logit difference of each pair under each circuit."""
-    pairs = Workload.read(count)
-    model = _load(pairs.folder)
-    loader = _loader(pairs, count, math.gcd(count, BATCH_SIZE))
-    scores_E, sizes = random_circuits(len(pairs.edges))
-    by_name, scores = dict(zip(pairs.edges, scores_E, strict=True)), model.new_prune_scores()
+    model, names = _load(job.model), workload.saved("ioi")["edges"].tolist()
+    loader, _ = _loader(job)
+    scores_E, sizes = workload.random_circuits(len(names))
+    by_name, scores = dict(zip(names, scores_E, strict=True)), model.new_prune_scores()
     for edge in model.edges:
         scores[edge.dest.module_name][edge.patch_idx] = by_name[_edge_name(edge)]
-
-    def run(counts: list[int]) -> Any:
-        return run_circuits(model, loader, counts, scores, PatchType.TREE_PATCH)
-
-    outputs, rates = timing.measure(
-        lambda: run(sizes), lambda: run(sizes[:1]), len(sizes) * count, repeats
-    )
+    run = functools.partial(run_circuits, model, loader, sizes, scores, PatchType.TREE_PATCH)
+    outputs, rates = timing.measure(run, len(sizes) * job.count, job.repeats)
     logits_MBV = torch.stack([torch.cat(list(batches.values())) for batches in outputs.values()])
-    both_MB2 = np.take_along_axis(logits_MBV.numpy(), pairs.answers_B2[None], axis=2)
+    both_MB2 = np.take_along_axis(logits_MBV.numpy(), workload.ioi(job).answers_B2[None], axis=2)
     rows = (both_MB2[..., 0] - both_MB2[..., 1]).T
-    return {"examples": count, "masks": len(sizes), **rates, "rows": rows}
+    return {"examples": job.count, "masks": len(sizes), **rates, "rows": rows}
 
 
-def _loader(pairs: Workload, count: int, batch_size: int) -> Any:
+def _loader(job: Job) -> tuple[Any, int]:
+    """Its loader drops an incomplete batch, so the batch size divides the count."""
+    pairs, batch_size = workload.ioi(job), math.gcd(job.count, BATCH_SIZE)
     arrays = (pairs.clean_BT, pairs.corrupted_BT, *np.hsplit(pairs.answers_B2, 2))
-    dataset = PromptDataset(*(torch.tensor(array[:count]) for array in arrays))
-    return PromptDataLoader(dataset, seq_len=None, diverge_idx=0, batch_size=batch_size)
+    dataset = PromptDataset(*map(torch.tensor, arrays))
+    return PromptDataLoader(dataset, seq_len=None, diverge_idx=0, batch_size=batch_size), batch_size
 
 
 def _edge_name(edge: Any) -> str:
     return f"{_name(edge.src.name)}->{_name(edge.dest.name)}"
 
 
-def _load(folder: str) -> Any:
+def _load(name: str) -> Any:
     """The settings of its own `load_tl_model`, with the weights that are already on disk."""
     model = HookedTransformer.from_pretrained(
         "gpt2",
-        hf_model=transformers.AutoModelForCausalLM.from_pretrained(folder),
-        tokenizer=transformers.AutoTokenizer.from_pretrained(folder),
+        hf_model=transformers.AutoModelForCausalLM.from_pretrained(name),
+        tokenizer=transformers.AutoTokenizer.from_pretrained(name),
         device="cpu",
     )
     for setting in ("use_attn_result", "use_attn_in", "use_split_qkv_input", "use_hook_mlp_in"):

@@ -1,49 +1,55 @@
-"""The public functions and commands that no other tool has, on a small and a large input."""
+"""The public functions that no other tool has, on a small and a large input."""
 
 import functools
-import tempfile
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import circuitjax
-from circuitjax.models.model import Model
 
-from . import notebook, timing, workload
+from . import features, inputs, notebook, timing, workload
+from .workload import Job
+
+_SMALL_COUNT = 4
 
 
-def functions(small: int, large: int) -> dict[str, Any]:
-    """For each function and number of pairs or texts, the seconds of its first and second call."""
-    model, found = circuitjax.load_model(workload.SMALL_MODEL), {}
-    for count in small, large:
+def functions(job: Job) -> dict[str, Any]:
+    """For each function and size of its input, the seconds of its first and its second call."""
+    model, found = inputs.load_model(job), {}
+    task = circuitjax.load_task(model, "ioi", num_examples=8)
+    dictionary = features.write_dictionary(model, task, 3, workload.folder() / "dictionaries")
+    for count in _SMALL_COUNT, job.count:
         with warnings.catch_warnings(action="ignore", category=circuitjax.InputWarning):
-            for name, call in _calls(model, count).items():
+            for name, call in _calls(model, count, dictionary).items():
                 cold_s, warm_s = (timing.timed(call)[1] for _ in range(2))
                 found[f"{name}_{count}"] = {"cold_s": cold_s, "warm_s": warm_s}
     return found
 
 
-def _calls(model: Model, count: int) -> dict[str, Callable[[], object]]:
+def _calls(model: circuitjax.Model, count: int, folder: Path) -> dict[str, Callable[[], object]]:
+    """`count` is of pairs or texts, but of words for `decompose` and masks for `masked_logits`."""
     load = functools.partial(circuitjax.load_task, model, "greater_than", num_examples=count)
-    task, texts = load(), notebook.texts(count, 2)
+    task, texts, words = load(), notebook.texts(count, 2), workload.PASSAGE.split()
     circuit = circuitjax.Circuit.from_names(model, ["input->*", "m*->*", "a4.*->logits"])
+    side = model.config.n_layers * (2 * model.config.n_heads + 1)
+    keep_MRS = np.random.default_rng(0).random((count, side, side)) < 0.9
+
+    def load_dictionary() -> object:
+        """With its first use, which reads its matrices and measures what it explains."""
+        dictionary = circuitjax.load_dictionary(model, folder)
+        how: dict[str, Any] = {"dictionary": dictionary, "accept": ["poor_dictionary"]}
+        return np.asarray(circuitjax.forward(model, texts, cache="m3.f0", **how)["m3.f0"])
+
     return {
         "load_task": load,
         "patch": lambda: circuitjax.patch(model, task, circuit).block_until_ready(),
         "path_patch": lambda: circuitjax.path_patch(model, task, "a3.*", "m5"),
         "evaluate_keep": lambda: circuitjax.evaluate(model, task, circuit, progress=False),
         "direct_logit_attribution": lambda: circuitjax.direct_logit_attribution(model, texts),
+        "decompose": lambda: circuitjax.decompose(model, " ".join(words[:count])),
+        "masked_logits": lambda: np.asarray(circuitjax.masked_logits(model, "New York", keep_MRS)),
+        "load_dictionary": load_dictionary,
     }
-
-
-def commands() -> dict[str, Any]:
-    """The seconds of whole commands, from the start of each one's process."""
-    model, sizes = f"--model={workload.SMALL_MODEL}", ["--num_examples=32", "--num_eval=16"]
-    with tempfile.TemporaryDirectory() as out:
-        runs = {
-            "check": [model],
-            "explain": [model, "--text=The capital of France is", f"--out={out}/explain"],
-            "reuse": [model, "--tasks=ioi", "--parts=reuse", *sizes, f"--out={out}/reuse"],
-            "report": [f"{out}/reuse"],
-        }
-        return {f"{name}_s": timing.command([name, *flags])[0] for name, flags in runs.items()}

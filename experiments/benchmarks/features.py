@@ -3,7 +3,6 @@
 import functools
 import json
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,49 +22,50 @@ from circuitjax.passes.pairs import Pairs
 from circuitjax.requests.calls import AttributeRequest
 from circuitjax.runs.folder import Run
 
-from . import timing, workload
+from . import inputs, timing
+from .workload import Job
 
 SIZE, ACTIVE = 24_576, 60
 _ROWS_AT_ONCE = 512
 
 
 @accepting(["poor_dictionary"])  # The dictionaries are random.
-def costs(count: int, command_count: int, repeats: int) -> dict[str, Any]:
-    """GPT-2, with a random dictionary at each MLP in which about `ACTIVE` features fire.
+def costs(job: Job, command_count: int) -> dict[str, Any]:
+    """GPT-2, with a random dictionary at each MLP.
 
-    `products_s` is the bare products that encode and decode both prompts, from where they differ.
-    Each round runs all three in turn, and `ratio` is features / (nodes + products). It leaves out
-    what does not grow with the examples: the dictionaries' test, and the top features' tokens.
-    The command's time has those.
+    `features` is their time over that of node scores plus the bare products that encode and decode
+    both prompts, from where they differ. It leaves out what does not grow with the examples: the
+    dictionaries' test, and the top features' tokens. The command's time has those.
     """
-    model = circuitjax.load_model(workload.MODEL)
-    task = circuitjax.load_task(model, "ioi", num_examples=count)
+    model = inputs.load_model(job)
+    task = circuitjax.load_task(model, "ioi", num_examples=job.count)
     with tempfile.TemporaryDirectory() as folder:
-        write_dictionaries(model, task, Path(folder, "dictionaries"))
-        flags = [f"--model={workload.MODEL}", "--task=ioi", f"--num_examples={command_count}"]
+        for layer in range(model.config.n_layers):
+            write_dictionary(model, task, layer, Path(folder, "dictionaries"))
+        flags = [f"--model={job.model}", "--task=ioi", f"--num_examples={command_count}"]
         flags += ["--level=feature", f"--dictionary={folder}/dictionaries", f"--out={folder}/run"]
         command_s, peak_gb = timing.command(["attribute", "--accept=poor_dictionary", *flags])
         active = np.asarray(circuitjax.Scores.load(f"{folder}/run").active_features).mean()
         stored = sum(path.stat().st_size for path in Path(folder, "run").rglob("*"))
         dictionaries = load.open_dictionaries(model, f"{folder}/dictionaries")
+        autoencoders = load.weights_of(model, dictionaries)
         tokens = sum(Pairs.of(model, task, None).suffix_lengths)
-        work: dict[str, Callable[[], Any]] = {
-            "nodes_s": _scoring(model, task, "node", None),
-            "features_s": _scoring(model, task, "feature", dictionaries),
-            "products_s": functools.partial(
-                _products, load.weights_of(model, dictionaries), tokens
-            ),
-        }
-        nodes, features, _ = (each() for each in work.values())
-        rounds_I3 = np.array([[*map(_seconds, work.values())] for _ in range(repeats)])
-    by_site_BL = np.add.reduceat(features.per_example.toarray(), np.arange(12) * (SIZE + 1), axis=1)
-    np.testing.assert_allclose(by_site_BL, nodes.per_example[:, 12::13], atol=2e-4)
-    ratios_I = rounds_I3[:, 1] / (rounds_I3[:, 0] + rounds_I3[:, 2])
+        nodes = _scoring(model, task, "node", None)
+        features = _scoring(model, task, "feature", dictionaries)
+
+        def nodes_and_products() -> None:
+            nodes()
+            _products(autoencoders, tokens)
+
+        work = {"nodes_and_products": nodes_and_products, "features": features}
+        times = timing.in_turn(work, job.repeats)
+        starts_L, step = np.arange(len(dictionaries)) * (SIZE + 1), model.config.n_heads + 1
+        by_site_BL = np.add.reduceat(features().per_example.toarray(), starts_L, axis=1)
+    np.testing.assert_allclose(by_site_BL, nodes().per_example[:, step - 1 :: step], atol=2e-4)
     weights = cost.weight_bytes(model.config, model.dtype) + load.weight_bytes(dictionaries)
     return {
-        "examples": count,
-        **dict(zip(work, np.median(rounds_I3, axis=0).tolist(), strict=True)),
-        "ratio": {"median": np.median(ratios_I), "low": ratios_I.min(), "high": ratios_I.max()},
+        "examples": job.count,
+        **times,
         "active_features": float(active),
         "command": {"examples": command_count, "seconds": command_s, "disk_gb": stored / 1e9},
         "peak_gb": peak_gb,
@@ -73,18 +73,20 @@ def costs(count: int, command_count: int, repeats: int) -> dict[str, Any]:
     }
 
 
-def write_dictionaries(model: circuitjax.Model, task: circuitjax.Task, folder: Path) -> None:
-    """ReLU autoencoders in SAELens's format, whose bias lets few features fire on this task."""
-    seen = circuitjax.forward(model, [each.clean for each in task.examples[:8]], cache="m*")
-    rng, width = np.random.default_rng(0), model.config.d_model
-    for layer, x_ND in enumerate(np.asarray(seen["m*"])[:, :, 1:][:, seen.mask[:, 1:]]):
-        encoder = rng.standard_normal((width, SIZE), np.float32) / np.float32(width**0.5)
-        least = np.quantile((x_ND - x_ND.mean(0)) @ encoder, 1 - ACTIVE / SIZE)
-        weights = {"W_enc": encoder, "W_dec": encoder.T.copy(), "b_dec": x_ND.mean(0)}
-        (own := folder / f"m{layer}").mkdir(parents=True)
-        (own / "cfg.json").write_text(json.dumps({"hook_name": f"blocks.{layer}.hook_mlp_out"}))
-        weights["b_enc"] = np.full(SIZE, -least, np.float32)
-        safetensors.numpy.save_file(weights, own / "sae_weights.safetensors")
+def write_dictionary(
+    model: circuitjax.Model, task: circuitjax.Task, layer: int, folder: Path
+) -> Path:
+    """A ReLU autoencoder of one MLP in SAELens's format, of which about `ACTIVE` features fire."""
+    seen = circuitjax.forward(model, [each.clean for each in task.examples[:8]], cache=f"m{layer}")
+    x_ND, width = np.asarray(seen[f"m{layer}"])[:, 1:][seen.mask[:, 1:]], model.config.d_model
+    encoder = np.random.default_rng(layer).standard_normal((width, SIZE), np.float32) / width**0.5
+    least = np.quantile((x_ND - x_ND.mean(0)) @ encoder, 1 - ACTIVE / SIZE)
+    weights = {"W_enc": encoder, "W_dec": encoder.T.copy(), "b_dec": x_ND.mean(0)}
+    weights["b_enc"] = np.full(SIZE, -least, np.float32)
+    (own := folder / f"m{layer}").mkdir(parents=True)
+    (own / "cfg.json").write_text(json.dumps({"hook_name": f"blocks.{layer}.hook_mlp_out"}))
+    safetensors.numpy.save_file(weights, own / "sae_weights.safetensors")
+    return own
 
 
 def _scoring(
@@ -93,12 +95,6 @@ def _scoring(
     """`attribute`'s pass over the examples."""
     job = Attribute(model, task, AttributeRequest(level=level, dictionary=dictionaries))
     return functools.partial(job.scorer.score, Run())
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def _products(dictionaries: Sequence[Autoencoder], tokens: int) -> None:

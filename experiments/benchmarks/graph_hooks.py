@@ -10,7 +10,6 @@ Axes: E is a prompt's neurons in the order of layers, and X and Y are those of o
 import contextlib
 import dataclasses
 import functools
-import timeit
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,10 +18,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from . import graph_work, hooks, timing
-from .workload import Workload
-
-_BATCH_SIZES = {"cpu": (1, 2, 4, 8), "cuda": (16, 64, 256)}
+from . import graph_work
 
 
 @dataclasses.dataclass
@@ -35,31 +31,6 @@ class _Seen:
     up: list[Tensor] = dataclasses.field(default_factory=list)  # Only where it is gated.
     neurons: list[Tensor] = dataclasses.field(default_factory=list)
     output: list[Tensor] = dataclasses.field(default_factory=list)
-
-
-def short_prompts(count: int, repeats: int) -> dict[str, Any]:
-    """The same prompts as `graphs.short_prompts`."""
-    work = Workload.read(count)
-    return measure(hooks.load(work.folder), work.clean_BT[:, : graph_work.TOKENS + 1], repeats)
-
-
-def measure(model: torch.nn.Module, tokens_BT: np.ndarray, repeats: int) -> dict[str, Any]:
-    """Times the graphs and their ablations, at the batch size that is fastest."""
-    seconds_each = {}
-    sizes = sorted({min(size, len(tokens_BT)) for size in _BATCH_SIZES[model.device.type]})
-    for size in sizes:
-        trial = functools.partial(graphs, model, tokens_BT[: sizes[-1]], size)
-        try:
-            seconds_each[size] = timeit.repeat(trial, number=1, repeat=2)[-1]
-        except torch.OutOfMemoryError:
-            if not seconds_each:
-                raise
-            break
-    size = min(seconds_each, key=seconds_each.__getitem__)
-    work = functools.partial(graphs, model, tokens_BT, size)
-    found, rates = timing.measure(work, work, len(tokens_BT), repeats)
-    rows = np.stack([graph_work.fingerprint(graph) for graph in found])
-    return {"examples": len(rows), **rates, "batch_size": size, "rows": rows}
 
 
 def graphs(model: torch.nn.Module, tokens_BT: np.ndarray, size: int) -> list[graph_work.Graph]:

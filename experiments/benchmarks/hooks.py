@@ -5,26 +5,28 @@ only the two answers' logits at the last position are computed.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
-from . import timing
-from .workload import Workload, device, random_masks
+from .workload import Tokens, device
 
-BATCH_SIZE, SWEEP_BATCH_SIZE = (32, 64) if device() == "cpu" else (512, 1024)
 _IG_STEPS = 5
 
 # Called with a layer's number and an activation; returns what the model goes on with.
-Hook = Callable[[int, torch.Tensor], torch.Tensor]
-Batch = tuple[torch.Tensor, ...]
+Hook = Callable[[int, Tensor], Tensor]
+Batch = tuple[Tensor, ...]
 
 
-def load(folder: str, dtype: str = "float32", place: str | None = None) -> torch.nn.Module:
+def load(folder: str, dtype: str = "float32") -> torch.nn.Module:
     """A GPT-2 or Llama model. `gelu_pytorch_tanh` is GPT-2's own GELU, as one kernel."""
+    if device() == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("This PyTorch cannot use the GPU. Install a CUDA build of torch.")
     transformers.utils.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
     if config.model_type == "gpt2":
@@ -32,26 +34,20 @@ def load(folder: str, dtype: str = "float32", place: str | None = None) -> torch
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=getattr(torch, dtype), attn_implementation="sdpa"
     )
-    return model.eval().requires_grad_(False).to(place or device())
+    return model.eval().requires_grad_(False).to(device())
 
 
-def node_scores(
-    model: torch.nn.Module,
-    pairs: Workload,
-    count: int,
-    batch_size: int = BATCH_SIZE,
-    method: str = "eap",
-) -> np.ndarray:
-    """The scores of the first pairs by `eap` or by five-step `eap_ig`: [count, components]."""
-    arrays = (pairs.clean_BT, pairs.corrupted_BT, pairs.answers_B2)
-    batches = _batches(model, [array[:count] for array in arrays], batch_size)
-    score = {"eap": _batch_scores, "eap_ig": _integrated_scores}[method]
+def node_scores(model: torch.nn.Module, method: str, pairs: Tokens, batch_size: int) -> np.ndarray:
+    """The scores by `eap`, five-step `eap_ig` or `exact` patching: [examples, components]."""
+    exact = functools.partial(_patched, batch_size=batch_size)
+    score: Any = {"eap": _batch_scores, "eap_ig": _integrated_scores, "exact": exact}[method]
+    batches = _batches(model, pairs, batch_size)
     return torch.cat([score(model, *batch) for batch in batches]).float().cpu().numpy()
 
 
 @torch.inference_mode()
 def zero_ablation(
-    model: torch.nn.Module, pairs: Workload, keep: np.ndarray, batch_size: int = SWEEP_BATCH_SIZE
+    model: torch.nn.Module, keep: np.ndarray, pairs: Tokens, batch_size: int
 ) -> np.ndarray:
     """The logit difference under each of the masks [masks, components]: [masks, examples]."""
     together = max(1, batch_size // len(pairs.clean_BT))
@@ -60,87 +56,30 @@ def zero_ablation(
     return torch.cat([_ablated(model, batches, gone_MC) for gone_MC in folds]).float().cpu().numpy()
 
 
-@torch.inference_mode()
-def patched_nodes(model: torch.nn.Module, pairs: Workload, count: int) -> np.ndarray:
-    """The change in the logit difference when each node alone is corrupted: [count, components]."""
-    n_heads, arrays = model.config.num_attention_heads, (pairs.clean_BT, pairs.corrupted_BT)
-    size = model.config.num_hidden_layers * (n_heads + 1)
-    gone_MC = torch.eye(size + 1, device=model.device, dtype=torch.bool)[:, 1:]  # The first: none.
-    found = []
-    for clean_BT, corrupted_BT, answers_B2 in _batches(
-        model, [x[:count] for x in (*arrays, pairs.answers_B2)], SWEEP_BATCH_SIZE
-    ):
-        seen: list[torch.Tensor] = []
-
-        def record(_: int, activation: torch.Tensor, seen: list = seen) -> torch.Tensor:
-            seen.append(activation)
-            return activation
-
-        with _hooked(model, record, record):
-            model.base_model(corrupted_BT)
-        folds = gone_MC.split(max(1, SWEEP_BATCH_SIZE // len(clean_BT)))
-        metric_MB = torch.cat([_ablated(model, [(clean_BT, answers_B2)], x, seen) for x in folds])
-        found.append((metric_MB[1:] - metric_MB[0]).T)
-    return torch.cat(found).float().cpu().numpy()
-
-
-def exact(count: int, repeats: int) -> dict[str, Any]:
-    """Times exact patching of every node."""
-    work = Workload.read(count)
-    model = load(work.folder)
-    keep = random_masks(SWEEP_BATCH_SIZE // count)
-    effects, rates = timing.measure(
-        lambda: patched_nodes(model, work, count),
-        lambda: zero_ablation(model, work, keep),  # A batch of the same shape.
-        count,
-        repeats,
-    )
-    return {"examples": count, **rates, "rows": effects}
-
-
-def nodes(count: int, repeats: int, pairs: str = "ioi", method: str = "eap") -> dict[str, Any]:
-    """Times per-example node scores."""
-    work = Workload.read(count, pairs)
-    model = load(work.folder)
-    scores, rates = timing.measure(
-        lambda: node_scores(model, work, count, method=method),
-        lambda: node_scores(model, work, BATCH_SIZE, method=method),
-        count,
-        repeats,
-    )
-    return {"examples": count, **rates, "rows": scores}
-
-
-def sweep(count: int, repeats: int, masks: int) -> dict[str, Any]:
-    """Times zero ablation."""
-    pairs = Workload.read(count)
-    model = load(pairs.folder)
-    keep = random_masks(masks)
-    metric, rates = timing.measure(
-        lambda: zero_ablation(model, pairs, keep),
-        lambda: zero_ablation(model, pairs, keep[:1]),
-        masks * count,
-        repeats,
-    )
-    return {"examples": count, "masks": masks, **rates, "rows": metric}
-
-
-def precise_sweep(count: int, masks: int) -> dict[str, Any]:
-    """The same in float64, untimed. Both tools are held to it."""
-    pairs = Workload.read(count)
-    return {"rows": zero_ablation(load(pairs.folder, "float64"), pairs, random_masks(masks))}
-
-
-def _batches(model: torch.nn.Module, arrays: list[np.ndarray], size: int) -> Iterator[Batch]:
+def _batches(model: torch.nn.Module, arrays: Sequence[np.ndarray], size: int) -> Iterator[Batch]:
     return zip(*(torch.tensor(x, device=model.device).split(size) for x in arrays), strict=True)
 
 
-def _batch_scores(
+@torch.inference_mode()
+def _patched(
     model: torch.nn.Module,
-    clean_BT: torch.Tensor,
-    corrupted_BT: torch.Tensor,
-    answers_B2: torch.Tensor,
-) -> torch.Tensor:
+    clean_BT: Tensor,
+    corrupted_BT: Tensor,
+    answers_B2: Tensor,
+    batch_size: int,
+) -> Tensor:
+    """The change in the logit difference when each node alone is corrupted."""
+    size = model.config.num_hidden_layers * (model.config.num_attention_heads + 1)
+    gone_MC = torch.eye(size + 1, device=model.device, dtype=torch.bool)[:, 1:]  # The first: none.
+    _, seen = _recorded(model, corrupted_BT, answers_B2)
+    folds = gone_MC.split(max(1, batch_size // len(clean_BT)))
+    metric_MB = torch.cat([_ablated(model, [(clean_BT, answers_B2)], x, seen) for x in folds])
+    return (metric_MB[1:] - metric_MB[0]).T
+
+
+def _batch_scores(
+    model: torch.nn.Module, clean_BT: Tensor, corrupted_BT: Tensor, answers_B2: Tensor
+) -> Tensor:
     with torch.no_grad():
         _, corrupted = _recorded(model, corrupted_BT, answers_B2)
     metric_B, clean = _recorded(model, clean_BT, answers_B2)
@@ -148,11 +87,8 @@ def _batch_scores(
 
 
 def _integrated_scores(
-    model: torch.nn.Module,
-    clean_BT: torch.Tensor,
-    corrupted_BT: torch.Tensor,
-    answers_B2: torch.Tensor,
-) -> torch.Tensor:
+    model: torch.nn.Module, clean_BT: Tensor, corrupted_BT: Tensor, answers_B2: Tensor
+) -> Tensor:
     """The first step is the corrupted run, so that needs no pass of its own."""
     with torch.no_grad():
         _, clean = _recorded(model, clean_BT, answers_B2)
@@ -168,12 +104,12 @@ def _integrated_scores(
 
 
 def _recorded(
-    model: torch.nn.Module, input_BT: torch.Tensor, answers_B2: torch.Tensor
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    model: torch.nn.Module, input_BT: Tensor, answers_B2: Tensor
+) -> tuple[Tensor, list[Tensor]]:
     """The logit difference, and each layer's heads and then its MLP."""
-    seen: list[torch.Tensor] = []
+    seen: list[Tensor] = []
 
-    def record(_: int, activation: torch.Tensor) -> torch.Tensor:
+    def record(_: int, activation: Tensor) -> Tensor:
         seen.append(activation.requires_grad_())  # The backward pass ends at the first of them.
         return activation
 
@@ -182,7 +118,7 @@ def _recorded(
 
 
 @torch.no_grad()
-def _products(model: torch.nn.Module, *by_site: Sequence[torch.Tensor]) -> torch.Tensor:
+def _products(model: torch.nn.Module, *by_site: Sequence[Tensor]) -> Tensor:
     """(corrupted - clean) . gradient, from those three lists."""
     widths = (model.config.num_attention_heads, 1) * model.config.num_hidden_layers
     scores = [
@@ -195,9 +131,9 @@ def _products(model: torch.nn.Module, *by_site: Sequence[torch.Tensor]) -> torch
 def _ablated(
     model: torch.nn.Module,
     batches: list[Batch],
-    gone_MC: torch.Tensor,
-    others: Sequence[torch.Tensor] = (),
-) -> torch.Tensor:
+    gone_MC: Tensor,
+    others: Sequence[Tensor] = (),
+) -> Tensor:
     """Some masks as one batch: [masks, examples].
 
     Removed parts are zero, or else are taken from `others`: each layer's heads, then its MLP.
@@ -206,7 +142,7 @@ def _ablated(
     gone_MLC = gone_MC.unflatten(1, (-1, n_heads + 1))
 
     def remove(parts: slice, is_mlp: bool) -> Hook:
-        def hook(layer: int, x_BTD: torch.Tensor) -> torch.Tensor:
+        def hook(layer: int, x_BTD: Tensor) -> Tensor:
             gone_MP = gone_MLC[:, layer, parts]
             x_MNPK = x_BTD.view(count, -1, gone_MP.shape[1], x_BTD.shape[2] // gone_MP.shape[1])
             if not others:
@@ -227,9 +163,7 @@ def _ablated(
     return torch.cat([part.view(count, -1) for part in parts], dim=1)
 
 
-def _logit_difference(
-    model: torch.nn.Module, input_BT: torch.Tensor, answers_B2: torch.Tensor
-) -> torch.Tensor:
+def _logit_difference(model: torch.nn.Module, input_BT: Tensor, answers_B2: Tensor) -> Tensor:
     """The input is tokens, or their embeddings."""
     correct_BD, incorrect_BD = model.lm_head.weight[answers_B2].unbind(1)
     given = {"inputs_embeds" if input_BT.is_floating_point() else "input_ids": input_BT}

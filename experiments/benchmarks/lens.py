@@ -12,8 +12,8 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.tools.analysis import attribution_patching
 
-from . import timing
-from .workload import MODEL, Workload
+from . import timing, workload
+from .workload import Job
 
 _NAMES = {
     "embed": "input",
@@ -27,32 +27,11 @@ _NAMES = {
 }
 
 
-def nodes(count: int, repeats: int) -> dict[str, Any]:
-    """Mean node scores."""
-    pairs = Workload.read(count)
-    results, values = _measure(pairs, "node", repeats)
-    totals: dict[str, float] = collections.defaultdict(float)
-    for result in results:
-        for node, score in result.node_scores.items():
-            totals[_name(node)] += score
-    return values | {"mean": _mean(totals, pairs.nodes, count)}
-
-
-def edges(count: int, repeats: int) -> dict[str, Any]:
-    """Mean edge scores."""
-    pairs = Workload.read(count)
-    results, values = _measure(pairs, "edge", repeats)
-    totals: dict[str, float] = collections.defaultdict(float)
-    for result in results:
-        for (source, reader), score in result.edge_scores.items():
-            totals[f"{_name(source)}->{_name(reader)}"] += score
-    return values | {"mean": _mean(totals, pairs.edges, count)}
-
-
-def _measure(pairs: Workload, granularity: str, repeats: int) -> tuple[list[Any], dict[str, Any]]:
-    model = TransformerBridge.boot_transformers(MODEL, device="cpu", dtype=torch.float32).eval()
-    config = attribution_patching.EdgeAttributionConfig(granularity=granularity)
-    count = len(pairs.clean_BT)
+def scores(job: Job) -> dict[str, Any]:
+    """Mean scores of nodes or edges. One that the peer lacks is NaN, which fails the comparison."""
+    model = TransformerBridge.boot_transformers(job.model, device="cpu", dtype=torch.float32).eval()
+    config = attribution_patching.EdgeAttributionConfig(granularity=job.level)
+    pairs = workload.ioi(job)
 
     def score(index: int) -> Any:
         # Its metric is not told which pair it reads, and it loops over a batch's pairs anyway.
@@ -65,16 +44,20 @@ def _measure(pairs: Workload, granularity: str, repeats: int) -> tuple[list[Any]
             config=config,
         )
 
-    results, rates = timing.measure(
-        lambda: [score(index) for index in range(count)], lambda: score(0), count, repeats
-    )
-    return results, {"examples": count, **rates}
+    indices = range(job.count)
+    results, rates = timing.measure(lambda: list(map(score, indices)), job.count, job.repeats)
+    totals: dict[str, float] = collections.defaultdict(float)
+    for result in results:
+        if job.level == "node":
+            for node, value in result.node_scores.items():
+                totals[_name(node)] += value
+        else:
+            for (source, reader), value in result.edge_scores.items():
+                totals[f"{_name(source)}->{_name(reader)}"] += value
+    names = workload.saved("ioi")[f"{job.level}s"].tolist()
+    mean = np.array([totals.get(name, np.nan) for name in names]) / job.count
+    return {"examples": job.count, **rates, "mean": mean}
 
 
 def _name(node: Any) -> str:
     return _NAMES[node.kind].format(layer=node.layer, head=node.head)
-
-
-def _mean(totals: dict[str, float], names: list[str], count: int) -> np.ndarray:
-    """In the order of `names`. A score that the peer lacks is NaN, which fails the comparison."""
-    return np.array([totals.get(name, np.nan) for name in names]) / count

@@ -1,20 +1,20 @@
-"""`forward`, `generate` and the logit lens in a notebook, by circuitjax and by Hugging Face's code.
+"""The functions of a notebook, by circuitjax and by Hugging Face's code.
 
-Each job runs once from cold, in a process that has only loaded the model, and then again.
+Each call runs once from cold, in a process that has only loaded the model, and then again.
 """
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from . import timing
-from .workload import PASSAGE
+from .workload import PASSAGE, Job
 
 # Of the last logits, this many are compared, less their mean.
 _COMPARED = 256
+_SURVEYED_LAYER, _TOP_N = 3, 20
 
 
 def texts(count: int, seed: int) -> list[str]:
@@ -25,7 +25,7 @@ def texts(count: int, seed: int) -> list[str]:
 
 
 class Ours:
-    """Each method gives the last logits [texts, V], or token ids."""
+    """Each method gives what the two tools compare: `forward` the last logits [texts, V]."""
 
     def __init__(self, name: str) -> None:
         import circuitjax
@@ -41,6 +41,12 @@ class Ours:
 
     def lens(self, prompt: str) -> np.ndarray:
         return self.library.logit_lens(self.model, prompt).to_frame()["top_probability"].to_numpy()
+
+    def survey(self, lines: list[str]) -> np.ndarray:
+        site = f"m{_SURVEYED_LAYER}.neurons"
+        survey = self.library.survey  # type: ignore[attr-defined]
+        found = survey(self.model, lines, sites=[site], top_n=_TOP_N, bos="never")
+        return np.r_[found.loss, np.asarray(found.mean[site])][None]
 
 
 class Theirs:
@@ -81,25 +87,37 @@ class Theirs:
         streams = torch.stack([*map(self.base.ln_f, lower), final], 2)
         return self.model.lm_head(streams).softmax(-1).amax(-1).ravel().numpy()
 
+    def survey(self, lines: list[str]) -> np.ndarray:
+        from . import survey_hooks
 
-def run(tool: str, model: str, job: str, repeats: int, tokens: int = 48) -> dict[str, Any]:
-    """Rates in jobs a second. The warm passes of `loop` have other prompts than the cold one."""
-    start = time.perf_counter()
-    side = Ours(model) if tool == "ours" else Theirs(model)
-    loaded_s, short = time.perf_counter() - start, "When Mary and John went to the store, John gave"
+        ids = self.tokenizer(lines, add_special_tokens=False)["input_ids"]
+        found = survey_hooks.survey(self.model, ids, _SURVEYED_LAYER, _TOP_N)
+        return np.r_[found.loss, found.mean_F][None]
+
+
+def run(job: Job, tool: str, call: str) -> dict[str, Any]:
+    """Rates in calls a second. The warm passes of `loop` have other prompts than the cold one."""
+    side, loaded_s = timing.timed(lambda: Ours(job.model) if tool == "ours" else Theirs(job.model))
+    short = "When Mary and John went to the store, John gave"
     openings = [" ".join(text.split()[:4]) for text in texts(16, 3)]
-    seeds = iter(range(1 + repeats))
-    jobs: dict[str, Callable[[], np.ndarray]] = {
+    # The prompts are cut from one passage. In a corpus, few lines would start alike.
+    rng = np.random.default_rng(0)
+    corpus = [" ".join(rng.permutation(text.split())) for text in texts(job.count, 4)]
+    seeds = iter(range(1 + job.repeats))
+    forwards: dict[str, Callable[[], np.ndarray]] = {
         "loop": lambda: np.vstack([side.forward([text]) for text in texts(24, next(seeds))]),
         "batch": functools.partial(side.forward, texts(96, 0)),
         "edits": lambda: np.vstack([side.forward([short], layer) for layer in range(12)]),
         "short": functools.partial(side.forward, [short]),
-        "generate": functools.partial(side.generate, [short], tokens),
+    }
+    calls = forwards | {
+        "generate": functools.partial(side.generate, [short], job.tokens),
         "generate_many": functools.partial(side.generate, openings, 8),
         "lens": functools.partial(side.lens, texts(1, 1)[0]),
+        "survey": functools.partial(side.survey, corpus),
     }
-    rows, cold_s = timing.timed(jobs[job])
-    _, rates = timing.measure(jobs[job], lambda: None, 1, repeats)
-    if rows.ndim == 2 and rows.dtype.kind == "f":
+    rows, rates = timing.measure(calls[call], 1, job.repeats)
+    if call in forwards:
         rows = rows[:, :_COMPARED] - rows[:, :_COMPARED].mean(1, keepdims=True, dtype=float)
+    cold_s = rates["first_s"]
     return rates | {"cold_rate": 1 / cold_s, "start_rate": 1 / (loaded_s + cold_s), "rows": rows}

@@ -1,4 +1,4 @@
-"""The machine's best matrix rate and its memory's speed, which put other rates in proportion."""
+"""The machine's best matrix rate, which puts other rates in proportion."""
 
 import functools
 import statistics
@@ -8,41 +8,39 @@ from typing import Any
 
 import numpy as np
 
-from .workload import device
+from .workload import Job, device
 
 CPU_SHAPES = ((512, 768, 3072), (1024, 768, 3072), (2048, 2048, 2048))
 GPU_SHAPES = ((8192, 768, 3072), (8192, 8192, 8192))
-_MOVED_FLOATS = 2**27
 
 
-def xla(dtype: str = "float32") -> dict[str, Any]:
-    """Through a compiled product that sums in float32, and a compiled pass over an array."""
+def xla(job: Job) -> dict[str, Any]:
+    """Through a compiled product that sums in float32."""
     import jax
     import jax.numpy as jnp
 
     how: dict[str, Any] = {"precision": "highest", "preferred_element_type": jnp.float32}
     product = jax.jit(functools.partial(jnp.matmul, **how))
-    rates = _rates(lambda x: jnp.asarray(x, dtype), lambda *x: product(*x).block_until_ready())
-    held, negate = [jnp.ones(_MOVED_FLOATS)], jax.jit(jnp.negative, donate_argnums=0)
-    trials = timeit.repeat(lambda: held.append(negate(held.pop()).block_until_ready()), number=1)
-    moved = 2 * 4 * _MOVED_FLOATS / min(trials) / 1e9
-    return rates | {"gb_per_s": moved, "device": jax.devices()[0].device_kind}
+    place, first = functools.partial(jnp.asarray, dtype=job.dtype), jax.devices()[0]
+    rates = _rates(first.platform, place, lambda *x: product(*x).block_until_ready())
+    about = {"device": first.device_kind, "platform": first.platform, "devices": jax.device_count()}
+    return rates | about
 
 
-def pytorch() -> dict[str, Any]:
+def pytorch(_: Job) -> dict[str, Any]:
     """Through `torch.matmul`."""
     import torch
 
     place = functools.partial(torch.tensor, device=device())
-    rates = _rates(place, lambda *x: torch.matmul(*x)[0, 0].item())
+    rates = _rates(device(), place, lambda *x: torch.matmul(*x)[0, 0].item())
     return rates | {"threads": torch.get_num_threads()}
 
 
-def _rates(place: Callable[..., Any], multiply: Callable[..., Any]) -> dict[str, Any]:
+def _rates(platform: str, place: Callable, multiply: Callable) -> dict[str, Any]:
     """GFLOP/s of the fastest trial. The best shape's median shows how quiet the machine is."""
     generator = np.random.default_rng(0)
     rates = []
-    for rows, inner, columns in CPU_SHAPES if device() == "cpu" else GPU_SHAPES:
+    for rows, inner, columns in CPU_SHAPES if platform == "cpu" else GPU_SHAPES:
         left = place(generator.standard_normal((rows, inner), np.float32))
         right = place(generator.standard_normal((inner, columns), np.float32))
         trials = timeit.repeat(functools.partial(multiply, left, right), number=3, repeat=12)

@@ -1,7 +1,7 @@
 """What is made of the measurements: agreement, ratios, the files and the printed table."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from .cases import Case
 _COLUMNS = {
     "examples": "{examples}",
     "masks": "{masks}",
+    "batch": "{batch_size}",
     "per second": "{rate:.4g}",
     "spread": "{rate_low:.4g} to {rate_high:.4g}",
     "of peak": "{share_of_peak:.0%}",
     "padding": "{padding:.0%}",
     "compile s": "{compile_s:.1f}",
     "peak GB": "{peak_gb:.2f}",
+    "plan GB": "{plan_gb:.2f}",
     "difference": "{difference:.1e}",
 }
 _SPEEDUPS = {"speedup": "", "cold_speedup": " from cold", "start_speedup": " with its start"}
@@ -39,26 +41,34 @@ class Outcome:
 
 
 def checked(outcome: Outcome, reference: Outcome) -> Outcome:
-    """Adds the largest absolute difference from the reference, and an error if it is too large."""
-    name = reference.case.name
-    if "rows" not in reference.arrays:
+    """Adds the difference from the reference, and an error if it is too large."""
+    name, limit = reference.case.name, outcome.case.tolerance
+    if not reference.arrays:
         return dataclasses.replace(outcome, error=f"Not checked, because {name} failed.")
-    if "rows" in outcome.arrays:
-        found = outcome.arrays["rows"][: len(reference.arrays["rows"])]
-        expected = reference.arrays["rows"][: len(found)]
-    else:
-        found = outcome.arrays["mean"]
-        expected = reference.arrays["rows"][: outcome.values["examples"]].mean(0, dtype=np.float64)
+    found, expected = _comparable(outcome, reference)
     if found.shape != expected.shape:
         error = f"Its scores have shape {found.shape}, and those of {name} {expected.shape}."
         return dataclasses.replace(outcome, error=error)
-    difference = float(np.abs(found - expected).max())
+    difference = np.abs(found - expected).max()
+    if outcome.case.relative:
+        difference = np.linalg.norm(found - expected) / min(map(np.linalg.norm, (found, expected)))
     if not np.isfinite(difference):
         return dataclasses.replace(outcome, error=f"Its scores or those of {name} are not finite.")
-    limit = outcome.case.tolerance
     error = f"It differs from {name} by {difference:.1e}, and the limit is {limit:.0e}."
-    values = {**outcome.values, "difference": difference}
-    return dataclasses.replace(outcome, values=values, error=error * (difference > limit))
+    values = {**outcome.values, "difference": float(difference)}
+    return dataclasses.replace(outcome, values=values, error=error if difference > limit else "")
+
+
+def _comparable(*both: Outcome) -> list[np.ndarray]:
+    """The rows that both cases have, or the mean of those rows if one has only that."""
+    if all("rows" in each.arrays for each in both):
+        count = min(len(each.arrays["rows"]) for each in both)
+        return [each.arrays["rows"][:count] for each in both]
+    count = min(each.case.job.count for each in both)
+    return [
+        x.arrays["mean"] if "mean" in x.arrays else x.arrays["rows"][:count].mean(0, np.float64)
+        for x in both
+    ]
 
 
 def best_round(earlier: Outcome | None, latest: Outcome) -> Outcome:
@@ -70,8 +80,9 @@ def best_round(earlier: Outcome | None, latest: Outcome) -> Outcome:
     return dataclasses.replace(best, values={**best.values, "rounds": rounds})
 
 
-def with_ratios(outcomes: Sequence[Outcome]) -> list[Outcome]:
+def with_ratios(measured: Iterable[Outcome]) -> list[Outcome]:
     """Adds `speedup` over baselines, `share_of_peak` and `growth`. A failed case is in none."""
+    outcomes = list(measured)
     sound = {outcome.case.name: outcome.values for outcome in outcomes if not outcome.error}
     failed = {outcome.case.name for outcome in outcomes if outcome.error}
 
@@ -105,43 +116,44 @@ def tidy(outcomes: Sequence[Outcome]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["suite", "case", "quantity", "value", "status"])
 
 
-def save(out: Path, outcomes: Sequence[Outcome], about: Mapping[str, Any]) -> None:
-    """Writes benchmark.csv, and benchmark.json, which adds `about`, versions and errors."""
+def save(path: Path, outcomes: Sequence[Outcome], machine: Mapping[str, Any]) -> None:
+    """Writes the numbers as a CSV file, and beside it with jobs, versions and errors as JSON."""
     cases = [
         dataclasses.asdict(outcome.case)
         | {"values": outcome.values, "versions": outcome.versions, "error": outcome.error}
         for outcome in outcomes
     ]
-    storage.write_table(out / "benchmark.csv", tidy(outcomes))
-    storage.write_json(out / "benchmark.json", {**about, "cases": cases})
+    storage.write_table(path.with_suffix(".csv"), tidy(outcomes))
+    storage.write_json(path, {"machine": machine, "cases": cases})
 
 
 def summary(outcomes: Sequence[Outcome]) -> str:
-    """A table of the cases that have a rate, their speedups, then every value of the others."""
+    """A table of the cases that have a rate, their ratios, then every value of the others."""
     rated = [outcome for outcome in outcomes if "rate" in outcome.values]
     others = [outcome for outcome in outcomes if "rate" not in outcome.values and outcome.values]
     cells = {
         outcome.case.name: [_cell(template, outcome.values) for template in _COLUMNS.values()]
         for outcome in rated
     }
-    table = pd.DataFrame.from_dict(cells, orient="index", columns=list(_COLUMNS)).to_string()
-    speedups = [
-        f"{outcome.case.name} is {ratio:.2f} times as fast as {baseline}{words}"
-        for outcome in rated
-        for kind, words in _SPEEDUPS.items()
-        for baseline, ratio in outcome.values.get(kind, {}).items()
+    table = pd.DataFrame.from_dict(cells, orient="index", columns=list(_COLUMNS))
+    parts = [
+        table.loc[:, table.any()].to_string() if rated else "",
+        "\n".join(line for outcome in rated for line in _comparisons(outcome)),
+        *map(_listing, others),
+        "\n".join(f"{each.case.name} FAILED. {each.error}" for each in outcomes if each.error),
     ]
-    speedups += [
-        f"{outcome.case.name} takes {growth['pass_s']:.1f} times the time of {outcome.case.tenth}, "
-        f"and {growth['peak_gb']:.2f} times the memory"
-        for outcome in rated
-        if (growth := outcome.values.get("growth"))
-    ]
-    errors = [
-        f"{outcome.case.name} FAILED. {outcome.error}" for outcome in outcomes if outcome.error
-    ]
-    parts = [table if rated else "", "\n".join(speedups), *map(_listing, others), "\n".join(errors)]
     return "\n\n".join(filter(None, parts))
+
+
+def _comparisons(outcome: Outcome) -> Iterator[str]:
+    for kind, words in _SPEEDUPS.items():
+        for baseline, ratio in outcome.values.get(kind, {}).items():
+            yield f"{outcome.case.name} is {ratio:.2f} times as fast as {baseline}{words}"
+    if growth := outcome.values.get("growth"):
+        yield (
+            f"{outcome.case.name} takes {growth['pass_s']:.1f} times the time of "
+            f"{outcome.case.tenth}, and {growth['peak_gb']:.2f} times the memory"
+        )
 
 
 def _cell(template: str, values: Mapping[str, Any]) -> str:
@@ -156,7 +168,7 @@ def _cell(template: str, values: Mapping[str, Any]) -> str:
 def _listing(outcome: Outcome) -> str:
     lines = [outcome.case.name]
     for name, value in _leaves(outcome.values):
-        lines.append(f"  {name:<36}{f'{value:.5g}' if isinstance(value, float) else value}")
+        lines.append(f"  {name:<36} {f'{value:.5g}' if isinstance(value, float) else value}")
     return "\n".join(lines)
 
 

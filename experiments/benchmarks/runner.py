@@ -1,6 +1,8 @@
-"""Runs cases one after another, each in a process of its own, and saves after each."""
+"""Runs cases in processes of their own, one after another, and saves after each process."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import platform
@@ -8,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,90 +19,120 @@ import psutil
 from circuitjax import storage
 from circuitjax.errors import InputError
 
-from . import chart, peers, results, suites, workload
-from .cases import Case, Sizes
+from . import peers, results, workload
+from .cases import Case, peak
 from .results import Outcome
 
 # Without these, glibc returns every large tensor to the kernel and PyTorch waits on page faults.
-TORCH_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+_TORCH_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 
 
-def run_cases(
-    cases: Sequence[Case],
-    sizes: Sizes,
-    out: Path,
-    peer_folder: Path | None = None,
-    device: str = "cpu",
-) -> list[Outcome]:
-    """Writes benchmark.csv, .json and .png, and logs/. A failed case does not stop the rest."""
-    if (out / "benchmark.json").exists():
+@contextlib.contextmanager
+def benchmark(out: str | Path, name: str) -> Iterator["Runner"]:
+    """Fills `out` with NAME.json, NAME.csv and logs/. It prints a table, and exits on a failure."""
+    path = Path(out).expanduser().resolve() / f"{name}.json"
+    if path.exists():
         raise InputError(f"{out} already holds a benchmark. Change --out, or remove that folder.")
-    about = {"sizes": dataclasses.asdict(sizes), "machine": machine(), "device": device}
-    outcomes: dict[str, Outcome] = {}
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        count = max(sizes.num_examples, sizes.sweep_examples)
-        workload.write(scratch / "workload.npz", count)
-        (out / "logs").mkdir(parents=True, exist_ok=True)
-        turns = suites.schedule(cases)
-        for number, case in enumerate(turns, 1):
-            print(f"[{number}/{len(turns)}] {case.name}", file=sys.stderr)
-            if case.name in outcomes and outcomes[case.name].error:
+    (path.parent / "logs").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # It can hold gigabytes.
+        yield (runner := Runner(path, Path(scratch), _machine()))
+    print(results.summary(results.with_ratios(runner.outcomes.values())))
+    if failed := [name for name, outcome in runner.outcomes.items() if outcome.error]:
+        sys.exit(f"Failed: {', '.join(failed)}. The logs are in {out}.")
+
+
+@dataclasses.dataclass
+class Runner:
+    """A benchmark in progress. `variables` are added to the environment of every process."""
+
+    path: Path
+    scratch: Path
+    machine: dict[str, Any]
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
+    peer_folder: Path | None = None
+    outcomes: dict[str, Outcome] = dataclasses.field(default_factory=dict)
+
+    def run(self, cases: Iterable[Case]) -> None:
+        """Runs the cases in order. One that fails does not stop the rest."""
+        for _, together in itertools.groupby(cases, _process):
+            group = list(together)
+            if (earlier := self.outcomes.get(group[0].name)) and earlier.error:
                 continue  # A peak that failed keeps its log.
-            log = out / "logs" / f"{case.name}.log"
-            outcome = run_case(case, scratch, log, peer_folder, device)
-            if case.reference and not outcome.error:
-                outcome = results.checked(outcome, outcomes[case.reference])
-            if outcome.error:
-                print(f"  {outcome.error}", file=sys.stderr)
-            if case.suite == "machine":
-                outcome = results.best_round(outcomes.get(case.name), outcome)
-            if "rate" in outcome.values:
-                print(f"  {outcome.values['rate']:,.2f} a second", file=sys.stderr)
-            outcomes[case.name] = outcome
-            results.save(out, results.with_ratios(list(outcomes.values())), about)
-    if figure := chart.draw(list(outcomes.values())):
-        figure.savefig(out / "benchmark.png", dpi=110)
-    return results.with_ratios(list(outcomes.values()))
+            print(", ".join(case.name for case in group), file=sys.stderr)
+            for outcome in self._outcomes(group):
+                self._record(outcome)
+            results.save(self.path, results.with_ratios(self.outcomes.values()), self.machine)
 
+    def peaks(self, dtypes: Iterable[str]) -> dict[str, Mapping[str, Any]]:
+        """Measures the device's best rate in each dtype. Jobs are sized by it, so it must work."""
+        cases = {dtype: dataclasses.replace(peak(dtype), shares_process=True) for dtype in dtypes}
+        self.run(cases.values())
+        if any(self.outcomes[case.name].error for case in cases.values()):
+            sys.exit(f"The device's peak was not measured. The logs are in {self.path.parent}.")
+        return {dtype: self.outcomes[case.name].values for dtype, case in cases.items()}
 
-def run_case(
-    case: Case, scratch: Path, log: Path, peer_folder: Path | None, device: str
-) -> Outcome:
-    """Runs one case, from an empty compilation cache."""
-    stem = scratch / case.name
-    environment = {
-        **os.environ,
-        "JAX_PLATFORMS": device,
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # A case can start a command on the same device.
-        workload.DEVICE_VARIABLE: device,
-        **({} if case.environment == "jax" else TORCH_SETTINGS),
-        "JAX_COMPILATION_CACHE_DIR": f"{stem}.compiled",
-        workload.VARIABLE: str(scratch / "workload.npz"),
-    }
-    arguments = ["-m", "benchmarks.worker", case.function, json.dumps(case.arguments), str(stem)]
-    try:
+    def _record(self, outcome: Outcome) -> None:
+        case = outcome.case
+        if case.reference and not outcome.error:
+            outcome = results.checked(outcome, self.outcomes[case.reference])
+        if case.suite == "machine":
+            outcome = results.best_round(self.outcomes.get(case.name), outcome)
+        if outcome.error:
+            print(f"  {case.name}: {outcome.error}", file=sys.stderr)
+        elif "rate" in outcome.values:
+            print(f"  {case.name}: {outcome.values['rate']:,.2f} a second", file=sys.stderr)
+        self.outcomes[case.name] = outcome
+
+    def _outcomes(self, group: Sequence[Case]) -> Iterator[Outcome]:
+        """Of one process. If it is killed, the cases that it had finished still count."""
+        listing, log = self.scratch / "cases.json", self.path.parent / f"logs/{group[0].name}.log"
+        listing.write_text(json.dumps([dataclasses.asdict(case) for case in group]))
+        about, error = {}, ""
+        try:
+            about = self._work(group[0], listing, log)
+        except subprocess.CalledProcessError as failure:
+            last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            error = f"Exit status {failure.returncode}: {last_line}"
+        for case in group:
+            if not (path := self.scratch / f"{case.name}.json").exists():
+                yield Outcome(case, error=error)
+                continue
+            found = json.loads(path.read_text())
+            path.unlink()  # A peak is measured again.
+            arrays = storage.read_arrays(path.with_suffix(".npz"))
+            yield Outcome(case, found["values"] | about, arrays, found["versions"], found["error"])
+
+    def _work(self, first: Case, listing: Path, log: Path) -> dict[str, float]:
+        """Runs a worker from an empty compilation cache, and gives its time."""
+        environment = {
+            **os.environ,
+            **self.variables,
+            **first.variables,
+            **({} if first.environment == "jax" else _TORCH_SETTINGS),
+            "JAX_COMPILATION_CACHE_DIR": str(self.scratch / f"{first.name}.compiled"),
+            workload.FOLDER_VARIABLE: str(self.scratch),
+        }
         with log.open("wb") as file:
             python = Path(sys.executable)
-            if case.is_peer and peer_folder:
-                python = peers.interpreter(peer_folder, case.environment, file)
+            if first.is_peer and self.peer_folder:
+                python = peers.interpreter(self.peer_folder, first.environment, file)
             start, stolen = time.perf_counter(), _stolen()
             subprocess.run(
-                [str(python), *arguments],
+                [python, "-m", "benchmarks.worker", listing],
                 cwd=Path(__file__).parents[1],
                 env=environment,
                 stdout=file,
                 stderr=file,
                 check=True,
             )
-            seconds = time.perf_counter() - start
-    except subprocess.CalledProcessError as error:
-        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return Outcome(case, error=f"Exit status {error.returncode}: {last_line}")
-    result = json.loads(Path(f"{stem}.json").read_text())
-    values = result["values"] | {"process_s": seconds}
-    values["stolen_share"] = (_stolen() - stolen) / seconds / (os.cpu_count() or 1)
-    return Outcome(case, values, storage.read_arrays(Path(f"{stem}.npz")), result["versions"])
+        seconds = time.perf_counter() - start
+        stolen_share = (_stolen() - stolen) / seconds / (os.cpu_count() or 1)
+        return {"process_s": seconds, "stolen_share": stolen_share}
+
+
+def _process(case: Case) -> object:
+    """What neighbours that run in one process have in common."""
+    return (case.suite, case.environment, case.variables) if case.shares_process else case.name
 
 
 def _stolen() -> float:
@@ -108,7 +140,7 @@ def _stolen() -> float:
     return getattr(psutil.cpu_times(), "steal", 0.0)
 
 
-def machine() -> dict[str, Any]:
+def _machine() -> dict[str, Any]:
     """The hardware, and how busy it was at the start."""
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []

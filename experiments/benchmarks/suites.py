@@ -1,40 +1,52 @@
-"""Every case of the benchmark, by suite."""
+"""Every case of experiments/benchmark.py, by suite."""
 
+import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, one_of
 
-from . import workload
-from .cases import NARROW_PEAK, PEAK, Case, Sizes
+from .cases import PEAKS, Case, Maker, peak, with_hooks
+from .workload import GROUPED_MODEL, MODEL, SMALL_MODEL, Job
 
 SUITES = ("secant", "attribution", "hard", "sweep", "notebook", "methods", "growth", "commands")
 # bfloat16 keeps eight bits of each factor, and the largest scores are about 10.
 _NARROW_TOLERANCE = 0.5
 # For logits, and for sums of a few edges each.
 _LOGIT_TOLERANCE = 1e-3
-_TORCH: dict[str, Any] = {"environment": "torch"}
 
-# Makes a case of one suite, from its other fields.
-Maker = Callable[..., Case]
+
+def _size(default: int, about: str) -> Any:
+    return dataclasses.field(default=default, metadata={"about": about})
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """How much work the cases do. A baseline never takes more than circuitjax does."""
+
+    num_examples: int = _size(256, "Pairs that circuitjax scores. Slower cases take a part.")
+    peer_examples: int = _size(8, "Pairs for a peer, and for exact patching.")
+    repeats: int = _size(2, "Timed passes of each case but the commands.")
+    sweep_examples: int = _size(64, "Pairs in a sweep.")
+    num_masks: int = _size(24, "Masks in circuitjax's sweep. PyTorch's takes a third.")
+    num_texts: int = _size(32, "Texts that are searched together, or get attribution graphs.")
+    num_lines: int = _size(1000, "Lines in a survey.")
+
+    def job(self, divisor: int = 1, **fields: Any) -> Job:
+        """A timed job on a part of the pairs."""
+        return Job(count=max(1, self.num_examples // divisor), repeats=self.repeats).but(**fields)
 
 
 def all_cases(sizes: Sizes) -> list[Case]:
     """Every case, each after its reference."""
-    machine = [
-        Case("machine", PEAK, "peak.xla"),
-        Case("machine", NARROW_PEAK, "peak.xla", {"dtype": "bfloat16"}),
-        Case("machine", "peak_torch", "peak.pytorch", environment="torch"),
-    ]
+    cases = [*map(peak, PEAKS), Case("machine", "peak_torch", "peak.pytorch", environment="torch")]
     suites = _secant, _attribution, _hard, _sweep, _notebook, _methods, _growth, _commands
-    made = (
-        cases(functools.partial(Case, name), sizes)
-        for name, cases in zip(SUITES, suites, strict=True)
-    )
-    return [*machine, *itertools.chain(*made)]
+    for name, suite in zip(SUITES, suites, strict=True):
+        cases += suite(functools.partial(Case, name), sizes)
+    return cases
 
 
 def choose(
@@ -42,8 +54,10 @@ def choose(
 ) -> list[Case]:
     """The named cases, or else the suites', with their references and the machine's peak."""
     cases = all_cases(sizes)
-    _check_known("suite", suites, SUITES)
-    _check_known("case", names, [case.name for case in cases])
+    for suite in suites:
+        one_of("A suite", suite, SUITES)
+    for name in names:
+        one_of("A case", name, [case.name for case in cases])
     if names:
         asked = [case for case in cases if case.name in names]
         if not with_peers and any(case.is_peer for case in asked):
@@ -51,8 +65,8 @@ def choose(
     else:
         asked = [case for case in cases if case.suite in ("machine", *suites)]
         asked = [case for case in asked if with_peers or not case.is_peer]
-    needed = {PEAK, *(case.name for case in asked)}
-    for case in 2 * cases[::-1]:  # A reference can have one of its own.
+    needed = {PEAKS["float32"], *(case.name for case in asked)}
+    for case in reversed(cases):  # A reference can have one of its own.
         if case.name in needed:
             needed |= {name for name in (case.reference, case.peaks[0]) if name}
     return [case for case in cases if case.name in needed]
@@ -60,122 +74,109 @@ def choose(
 
 def schedule(cases: Sequence[Case]) -> list[Case]:
     """The cases, with XLA's peak again after each suite: a machine's speed drifts."""
-    peaks = [case for case in cases if case.suite == "machine"]
     turns: list[Case] = []
     for suite, members in itertools.groupby(cases, lambda case: case.suite):
-        turns += [*members, *(peaks[:1] if suite in SUITES else [])]
+        turns += members
+        if suite != "machine":
+            turns.append(peak("float32"))
     return turns
-
-
-def _check_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise InputError(f"There is no {kind} {name!r}. Choose from {', '.join(known)}.")
-
-
-def _pairs(sizes: Sizes, divisor: int = 1, **more: Any) -> dict[str, Any]:
-    return {"count": max(1, sizes.num_examples // divisor), "repeats": sizes.repeats, **more}
 
 
 def _secant(case: Maker, sizes: Sizes) -> Iterator[Case]:
     for name, pairs, divisor in ("secant", "ioi", 1), ("secant_apart", "apart", 4):
         hooks, reference = f"hooks_ig_{pairs}", f"ig_reference_{pairs}"
-        ours = _pairs(sizes, divisor, pairs=pairs, method="secant")
-        theirs = _pairs(sizes, 8, pairs=pairs, method="eap_ig")
-        yield case(name, "attribution.edges", ours, baselines=(hooks,))
-        yield case(reference, "attribution.integrated_nodes", {"count": 4, "pairs": pairs})
-        yield case(hooks, "hooks.nodes", theirs, reference=reference, **_TORCH)
-    yield case("secant_costs", "secant.costs", _pairs(sizes, 4))
+        ours = sizes.job(divisor, pairs=pairs, level="edge", method="secant")
+        theirs = sizes.job(8, pairs=pairs, method="eap_ig")
+        yield case(name, "ours.scores", ours, baselines=(hooks,))
+        yield case(reference, "ours.scores", theirs.but(count=4, repeats=0))
+        yield case(hooks, "theirs.scores", theirs, environment="torch", reference=reference)
+    yield case("secant_costs", "ours.secant_costs", sizes.job(4))
 
 
 def _attribution(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    whole, few = _pairs(sizes), {"count": sizes.peer_examples, "repeats": sizes.repeats}
-    lens, auto = {"environment": "transformer_lens"}, {"environment": "auto_circuit"}
-    yield case("nodes", "attribution.nodes", whole, baselines=("hooks_nodes", "lens_nodes"))
+    nodes = case("nodes", "ours.scores", sizes.job(), baselines=("lens_nodes",))
+    yield from with_hooks(nodes, count=sizes.job(2).count)
     peers = "hooks_nodes", "lens_edges", "auto_circuit_edges"
-    yield case("edges", "attribution.edges", whole, reference="nodes", baselines=peers)
-    yield case("hooks_nodes", "hooks.nodes", _pairs(sizes, 2), reference="nodes", **_TORCH)
-    yield case("edge_reference", "attribution.edge_reference", {"count": few["count"]})
-    yield case("lens_nodes", "lens.nodes", few, reference="nodes", **lens)
-    yield case("lens_edges", "lens.edges", few | {"count": 1}, reference="edge_reference", **lens)
-    yield case("auto_circuit_edges", "auto_circuit.edges", few, reference="edge_reference", **auto)
+    yield case("edges", "ours.scores", sizes.job(level="edge"), reference="nodes", baselines=peers)
+    few = sizes.job(count=sizes.peer_examples, level="edge")
+    yield case("edge_reference", "ours.scores", few.but(repeats=0), {"per_example": True})
+    lens = functools.partial(case, environment="transformer_lens")
+    yield lens("lens_nodes", "lens.scores", few.but(level="node"), reference="nodes")
+    yield lens("lens_edges", "lens.scores", few.but(count=1), reference="edge_reference")
+    auto = functools.partial(case, environment="auto_circuit")
+    yield auto("auto_circuit_edges", "auto_circuit.edges", few, reference="edge_reference")
 
 
 def _hard(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    apart, hooks = _pairs(sizes, 4, pairs="apart"), ("hooks_apart",)
-    yield case("apart", "attribution.nodes", apart, baselines=hooks)
-    yield case("hooks_apart", "hooks.nodes", apart, reference="apart", **_TORCH)
-    for name, how in (
-        ("mixed_lengths", {"pairs": "arc"}),
-        ("both_ways", {"pairs": "both_ways"}),
-        ("grouped_query", {"model": workload.GROUPED_MODEL}),
+    yield from with_hooks(case("apart", "ours.scores", sizes.job(4, pairs="apart")))
+    for name, job in (
+        ("mixed_lengths", sizes.job(2, pairs="arc")),
+        ("both_ways", sizes.job(2, pairs="both_ways")),
+        ("grouped_query", sizes.job(2, model=GROUPED_MODEL)),
     ):
-        arguments = _pairs(sizes, 2, **how)
-        yield case(name, "attribution.nodes", arguments)
-        alone = how | {"count": arguments["count"]}
-        yield case(f"{name}_alone", "attribution.alone", alone, reference=name)
-    narrow = {"reference": "nodes", "tolerance": _NARROW_TOLERANCE, "peaks": (NARROW_PEAK,)}
-    yield case("bfloat16", "attribution.nodes", _pairs(sizes, 2, dtype="bfloat16"), **narrow)
+        yield case(name, "ours.scores", job)
+        yield case(f"{name}_alone", "ours.alone", job, reference=name)
+    narrow = sizes.job(2, dtype="bfloat16")
+    yield case("bfloat16", "ours.scores", narrow, reference="nodes", tolerance=_NARROW_TOLERANCE)
 
 
 def _sweep(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    pairs = {"count": sizes.sweep_examples, "repeats": sizes.repeats}
-    ours, theirs = (pairs | {"masks": max(1, sizes.num_masks // x)} for x in (1, 3))
-    precise = {"count": sizes.sweep_examples, "masks": min(4, theirs["masks"])}
-    yield case("float64", "hooks.precise_sweep", precise, **_TORCH)
-    yield case("sweep", "sweep.sweep", ours, reference="float64", baselines=("hooks_sweep",))
-    yield case("hooks_sweep", "hooks.sweep", theirs, reference="float64", **_TORCH)
-    yield case("circuits", "circuits.circuits", pairs, baselines=("auto_circuit_circuits",))
-    few = pairs | {"count": min(sizes.peer_examples, sizes.sweep_examples)}
-    auto = {"environment": "auto_circuit", "reference": "circuits"}
-    yield case("auto_circuit_circuits", "auto_circuit.circuits", few | {"repeats": 1}, **auto)
+    job = sizes.job(count=sizes.sweep_examples, masks=sizes.num_masks)
+    their_masks = max(1, sizes.num_masks // 3)
+    precise = job.but(dtype="float64", masks=min(4, their_masks), repeats=0)
+    yield case("float64", "theirs.sweep", precise, environment="torch")
+    yield from with_hooks(case("sweep", "ours.sweep", job, reference="float64"), masks=their_masks)
+    yield case("circuits", "ours.circuits", job, baselines=("auto_circuit_circuits",))
+    few = job.but(count=min(sizes.peer_examples, job.count), repeats=1)
+    auto = functools.partial(case, environment="auto_circuit")
+    yield auto("auto_circuit_circuits", "auto_circuit.circuits", few, reference="circuits")
 
 
 def _notebook(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    both = "loop", "batch", "generate"
-    for prefix, model, jobs in (
-        ("", workload.MODEL, (*both, "edits", "short", "generate_many", "lens")),
-        ("grouped_", workload.GROUPED_MODEL, both),
+    def both_tools(name: str, call: str, job: Job, **limit: float) -> Iterator[Case]:
+        ours, theirs = ({"tool": tool, "call": call} for tool in ("ours", "theirs"))
+        yield case(name, "notebook.run", job, ours, baselines=(f"torch_{name}",))
+        checked = {"environment": "torch", "reference": name, **limit}
+        yield case(f"torch_{name}", "notebook.run", job, theirs, **checked)
+
+    common = "loop", "batch", "generate"
+    for prefix, model, calls in (
+        ("", MODEL, (*common, "edits", "short", "generate_many", "lens")),
+        ("grouped_", GROUPED_MODEL, common),
     ):
-        for job in jobs:
-            name, repeats = prefix + job, {"batch": 1, "short": 20}.get(job, sizes.repeats)
-            how = {"model": model, "job": job, "repeats": repeats}
-            yield case(name, "notebook.run", how | {"tool": "ours"}, baselines=(f"torch_{name}",))
-            checked = {"reference": name, "tolerance": _LOGIT_TOLERANCE, **_TORCH}
-            yield case(f"torch_{name}", "notebook.run", how | {"tool": "theirs"}, **checked)
+        for call in calls:
+            job = Job(model, tokens=48, repeats={"batch": 1, "short": 20}.get(call, sizes.repeats))
+            yield from both_tools(prefix + call, call, job, tolerance=_LOGIT_TOLERANCE)
+    yield from both_tools("survey", "survey", Job(count=sizes.num_lines, repeats=1))
 
 
 def _methods(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    ours = {"count": sizes.peer_examples, "repeats": sizes.repeats}
-    yield case("exact", "attribution.exact", ours, baselines=("hooks_exact",))
-    theirs = ours | {"count": max(1, sizes.peer_examples // 2)}
-    yield case("hooks_exact", "hooks.exact", theirs, reference="exact", **_TORCH)
-    texts = {"count": min(sizes.num_texts, sizes.num_examples), "repeats": sizes.repeats}
-    yield case("graphs", "graphs.short_prompts", texts, baselines=("hooks_graphs",))
-    checked = {"reference": "graphs", "tolerance": _LOGIT_TOLERANCE, **_TORCH}
-    yield case("hooks_graphs", "graph_hooks.short_prompts", texts, **checked)
-    yield case("long_graph", "graphs.long_prompt")
-    yield case("features", "features.costs", _pairs(sizes, 2, command_count=sizes.num_examples))
-    yield case("functions", "calls.functions", {"small": 4, "large": sizes.sweep_examples})
+    exact = sizes.job(count=sizes.peer_examples, method="exact")
+    yield from with_hooks(case("exact", "ours.scores", exact), count=max(1, exact.count // 2))
+    texts = sizes.job(count=min(sizes.num_texts, sizes.num_examples))
+    yield from with_hooks(case("graphs", "ours.graphs", texts, tolerance=_LOGIT_TOLERANCE))
+    yield case("long_graph", "ours.long_graph", sizes.job(tokens=1000))
+    yield case("features", "features.costs", sizes.job(2), {"command_count": sizes.num_examples})
+    yield case("functions", "calls.functions", Job(SMALL_MODEL, count=sizes.sweep_examples))
 
 
 def _growth(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    few = {"count": sizes.peer_examples, "repeats": 1}
-    generation = {"tool": "ours", "model": workload.MODEL, "job": "generate", "repeats": 1}
-    for name, function, arguments, size, least in (
-        ("many_pairs", "attribution.edges", few, "count", max(1, sizes.num_examples // 5)),
-        ("long_pairs", "attribution.edges", few | {"pairs": "apart"}, "copies", 1),
-        ("many_masks", "sweep.sweep", few, "masks", 8),
-        ("long_generation", "notebook.run", generation, "tokens", 64),
+    few = Job(count=sizes.peer_examples, level="edge", repeats=1)
+    generation = {"tool": "ours", "call": "generate"}
+    for name, function, job, arguments, size, least in (
+        ("many_pairs", "ours.scores", few, {}, "count", sizes.job(5).count),
+        ("long_pairs", "ours.scores", few.but(pairs="apart"), {}, "copies", 1),
+        ("many_masks", "ours.sweep", few, {}, "masks", 8),
+        ("long_generation", "notebook.run", few, generation, "tokens", 64),
     ):
-        yield case(f"{name}_tenth", function, arguments | {size: least})
-        yield case(name, function, arguments | {size: 10 * least}, tenth=f"{name}_tenth")
+        yield case(f"{name}_tenth", function, job.but(**{size: least}), arguments)
+        yield case(name, function, job.but(**{size: 10 * least}), arguments, tenth=f"{name}_tenth")
 
 
 def _commands(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    yield case("tested_circuit", "startup.tested_circuit")
-    yield case("commands", "calls.commands")
-    yield case("many_texts", "search.many_texts", {"count": sizes.num_texts})
-    yield case("one_text", "search.many_texts", {"count": 1})
+    yield case("tested_circuit", "commands.tested_circuit")
+    yield case("commands", "commands.others", Job(SMALL_MODEL))
+    yield case("many_texts", "search.command", Job(SMALL_MODEL, count=sizes.num_texts))
+    yield case("one_text", "search.command", Job(SMALL_MODEL, count=1))
     if "CIRCUITJAX_REFERENCE_DATA" in os.environ:  # That folder has the published graphs.
-        yield case("paths", "paths.resampled", {"count": 40_000, "flags": []})
+        yield case("paths", "commands.skill_paths", Job(count=40_000))

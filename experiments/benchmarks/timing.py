@@ -1,5 +1,6 @@
 """Rates after warm-up, by the wall clock. Importing this needs neither JAX nor PyTorch."""
 
+import os
 import resource
 import statistics
 import subprocess
@@ -11,24 +12,19 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def measure(
-    work: Callable[[], T], warm_up: Callable[[], object], units: int, repeats: int
-) -> tuple[T, dict[str, Any]]:
-    """The result of `work`, and its median rate in `units` a second."""
-    warm_up()
-    passes = [timed(work) for _ in range(repeats)]
-    return passes[-1][0], _rates([seconds for _, seconds in passes], units)
-
-
-def measure_compiled(
-    work: Callable[[], T], warm_up: Callable[[], object], units: int, repeats: int
-) -> tuple[T, dict[str, Any]]:
-    """As `measure`, for JAX: it adds the time spent tracing and compiling."""
-    from circuitjax.runs.progress import Clock
-
-    with Clock() as clock:
-        result, rates = measure(work, warm_up, units, repeats)
-    return result, rates | {"compile_s": clock.timing["compile_s"]}
+def measure(work: Callable[[], T], units: int, repeats: int) -> tuple[T, dict[str, Any]]:
+    """The result and the seconds of a first pass, and the others' median rate in `units`/s."""
+    result, first_s = timed(work)
+    if not (seconds := [timed(work)[1] for _ in range(repeats)]):
+        return result, {"first_s": first_s}
+    return result, {
+        "first_s": first_s,
+        "pass_s": statistics.median(seconds),
+        "rate": units / statistics.median(seconds),
+        "rate_low": units / max(seconds),
+        "rate_high": units / min(seconds),
+        "repeats": repeats,
+    }
 
 
 def in_turn(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, Any]:
@@ -45,10 +41,12 @@ def in_turn(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str,
     return found
 
 
-def command(arguments: Sequence[str]) -> tuple[float, float]:
+def command(arguments: Sequence[str], **variables: str) -> tuple[float, float]:
     """The seconds and the peak GB of a whole `circuitjax` command, in a process of its own."""
     program = [sys.executable, "-c", "from circuitjax.cli.main import main; main()"]
-    _, seconds = timed(lambda: subprocess.run([*program, *arguments], check=True))
+    _, seconds = timed(
+        lambda: subprocess.run([*program, *arguments], env=os.environ | variables, check=True)
+    )
     resident = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     return seconds, resident * (1024 if sys.platform == "linux" else 1) / 1e9
 
@@ -57,14 +55,3 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     """Its result, and its seconds."""
     start = time.perf_counter()
     return work(), time.perf_counter() - start
-
-
-def _rates(seconds: Sequence[float], units: int) -> dict[str, Any]:
-    median = statistics.median(seconds)
-    return {
-        "rate": units / median,
-        "rate_low": units / max(seconds),
-        "rate_high": units / min(seconds),
-        "pass_s": median,
-        "repeats": len(seconds),
-    }

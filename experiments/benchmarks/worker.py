@@ -1,11 +1,14 @@
-"""Runs one case: `python -m benchmarks.worker MODULE.FUNCTION ARGUMENTS_AS_JSON RESULT_STEM`."""
+"""Runs the cases that a JSON file lists: `python -m benchmarks.worker FILE`."""
 
 import importlib
 import importlib.metadata
 import json
+import pkgutil
 import resource
 import sys
+import traceback
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,31 +18,40 @@ _LIBRARIES = ("circuitjax", "jax", "jaxlib", "numpy", "torch", "transformers")
 _PEERS = ("transformer_lens", "auto_circuit")
 
 
-def peak_bytes() -> int:
-    """This process's peak memory: on a GPU if it uses one, and else resident."""
-    if workload.device() != "cpu":
-        if "jax" in sys.modules:
-            return sys.modules["jax"].devices()[0].memory_stats()["peak_bytes_in_use"]
+def main(listing: str) -> None:
+    """Writes each case's arrays to NAME.npz in the shared folder, and all else to NAME.json."""
+    for case in json.loads(Path(listing).read_text()):
+        result = _run(case)
+        error, stem = result.pop("error", ""), workload.folder() / case["name"]
+        arrays = {key: value for key, value in result.items() if isinstance(value, np.ndarray)}
+        values = {key: value for key, value in result.items() if key not in arrays}
+        used = [library for library in (*_LIBRARIES, *_PEERS) if library in sys.modules]
+        versions = {library: importlib.metadata.version(library) for library in used}
+        np.savez(f"{stem}.npz", allow_pickle=False, **arrays)
+        found = {"values": values, "versions": versions, "error": error}
+        Path(f"{stem}.json").write_text(json.dumps(found))
+
+
+def _run(case: dict[str, Any]) -> dict[str, Any]:
+    try:
+        work = pkgutil.resolve_name(f"{__package__}.{case['function'].replace('.', ':', 1)}")
+        result = work(workload.Job(**case["job"]), **case["arguments"])
+    except Exception as error:  # The other cases may still run.
+        traceback.print_exc()
+        return {"error": f"{type(error).__name__}: {error}".partition("\n")[0]}
+    return result if "peak_gb" in result else result | {"peak_gb": _peak_bytes() / 1e9}
+
+
+def _peak_bytes() -> int:
+    """This process's peak memory: on its accelerator if it uses one, and else resident."""
+    if "jax" in sys.modules:
+        return importlib.import_module("circuitjax.hardware.devices").peak_memory()
+    if workload.device() == "cuda":
         return sys.modules["torch"].cuda.max_memory_allocated()
     if sys.platform == "linux":  # There, `ru_maxrss` starts at the parent's size.
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:"))
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def main(function: str, arguments: str, stem: str) -> None:
-    """Writes the case's arrays to STEM.npz, and all else to STEM.json."""
-    module, name = function.split(".")
-    work = getattr(importlib.import_module(f".{module}", __package__), name)
-    result = work(**json.loads(arguments))
-    arrays = {key: value for key, value in result.items() if isinstance(value, np.ndarray)}
-    values = {key: value for key, value in result.items() if key not in arrays}
-    values.setdefault("peak_gb", peak_bytes() / 1e9)
-    used = [library for library in (*_LIBRARIES, *_PEERS) if library in sys.modules]
-    versions = {library: importlib.metadata.version(library) for library in used}
-    np.savez(f"{stem}.npz", allow_pickle=False, **arrays)
-    Path(f"{stem}.json").write_text(json.dumps({"values": values, "versions": versions}))
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])

@@ -1,22 +1,16 @@
-"""The pairs and masks that every tool gets. It needs only NumPy, so that peers can read it."""
+"""The jobs, pairs and masks that every tool gets. It needs only NumPy, so peers can read it."""
 
 import dataclasses
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from circuitjax.models.model import Model
-    from circuitjax.tasks.task import Task
 
 MODEL = "openai-community/gpt2"
 GROUPED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_MODEL = "distilbert/distilgpt2"
-PAIRS = Path(__file__).resolve().parents[1] / "data" / "ioi1024.csv"
-N_LAYERS, N_HEADS = 12, 12
-VARIABLE = "CIRCUITJAX_BENCHMARK_WORKLOAD"
+FOLDER_VARIABLE = "CIRCUITJAX_BENCHMARK_FOLDER"
 DEVICE_VARIABLE = "CIRCUITJAX_BENCHMARK_DEVICE"
 OTHER_START = 198  # GPT-2's newline, which starts a corrupted prompt that shares nothing.
 PASSAGE = (
@@ -29,102 +23,102 @@ PASSAGE = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    """The task as arrays, with the model's folder and the order in which to give scores."""
+class Tokens(NamedTuple):
+    """Pairs of prompts, as token ids."""
 
-    folder: str
     clean_BT: np.ndarray
     corrupted_BT: np.ndarray
     answers_B2: np.ndarray  # The correct token, then the incorrect one.
-    nodes: list[str]
-    edges: list[str]
 
-    @classmethod
-    def read(cls, count: int, kind: str = "ioi") -> Self:
-        """The first pairs of the file that the runner wrote. `kind` is as in `load_pairs`."""
-        with np.load(os.environ[VARIABLE]) as saved:
-            pairs = (saved[name][:count] for name in ("clean", "corrupted", "answers"))
-            clean_BT, corrupted_BT, answers_B2 = pairs
-            if kind == "apart":
-                corrupted_BT[:, 0] = OTHER_START
-            nodes, edges = saved["nodes"].tolist(), saved["edges"].tolist()
-            return cls(str(saved["folder"]), clean_BT, corrupted_BT, answers_B2, nodes, edges)
+    def first(self, count: int) -> "Tokens":
+        """That many of the pairs."""
+        return Tokens(*(array[:count] for array in self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What a case computes, whichever tool it uses. Each case reads the fields that concern it.
+
+    Attributes:
+      model: A hub id or a folder. A model card stands for random weights of the card's sizes.
+      layers: How many of a card's layers to keep. By default all.
+      pairs: `"ioi"`; `"apart"`, the same with another first token in each corrupted prompt, so
+        that a pair shares no prefix; `"both_ways"`, half as many pairs and each also reversed;
+        `"arc"`, questions of mixed lengths; or `"random"` tokens.
+      count: The number of pairs or texts. A smaller count gives the first of the same ones.
+      copies: How many times each IOI prompt is said.
+      tokens: The length of a random prompt, or of what is generated.
+      shared: How many of its first tokens a random pair's two prompts have in common.
+      masks: The number of masks in a sweep.
+      repeats: The timed passes after a first one. With none, the case only gives its results.
+    """
+
+    model: str = MODEL
+    dtype: str = "float32"
+    model_shards: int = 1
+    layers: int | None = None
+    pairs: str = "ioi"
+    count: int = 1
+    copies: int = 1
+    tokens: int = 32
+    shared: int = 0
+    level: str = "node"
+    method: str = "eap"
+    masks: int = 8
+    repeats: int = 0
+
+    def but(self, **changes: Any) -> Self:
+        """This job with other values in some fields."""
+        return dataclasses.replace(self, **changes)
 
 
 def device() -> str:
-    """Where the cases run: `cpu` or `cuda`."""
+    """Where PyTorch runs: `cpu` or `cuda`."""
     return os.environ.get(DEVICE_VARIABLE, "cpu")
 
 
-def load_pairs(model: "Model", count: int, kind: str = "ioi", copies: int = 1) -> "Task":
-    """The first pairs, as circuitjax takes them, with each prompt said `copies` times.
+def folder() -> Path:
+    """The temporary folder that a benchmark's cases share."""
+    return Path(os.environ[FOLDER_VARIABLE])
 
-    `kind` is `"ioi"`; `"apart"`, the same with another first token in each corrupted prompt, so
-    that a pair shares no prefix; `"both_ways"`, half as many pairs and each also reversed; or
-    `"arc"`, questions of mixed lengths.
+
+def saved(name: str) -> dict[str, np.ndarray]:
+    """The arrays of an earlier case, or as `"ioi"` those of `inputs.write_ioi`."""
+    with np.load(folder() / f"{name}.npz") as arrays:
+        return dict(arrays)
+
+
+def ioi(job: Job) -> Tokens:
+    """The job's pairs, which are `"ioi"` or `"apart"`, in GPT-2's tokens."""
+    arrays = saved("ioi")
+    if job.pairs == "apart":
+        arrays["corrupted"][:, 0] = OTHER_START
+    return Tokens(arrays["clean"], arrays["corrupted"], arrays["answers"]).first(job.count)
+
+
+def tokens(job: Job, vocab_size: int) -> Tokens:
+    """The job's pairs, which may also be `"random"`."""
+    if job.pairs != "random":
+        return ioi(job)
+    size = job.count, 2, job.tokens + 1
+    first_BT, step_BT = np.random.default_rng(0).integers(1, vocab_size, size).swapaxes(0, 1)
+    step_BT[:, : job.shared] = 0
+    second_BT = (first_BT + step_BT) % vocab_size
+    return Tokens(first_BT[:, :-1], second_BT[:, :-1], np.c_[first_BT[:, -1], second_BT[:, -1]])
+
+
+def random_masks(count: int, n_layers: int, n_heads: int) -> np.ndarray:
+    """Masks [count, nodes], True where kept. A smaller count gives the first ones.
+
+    Each ablates a tenth of all nodes, and at least one in the first layer.
     """
-    from circuitjax.tasks.load import load_task
-    from circuitjax.tasks.task import Example
-
-    if kind == "arc":
-        folder = os.environ.get("CIRCUITJAX_REFERENCE_DATA")
-        source = f"{folder}/tasks/arc_easy_test.jsonl" if folder else "arc_easy"
-        return load_task(model, source, num_examples=count)
-    if model.name != MODEL:  # The file's answers are GPT-2's tokens.
-        return load_task(model, "ioi", num_examples=count)
-    task = load_task(model, PAIRS, num_examples=count, bos="always")
-    start = (OTHER_START,) * (kind == "apart")
-    examples = [
-        dataclasses.replace(
-            each,
-            clean=each.clean * copies,
-            corrupted=start + (each.corrupted * copies)[len(start) :],
-        )
-        for each in task.examples
-    ]
-    if kind == "both_ways":
-        examples[count // 2 :] = [
-            Example(x.corrupted, x.clean, x.incorrect, x.correct) for x in examples[: count // 2]
-        ]
-    return dataclasses.replace(task, examples=tuple(examples))
-
-
-def write(path: Path, count: int) -> None:
-    """Fetches the model and tokenizes the pairs, once for all the tools."""
-    from circuitjax.models.loading import hub
-    from circuitjax.models.model import find_model
-    from circuitjax.parts.graph import graph_of
-    from circuitjax.parts.kinds import Edges, Nodes
-
-    source = find_model(MODEL)
-    hub.fetch_weights(source.name, source.commit)
-    examples = load_pairs(source, count).examples
-    graph = graph_of(source.config)
-    np.savez(
-        path,
-        folder=str(source.folder),
-        clean=[example.clean for example in examples],
-        corrupted=[example.corrupted for example in examples],
-        answers=[(*example.correct, *example.incorrect) for example in examples],
-        nodes=Nodes(graph).names,
-        edges=Edges(graph).names,
-    )
-
-
-def random_masks(count: int) -> np.ndarray:
-    """Distinct masks [count, components], True where kept. A smaller count gives the first ones.
-
-    Each ablates a tenth of all components, and at least one in the first layer.
-    """
-    size, generator = N_LAYERS * (N_HEADS + 1), np.random.default_rng(0)
-    masks: dict[bytes, np.ndarray] = {}
+    size, generator = n_layers * (n_heads + 1), np.random.default_rng(0)
+    masks: list[np.ndarray] = []
     while len(masks) < count:
-        ablated = generator.choice(size, round(size / 10), replace=False)
-        if ablated.min() <= N_HEADS:
-            keep = ~np.isin(np.arange(size), ablated)
-            masks[keep.tobytes()] = keep
-    return np.stack(list(masks.values()))
+        ablated = generator.choice(size, max(1, round(size / 10)), replace=False)
+        if ablated.min() <= n_heads:
+            masks.append(~np.isin(np.arange(size), ablated))
+    return np.stack(masks)
 
 
 def random_circuits(n_edges: int) -> tuple[np.ndarray, list[int]]:

@@ -1,17 +1,18 @@
-import importlib
 import json
-import pickle
-import pkgutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-from huggingface_hub import constants
 
 import circuitjax
 from circuitjax.cli import binary
+from circuitjax.models.model import find_model
 from experiments import gpu_benchmark
-from experiments.benchmarks.gpu import agreement, checkpoint, jobs, parts, processes, program
+from experiments.benchmarks import agreement, checkpoint, kernel, program, results, workload
+from experiments.benchmarks.gpu_suites import Parts
+from experiments.benchmarks.results import Outcome
+from experiments.benchmarks.workload import Job
 from tests import tiny
 
 SMALL = tiny.settings("gpt2", layers=3, vocab_size=1000, n_head=2)
@@ -54,81 +55,78 @@ backend_config={"known_trip_count":{"n":"3"}}
 """
 
 
-@pytest.fixture
-def fewer_processes(monkeypatch):
-    """Only the steps that change or restrict their process get one. The others share imports."""
-    monkeypatch.syspath_prepend(Path(gpu_benchmark.__file__).parent)
-    for name, value in tiny.QUICK_COMPILES.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    apart = importlib.import_module("benchmarks.gpu.processes").run
-
-    def run(function, *arguments, environment):
-        if function in ("ours.loading", "ours.readme_command", "agreement.against_the_cpu"):
-            return apart(function, *arguments, environment=environment)
-        step = pkgutil.resolve_name(f"benchmarks.gpu.{function}")
-        return (pickle.loads(pickle.dumps(x)) for x in step(*pickle.loads(pickle.dumps(arguments))))
-
-    monkeypatch.setattr("benchmarks.gpu.processes.run", run)
-
-
-def test_every_part_runs_offline(tmp_path, monkeypatch, fewer_processes):
-    monkeypatch.chdir(tmp_path)
-    for name, settings in ("small", SMALL), ("large", LARGE):
-        lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
-        (tmp_path / f"{name}.toml").write_text("\n".join(['model = "none/x"', "[config]", *lines]))
+def test_every_part_runs_offline(rehearsal):
+    rehearsal("small", SMALL)
+    rehearsal("large", LARGE)
     flags = "--small_model=small.toml", "--large_model=large.toml", "--seconds=0", "--repeats=1"
     binary.run(
         "", gpu_benchmark.define, gpu_benchmark.run, [*flags, "--dtype=float32", "--out=out"]
     )
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["gpu_benchmark.json"]
-    saved = json.loads((tmp_path / "out/gpu_benchmark.json").read_text())["rows"]
-    rows = {row["name"]: row["values"] for row in saved}
-    hooks, ours = (rows[f"large, ablation sweep{by}"] for by in (", by PyTorch hooks", ""))
-    assert hooks["ratio"] == pytest.approx(ours["rate"] / hooks["rate"]) and hooks["error"] < 1e-4
-    assert sum("ratio" in values for values in rows.values()) == 9
-    beside = rows["large, secant scores of edges, half shared, beside EAP-IG in PyTorch"]
-    ours = rows["large, secant scores of edges, half shared"]
-    assert beside["error"] < 1e-4 and beside["ratio"] == pytest.approx(
-        ours["rate"] / beside["rate"]
-    )
-    assert rows["small, attribution graphs, by PyTorch hooks"]["error"] < 1e-4
-    assert rows["The README's command"]["same_bytes"]
-    assert rows["small, greedy search"]["seconds_per_graph"] > 0
-    assert rows["Against a CPU, pruned graphs"]["equal"] == 4
+    files = {path.name for path in Path("out").iterdir()}
+    assert files == {"gpu_benchmark.json", "gpu_benchmark.csv", "logs"}
+    saved = json.loads(Path("out/gpu_benchmark.json").read_text())["cases"]
+    assert {case["suite"] for case in saved} == {"machine", *gpu_benchmark.PARTS}
+    found = {case["name"]: case["values"] for case in saved}
+    for ours, theirs in (
+        *(
+            (x, f"hooks_{x}")
+            for x in ("nodes", "nodes_half_shared", "sweep", "small_nodes", "graphs")
+        ),
+        ("secant", "hooks_eap_ig"),
+        ("secant_half_shared", "hooks_eap_ig_half_shared"),
+    ):
+        assert found[theirs]["difference"] < 1e-4
+        assert found[ours]["speedup"][theirs] == found[ours]["rate"] / found[theirs]["rate"]
+    assert found["edges"]["difference"] < 1e-4 and "nodes" in found["edges"]["speedup"]
+    assert found["secant"]["speedup"].keys() == {"eap", "eap_ig", "hooks_eap_ig"}
+    assert found["secant_memory_15"]["memory_over_eap"] > 0
+    assert found["loading"]["load_over_read"] > 0
+    assert all(found[name]["same_bytes"] for name in ("command", "shallow_edges", "pruned"))
+    assert found["search"]["seconds_per_graph"] > 0
+    assert found["pruned_on_a_cpu"]["equal"] == 4
 
 
 @pytest.mark.parametrize("scale", [1.01, np.nan])
-def test_results_that_disagree_get_no_ratio(scale, tmp_path):
-    benchmark, rows = parts.Benchmark({}, "float32", 1, 1, tmp_path), np.ones((2, 3))
-    row, theirs = parts.Row("nodes", "", {}), {"rate": 4, "rows": rows}
-    assert benchmark._compared(row, {"rate": 6, "rows": rows}, theirs, "").values["ratio"] == 1.5
-    wrong = benchmark._compared(row, {"rate": 6, "rows": scale * rows}, theirs, "")
-    assert wrong.failed and "ratio" not in wrong.values
+@pytest.mark.parametrize("part, name", [("small", "small_nodes"), ("agreement", "shallow_nodes")])
+def test_results_that_disagree_get_no_ratio(part, name, scale, tmp_path):
+    cases = Parts({"small": SMALL}, Job(), {"float32": 0}, True, tmp_path).cases(part)
+    (first,) = (case for case in cases if case.name == name)
+    (second,) = (case for case in cases if case.reference == name)
+    rows = np.full((2, 3), 1e-3)  # A hundredth of these is within the limit as a difference.
+    ours = Outcome(first, {"rate": 6}, {"rows": rows})
+    right, wrong = (
+        results.checked(Outcome(second, {"rate": 4}, {"rows": x * rows}), ours) for x in (1, scale)
+    )
+    assert wrong.error and not right.error
+    assert "speedup" not in results.with_ratios([ours, wrong])[0].values
 
 
-def test_a_wrong_graph_or_score_is_told_from_rounding(tmp_path):
-    folder = checkpoint.write(tmp_path / "model", SMALL, "float32")
-    found = next(agreement.results(folder, "float32"))
-    found["graphs"][2, 5, 0] ^= True
-    found["node scores"] = 1.5 * found["node scores"]
-    compared = next(agreement.against_the_cpu(folder, found))
-    assert compared["equal"] == 3 and compared["margin"] > parts._NEAR_TIE_LOGITS
-    assert compared["errors"] == pytest.approx({"node scores": 0.5, "edge scores": 0}, abs=1e-6)
-    task = circuitjax.load_task(circuitjax.load_model(folder), "ioi", num_examples=32)
+def test_a_wrong_graph_is_told_from_rounding(tmp_path, monkeypatch):
+    monkeypatch.setenv(workload.FOLDER_VARIABLE, str(tmp_path))
+    job = Job(str(checkpoint.write(tmp_path / "model", SMALL, "float32")))
+    graphs = agreement.graphs(job)["graphs"]
+    graphs[2, 5, 0] ^= True
+    np.savez(tmp_path / "wrong.npz", graphs=graphs)
+    compared = agreement.same_graphs(job, "wrong")
+    assert compared["equal"] == 3 and "logit margin" in compared["error"]
+    task = circuitjax.load_task(circuitjax.load_model(job.model), "ioi", num_examples=32)
     assert {len(e.correct) for e in task.examples} == {1}
     assert max(len(e.clean) for e in task.examples) < 18
 
 
-def test_a_part_that_cannot_run_says_why(tmp_path):
-    with pytest.raises(processes.FailedError, match=r"InputError: .* is not a folder"):
-        list(processes.run("ours.search", tmp_path / "absent", 1))
-
-
 def test_pairs_share_what_the_job_says_and_nothing_more():
-    clean, corrupted, answers = jobs.Job("", "node", 6, shared=2, count=50).arrays(3)
+    job = Job(pairs="random", tokens=6, shared=2, count=50)
+    clean, corrupted, answers = workload.tokens(job, 3)
     assert ((clean == corrupted) == (np.arange(6) < 2)).all()
     assert (answers[:, 0] != answers[:, 1]).all()
+
+
+def test_a_kernel_compiles_from_a_card_without_weights(rehearsal):
+    rehearsal("large", LARGE)
+    job = Job(pairs="random", tokens=4, count=2, level="edge", method="secant")
+    source = find_model("large.toml", config_only=True)
+    compiled, batch_size, _ = kernel.compiled(source, job, jax.devices()[0])
+    assert batch_size <= 2 and compiled.memory_analysis().temp_size_in_bytes > 0
 
 
 def test_a_compiled_program_is_counted_by_what_each_launch_touches():

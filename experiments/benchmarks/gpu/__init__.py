@@ -1,1 +1,0 @@
-"""The benchmark of one card on random weights, and the account of kernels compiled for one."""
