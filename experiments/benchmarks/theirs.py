@@ -49,8 +49,7 @@ def graphs(job: Job) -> dict[str, Any]:
     def run(pairs: Tokens, size: int) -> list[graph_work.Graph]:
         return graph_hooks.graphs(model, pairs.clean_BT[:, : graph_work.TOKENS + 1], size)
 
-    sizes = sorted({min(size, job.count) for size in _GRAPH_BATCHES[workload.device()]})
-    found, values = _measure(job, run, pairs, sizes)
+    found, values = _measure(job, run, pairs, _GRAPH_BATCHES[workload.device()])
     return values | {"rows": np.stack([graph_work.fingerprint(graph) for graph in found])}
 
 
@@ -68,8 +67,10 @@ def _batch_sizes(pairs: Tokens, on_a_cpu: int) -> list[int]:
 def _measure(
     job: Job, run: Run, pairs: Tokens, sizes: Sequence[int], units_each: int = 1
 ) -> tuple[Any, dict[str, Any]]:
-    size = _fastest(run, pairs, sizes) if len(sizes) > 1 else sizes[0]
-    result, rates = timing.measure(lambda: run(pairs, size), units_each * job.count, job.repeats)
+    units, size = units_each * job.count, sizes[0]
+    if len(sizes) > 1:
+        size = _fastest(run, pairs, sorted({min(each, units) for each in sizes}))
+    result, rates = timing.measure(lambda: run(pairs, size), units, job.repeats)
     return result, {"examples": job.count, "batch_size": size, **rates}
 
 
