@@ -1,7 +1,7 @@
 """The baseline for `survey`: one hook on GPT-2, written for speed.
 
 Texts are sorted by length and padded on the right, so attention needs no mask but the causal one.
-Only real tokens meet the vocabulary. Axes: N is a token, F a neuron and X one of its top examples.
+Only real tokens meet the vocabulary. Axes: N is a token, F a neuron and X one of its top texts.
 """
 
 from typing import NamedTuple
@@ -19,8 +19,9 @@ class Survey(NamedTuple):
     loss: float
     mean_F: np.ndarray
     firing_rate_F: np.ndarray
-    top_XF: np.ndarray  # The largest activations.
-    places_XF2: np.ndarray  # Their texts and positions.
+    top_XF: np.ndarray  # Its largest activation in each of those texts.
+    text_XF: np.ndarray
+    position_XF: np.ndarray
 
 
 @torch.no_grad()
@@ -29,7 +30,8 @@ def survey(model: torch.nn.Module, ids: list[list[int]], layer: int, top_n: int)
     down, seen = model.base_model.h[layer].mlp.c_proj, []
     lengths = torch.tensor([len(text) for text in ids])
     loss, (sum_F, fired_F) = 0.0, torch.zeros(2, len(down.weight), dtype=torch.float64)
-    tops, places = [], []
+    largest_BF = torch.empty(len(ids), len(sum_F))
+    position_BF = torch.empty(len(ids), len(sum_F), dtype=torch.long)
     with down.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
         for texts_B in lengths.argsort().split(_BATCH_SIZE):
             rows = [torch.tensor(ids[text]) for text in texts_B]
@@ -38,16 +40,15 @@ def survey(model: torch.nn.Module, ids: list[list[int]], layer: int, top_n: int)
             is_predicted_BT = torch.arange(1, tokens_BT.shape[1]) < lengths[texts_B, None]
             row_N, before_N = is_predicted_BT.nonzero(as_tuple=True)
             loss += _summed_loss(model, final_BTD[row_N, before_N], tokens_BT[row_N, before_N + 1])
-            neurons_NF = seen.pop()[row_N, before_N + 1]
+            neurons_BTF = seen.pop()[:, 1:]
+            neurons_NF = neurons_BTF[is_predicted_BT]
             sum_F += neurons_NF.sum(0)
             fired_F += (neurons_NF > 0).sum(0)
-            top_XF, token_XF = neurons_NF.topk(min(top_n, len(row_N)), dim=0)
-            tops.append(top_XF)
-            places.append(torch.stack([texts_B[row_N], before_N + 1], 1)[token_XF])
-    top_XF, chosen_XF = torch.cat(tops).topk(top_n, dim=0)
-    places_XF2 = torch.cat(places).take_along_dim(chosen_XF[..., None], 0)
+            neurons_BTF[~is_predicted_BT] = -torch.inf
+            largest_BF[texts_B], position_BF[texts_B] = neurons_BTF.max(1)
+    top_XF, text_XF = largest_BF.topk(min(top_n, len(ids)), dim=0)
     count = int((lengths - 1).sum())
-    arrays = sum_F / count, fired_F / count, top_XF, places_XF2
+    arrays = sum_F / count, fired_F / count, top_XF, text_XF, position_BF.gather(0, text_XF) + 1
     return Survey(loss / count, *(array.numpy() for array in arrays))
 
 

@@ -280,7 +280,7 @@ def test_the_hooks_survey_what_each_text_gives_alone(tmp_path, monkeypatch):
     neurons_NF = neurons_BTF[:, 1:][seen.mask[:, 1:]]
     np.testing.assert_allclose(found.mean_F, neurons_NF.mean(0), atol=1e-5)
     np.testing.assert_allclose(found.firing_rate_F, (neurons_NF > 0).mean(0))
-    np.testing.assert_allclose(found.top_XF, np.sort(neurons_NF, 0)[:-4:-1], atol=1e-5)
-    text_XF, position_XF = np.moveaxis(found.places_XF2, 2, 0)
-    at_places_XF = neurons_BTF[text_XF, position_XF, np.arange(neurons_NF.shape[1])]
+    largest_BF = [row_TF[1 : len(x)].max(0) for row_TF, x in zip(neurons_BTF, ids, strict=True)]
+    np.testing.assert_allclose(found.top_XF, np.sort(largest_BF, 0)[:-4:-1], atol=1e-5)
+    at_places_XF = neurons_BTF[found.text_XF, found.position_XF, np.arange(neurons_NF.shape[1])]
     np.testing.assert_allclose(at_places_XF, found.top_XF, atol=1e-5)
