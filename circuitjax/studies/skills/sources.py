@@ -16,7 +16,7 @@ from circuitjax.studies.skills.samples import Candidate, Sample, Selection
 from circuitjax.studies.skills.settings import SkillSettings
 from circuitjax.tasks.chat_pairs import Chat
 from circuitjax.tasks.sources import name_and_file
-from circuitjax.tasks.tables import reading, schemas, texts
+from circuitjax.tasks.tables import reading, texts
 
 _MANY_WEAK = 0.25
 _BUILT_EXAMPLES = 100  # A corpus gives far more samples than can be searched.
@@ -175,11 +175,12 @@ def _read(
     table = reading.read_rows(
         path, names, encoding=settings.encoding, lines_as=lines_as, lines=settings.lines
     )
-    try:
-        found = dict.fromkeys(names.get(name, name) for row in table for name in row.values)
-        schemas.require(list(found), *needed)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+    found = [*dict.fromkeys(names.get(name, name) for row in table for name in row.values)]
+    if missing := [options for options in needed if not set(options) & set(found)]:
+        raise InputError(
+            f"{path}: there is no column {' or '.join(missing[0])}; the columns are "
+            f"{', '.join(found):.200}."
+        )
     rows = []
     for row in table:
         cells = {alias: texts.text_cell(path, row, alias) for alias in names}

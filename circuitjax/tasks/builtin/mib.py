@@ -1,13 +1,15 @@
 """The data sets of the Mechanistic Interpretability Benchmark (Mueller et al., 2025)."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from circuitjax.errors import InputError
+from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.tasks import choices, templates
 from circuitjax.tasks.builtin import ioi
+from circuitjax.tasks.options import Options
 from circuitjax.tasks.pairs import InvalidPairError, Pair
 from circuitjax.tasks.spans import Marked
 from circuitjax.tasks.tables import cells
@@ -18,7 +20,6 @@ SUFFIX = "_counterfactual"
 _SPLITS = ("train", "validation", "test")
 _SPLIT_ALIASES = {"dev": "validation"}
 _SUFFIXES = (".parquet", ".jsonl", ".json")  # Of a split that is stored twice, the first is read.
-_DEFAULT_COUNTERFACTUALS = ("s2_io_flip", "answerposition")
 _DEFAULT_CONFIG = "4_answer_choices"
 
 
@@ -60,38 +61,48 @@ def _words(names: Collection[str]) -> set[str]:
     return {_SPLIT_ALIASES.get(name, name) for name in names}
 
 
-def counterfactual_named(name: str | None, columns: Collection[str]) -> str:
+def counterfactual(columns: Collection[str], options: Options, title: str, *, is_sum: bool) -> str:
     """The lower-cased name of the counterfactual to use, which the columns must have."""
     offered = [column.removesuffix(SUFFIX) for column in columns if column.endswith(SUFFIX)]
-    for wanted in [name.lower().removesuffix(SUFFIX)] if name else _DEFAULT_COUNTERFACTUALS:
-        if wanted in offered:
-            return wanted
-    missing = f"the counterfactual {name!r}" if name else "a default counterfactual"
-    raise InputError(f"it lacks {missing}. Choose one of {', '.join(offered)}.")
+    defaults = ["random"] if is_sum else ["s2_io_flip", "answerposition"]
+    for name in options.counterfactual_among(offered, title), *defaults:
+        if name and name in offered:
+            return name
+    raise InputError(f"it lacks a default counterfactual. Choose one of {', '.join(offered)}.")
 
 
-def pair(values: Mapping[str, Any], counterfactual: str) -> Pair:
-    """A row's pair. The wrong answer is the counterfactual's, or else the next choice."""
-    column = counterfactual + SUFFIX
-    changed = cells.fields(values.get(column))
-    if changed is None:
-        raise InvalidPairError(f"{column} is not an object with a prompt")
-    labels, correct = _answers(values)
-    incorrect = labels[(labels.index(correct) + 1) % len(labels)]
-    # IOI always compares the clean prompt's two names, even if the counterfactual has others.
-    if cells.fields(values["choices"]) is not None and (other := _answers(changed)[1]) != correct:
-        incorrect = other
+def pairs(
+    values: Mapping[str, Any], kind: str, tokenizer: Tokenizer, options: Options, *, is_sum: bool
+) -> Iterator[Pair]:
+    """A row's pair under that kind of counterfactual.
+
+    The wrong answer is the counterfactual's, or else the next choice.
+    """
+    if (changed := cells.fields(values.get(kind + SUFFIX))) is None:
+        raise InvalidPairError(f"{kind}{SUFFIX} is not an object with a prompt")
     clean = cells.text(values.get("prompt"), "prompt")
-    corrupted = cells.text(changed.get("prompt"), f"the prompt of {column}")
-    found = Pair(clean.removesuffix(" "), corrupted.removesuffix(" "), correct, incorrect, labels)
-    if cells.fields(values["choices"]) is None:
-        marked = _ioi_spans(clean, correct.strip(), incorrect.strip())
-        return found.marked(marked, templates.match(marked, corrupted) if marked else None)
+    corrupted = cells.text(changed.get("prompt"), f"the prompt of {kind}{SUFFIX}")
+    space = "" if options.preset == "mib" else " "  # Under that preset, answers have no space.
+    prompts = clean.removesuffix(space), corrupted.removesuffix(space)
+    if is_sum:
+        right, wrong = (cells.text(x.get("label"), "label").strip() for x in (values, changed))
+        if not right or not wrong:
+            raise InvalidPairError("label is empty")
+        return options.by_protocol([Pair(*prompts, f" {right}", f" {wrong}")], tokenizer)
+    labels, correct = _answers(values)
     answer = labels.index(correct)
-    return found.marked(
-        _question_spans(clean, labels, answer),
-        _question_spans(corrupted, _answers(changed)[0], answer),
-    )
+    incorrect = labels[(answer + 1) % len(labels)]
+    # IOI always compares the clean prompt's two names, even if the counterfactual has others.
+    if are_names := cells.fields(values["choices"]) is None:
+        marked = _ioi_spans(clean, correct.strip(), incorrect.strip())
+        other = templates.match(marked, corrupted) if marked else None
+    else:
+        other_labels, other_correct = _answers(changed)
+        incorrect = incorrect if other_correct == correct else other_correct
+        marked = _question_spans(clean, labels, answer)
+        other = _question_spans(corrupted, other_labels, answer)
+    pair = Pair(*prompts, correct, incorrect, labels).marked(marked, other)
+    return options.by_protocol([pair], tokenizer, are_names=are_names)
 
 
 def _ioi_spans(prompt: str, io: str, subject: str) -> Marked | None:

@@ -34,9 +34,16 @@ def integer(value: Any, name: str) -> int:
 
 
 def token_ids(value: Any, name: str) -> Tokens:
-    """One id, or a list of them."""
+    """One id, a list of them, or a batch of one such list."""
     value = _nested(value)
+    value = _nested(value[0]) if is_batch(value) else value
     return tuple(integer(each, name) for each in (value if isinstance(value, list) else [value]))
+
+
+def is_batch(value: Any) -> bool:
+    """Whether it is like [[7, 8]], which a tokenizer gives for a batch of one text."""
+    value = _nested(value)
+    return isinstance(value, list) and len(value) == 1 and isinstance(_nested(value[0]), list)
 
 
 def texts(value: Any, name: str) -> list[str]:

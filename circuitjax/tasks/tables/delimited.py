@@ -4,21 +4,19 @@ The header says how the file is read. No row changes how another is read.
 """
 
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from circuitjax.errors import InputError
-from circuitjax.tasks.tables import headers, spaces
+from circuitjax.tasks.tables import headers
 from circuitjax.tasks.tables.headers import Request, column_name
 
 DELIMITERS = ",\t;|"
 
 _TITLE_CHARACTERS = 2**20
 _NO_DELIMITER = "\0"  # For files of one column. It never splits: text with a NUL is refused.
-_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
-_PLAIN_LINE = re.compile(r'([^"\r\n]*+)(?:\r\n?|\n)')
 # Lines above a header that say nothing: empty rows, and Excel's "sep=;".
 _NO_TITLE = re.compile(r'[\s\ufeff,;|"]*+|"?sep=.?"?\s*', re.IGNORECASE)
 _MARKDOWN_RULE = re.compile(r"(?=.*[|+])(?=.*-)[-\s|:+]++")
@@ -26,8 +24,10 @@ _MARKDOWN_RULE = re.compile(r"(?=.*[|+])(?=.*-)[-\s|:+]++")
 
 def records(text: str, request: Request) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row with the line on which it starts."""
-    table = _plain_line_ends(text)
-    top = _LINE.findall(table, 0, _TITLE_CHARACTERS)[: headers.TITLE_LINES]
+    # Line breaks that are like the first one become LF, also inside cells.
+    first_break = re.search(r"\r\n?|\n", text)
+    table = text.replace(first_break[0], "\n") if first_break else text
+    top = io.StringIO(table[:_TITLE_CHARACTERS], newline="").readlines()[: headers.TITLE_LINES]
     if (found := _find_header(top, request)) is None:
         return lines(text, _column_of_lines(top, request))
     start, delimiter = found
@@ -41,14 +41,14 @@ def records(text: str, request: Request) -> Iterator[tuple[int, dict[str, str]]]
     if request.lines_as and not titles and f"{delimiter} " in top[start]:  # It may be a sentence.
         header = top[start].strip()[:100]
         request.notes.append(f"{header!r} is taken for the header. {headers.LINES_HINT}")
-    rows = _split(table, sum(map(len, top[:start])), start + 1, delimiter, request)
+    rows = _split(table[sum(map(len, top[:start])) :], start + 1, delimiter, request)
     return _rows_below_header(rows, delimiter, request)
 
 
 def lines(text: str, column: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each line that is not blank, as typed."""
-    numbered = enumerate((line[0].rstrip("\r\n") for line in _LINE.finditer(text)), 1)
-    return ((number, {column: line}) for number, line in numbered if line.strip())
+    numbered = enumerate(io.StringIO(text, newline=None), 1)
+    return ((number, {column: line.rstrip("\n")}) for number, line in numbered if line.strip())
 
 
 def _column_of_lines(top: list[str], request: Request) -> str:
@@ -63,28 +63,27 @@ def _column_of_lines(top: list[str], request: Request) -> str:
 
 
 def _rows_below_header(
-    rows: Iterator[tuple[int, list[str], bool]], delimiter: str, request: Request
+    rows: Iterator[tuple[int, list[str]]], delimiter: str, request: Request
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """The non-empty rows, with the names that the first row gives their cells."""
-    number, header, _ = next(rows)
+    number, header = next(rows)
     names = headers.column_names(header, request.expected, number)
     header_size, header_names = len("".join(header)), sorted(names)
     known, has_spaces = request.known(header), False
-    for number, cells, is_quoted in rows:
+    for number, cells in rows:
         if "".join(cells[len(header) :]).strip():
             raise InputError(
                 f"row {number} has {len(cells)} cells, but the header has {len(header)}. Put "
                 f"double quotes around text that contains {delimiter!r}."
             )
         content = "".join(cells).lstrip("\ufeff")
-        if len(header) == 1:  # With one column, only quotes tell a blank cell from an empty row.
-            if content.strip() or is_quoted:
-                yield number, {names[0]: content}
+        if len(header) == 1:  # A blank cell in quotes is a missing value, and not an empty row.
+            yield number, {names[0]: content}
         elif len(content) == header_size and sorted(map(column_name, cells)) == header_names:
             names = list(map(column_name, cells))  # Joined files repeat the header, in any order.
         elif content.strip():
             record = dict(itertools.zip_longest(names, cells, fillvalue=""))
-            if not has_spaces and (has_spaces := spaces.is_spaced_out(record, known)):
+            if not has_spaces and (has_spaces := _is_spaced_out(record, known)):
                 request.notes.append(
                     f"in row {number}, a space starts every cell but the first, and is kept as "
                     f"text: {headers.quoted(cells)}. Remove the spaces that are not meant."
@@ -93,10 +92,14 @@ def _rows_below_header(
             yield number, record
 
 
-def _plain_line_ends(text: str) -> str:
-    """Converts line breaks to LF, also inside cells, if that is how the first line ends."""
-    first = re.search(r"\r\n?|\n", text)
-    return text.replace(first[0], "\n") if first and first[0] != "\n" else text
+def _is_spaced_out(record: dict[str, str], known: set[str]) -> bool:
+    """Whether a space starts every cell but the first, in a column of prompts too."""
+    first, *others = [name for name, cell in record.items() if cell] or [""]
+    return (
+        all(record[name].startswith(" ") for name in others)
+        and any(name in known and not headers.ANSWER.search(name) for name in others)
+        and not record[first].startswith(" ")
+    )
 
 
 def _find_header(top: list[str], request: Request) -> tuple[int, str] | None:
@@ -123,9 +126,9 @@ def _has_texts(above: list[str]) -> bool:
 
 
 def _split(
-    text: str, position: int, number: int, delimiter: str, request: Request
-) -> Iterator[tuple[int, list[str], bool]]:
-    """Each row from `position` on: its line, its cells, and whether it starts with a quote.
+    text: str, number: int, delimiter: str, request: Request
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row that is not a blank line, with its line, counted from `number`.
 
     Tab-separated and one-column files often hold quotes as text. There, a row whose quotes do not
     enclose cells is read as typed.
@@ -135,29 +138,31 @@ def _split(
     # In a spaced row, a space follows every delimiter, except before a quoted or an empty cell.
     spaced_row = re.compile(rf"{cell}(?:{mark}(?: {cell}|{quoted})?)*+(?:\r\n?|\n|\Z)")
     separator_space = re.compile(rf"(\A{quoted})|({mark}) ?({quoted})?")
-    starts_spaced = re.compile(rf"{cell}{mark} ").match(text, position)
-    is_spaced = starts_spaced and spaced_row.match(text, position)
+    is_spaced = re.match(rf"{cell}{mark} ", text) and spaced_row.match(text)
+    file = io.StringIO(text, newline="")
+    reader = csv.reader(file, delimiter=delimiter, strict=True)
     first: dict[str, int] = {}  # The first row of each kind.
-    while position < len(text):
-        if is_spaced and (row := spaced_row.match(text, position)):
-            cells, _ = _cells(separator_space.sub(r"\1\2\3", row[0]), 0, number, delimiter)
-            end = row.end()
-        else:
-            try:
-                cells, end = _cells(text, position, number, delimiter)
-            except InputError:
-                if delimiter not in ("\t", _NO_DELIMITER):
-                    raise
-                cells, end = _cells(text, position, number, delimiter, csv.QUOTE_NONE)
-                first.setdefault("as typed", number)
-            if is_spaced:
-                first.setdefault("unspaced", number)
-        typed = text[position:end]
+    while (start := file.tell()) < len(text):
+        try:
+            if is_spaced and (row := spaced_row.match(text, start)):
+                file.seek(row.end())
+                cells = next(csv.reader([separator_space.sub(r"\1\2\3", row[0])], reader.dialect))
+            else:
+                if is_spaced:
+                    first.setdefault("unspaced", number)
+                cells = next(reader)
+        except csv.Error as error:
+            if delimiter not in ("\t", _NO_DELIMITER):
+                raise InputError(_fault(error, number)) from error
+            file.seek(start)
+            cells = file.readline().rstrip("\r\n").split(delimiter)
+            first.setdefault("as typed", number)
+        typed = text[start : file.tell()]
         if '"' in typed and typed.count('"') > "".join(cells).count('"'):
             first.setdefault("quoted", number)
-        yield number, cells, typed.startswith('"')
+        if typed.lstrip("\ufeff").strip():
+            yield number, cells
         number += typed.count("\n") + typed.count("\r") - typed.count("\r\n")
-        position = end
     if "unspaced" in first:
         request.notes.append(
             f"a space follows every {delimiter!r} of the header, so it is dropped in rows that are "
@@ -171,28 +176,11 @@ def _split(
         )
 
 
-def _cells(
-    text: str, position: int, number: int, delimiter: str, quoting: Any = csv.QUOTE_MINIMAL
-) -> tuple[list[str], int]:
-    """The cells of the row that starts at `position`, and where it ends."""
-    plain = _PLAIN_LINE.match(text, position)
-    if plain and len(plain[1]) <= csv.field_size_limit():  # A new reader takes longer than this.
-        return plain[1].split(delimiter), plain.end()
-
-    def following() -> Iterator[str]:
-        nonlocal position
-        while line := _LINE.match(text, position):
-            position = line.end()
-            yield line[0]
-
-    try:
-        cells = next(csv.reader(following(), delimiter=delimiter, quoting=quoting, strict=True))
-    except csv.Error as error:
-        if "field limit" in str(error):
-            cause = f"a cell is over the limit of {csv.field_size_limit():,} characters"
-            raise InputError(f"row {number}: {cause}, or its quote is never closed.") from error
-        raise InputError(
-            f"row {number} has a misplaced or unclosed double quote. Put quotes around the whole "
-            'cell, and write each quote inside it twice: "She said ""yes"" to".'
-        ) from error
-    return cells, position
+def _fault(error: csv.Error, number: int) -> str:
+    if "field limit" in str(error):
+        cause = f"a cell is over the limit of {csv.field_size_limit():,} characters"
+        return f"row {number}: {cause}, or its quote is never closed."
+    return (
+        f"row {number} has a misplaced or unclosed double quote. Put quotes around the whole "
+        'cell, and write each quote inside it twice: "She said ""yes"" to".'
+    )

@@ -12,6 +12,7 @@ LINES_HINT = "If every line is a text, give --lines."
 
 # Other commands know these columns, so a file of texts that starts with one has a header.
 TEXT_NAMES = ("prompt", "sentence", "question", "clean")
+ANSWER = re.compile(r"(correct|answer|label|target)s?$")  # The names of columns of answers.
 _QUOTED_LINES = 5
 
 

@@ -10,11 +10,11 @@ from circuitjax.errors import InputError
 from circuitjax.tasks.tables import headers
 from circuitjax.tasks.tables.headers import Request
 
+DELIMITERS = ",:[{"  # One of them stands before each key and each value.
+
 _GAP = re.compile(r"[\s,\ufeff]*+")  # What may stand between values.
 # A table that starts with comments is still JSON, and so is refused as that.
 _START = re.compile(r"""(?:[\s,]++|(?:#|//)[^\r\n]*+)*+(\{\s*["'}]|\[\s*[{\["\]]|\[\s*\n\s*[/#])""")
-# Everything up to a mark that a key or a value follows. Marks in strings and comments are passed.
-_UP_TO_MARK = r"""(?:[^",:\[{#/]++|"(?:[^"\\]++|\\.)*+"|[#/][^\r\n]*+)*+[,:\[{]"""
 
 
 def is_json(text: str, request: Request) -> bool:
@@ -25,16 +25,6 @@ def is_json(text: str, request: Request) -> bool:
     is_named = {".json", ".jsonl", ".ndjson"}.intersection(map(str.lower, request.suffixes))
     are_strings = bool(request.lines_as and is_named) and text.lstrip().startswith('"')
     return are_strings or _START.match(text) is not None
-
-
-def has_more_values(text: str, count: int) -> bool:
-    """Whether it has more keys and values than that. Parsing takes 25 times a text's memory.
-
-    >>> has_more_values('{"a": [1, "2, 3"]}', 3), has_more_values('{"a": [1, "2, 3"]}', 4)
-    (True, False)
-    """
-    pattern = f"(?:{_UP_TO_MARK}){{{count + 1}}}+"
-    return len(text) > count and re.match(pattern, text, re.DOTALL) is not None
 
 
 def records(text: str, request: Request) -> Iterator[tuple[int, Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from circuitjax.errors import InputError, suggestion
 from circuitjax.tasks.tables import headers
+from circuitjax.tasks.tables.reading import is_blank
 
 # Each part of a problem, and the roles in which a column can give it. In a row the first one wins.
 PARTS = {
@@ -51,6 +52,16 @@ class Layout:
     def flag(self) -> str:
         """The flag that chooses this reading."""
         return "--columns=" + ",".join(f"{role}:{name}" for role, name in self.columns.items())
+
+    def has(self, part: str) -> bool:
+        """Whether one of its columns gives that part."""
+        return any(role in self.columns for role in PARTS[part])
+
+    def column(self, values: Mapping[str, Any], part: str) -> tuple[str, str]:
+        """The role and the column that give a part in a row. Text wins, as it suits any model."""
+        given = [(role, self.columns[role]) for role in PARTS[part] if role in self.columns]
+        filled = [each for each in given if not is_blank(values.get(each[1]))]
+        return (filled or [each for each in given if each[1] in values] or given)[0]
 
     def __str__(self) -> str:
         columns = (n if n == role else f"{n} as {role}" for role, n in self.columns.items())
@@ -172,32 +183,25 @@ COLUMNS = (
 )
 
 
-def parse_columns(columns: Any) -> dict[str, str]:
+def parse_columns(columns: Any, roles: Collection[str] = tuple(_PART_OF)) -> dict[str, str]:
     """A user's `columns` as the column for each role. A name that ends in _idx holds token ids.
 
     >>> parse_columns("clean:My Text, correct_set:answers_idx")
     {'clean': 'my_text', 'correct_set_idx': 'answers_idx'}
     """
-    if columns is None:
-        return {}
-    if isinstance(columns, str):
-        items = [item.partition(":")[::2] for item in columns.split(",") if item.strip()]
+    if isinstance(columns, Mapping):
+        items = list(columns.items())
     else:
-        items = list(columns.items()) if isinstance(columns, Mapping) else [("", "")]
-    if not all(isinstance(each, str) and each.strip() for item in items for each in item):
-        raise InputError(
-            f"columns is {columns!r:.100}; write ROLE:COLUMN pairs, as in "
-            "clean:sentence,correct:answer."
-        )
+        items = [item.partition(":")[::2] for item in str(columns or "").split(",") if item.strip()]
     declared: dict[str, str] = {}
     for item in items:
-        role, name = headers.column_names(item, (), 0)
-        if role not in _PART_OF:
+        role, name = map(headers.column_name, item)
+        if role not in roles or not name:
             raise InputError(
-                f"columns has the role {role!r}.{suggestion(role, _PART_OF)} Write ROLE:COLUMN, "
-                f"with the roles {', '.join(_PART_OF)}."
+                f"columns is {columns!r:.100}.{suggestion(role, roles) if name else ''} Write "
+                f"ROLE:COLUMN pairs, with the roles {', '.join(roles)}."
             )
-        if name.endswith("_idx") and f"{role}_idx" in _PART_OF:
+        if name.endswith("_idx") and f"{role}_idx" in roles:
             role = f"{role}_idx"
         if role in declared:
             raise InputError(f"columns gives the role {role} twice. Keep one.")

@@ -7,14 +7,13 @@ from typing import Any
 from circuitjax.errors import InputError
 from circuitjax.tasks.pairs import Answer, AnswerSet, InvalidPairError, Pair, Warnings
 from circuitjax.tasks.tables import cells
-from circuitjax.tasks.tables.layouts import PARTS, Layout
+from circuitjax.tasks.tables.layouts import Layout
 from circuitjax.tasks.tables.reading import Row, is_blank
 
 Values = Mapping[str, Any]
 
 _NUMBERS = re.compile(r"\s*\[\s*-?\d+\s*(,\s*-?\d+\s*)*\]\s*")
 _TEXTS = re.compile(r"""\s*\[\s*['"].*['"]\s*,?\s*\]\s*""", re.DOTALL)
-_ONE_LIST = re.compile(r"\s*\[\s*(\[[^\[\]]*\])\s*\]\s*")
 
 
 def pair(values: Values, layout: Layout, has_text: bool) -> Pair:
@@ -33,10 +32,9 @@ def answers(
     ends_with_space = isinstance(clean, str) and clean[-1:].isspace()
     space = " " if layout.adds_space and not ends_with_space else ""
     correct = _answer(values, layout, "correct", space, doubts)
-    incorrect = None
-    if _roles(layout, "incorrect"):
-        incorrect = _answer(values, layout, "incorrect", space, doubts)
-    return correct, incorrect
+    if not layout.has("incorrect"):
+        return correct, None
+    return correct, _answer(values, layout, "incorrect", space, doubts)
 
 
 def check_ids(rows: Sequence[Row], layout: Layout, has_text: bool, vocab_size: int) -> bool:
@@ -44,17 +42,15 @@ def check_ids(rows: Sequence[Row], layout: Layout, has_text: bool, vocab_size: i
     has_ids = False
     for row in rows:
         for part in ("clean", "corrupted", "correct", "incorrect"):
-            if not _roles(layout, part):
+            if not layout.has(part):
                 continue
-            role, name = _role(row.values, layout, part)
-            is_answer = part.endswith("correct")
-            if is_answer:
-                is_ids = role.endswith("_idx")
-                has_ids |= is_ids
+            role, name = layout.column(row.values, part)
+            if part.endswith("correct"):
+                has_ids |= (is_ids := role.endswith("_idx"))
             else:
                 is_ids = _is_prompt_of_ids(row.values, layout, part, has_text)
             try:
-                ids = cells.token_ids(_unwrapped(row.values.get(name)), name) if is_ids else ()
+                ids = cells.token_ids(row.values.get(name), name) if is_ids else ()
             except InvalidPairError:
                 continue  # The row is refused when it is used.
             if outside := [token for token in ids if not 0 <= token < vocab_size]:
@@ -67,30 +63,19 @@ def check_ids(rows: Sequence[Row], layout: Layout, has_text: bool, vocab_size: i
     return has_ids
 
 
-def _roles(layout: Layout, part: str) -> list[str]:
-    return [role for role in PARTS[part] if role in layout.columns]
-
-
-def _role(values: Values, layout: Layout, part: str) -> tuple[str, str]:
-    """The role and the column that give a part in this row. Text wins, as it suits any model."""
-    given = [(role, layout.columns[role]) for role in _roles(layout, part)]
-    filled = [each for each in given if not is_blank(values.get(each[1]))]
-    return (filled or [each for each in given if each[1] in values] or given)[0]
-
-
 def _is_prompt_of_ids(values: Values, layout: Layout, part: str, has_text: bool) -> bool:
-    role, name = _role(values, layout, part)
+    role, name = layout.column(values, part)
     cell = values.get(name)
     if role.endswith("_idx") or _is_list(cell):
         return True
     if not isinstance(cell, str) or not _NUMBERS.fullmatch(cell):
         return False
-    has_id_answer = _role(values, layout, "correct")[0].endswith("_idx")
+    has_id_answer = layout.column(values, "correct")[0].endswith("_idx")
     return not has_text or (has_id_answer and role not in layout.declared)
 
 
 def _prompt(values: Values, layout: Layout, part: str, has_text: bool, doubts: Warnings) -> Answer:
-    role, name = _role(values, layout, part)
+    role, name = layout.column(values, part)
     cell, is_ids = values.get(name), _is_prompt_of_ids(values, layout, part, has_text)
     # To give a column the role of its own name can only mean that it is text.
     is_settled = not has_text or role != part or (role in layout.declared and name == role)
@@ -101,13 +86,13 @@ def _prompt(values: Values, layout: Layout, part: str, has_text: bool, doubts: W
             f"the prompt {cell:.40} is a list, and is read as {'token ids' if is_ids else 'text'}. "
             f"{as_ids} means token ids, and {as_text} means text",
         )
-    return cells.token_ids(_unwrapped(cell), name) if is_ids else cells.text(cell, name)
+    return cells.token_ids(cell, name) if is_ids else cells.text(cell, name)
 
 
 def _answer(
     values: Values, layout: Layout, part: str, space: str, doubts: Warnings
 ) -> Answer | AnswerSet:
-    role, name = _role(values, layout, part)
+    role, name = layout.column(values, part)
     cell, answers = values.get(name), ("correct", "incorrect")
     cell = sorted(cell, key=str) if isinstance(cell, set | frozenset) else cell
     for other in (f"{part}_set", f"{part}_set_idx"):
@@ -120,11 +105,10 @@ def _answer(
         return space + text if text[:1].strip() else text
 
     if role.endswith("_idx"):
-        unwrapped = _unwrapped(cell)
-        ids = cells.token_ids(unwrapped, name)
+        ids = cells.token_ids(cell, name)
         if "_set" in role:
             return AnswerSet(tuple((token,) for token in ids))
-        if len(ids) > 1 and unwrapped is cell and role not in layout.declared:
+        if len(ids) > 1 and not cells.is_batch(cell) and role not in layout.declared:
             doubts.setdefault(
                 "id list",
                 f"the list in {name} is read as one answer of {len(ids)} tokens. If it is a set of "
@@ -155,7 +139,7 @@ def _answer(
 
 def _flag(values: Values, layout: Layout, parts: Sequence[str], form: str) -> str:
     """The flag that reads the columns of these parts in another form."""
-    roles = (f"{p}{form}:{_role(values, layout, p)[1]}" for p in parts if _roles(layout, p))
+    roles = (f"{p}{form}:{layout.column(values, p)[1]}" for p in parts if layout.has(p))
     return f"--columns={','.join(roles)}"
 
 
@@ -167,10 +151,3 @@ def _has_numbers(cell: Any) -> bool:
     if isinstance(cell, str):
         return _NUMBERS.fullmatch(cell) is not None
     return not all(isinstance(each, str) for each in cell)
-
-
-def _unwrapped(cell: Any) -> Any:
-    """[[7, 8]] as [7, 8]. A tokenizer gives the first form for a batch of one text."""
-    if isinstance(cell, str):
-        return inner[1] if (inner := _ONE_LIST.fullmatch(cell)) else cell
-    return cell[0] if _is_list(cell) and len(cell) == 1 and _is_list(cell[0]) else cell

@@ -12,7 +12,7 @@ from circuitjax.errors import InputError, warn
 from circuitjax.tasks import choices
 from circuitjax.tasks.pairs import InvalidPairError, Pair
 from circuitjax.tasks.tables import cells
-from circuitjax.tasks.tables.layouts import PARTS, Layout
+from circuitjax.tasks.tables.layouts import Layout
 from circuitjax.tasks.tables.pair_rows import Values
 from circuitjax.tasks.tables.reading import Row, is_blank
 
@@ -26,7 +26,7 @@ def candidates(values: Values, layout: Layout, counterfactual: str, seed: int) -
     if is_blank(question):
         raise InvalidPairError("question is empty")
     options, labels = _options(values, layout)
-    role, name = _answer_column(values, layout)
+    role, name = layout.column(values, "answer")
     key, first = values.get(name), 1 if role == "answer_number" else 0
     if role == "answerkey" and isinstance(key, str):
         if key not in labels:
@@ -49,7 +49,7 @@ def check_counting(rows: Sequence[Row], layout: Layout, title: str) -> None:
     """Refuses or doubts answers that count from 1 and not from 0, if the rows can tell."""
     answers = []
     for row in rows:
-        role, name = _answer_column(row.values, layout)
+        role, name = layout.column(row.values, "answer")
         is_label = role == "answerkey" and isinstance(row.values.get(name), str)
         is_settled = role == "answer_number" or (role == "answer_index" and role in layout.declared)
         if not is_label and not is_settled:
@@ -77,11 +77,6 @@ def check_counting(rows: Sequence[Row], layout: Layout, title: str) -> None:
         doubt("answer_index", message)
     else:
         warn(message)
-
-
-def _answer_column(values: Values, layout: Layout) -> tuple[str, str]:
-    given = [(role, layout.columns[role]) for role in PARTS["answer"] if role in layout.columns]
-    return next((each for each in given if each[1] in values), given[0])
 
 
 def _options(values: Values, layout: Layout) -> tuple[list[str], list[str]]:

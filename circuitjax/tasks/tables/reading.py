@@ -12,7 +12,7 @@ from typing import Any
 
 from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, warn
-from circuitjax.tasks.tables import delimited, headers, json_records, spaces, spreadsheets
+from circuitjax.tasks.tables import delimited, headers, json_records, spreadsheets
 from circuitjax.tasks.tables.headers import Request
 
 MAX_BYTES = 256 * 2**20
@@ -63,8 +63,7 @@ def read_rows(
     """
     request = Request(expected, lines_as, Path(path).suffixes)
     try:
-        records = _records(read_bytes(Path(path)), request, encoding, lines)
-        rows = make_rows(_within_cell_limit(records), expected)
+        rows = make_rows(_records(_read_bytes(path), request, encoding, lines), expected)
     except InputError as error:
         error.args = (f"{os.fspath(path)}: {error}",)
         raise
@@ -76,11 +75,12 @@ def read_rows(
 
 def make_rows(records: Iterable[tuple[int, Any]], expected: Collection[str]) -> list[Row]:
     """Turns (row number, mapping) pairs into rows, and drops the empty ones."""
-    records = list(itertools.islice(records, MAX_ROWS + 1))
-    _check_count(len(records))
     rows: list[Row] = []
     columns: dict[tuple[Any, ...], list[str]] = {}
-    for number, record in records:
+    cells = 0  # Missing cells take no room in a file, and so are counted as the rows are made.
+    for count, (number, record) in enumerate(records, 1):
+        cells += len(record) if isinstance(record, dict) else 1
+        _check_counts(rows=count, cells=cells)
         if record is None:
             continue
         if not isinstance(record, Mapping):
@@ -109,20 +109,35 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and value != value)
 
 
-def read_bytes(path: Path) -> bytes:
+def doubt_padded_answer(rows: Iterable[Row], known: set[str], title: str) -> None:
+    """Doubts the first answer that ends in a space. A prompt may: the space is its answer's.
+
+    A cell that starts with a space is taken for an answer, whatever its column's name.
+    """
+    for row in rows:
+        for name, cell in row.values.items():
+            is_padded = (
+                isinstance(cell, str) and cell.endswith((" ", "\t", "\xa0")) and cell.strip()
+            )
+            if is_padded and name in known and (cell[0] == " " or headers.ANSWER.search(name)):
+                doubt(
+                    "spacing",
+                    f"{title}: in row {row.number}, {name} is {cell[-60:]!r}, with a trailing "
+                    "space, which would be scored as a token. Remove such spaces.",
+                )
+                return
+
+
+def _read_bytes(path: str | os.PathLike[str]) -> bytes:
     """The file's bytes, unpacked if they are gzipped. Reading stops at the size limit."""
     try:
-        path = path.expanduser()
-        _check_size(path.stat().st_size)
-        with path.open("rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             content = stream.read(MAX_BYTES + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"the gzip data is damaged or cut short ({error}).") from error
-    except OSError as error:
-        raise InputError(f"{error.strerror or error}.") from error
-    except RuntimeError as error:  # A path such as ~nobody/pairs.csv.
-        raise InputError(str(error)) from error
+    except (OSError, RuntimeError) as error:  # The second is for a path such as ~nobody/pairs.csv.
+        raise InputError(f"{getattr(error, 'strerror', error)}.") from error
     _check_size(len(content))
     return content
 
@@ -145,18 +160,24 @@ def _records(
         )
     if not text or text.isspace():
         raise InputError("the file is empty.")
-    _check_cells(max(text.count("\n"), text.count("\r")))
+    _check_counts(cells=max(text.count("\n"), text.count("\r")))
     if lines and request.lines_as:
         return delimited.lines(text, request.lines_as)
+    return _text_records(text, request)
+
+
+def _text_records(text: str, request: Request) -> Iterator[tuple[int, Any]]:
     if text.lstrip().startswith("```"):
         raise InputError("it starts with Markdown's code fence. Remove the lines of backticks.")
-    is_json = json_records.is_json(text, request)
+    reader = json_records if json_records.is_json(text, request) else delimited
     # Cells are counted before they are made, which could take minutes and all the memory.
-    if not is_json:
-        _check_cells(sum(map(text.count, delimited.DELIMITERS)))
-    elif json_records.has_more_values(text, MAX_CELLS):
-        _check_cells(MAX_CELLS + 1)
-    return _text_records(text, request, is_json)
+    _check_counts(cells=sum(map(text.count, reader.DELIMITERS)))
+    try:
+        yield from reader.records(text, request)
+    except InputError as error:
+        if request.lines_as:
+            error.args = (f"{error} {headers.LINES_HINT}",)
+        raise
 
 
 def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
@@ -182,45 +203,15 @@ def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
     return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def _text_records(text: str, request: Request, is_json: bool) -> Iterator[tuple[int, Any]]:
-    try:
-        yield from (json_records if is_json else delimited).records(text, request)
-    except InputError as error:
-        if request.lines_as:
-            error.args = (f"{error} {headers.LINES_HINT}",)
-        raise
-
-
-def _within_cell_limit(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """Missing cells take no room in a file, and so are counted as the rows are made."""
-    count = 0
-    for number, record in records:
-        count += len(record) if isinstance(record, dict) else 1
-        _check_cells(count)
-        yield number, record
-
-
-def doubt_padded_answer(rows: Iterable[Row], known: set[str], title: str) -> None:
-    """Doubts the first answer that ends in a space."""
-    for row in rows:
-        if name := spaces.padded_answer(row.values, known):
-            doubt(
-                "spacing",
-                f"{title}: in row {row.number}, {name} is {row.values[name][-60:]!r}, with a "
-                "trailing space, which would be scored as a token. Remove such spaces.",
-            )
-            return
-
-
 def _parquet_records(content: bytes) -> Iterator[tuple[int, Any]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         file = pq.ParquetFile(pa.BufferReader(content))
-        _check_count(file.metadata.num_rows)
         groups = [*map(file.metadata.row_group, range(file.num_row_groups))]
-        _check_cells(sum(g.column(i).num_values for g in groups for i in range(g.num_columns)))
+        cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
+        _check_counts(rows=file.metadata.num_rows, cells=cells)
         _check_size(sum(group.total_byte_size for group in groups))
         records, size = [], 0
         for batch in file.iter_batches(batch_size=1024):
@@ -237,14 +228,7 @@ def _check_size(size: int) -> None:
         raise InputError(f"the data is over the limit of {MAX_BYTES // 2**20} MiB. Use a part.")
 
 
-def _check_cells(count: int) -> None:
-    if count > MAX_CELLS:
-        raise InputError(
-            f"there are more cells than the limit of {MAX_CELLS:,}. Use a part, of at most "
-            f"{MAX_ROWS:,} rows."
-        )
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_ROWS:
-        raise InputError(f"there are more rows than the limit of {MAX_ROWS:,}. Use a part.")
+def _check_counts(*, cells: int, rows: int = 0) -> None:
+    if rows > MAX_ROWS or cells > MAX_CELLS:
+        what, limit = ("rows", MAX_ROWS) if rows > MAX_ROWS else ("cells", MAX_CELLS)
+        raise InputError(f"there are more {what} than the limit of {limit:,}. Use a part.")

@@ -1,19 +1,17 @@
 """Turns a table's rows into problems, by the reader that its layout names."""
 
 import dataclasses
-import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from circuitjax.doubts import doubt
-from circuitjax.errors import InputError, warn
+from circuitjax.errors import InputError
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.tasks import choices
 from circuitjax.tasks.builtin import greater_than, mib
 from circuitjax.tasks.options import Options
 from circuitjax.tasks.pairs import InvalidPairError, Pair, check_has_text
 from circuitjax.tasks.problems import Problems
-from circuitjax.tasks.spans import Marked
 from circuitjax.tasks.tables import cells, layouts, pair_rows, question_rows, template_rows
 from circuitjax.tasks.tables.layouts import Layout
 from circuitjax.tasks.tables.pair_rows import Values
@@ -38,12 +36,8 @@ def read_table(
     for other in others:
         doubt("two_layouts", f"{title} has two layouts: {layouts.two_readings(layout, other)}")
 
-    marks: dict[int, list[Marked]] = {}
-    why_no_spans = None
-    if layout.kind in ("pairs", "years"):
-        marks, why_no_spans = template_rows.marks_of_prompts(rows, layout)
-    if why_no_spans:
-        warn(f"{title}: {why_no_spans}")
+    has_prompts = layout.kind in ("pairs", "years")
+    marks = template_rows.marks_of_prompts(rows, layout, title) if has_prompts else {}
 
     def problems(pairs: Callable[[Values], Iterable[Pair]], kind: str | None = None) -> Problems:
         def lazily(row: Row) -> Iterator[Pair]:  # A row's fault is raised when the row is used.
@@ -79,12 +73,15 @@ def read_table(
 
         return Table(problems(question, kind), layout)
 
-    offered = [name.removesuffix(mib.SUFFIX) for name in columns if name.endswith(mib.SUFFIX)]
-    default = "random" if layout.kind == "arithmetic" else None
-    kind = mib.counterfactual_named(
-        options.counterfactual_among(offered, title) or default, columns
-    )
-    return Table(problems(lambda v: _mib_pairs(v, layout, kind, tokenizer, options), kind), layout)
+    is_sum = layout.kind == "arithmetic"
+    kind = mib.counterfactual(columns, options, title, is_sum=is_sum)
+    own = next(each for each in layouts.LAYOUTS if each.kind == layout.kind).columns
+
+    def mib_row(values: Values) -> Iterator[Pair]:
+        renamed = {name: values.get(layout.columns.get(role, name)) for role, name in own.items()}
+        return mib.pairs({**values, **renamed}, kind, tokenizer, options, is_sum=is_sum)
+
+    return Table(problems(mib_row, kind), layout)
 
 
 def _prefills(values: Values) -> tuple[str, ...]:
@@ -93,23 +90,6 @@ def _prefills(values: Values) -> tuple[str, ...]:
         return ()
     corrupted = clean if is_blank(values.get("corrupted_prefill")) else values["corrupted_prefill"]
     return cells.text(clean, "prefill"), cells.text(corrupted, "corrupted_prefill")
-
-
-def require(columns: Sequence[str], *needs: Sequence[str]) -> None:
-    """Refuses a table unless it has at least one column from each list of names in `needs`."""
-    for names in needs:
-        if not set(names) & set(columns):
-            unknown = [column for column in columns if column not in layouts.COLUMNS]
-            close = difflib.get_close_matches(names[0], unknown, n=1)
-            hint = f" Rename {close[0]}?" if close else ""
-            if "choices" in names and not close:
-                hint = (
-                    " Without choices, a row needs a corrupted prompt: clean, corrupted, correct."
-                )
-            raise InputError(
-                f"there is no column {' or '.join(names)}; the columns are "
-                f"{', '.join(columns):.200}.{hint}"
-            )
 
 
 def _years_or_ids(rows: Sequence[Row], layout: Layout) -> Layout:
@@ -152,29 +132,3 @@ def _years(values: Values, layout: Layout, endings: greater_than.Endings) -> Pai
             f"columns, or name them, as in --columns=correct:{name}"
         )
     return endings.pair(clean.rstrip(), corrupted.rstrip(), year)
-
-
-def _mib_pairs(
-    values: Values, layout: Layout, counterfactual: str, tokenizer: Tokenizer, options: Options
-) -> Iterator[Pair]:
-    column = counterfactual + mib.SUFFIX
-    changed = cells.fields(values.get(column))
-    if changed is None:
-        raise InvalidPairError(f"{column} is not an object with a prompt")
-    own = next(each for each in layouts.LAYOUTS if each.kind == layout.kind).columns
-    renamed: dict[str, Any] = {n: values.get(layout.columns.get(r, n)) for r, n in own.items()}
-    clean = cells.text(renamed["prompt"], "prompt")
-    corrupted = cells.text(changed.get("prompt"), f"the prompt of {column}")
-    if layout.kind == "mib":
-        pair = mib.pair({**values, **renamed}, counterfactual)
-    else:
-        right, wrong = (
-            cells.text(each.get("label"), "label").strip() for each in (renamed, changed)
-        )
-        if not right or not wrong:
-            raise InvalidPairError("label is empty")
-        pair = Pair(clean.removesuffix(" "), corrupted.removesuffix(" "), f" {right}", f" {wrong}")
-    if options.preset == "mib":  # Its answers have no space, so a prompt keeps its own.
-        pair = dataclasses.replace(pair, clean=clean, corrupted=corrupted)
-    are_names = layout.kind == "mib" and cells.fields(renamed["choices"]) is None
-    return options.by_protocol([pair], tokenizer, are_names=are_names)

@@ -1,6 +1,5 @@
 """Excel workbooks (.xlsx)."""
 
-import contextlib
 import io
 import itertools
 import warnings
@@ -23,7 +22,7 @@ def records(content: bytes, request: Request, lines: bool) -> Iterator[tuple[int
     """The rows of the one sheet that has a header. With `lines`, each first cell is a text."""
     import openpyxl
 
-    with _refusing_damage():
+    try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise InputError(
@@ -52,12 +51,6 @@ def records(content: bytes, request: Request, lines: bool) -> Iterator[tuple[int
             is_header = all(headers.column_name(cell) == name for name, cell in record.items())
             if len(record) == 1 or not is_header:  # Joined tables repeat the header.
                 yield number, record
-
-
-@contextlib.contextmanager
-def _refusing_damage() -> Iterator[None]:
-    try:
-        yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # A damaged workbook raises from zipfile, zlib, XML or openpyxl.

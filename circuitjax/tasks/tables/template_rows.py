@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from circuitjax.errors import suggestion
+from circuitjax.errors import suggestion, warn
 from circuitjax.tasks import templates
 from circuitjax.tasks.pairs import InvalidPairError, Pair, Warnings
 from circuitjax.tasks.spans import Marked
@@ -75,24 +75,24 @@ def _filled(template: templates.Template, values: Values, doubts: Warnings) -> l
     return [template.fill(list(map(text, each, before))) for each in (columns, changed)]
 
 
-def marks_of_prompts(
-    rows: Sequence[Row], layout: Layout
-) -> tuple[dict[int, list[Marked]], str | None]:
+def marks_of_prompts(rows: Sequence[Row], layout: Layout, title: str) -> dict[int, list[Marked]]:
     """By row, the spans that a `template` column gives to prompts that are written out.
 
     The column may have another meaning, so it never makes a row faulty. Unless it fits every row
-    there are no spans and, if it has slots, the second result says why.
+    there are no spans and, if it has slots, a warning says why.
     """
     typed = (row.values.get(_COLUMN) for row in rows)
     if not any(isinstance(text, str) and re.search(r"\{[^{}]+\}", text) for text in typed):
-        return {}, None
+        return {}
     marks = {}
     for row in rows:
         try:
             marks[row.number] = _matched(row.values, layout)
         except InvalidPairError as fault:
-            return {}, f"its {_COLUMN} column names no spans, because in row {row.number}, {fault}."
-    return marks, None
+            cause = f"in row {row.number}, {fault}"
+            warn(f"{title}: its {_COLUMN} column names no spans, because {cause}.")
+            return {}
+    return marks
 
 
 def _matched(values: Values, layout: Layout) -> list[Marked]:

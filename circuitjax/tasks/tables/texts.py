@@ -6,7 +6,7 @@ from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, noting
 from circuitjax.tasks.pairs import InvalidPairError, check_characters
 from circuitjax.tasks.prompts import Texts
-from circuitjax.tasks.tables import cells, headers, reading
+from circuitjax.tasks.tables import cells, headers, layouts, reading
 
 _ROLES = "text", "target"
 _TARGET_NAMES = "answer", "correct", "completion", "label"  # What other tables call a target.
@@ -33,7 +33,7 @@ def read_texts(
       reads_targets: Whether to read any column of targets.
       needs_targets: Whether to doubt a column that looks like the targets, and is not read.
     """
-    named, name = _columns(columns), os.fspath(path)
+    named, name = layouts.parse_columns(columns, _ROLES), os.fspath(path)
     text, target = (named.get(role, role) for role in _ROLES)
     with noting() as warnings:
         rows = _rows(name, text, encoding, lines, is_named="text" in named)[:count]
@@ -89,15 +89,3 @@ def _rows(
             'Write each text as a string, such as "1 2 3".'
         )
     return rows
-
-
-def _columns(flag: str | None) -> dict[str, str]:
-    named = {}
-    for entry in flag.split(",") if flag else ():
-        role, _, column = (part.strip().lower() for part in entry.partition(":"))
-        if role not in _ROLES or role in named or not column:
-            raise InputError(
-                f"--columns has {entry!r}. Write text:COLUMN, target:COLUMN or both, once each."
-            )
-        named[role] = column
-    return named
