@@ -4,39 +4,24 @@ import copy
 import re
 
 from circuitjax.errors import InputError
-from circuitjax.models.families import (
-    family,
-    gemma2,
-    gemma3,
-    gpt2,
-    gpt_neox,
-    llama,
-    mistral,
-    olmo2,
-    olmo3,
-    phi3,
-    qwen,
-    smollm3,
-)
+from circuitjax.models.families import family, gemma, gpt2, gpt_neox, llama, olmo, phi3, qwen
 from circuitjax.parts.config import Config
 
 FAMILIES = {
-    "gemma2": gemma2.GEMMA2,
-    "gemma3": gemma3.GEMMA3,
-    "gemma3_text": gemma3.GEMMA3_TEXT,
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma.GEMMA3,
+    "gemma3_text": gemma.GEMMA3_TEXT,
     "gpt2": gpt2.GPT2,
     "gpt_neox": gpt_neox.GPT_NEOX,
     "llama": llama.LLAMA,
-    "mistral": mistral.MISTRAL,
-    "olmo2": olmo2.OLMO2,
-    "olmo3": olmo3.OLMO3,
+    "mistral": llama.MISTRAL,
+    "olmo2": olmo.OLMO2,
+    "olmo3": olmo.OLMO3,
     "phi3": phi3.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
-    "smollm3": smollm3.SMOLLM3,
+    "smollm3": llama.SMOLLM3,
 }
-
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def read_config(settings: family.Settings) -> Config:
@@ -51,8 +36,8 @@ def read_config(settings: family.Settings) -> Config:
         )
     if not isinstance(name, str) or name not in FAMILIES:
         raise InputError(
-            f"{_unsupported(str(name), settings)} Choose a model whose model_type is one of "
-            f"{', '.join(FAMILIES)}."
+            f"The model family {name!r} is not supported. Choose a model whose model_type is "
+            f"one of {', '.join(FAMILIES)}."
         )
     family.require_plain_decoder(settings)
     if _has_own_code(settings, FAMILIES[name]):
@@ -64,10 +49,8 @@ def read_config(settings: family.Settings) -> Config:
     complete = _completed(settings)
     try:
         config = FAMILIES[name].config(complete)
-    except KeyError as error:
-        raise InputError(f"The {name} config lacks the setting {error}.") from error
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
-        raise InputError(f"The {name} config has a setting of the wrong kind: {error}.") from error
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"The {name} config has a missing or wrong setting: {error}.") from error
     for size in ("n_layers", "n_heads", "n_kv_heads", "d_model", "d_head", "d_mlp", "vocab_size"):
         value = getattr(config, size)
         if not isinstance(value, int) or value < 1:
@@ -95,17 +78,6 @@ def _completed(settings: family.Settings) -> family.Settings:
     except Exception as error:  # Its validators raise kinds of their own.
         cause = " ".join(str(error).split())
         raise InputError(f"The {settings['model_type']} config is not valid: {cause}") from error
-
-
-def _unsupported(name: str, settings: family.Settings) -> str:
-    """A sentence that says which kind of model this is."""
-    text = settings.get("text_config")
-    sizes = {**settings, **text} if isinstance(text, dict) else settings
-    if "moe" in name or any(sizes.get(key) for key in _EXPERT_COUNTS):
-        return f"This {name} model is a mixture of experts, and those are not supported."
-    if name.startswith("qwen3_5"):
-        return f"Qwen3.5 ({name}) is not supported: most of its layers use linear attention."
-    return f"The model family {name!r} is not supported."
 
 
 def _has_own_code(settings: family.Settings, chosen: family.Family) -> bool:

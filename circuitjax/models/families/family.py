@@ -44,25 +44,23 @@ class Family:
       config: Maps the contents of `config.json`, as transformers completes them, to a `Config`.
       modules: For each of our modules, its name in the checkpoint (`{}` is the layer) and the
         function that takes its weight or bias to our layout.
-      prefix: What a checkpoint's names may start with.
+      prefixes: What a checkpoint's names may start with, in the order to try.
       buffers: A pattern for stored tensors that are not weights of the language model.
-      other_prefixes: What else names may start with. They are tried in order, before `prefix`.
       ported_code: A pattern for the entries of `auto_map` whose code became transformers' own.
       check: Refuses a file, as it was written, that versions of transformers read differently.
     """
 
     config: Callable[[Settings], Config]
     modules: Mapping[str, tuple[str, Layout]]
-    prefix: str
+    prefixes: tuple[str, ...]
     buffers: str = r".*rotary_emb\.inv_freq"
-    other_prefixes: tuple[str, ...] = ()
     ported_code: str = ""
     check: Callable[[Settings], None] = lambda settings: None
 
     @property
-    def prefixes(self) -> tuple[str, ...]:
-        """All that a checkpoint's names may start with, in the order to try."""
-        return (*self.other_prefixes, self.prefix)
+    def prefix(self) -> str:
+        """The one of its prefixes that a plain checkpoint has."""
+        return self.prefixes[-1]
 
 
 def require(settings: Settings, key: str, *allowed: object) -> None:
@@ -81,6 +79,11 @@ def require_plain_decoder(settings: Settings) -> None:
     require(settings, "is_causal", True)
     require(settings, "per_layer_config", None, {})
     require(settings, "transformers_weights", None)
+
+
+def head_size(settings: Settings) -> int:
+    """The width of a head."""
+    return settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
 
 
 def activation(settings: Settings, key: str) -> Any:

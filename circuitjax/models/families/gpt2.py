@@ -38,7 +38,7 @@ def _third(index: int) -> Layout:
 
 GPT2 = Family(
     config=_config,
-    prefix="transformer.",
+    prefixes=("transformer.",),
     buffers=r"h\.\d+\.attn\.(bias|masked_bias)",
     modules={
         "embedding": ("wte", as_stored),

@@ -1,34 +1,20 @@
 """GPT-NeoX, the architecture of Pythia."""
 
-from circuitjax.models.families import family, rope
+from circuitjax.models.families import family, llama, rope
 from circuitjax.models.families.family import Family, Layout, Settings, as_stored, transposed
 from circuitjax.parts.config import Config
 
 
 def _config(settings: Settings) -> Config:
-    n_heads = settings["num_attention_heads"]
-    d_head = settings["hidden_size"] // n_heads
+    d_head = settings["hidden_size"] // settings["num_attention_heads"]
     stated = rope.read(settings)
     family.require(settings, "head_dim", d_head, None)
-    return Config(
-        family="gpt_neox",
-        n_layers=settings["num_hidden_layers"],
-        n_heads=n_heads,
-        n_kv_heads=n_heads,
-        d_model=settings["hidden_size"],
-        d_head=d_head,
-        d_mlp=settings["intermediate_size"],
-        vocab_size=settings["vocab_size"],
-        max_positions=settings["max_position_embeddings"],
-        activation=family.activation(settings, "hidden_act"),
+    return llama.config(
+        {**settings, "num_key_value_heads": None, "rms_norm_eps": settings["layer_norm_eps"]},
         norm="layer",
-        norm_eps=settings["layer_norm_eps"],
-        tied=settings["tie_word_embeddings"],
-        attention_scale=d_head**-0.5,
         rotary=rope.rotary(stated, int(d_head * stated["partial_rotary_factor"])),
+        gated=False,
         parallel=settings["use_parallel_residual"],
-        qkv_bias=settings["attention_bias"],
-        out_bias=settings["attention_bias"],
         mlp_bias=True,
     )
 
@@ -56,7 +42,7 @@ def _third(index: int) -> Layout:
 GPT_NEOX = Family(
     config=_config,
     check=_check,
-    prefix="gpt_neox.",
+    prefixes=("gpt_neox.",),
     buffers=r"layers\.\d+\.attention\.(bias|masked_bias|rotary_emb\.inv_freq)",
     modules={
         "embedding": ("embed_in", as_stored),

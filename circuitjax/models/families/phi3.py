@@ -10,16 +10,13 @@ from circuitjax.parts.config import Config
 
 def _config(settings: Settings) -> Config:
     family.require(settings, "layer_types", None)
-    config = llama.config({**settings, "attention_bias": False}, lambda *_: None)
     stated = rope.read(settings)
-    if stated["rope_type"] == "longrope":
-        # Past this length, transformers rotates even a text's first tokens by other angles.
-        config = dataclasses.replace(
-            config, max_positions=stated["original_max_position_embeddings"]
-        )
-    size = int(config.d_head * stated.get("partial_rotary_factor", 1))
-    return dataclasses.replace(
-        config,
+    size = int(family.head_size(settings) * stated.get("partial_rotary_factor", 1))
+    # Past LongRoPE's original context, transformers rotates even the first tokens by other angles.
+    is_long = stated["rope_type"] == "longrope"
+    return llama.config(
+        {**settings, "attention_bias": False},
+        max_positions=stated[rope.CONTEXT] if is_long else settings["max_position_embeddings"],
         rotary=rope.rotary(stated, size, ("default", "longrope")),
         windows=family.windows(settings),
     )

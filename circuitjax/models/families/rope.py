@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from circuitjax.errors import InputError
-from circuitjax.models.families.family import FULL, SLIDING, Settings, require
+from circuitjax.models.families.family import FULL, SLIDING, Settings, head_size, require
 from circuitjax.parts.config import Rotary, ScaledRotary
 
-_CONTEXT = "original_max_position_embeddings"
+CONTEXT = "original_max_position_embeddings"
 
 
 def read(settings: Settings, layer_kind: str | None = None) -> Settings:
@@ -20,28 +20,26 @@ def read(settings: Settings, layer_kind: str | None = None) -> Settings:
             "rope_parameters for each type of layer are not supported in a "
             f"{settings['model_type']} model."
         )
-    usual = {"max_position_embeddings": longest, _CONTEXT: longest}
+    usual = {"max_position_embeddings": longest, CONTEXT: longest}
     usual["partial_rotary_factor"] = settings.get("partial_rotary_factor")
     # As in transformers, this one setting counts for more outside the rotary settings than inside.
-    first = {_CONTEXT: settings[_CONTEXT]} if _CONTEXT in settings and not layer_kind else {}
+    first = {CONTEXT: settings[CONTEXT]} if CONTEXT in settings and not layer_kind else {}
     joined = usual | (rope[layer_kind] if layer_kind else rope) | first
     return {key: value for key, value in joined.items() if value is not None}
 
 
-def whole(settings: Settings, size: int, layer_kind: str | None = None) -> Rotary:
+def whole(settings: Settings, layer_kind: str | None = None) -> Rotary:
     """The rotation of all of a head's features."""
     require(rope := read(settings, layer_kind), "partial_rotary_factor", 1)
-    return rotary(rope, size)
+    return rotary(rope, head_size(settings))
 
 
-def by_layer(settings: Settings, size: int) -> tuple[Rotary, ...]:
+def by_layer(settings: Settings) -> tuple[Rotary, ...]:
     """Each layer's rotation, where sliding and full layers have settings of their own."""
     for kind in settings["layer_types"]:
         require({"layer_types": kind}, "layer_types", FULL, SLIDING)
-        require(
-            read(settings, kind), "truncate", True
-        )  # Transformers 4 follows it, and 5 does not.
-    return tuple(whole(settings, size, kind) for kind in settings["layer_types"])
+        require(read(settings, kind), "truncate", True)  # Only transformers 4 follows it.
+    return tuple(whole(settings, kind) for kind in settings["layer_types"])
 
 
 def check_by_layer(settings: Settings) -> None:
@@ -66,8 +64,8 @@ def rotary(
         return Rotary(size, theta)
     if kind == "llama3":
         scaling = rope["factor"], rope["low_freq_factor"], rope["high_freq_factor"]
-        return Rotary(size, theta, (*scaling, rope[_CONTEXT]))
-    for key in ("rope_theta", "factor", "short_factor", "beta_fast", "beta_slow", _CONTEXT):
+        return Rotary(size, theta, (*scaling, rope[CONTEXT]))
+    for key in ("rope_theta", "factor", "short_factor", "beta_fast", "beta_slow", CONTEXT):
         if not np.all(np.greater(rope.get(key, 1), 0)):
             raise InputError(f"The rotary setting {key}={rope[key]!r} must be above 0.")
     pairs = math.ceil(size / 2)
@@ -82,7 +80,7 @@ def rotary(
 
 def _factor(rope: Settings) -> float:
     """How many times longer the context has become."""
-    return rope.get("factor") or rope["max_position_embeddings"] / rope[_CONTEXT]
+    return rope.get("factor") or rope["max_position_embeddings"] / rope[CONTEXT]
 
 
 def _yarn(rope: Settings, size: int, theta: float) -> tuple[list[float], float]:
@@ -90,7 +88,7 @@ def _yarn(rope: Settings, size: int, theta: float) -> tuple[list[float], float]:
     factor = _factor(rope)
 
     def pair_that_turns(times: float) -> float:
-        return size * math.log(rope[_CONTEXT] / (2 * math.pi * times)) / (2 * math.log(theta))
+        return size * math.log(rope[CONTEXT] / (2 * math.pi * times)) / (2 * math.log(theta))
 
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
@@ -111,5 +109,5 @@ def _longrope(rope: Settings, pairs: int) -> tuple[list[float], float]:
     """LongRoPE (Ding et al., 2024) within the original context. Longer texts use other factors."""
     if len(rope["short_factor"]) != pairs:
         raise InputError(f"short_factor must have {pairs} entries, one for each rotated pair.")
-    usual = math.sqrt(1 + math.log(max(_factor(rope), 1)) / math.log(rope[_CONTEXT]))
+    usual = math.sqrt(1 + math.log(max(_factor(rope), 1)) / math.log(rope[CONTEXT]))
     return rope["short_factor"], float(rope.get("attention_factor", usual))

@@ -1,22 +1,25 @@
-"""OLMo 3."""
+"""OLMo 2 and 3."""
 
 import dataclasses
+from typing import Any
 
 from circuitjax.errors import InputError
-from circuitjax.models.families import family, olmo2, rope
+from circuitjax.models.families import family, llama, rope
 from circuitjax.models.families.family import FULL, SLIDING, Settings
-from circuitjax.models.families.olmo2 import OLMO2
 from circuitjax.parts.config import Config
 
 _THETA = 500_000
 
 
-def _config(settings: Settings) -> Config:
-    config = olmo2.config(settings, rope.by_layer)
-    return dataclasses.replace(config, windows=family.windows(settings))
+def _olmo2(settings: Settings, **more: Any) -> Config:
+    return llama.config(settings, input_norms=False, output_norms=True, qk_norm="all_heads", **more)
 
 
-def _check(settings: Settings) -> None:
+def _olmo3(settings: Settings) -> Config:
+    return _olmo2(settings, rotary=rope.by_layer(settings), windows=family.windows(settings))
+
+
+def _check_olmo3(settings: Settings) -> None:
     rope.check_by_layer(settings)
     theta, kinds = settings.get("rope_theta") or _THETA, settings.get("layer_types") or [SLIDING]
     sliding = (settings.get("rope_parameters") or {}).get(SLIDING) or {}
@@ -28,4 +31,5 @@ def _check(settings: Settings) -> None:
         )
 
 
-OLMO3 = dataclasses.replace(OLMO2, config=_config, check=_check)
+OLMO2 = dataclasses.replace(llama.LLAMA, config=_olmo2, modules=llama.OUTPUT_NORM_MODULES)
+OLMO3 = dataclasses.replace(OLMO2, config=_olmo3, check=_check_olmo3)
