@@ -145,7 +145,7 @@ def test_a_dry_run_plans_a_long_prompt_within_four_gigabytes(capsys):
         (["--text=" + " a" * 99, "--top_n=3000000"], "Use a smaller top_n"),
         (["--data=texts.csv"], "texts.csv: row 3: The target must be one token, and ' New York'"),
         (["--data=texts.csv", "--target=a"], "has a column of targets"),
-        (["--data=texts.csv", "--columns=clean:text"], "Write text:COLUMN"),
+        (["--data=texts.csv", "--columns=clean:text"], "roles text, target"),
         (["--data=texts.csv", "--columns=target:answer"], "has no column answer"),
     ],
 )

@@ -142,6 +142,8 @@ def test_stray_spaces_are_kept_and_pointed_out(saved):
         table(CASES / "trail.csv")
     with pytest.raises(InputError, match="trailing space"):
         table(saved('{"clean": "a", "correct": "b "}'))
+    found, said = table(saved("clean,correct\na,b\nGo\xa0to, c\n"))
+    assert found[1][0] == "Go\xa0to" and "row 3 has a no-break space" in said
     assert "Row 3 is not" in table(saved("clean, correct\na, b\nc,d\n"))[1]
     for meant in CASES / "leading_space.csv", "clean,correct\nGo to ,Rome\nGo to, Rome\n":
         assert table(saved(meant))[1] == ""

@@ -35,7 +35,6 @@ class Layout:
       metric: The metric that suits it.
       adds_space: Whether its answers are words that are stored without the space before them.
       is_published: Whether other people wrote its files, so that a faulty row is left out.
-      rank: Where several layouts fit a table, the lowest rank is taken. A tie is refused.
       declared: The roles that the user chose.
     """
 
@@ -45,7 +44,6 @@ class Layout:
     metric: str = "logit_diff"
     adds_space: bool = False
     is_published: bool = True
-    rank: int = 1
     declared: Collection[str] = ()
 
     @property
@@ -75,11 +73,11 @@ def _own(*parts: str) -> dict[str, str]:
 _PROMPTS = {"clean": "clean", "corrupted": "corrupted"}
 _QUESTIONS = {"question": "question", "choices": "choices"}
 _NO_WRONG_ANSWER = _own("clean", "corrupted", "correct")
-_LAST = 2  # The rank from which a layout only takes tables that no other fits.
 
-LAYOUTS = (
-    # With correct_idx and incorrect_idx, this is also EAP-IG's layout for IOI and coloured objects.
-    Layout("pairs", "pairs", _NO_WRONG_ANSWER | _own("incorrect"), is_published=False, rank=0),
+# With correct_idx and incorrect_idx, this is also EAP-IG's layout for IOI and coloured objects.
+_PAIRS = Layout("pairs", "pairs", _NO_WRONG_ANSWER | _own("incorrect"), is_published=False)
+# A table that fits two of these is refused, and one that fits `_PAIRS` too is doubted.
+_DISTINCT = (
     Layout(
         "EAP-IG gender bias",
         "pairs",
@@ -124,49 +122,41 @@ LAYOUTS = (
     ),
     # MIB's corrupted prompts are in columns named *_counterfactual, chosen by --counterfactual.
     Layout("MIB", "mib", {"clean": "prompt", "choices": "choices", "answerkey": "answerkey"}),
+)
+# A table that fits no other layout takes the first of these that it fits.
+_FALLBACKS = (
     Layout(
         "multiple choice",
         "questions",
         _QUESTIONS | {role: role for role in ("answer_index", "answerkey", "answer_number")},
-        rank=_LAST,
     ),
-    Layout("MMLU", "questions", _QUESTIONS | {"answer": "answer"}, rank=_LAST + 1),
+    Layout("MMLU", "questions", _QUESTIONS | {"answer": "answer"}),
     # The choices go on from column A through B, C and any later letters.
     Layout(
         "MMLU with a column for each choice",
         "lettered",
         {"question": "question", "choices": "a", "answer": "answer"},
-        rank=_LAST + 2,
     ),
-    Layout(
-        "pairs with no wrong answer", "pairs", _NO_WRONG_ANSWER, is_published=False, rank=_LAST + 3
-    ),
+    Layout("pairs with no wrong answer", "pairs", _NO_WRONG_ANSWER, is_published=False),
     Layout(
         "EAP-IG greater-than",
         "years",
         _PROMPTS | {"year": "label"},
-        metric="prob_diff",
+        "prob_diff",
         is_published=False,
-        rank=_LAST + 4,
     ),
     # MIB's ARC rows have these columns too.
-    Layout("MIB arithmetic", "arithmetic", {"clean": "prompt", "correct": "label"}, rank=_LAST + 5),
+    Layout("MIB arithmetic", "arithmetic", {"clean": "prompt", "correct": "label"}),
     # The prompts are made from the template, and from a column for each of its slots.
-    Layout(
-        "templates",
-        "templates",
-        _own("template", "correct", "incorrect"),
-        is_published=False,
-        rank=_LAST + 6,
-    ),
+    Layout("templates", "templates", _own("template", "correct", "incorrect"), is_published=False),
     Layout(
         "templates with no wrong answer",
         "templates",
         _own("template", "correct"),
         is_published=False,
-        rank=_LAST + 7,
     ),
 )
+LAYOUTS = (_PAIRS, *_DISTINCT, *_FALLBACKS)
 
 # Published files that hold no pairs with answers, each known by one column.
 _UNUSABLE = {
@@ -223,12 +213,13 @@ def choose(columns: Sequence[str], declared: Mapping[str, str]) -> tuple[Layout,
     # Naming some of a layout's own columns chooses that layout.
     named = [found for each, found in fitting if declared.items() <= each.columns.items()]
     readings: dict[frozenset[tuple[str, str]], Layout] = {}
-    for found in sorted(named or [found for _, found in fitting], key=lambda each: each.rank):
+    for found in named or [found for _, found in fitting]:
         readings.setdefault(frozenset(found.columns.items()), found)
     first, *others = readings.values()
-    if others and others[0].rank == first.rank:
+    others = [other for other in others if any(other.name == each.name for each in _DISTINCT)]
+    if others and first.name != _PAIRS.name:
         raise InputError(two_readings(first, others[0]))
-    return first, [other for other in others if other.rank < _LAST]
+    return first, others
 
 
 def two_readings(first: Layout, second: Layout) -> str:

@@ -198,6 +198,9 @@ def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
     is_utf8 = (
         encoding and not content.isascii() and "\ufffd" not in content.decode(errors="replace")
     )
+    if "\xa0" in text:  # Text from a web page often has them, and they cannot be seen.
+        line = text.count("\n", 0, text.index("\xa0")) + 1
+        notes.append(f"row {line} has a no-break space (U+00A0), whose tokens are not a space's.")
     if is_utf8 and "utf" not in chosen.lower():
         notes.append(f"the file is valid UTF-8, but is read as {encoding}. Is --encoding meant?")
     return text.lstrip("\ufeff").removesuffix("\x1a")
