@@ -12,7 +12,7 @@ from scipy import special
 from circuitjax import storage
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate, matmul_precision
-from circuitjax.memory.edges import MemoryEdges, convention_of
+from circuitjax.memory.edges import PRESETS, Convention, MemoryEdges
 from circuitjax.memory.graphs import GRAPHS, Graphs
 from circuitjax.memory.masking import last_logits
 from circuitjax.memory.search import plan, rivals, search
@@ -70,8 +70,9 @@ class Prune(Job[Graphs]):
     @classmethod
     def of(cls, model: Model, texts: Prompts | Texts, request: PruneRequest) -> "Prune":
         """Checks the strategy and every text."""
+        preset = PRESETS[request.preset]
         strategy = plan.Strategy(
-            convention_of(request.preset, request.senders, request.mlp_norms),
+            Convention(request.senders or preset.senders, request.mlp_norms or preset.mlp_norms),
             Criterion(request.criterion, request.top_n, request.loss_bound),
             request.order,
             request.repeat,
@@ -102,12 +103,8 @@ class Prune(Job[Graphs]):
         return [plan.fit(config, hardware, *shape) for shape in dict.fromkeys(shapes)]
 
     def arithmetic(self) -> dict[str, float]:
-        lengths = [*map(len, self.distinct)]
-        return {
-            "the search alone, for one pass": plan.pass_flops(
-                self.model.config, self.strategy, lengths
-            )
-        }
+        flops = plan.pass_flops(self.model.config, self.strategy, [*map(len, self.distinct)])
+        return {"the search alone, for one pass": flops}
 
     def settings(self) -> dict[str, Any]:
         texts = {"chat": bool(self.prompting.chat), "prefill": self.prompting.prefill}

@@ -6,7 +6,7 @@ Circuits 1..2H+1 of each layer send and receive. Circuit i of layer l is row and
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -37,16 +37,6 @@ class Convention:
 
 
 PRESETS = {"paper": Convention("live", 1), "authors": Convention("layer0", 2)}
-
-
-def convention_of(preset: str, senders: str | None, mlp_norms: int | None) -> Convention:
-    """A preset's convention, with either of its switches overridden."""
-    one_of("preset", preset, PRESETS)
-    given = PRESETS[preset]
-    return Convention(
-        given.senders if senders is None else senders,
-        given.mlp_norms if mlp_norms is None else mlp_norms,
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +94,10 @@ class MemoryEdges:
             names += [*heads, f"m{layer}", *(f"{head}+m{layer}" for head in heads)]
         return np.array(names)
 
+    def place(self, index: Any) -> tuple[Any, Any]:
+        """The paper's layer and circuit of a mask's row or column, or of an array of them."""
+        return index // self.width, index % self.width + 1
+
     def table(self, graph_E: np.ndarray) -> "pd.DataFrame":
         """A row for each edge of a graph, with its ends by name and by the paper's index."""
         import pandas as pd
@@ -112,10 +106,7 @@ class MemoryEdges:
         table = pd.DataFrame({end: self.names[index] for end, index in ends.items()})
         table.insert(0, "name", table["sender"] + "->" + table["receiver"])
         for end, index in ends.items():
-            table[f"{end}_layer"], table[f"{end}_circuit"] = (
-                index // self.width,
-                index % self.width + 1,
-            )
+            table[f"{end}_layer"], table[f"{end}_circuit"] = self.place(index)
         return table
 
     def pack(self, keep: np.ndarray) -> np.ndarray:

@@ -141,7 +141,7 @@ def test_reuse_margins_match_resampling_the_circuits():
 
     counts = intervals.resample_counts(50, 0).astype(int)
     errors = [abs(reuse(circuits.repeat(each, axis=0)) - reuse(circuits)) for each in counts]
-    margin = reuse_margins(circuits, [90], "overlap", 0)[90]
+    margin = reuse_margins(circuits, 15, ReuseSettings(thresholds=[90]).resolved())[90]
     assert margin == pytest.approx(np.quantile(errors, 0.95)) and margin > 0
 
 

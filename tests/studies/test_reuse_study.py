@@ -82,7 +82,7 @@ def test_planted_structure_is_found(model, evaluated):
     tables = study(model)
     assert len(evaluated) == len(set(evaluated))
     assert len(evaluated) <= 3 * (
-        1 + plan.most_masks(SMALL.resolved(), [Kind("plain", "node", None)], 3)
+        plan.most_masks(SMALL.resolved(), [Kind("plain", "node", None)], 3)
     )
     assert tables["reuse"]["reuse"].tolist() == [1.0] * 6
     assert tables["overlap"].groupby("top_k")["jaccard"].mean().tolist() == [1.0, 0.5]
@@ -205,12 +205,12 @@ def test_damaged_files_are_made_again(model, evaluated, tmp_path):
     assert (tmp_path / "necessity.csv").read_bytes() == table
 
 
-def test_the_forecast_bounds_the_work_and_then_states_it(model, evaluated, capsys):
+def test_the_forecast_bounds_the_work(model, evaluated, capsys):
     study_reuse(model, planted.tasks(), SMALL)
     said = capsys.readouterr().err
     most = 3 * (1 + 2 * (3 + 3 + 4 + 3 * 6)) * planted.HELD_OUT
     assert f"at most {most:,} evaluations" in said
-    assert f"Doing {(len(evaluated) - 3) * planted.HELD_OUT:,} evaluations" in said
+    assert 0 < len(evaluated) * planted.HELD_OUT <= most
 
 
 def test_tasks_with_nothing_held_out_get_no_ablations(model, evaluated):

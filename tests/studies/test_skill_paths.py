@@ -166,8 +166,8 @@ def test_cautions_name_unstable_graphs_and_blame_no_chance_for_empty_ones():
     skills = pd.DataFrame(rows, columns=columns).assign(
         split_half_jaccard=[0, 0.07, 0.8], num_reclustered=0
     )
-    empty, unstable, clustered = skill_findings.cautions({"skills": skills})
-    assert "of bare is" in empty and "of shaky give" in unstable and "--seed" in clustered
+    empty, unstable = skill_findings.cautions({"skills": skills})
+    assert "of bare is" in empty and "of shaky give" in unstable
 
 
 def test_roles_in_another_order_are_put_right(tmp_path):

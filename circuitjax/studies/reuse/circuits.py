@@ -70,14 +70,6 @@ def find_circuits(
     example's total |score|, less their mean share on the other tasks. A component whose score is 0
     is in no circuit: every example would break those ties alike, and so seem to reuse them.
     """
-
-    def magnitudes(task: str) -> np.ndarray:
-        return np.abs(read_scores(task))
-
-    def contrast(task: str) -> np.ndarray:
-        others = [sets.shares(magnitudes(other)).mean(axis=0) for other in tasks if other != task]
-        return sets.shares(magnitudes(task)) - np.mean(others, axis=0)
-
     tallies, activity = {}, {}
     for task in tasks:
         if kind.is_sparse:
@@ -87,10 +79,11 @@ def find_circuits(
             activity[task] = np.bincount(ranking_BE.indices, minlength=kind.parts.size)
             components = round(ranking_BE.nnz / ranking_BE.shape[0])
         else:
-            ranking_BE = magnitudes(task)
+            ranking_BE = np.abs(read_scores(task))
             is_scored_BE, components = ranking_BE > 0, ranking_BE.shape[1]
         if kind.name == "contrastive":
-            ranking_BE = contrast(task)
+            others = [sets.shares(abs(read_scores(x))).mean(axis=0) for x in tasks if x != task]
+            ranking_BE = sets.shares(ranking_BE) - np.mean(others, axis=0)
         for top_k in settings.top_k:
             size = sets.circuit_size(components, top_k)
             if kind.is_sparse:
@@ -98,34 +91,19 @@ def find_circuits(
             else:
                 circuits_BE = sets.top_circuits(ranking_BE, size)
                 circuits_BE &= is_scored_BE
-            tallies[task, top_k] = _tally(circuits_BE, size, settings)
+            counts_E, sizes_B = circuits_BE.sum(axis=0), circuits_BE.sum(axis=1)
+            margins = reuse_margins(circuits_BE, size, settings)
+            tallies[task, top_k] = Tally(len(sizes_B), size, counts_E, sizes_B, margins)
     return Circuits(kind, tuple(tasks), tallies, activity)
 
 
-def _tally(circuits_BE: Any, size: int, settings: ReuseSettings) -> Tally:
-    margins = reuse_margins(
-        circuits_BE, settings.thresholds, str(settings.reuse_formula), settings.seed, size
-    )
-    counts_E, sizes_B = circuits_BE.sum(axis=0), circuits_BE.sum(axis=1)
-    return Tally(len(sizes_B), size, counts_E, sizes_B, margins)
-
-
-def reuse_margins(
-    circuits_BE: Any,
-    thresholds: Sequence[float],
-    formula: str,
-    seed: int,
-    size: int | None = None,
-) -> dict[float, float]:
-    """The half-width of reuse's interval, by threshold. Each resample has its own shared set.
-
-    `size` is that of a full circuit, by default the first one's.
-    """
-    examples, size = circuits_BE.shape[0], size or int(circuits_BE[0].sum())
+def reuse_margins(circuits_BE: Any, size: int, settings: ReuseSettings) -> dict[float, float]:
+    """The half-width of reuse's interval, by threshold. Each resample has its own shared set."""
+    examples, thresholds = circuits_BE.shape[0], settings.thresholds
     needed = [sets.circuits_needed(examples, threshold) for threshold in thresholds]
     near = np.flatnonzero(intervals.can_reach(circuits_BE.sum(axis=0), min(needed), examples))
     # Row 0 is the sample itself.
-    weights_IB = np.insert(intervals.resample_counts(examples, seed), 0, 1, axis=0)
+    weights_IB = np.insert(intervals.resample_counts(examples, settings.seed), 0, 1, axis=0)
     members, uses = np.zeros((2, len(needed), len(weights_IB)))
     for start in range(0, len(near), _COMPONENTS_AT_ONCE):
         chunk = near[start : start + _COMPONENTS_AT_ONCE]
@@ -134,5 +112,6 @@ def reuse_margins(
             shared_IE = counts_IE >= least
             members[index] += np.count_nonzero(shared_IE, axis=1)
             uses[index] += np.einsum("ie,ie->i", counts_IE, shared_IE, dtype=float)
-    reuse = zip(thresholds, sets.reuse(members, uses, examples, size, formula), strict=True)
-    return {threshold: intervals.symmetric_margin(each[0], each[1:]) for threshold, each in reuse}
+    reuse = sets.reuse(members, uses, examples, size, str(settings.reuse_formula))
+    margins = (intervals.symmetric_margin(each[0], each[1:]) for each in reuse)
+    return dict(zip(thresholds, margins, strict=True))

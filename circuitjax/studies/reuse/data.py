@@ -3,13 +3,13 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from circuitjax.doubts import accepted_in, accepting, doubt
 from circuitjax.errors import InputError, InputWarning, noting
 from circuitjax.models.model import Model
-from circuitjax.studies.reuse.settings import ReuseSettings
+from circuitjax.studies.reuse.settings import TASK_OPTIONS, ReuseSettings
 from circuitjax.tasks import leaks, sources
 from circuitjax.tasks.load import load_task
 from circuitjax.tasks.options import Options
@@ -24,9 +24,7 @@ def load_tasks(model: Model, given: Sequence[Any], settings: ReuseSettings) -> d
     """The tasks by name. Each name is also a folder's, so no two may differ in case alone."""
     if isinstance(given, str | os.PathLike | Task):
         given = [given]
-    if not isinstance(given, Sized):
-        raise InputError(f"tasks is a {type(given).__name__}; give a list, such as ['ioi'].")
-    if not len(given):
+    if not (given := list(given)):
         raise InputError("There are no tasks. Give at least one, such as ioi.")
     tasks: dict[str, Task] = {}
     for source in given:
@@ -34,9 +32,7 @@ def load_tasks(model: Model, given: Sequence[Any], settings: ReuseSettings) -> d
             task = source if isinstance(source, Task) else _load(model, source, settings)
         scored = leaks.are_scored(task, task.held_out, leaks.fingerprints(task, task.examples))
         if any(scored):
-            fair = tuple(
-                x for x, is_scored in zip(task.held_out, scored, strict=True) if not is_scored
-            )
+            fair = tuple(x for x, leaked in zip(task.held_out, scored, strict=True) if not leaked)
             said = f"{sum(scored):,} held-out pairs repeat a scored one, and are left out."
             task = dataclasses.replace(task, held_out=fair, warnings=(*task.warnings, said))
         if task.name != sources.safe_name(task.name):
@@ -60,27 +56,14 @@ def load_tasks(model: Model, given: Sequence[Any], settings: ReuseSettings) -> d
 
 def _load(model: Model, source: Any, settings: ReuseSettings) -> Task:
     source = list(source) if isinstance(source, Iterator) else source
-    how: dict[str, Any] = {
-        name: getattr(settings, name) for name in ("seed", "counterfactual", "digits", "encoding")
-    }
-    options = Options(columns=parse_columns(settings.columns), **how)
+    how = {name: getattr(settings, name) for name in (*TASK_OPTIONS, "seed", "digits", "bos")}
+    columns = parse_columns(settings.columns)
+    options = Options(how["seed"], how["counterfactual"], how["digits"], columns, how["encoding"])
     with warnings.catch_warnings(), noting():  # `load_task` gives the same warnings below.
         warnings.simplefilter("ignore", InputWarning)
         opened = sources.open_source(source, model.tokenizer, model.config.vocab_size, options)
     num_examples, num_eval = _sizes(opened, settings)
-    return load_task(
-        model,
-        source,
-        num_examples=num_examples,
-        num_eval=num_eval,
-        bos=str(settings.bos),
-        align=settings.align,
-        chat=settings.chat,
-        prefill=settings.prefill,
-        skip_invalid=settings.skip_invalid,
-        columns=settings.columns,
-        **how,
-    )
+    return load_task(model, source, num_examples=num_examples, num_eval=num_eval, **how)
 
 
 def _sizes(opened: sources.Opened, settings: ReuseSettings) -> tuple[int | None, int]:

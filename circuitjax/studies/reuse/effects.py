@@ -56,7 +56,7 @@ class Evidence:
 
     def rivals(self, own: Group) -> list[Group]:
         """The other tasks' shared sets that have members, and whose task the model can do."""
-        groups = (own._replace(task=task) for task in self.others(own.task))
+        groups = (own._replace(task=task) for task in self.tasks if task != own.task)
         return [each for each in groups if self.plan[each].size and self.can_do.get(each.task)]
 
     def resampled(self, task: str, values: np.ndarray) -> np.ndarray:
@@ -74,9 +74,6 @@ class Evidence:
         resampled_I = np.mean([self.resampled(*each) for each in values.items()], axis=0)
         examples = sum(each.shape[-1] for each in values.values())
         return _estimate(name, mean, resampled_I, 0 if exact else intervals.unseen_share(examples))
-
-    def others(self, task: str) -> list[str]:
-        return [other for other in self.tasks if other != task]
 
     def groups(self, name: str) -> list[Group]:
         """The evaluated tasks' groups of that name."""
@@ -184,18 +181,15 @@ def _cross_task(evidence: Evidence) -> Iterator[Row]:
 def _specificity(evidence: Evidence) -> Iterator[Row]:
     for own in evidence.crossed_groups():
         own_B, gap_B = evidence.drop(own.task, own)[0], evidence.gap(own)
-        sizes = [evidence.plan[own._replace(task=task)].size for task in evidence.others(own.task)]
-        size, rivals = (
-            evidence.plan[own].size,
-            [evidence.plan[x].size for x in evidence.rivals(own)],
-        )
+        sizes = {task: evidence.plan[own._replace(task=task)].size for task in evidence.tasks}
+        size, rivals = sizes.pop(own.task), [sizes[each.task] for each in evidence.rivals(own)]
         row = _where(own) | {"shared_size": size, "other_size": np.mean(rivals or [0])}
         row |= evidence.mean("own_drop", {own.task: own_B}, exact=not size)
         for name, values_B in ("other_drop", own_B - gap_B), ("gap", gap_B):
             row |= evidence.mean(name, {own.task: values_B} if rivals else {})
         seed = evidence.settings.seed
         row["p_value"] = intervals.paired_p_value(gap_B, seed) if rivals else math.nan
-        row |= {"others_compared": len(rivals), "others_empty": sizes.count(0)}
+        row |= {"others_compared": len(rivals), "others_empty": [*sizes.values()].count(0)}
         yield row | _flags(evidence, own.task, size)
 
 

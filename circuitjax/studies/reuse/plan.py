@@ -13,7 +13,7 @@ import numpy as np
 from circuitjax.studies.reuse import sets
 from circuitjax.studies.reuse.circuits import Circuits
 from circuitjax.studies.reuse.kinds import Kind
-from circuitjax.studies.reuse.settings import ReuseSettings
+from circuitjax.studies.reuse.settings import HELD_OUT_PARTS, ReuseSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +95,9 @@ def masks_for(plan: Ablations, task: str) -> list[AblatedSet]:
 
 
 def most_masks(settings: ReuseSettings, kinds: Sequence[Kind], tasks: int) -> int:
-    """How many masks a task needs if no two are equal, besides the intact model."""
+    """How many masks a task needs if no two are equal, with that of the intact model."""
+    if not set(settings.parts) & set(HELD_OUT_PARTS):
+        return 0
     draws, parts, pairs = settings.num_controls, settings.parts, math.comb(tasks, 2)
     within = (1 + draws) * len({"necessity", "sufficiency"} & set(parts))
     across = pairs * (3 + draws) if "selective" in parts else 0
@@ -103,14 +105,13 @@ def most_masks(settings: ReuseSettings, kinds: Sequence[Kind], tasks: int) -> in
         across += tasks - ("necessity" in parts)
     ablated = [kind for kind in kinds if kind.name != "unrelated"]
     each = sum(within + (across if kind.crosses_tasks else 0) for kind in ablated)
-    return each * len(settings.ablation_top_k) * len(settings.ablation_thresholds)
+    return 1 + each * len(settings.ablation_top_k) * len(settings.ablation_thresholds)
 
 
 def _ablations(
     circuits: Circuits, top_k: float, threshold: float, settings: ReuseSettings
 ) -> Iterator[tuple[Group, Ablation]]:
     """The ablations of one kind of circuit at one K and P."""
-
     kind = circuits.kind
 
     def ablate(

@@ -97,7 +97,6 @@ def chance_overlap(*pools: tuple[int, int, int]) -> np.ndarray:
     >>> chance_overlap((2, 1, 1), (3, 3, 1))
     array([0. , 0.5, 0.5])
     """
-
     from scipy import stats  # It is slow to import.
 
     total = np.ones(1)

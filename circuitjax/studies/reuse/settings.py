@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from circuitjax.choices import ALIGNMENTS, BOS_MODES, METRICS
-from circuitjax.errors import InputError, check_integer, one_of
+from circuitjax.errors import InputError, one_of
 from circuitjax.requests.method import METHODS, Method
 from circuitjax.requests.request import Request
 
-ABLATION_PARTS = ("necessity", "sufficiency", "cross_task", "selective")
-PARTS = ("reuse", "overlap", "composition", "accuracy", *ABLATION_PARTS)
+HELD_OUT_PARTS = ("accuracy", "necessity", "sufficiency", "cross_task", "selective")
+PARTS = ("reuse", "overlap", "composition", *HELD_OUT_PARTS)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
@@ -51,15 +51,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "align": ALIGNMENTS,
 }
 
-_MOST = {"num_controls": 100_000}
-LEAST = {
-    "num_examples": 1,
-    "num_eval": 0,
-    "digits": 1,
-    "num_controls": 1,
-    "seed": 0,
-    "batch_size": 1,
-}
+# The settings that are handed to `load_task` as they are, and that no preset sets.
+TASK_OPTIONS = "counterfactual", "align", "chat", "prefill", "skip_invalid", "columns", "encoding"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -152,7 +145,10 @@ class ReuseSettings(Request):
     unrelated_control: bool = True
 
     choices: ClassVar = CHOICES
-    least: ClassVar = LEAST
+    least: ClassVar = {
+        **dict.fromkeys(("num_examples", "digits", "ig_steps", "num_controls", "batch_size"), 1),
+        **dict.fromkeys(("num_eval", "seed"), 0),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -160,11 +156,8 @@ class ReuseSettings(Request):
             raise InputError("Circuits of features need --dictionary (in Python, dictionary=).")
         if self.scoring.uses_masks:
             self._check_patching()
-        object.__setattr__(self, "ig_steps", check_integer("ig_steps", self.ig_steps))
         for part in self.parts:
             one_of("parts", part, PARTS)
-        for name, most in _MOST.items():
-            check_integer(name, getattr(self, name) or 0, most=most)
         for name in ("top_k", "thresholds"):
             given = _percentages(name, getattr(self, name))
             ablated = _percentages(f"ablation_{name}", getattr(self, f"ablation_{name}"))
@@ -174,8 +167,7 @@ class ReuseSettings(Request):
                 raise InputError(f"ablation_{name} has {missing[0]}, which {name} lacks. Add it.")
             object.__setattr__(self, name, given)
             object.__setattr__(self, f"ablation_{name}", ablated)
-        parts = tuple(part for part in PARTS if part in self.parts)
-        object.__setattr__(self, "parts", parts)
+        object.__setattr__(self, "parts", tuple(part for part in PARTS if part in self.parts))
 
     def _check_patching(self) -> None:
         """Patching each edge, neuron or feature in turn would take minutes for each example."""

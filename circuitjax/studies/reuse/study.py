@@ -19,7 +19,7 @@ from circuitjax.runs.tables import Tables, TablesJob
 from circuitjax.studies.reuse import ability, circuits, data, effects, plan
 from circuitjax.studies.reuse.cautions import cautions
 from circuitjax.studies.reuse.kinds import Kind, kinds_of
-from circuitjax.studies.reuse.settings import ABLATION_PARTS, ReuseSettings
+from circuitjax.studies.reuse.settings import TASK_OPTIONS, ReuseSettings
 from circuitjax.studies.reuse.store import TaskStore
 from circuitjax.studies.reuse.structure import structure_tables
 from circuitjax.studies.reuse.variants import variant_table
@@ -41,18 +41,7 @@ _FIXED_IN_FOLDER = (
     "seed",
 )
 # These act only through the tasks' tokens, which are fixed too, or not on the results at all.
-_INDIRECT = (
-    "align",
-    "chat",
-    "prefill",
-    "num_examples",
-    "num_eval",
-    "counterfactual",
-    "skip_invalid",
-    "batch_size",
-    "columns",
-    "encoding",
-)
+_INDIRECT = (*TASK_OPTIONS, "num_examples", "num_eval", "batch_size")
 
 
 @accepts
@@ -135,9 +124,7 @@ class ReuseStudy(TablesJob):
         return self.worker.memory()
 
     def arithmetic(self) -> dict[str, float]:
-        has_ablations = {"accuracy", *ABLATION_PARTS} & set(self.options.parts)
-        masks = 1 + plan.most_masks(self.options, self.kinds, len(self.tasks))
-        return self.worker.arithmetic(masks if has_ablations else 0)
+        return self.worker.arithmetic()
 
     def settings(self) -> dict[str, Any]:
         fixed = {name: getattr(self.options, name) for name in _FIXED_IN_FOLDER}
@@ -159,28 +146,27 @@ class ReuseStudy(TablesJob):
     def compute(self, run: Run) -> Tables:
         options, names, worker = self.options, list(self.tasks), self.worker
         stores = {name: TaskStore(run / name, options.ablation) for name in names}
-        evaluated = self._tasks_to_evaluate()
-        most_masks = 1 + plan.most_masks(options, self.kinds, len(names)) if evaluated else 0
+        evaluated = worker.held_out if worker.most_masks else {}
+        if worker.most_masks and (lacking := [name for name in names if name not in evaluated]):
+            message = f"No accuracy or ablation for {', '.join(lacking)}: no examples are held out."
+            warn(f"{message} Set num_eval.")
         quality = self._dictionary_quality(run)
-        worker.score(stores, most_masks, run.progress)
+        worker.score(stores, run.progress)
 
         def tally(kind: Kind) -> circuits.Circuits:
             return circuits.find_circuits(
-                kind, names, lambda t: stores[t].scores(kind.level), options
+                kind, names, lambda task: stores[task].scores(kind.level), options
             )
 
         found = list(map(tally, self.kinds))
         tables = structure_tables(found, options) | quality
-        for column, level in ("task_change", "node"), ("unrelated_change", "unrelated"):
-            if (table := tables.get("unrelated")) is not None:
-                table[column] = table["task"].map(
-                    {n: stores[n].metric_change(level) for n in names}
-                )
+        if (control := tables.get("unrelated")) is not None:
+            for column, level in ("task_change", "node"), ("unrelated_change", "unrelated"):
+                changes = {name: store.metric_change(level) for name, store in stores.items()}
+                control[column] = control["task"].map(changes)
         cuts = plan.make_plan(found, options) if evaluated else {}
 
-        worker.sweep(
-            stores, {name: [plan.INTACT] for name in evaluated}, run.progress, forecast=False
-        )
+        worker.sweep(stores, {name: [plan.INTACT] for name in evaluated}, run.progress)
         outcomes = {name: stores[name].outcomes for name in evaluated}
         accuracy = [
             row
@@ -230,11 +216,3 @@ class ReuseStudy(TablesJob):
                 run.announce(f"{name}: {quality}")
                 rows.append({"task": name, **quality._asdict()})
         return {"dictionaries": pd.DataFrame(rows)}
-
-    def _tasks_to_evaluate(self) -> list[str]:
-        if not {"accuracy", *ABLATION_PARTS} & set(self.options.parts):
-            return []
-        if lacking := [name for name, task in self.tasks.items() if not task.held_out]:
-            message = f"No accuracy or ablation for {', '.join(lacking)}: no examples are held out."
-            warn(f"{message} Set num_eval.")
-        return [name for name in self.tasks if name not in lacking]

@@ -23,7 +23,7 @@ from circuitjax.results.scores import Scores
 from circuitjax.runs.progress import announce, progress_bar
 from circuitjax.runs.workspace import Workspace
 from circuitjax.studies.reuse.kinds import Kind
-from circuitjax.studies.reuse.plan import AblatedSet
+from circuitjax.studies.reuse.plan import AblatedSet, most_masks
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.reuse.store import TaskStore
 from circuitjax.studies.reuse.unrelated import unrelated_pairs
@@ -36,7 +36,12 @@ Stores = Mapping[str, TaskStore]
 
 
 class Worker:
-    """Plans a scorer and a sweep, of the held-out examples, for each task and level."""
+    """Plans a scorer and a sweep, of the held-out examples, for each task and level.
+
+    Attributes:
+      held_out: Those examples, for each task that has any.
+      most_masks: The most masks that a task can need.
+    """
 
     def __init__(
         self,
@@ -48,7 +53,8 @@ class Worker:
         self._model, self._kinds = model, {kind.level: kind for kind in kinds}
         self._scorers: dict[tuple[str, str], Scorer] = {}
         self._sweeps: dict[tuple[str, str], TreeSweep] = {}
-        self._held_out = {name: task.held_out for name, task in tasks.items() if task.held_out}
+        self.held_out = {name: task.held_out for name, task in tasks.items() if task.held_out}
+        self.most_masks = most_masks(settings, kinds, len(tasks))
         size, ablation = settings.batch_size, settings.ablation
         for (name, task), kind in itertools.product(tasks.items(), self._kinds.values()):
             if kind.name == "unrelated":
@@ -77,47 +83,36 @@ class Worker:
         scoring = [each for scorer in self._scorers.values() for each in scorer.memory()]
         return scoring + [bucket.memory for each in self._sweeps.values() for bucket in each.plan]
 
-    def arithmetic(self, most_masks: int) -> dict[str, float]:
-        """The FLOPs of scoring, and of that many masks on each task."""
-        each_mask = sum(map(self._mask_flops, self._held_out))
+    def arithmetic(self) -> dict[str, float]:
+        """The FLOPs of scoring, and of the most masks on each task."""
+        masks = self.most_masks * sum(map(self._mask_flops, self.held_out))
         scoring = sum(scorer.flops() for scorer in self._scorers.values())
-        return {"scoring": scoring, f"at most {most_masks:,} masks a task": most_masks * each_mask}
+        return {"scoring": scoring, f"at most {self.most_masks:,} masks a task": masks}
 
-    def score(self, stores: Stores, most_masks: int, progress: bool) -> None:
-        """Scores every example. `most_masks` bounds the sweep that will follow, for each task."""
+    def score(self, stores: Stores, progress: bool) -> None:
+        """Scores every example, after it has said how much work there is."""
         missing = {
-            key: each
-            for key, each in self._scorers.items()
-            if stores[key[0]].scores(key[1]) is None
+            (name, level): scorer
+            for (name, level), scorer in self._scorers.items()
+            if stores[name].scores(level) is None
         }
-        if missing and progress:
-            count = sum(len(each.pairs.examples) for each in missing.values())
-            announce(f"Scoring {count:,} examples.")
-            if most_masks:
-                self._announce_sweep("Then at most", dict.fromkeys(self._held_out, most_masks))
+        if count := sum(len(each.pairs.examples) for each in missing.values()):
+            announce(f"Scoring {count:,} examples.", progress)
+        if count := self.most_masks * sum(map(len, self.held_out.values())):
+            what = f"{count:,} evaluations of one example under one mask"
+            announce(f"Ablations take at most {what} ({self.most_masks:,} masks a task).", progress)
         for (name, level), scorer in missing.items():
             stores[name].add_scores(level, functools.partial(_attribute, scorer))
 
-    def sweep(
-        self,
-        stores: Stores,
-        masks: Mapping[str, Sequence[AblatedSet]],
-        progress: bool,
-        *,
-        forecast: bool = True,
-    ) -> None:
+    def sweep(self, stores: Stores, masks: Mapping[str, list[AblatedSet]], progress: bool) -> None:
         """Evaluates each task's masks on its held-out examples."""
         missing = {
             name: [mask for mask in wanted if mask.key not in stores[name].outcomes]
             for name, wanted in masks.items()
         }
-        counts = {name: len(each) for name, each in missing.items() if each}
-        if counts and forecast and progress:
-            self._announce_sweep("Doing", counts)
-        with progress_bar(
-            self._evaluations(counts), "ablations", " evaluations", show=progress
-        ) as bar:
-            for name in counts:
+        total = sum(len(each) * len(self.held_out[name]) for name, each in missing.items())
+        with progress_bar(total, "ablations", " evaluations", show=progress) as bar:
+            for name in missing:
                 minute_flops = hardware_of(self._model).tuning.minute_flops
                 size = int(np.clip(minute_flops / self._mask_flops(name), *_MASKS_PER_SAVE))
                 for level, alike in itertools.groupby(missing[name], lambda mask: mask.level):
@@ -128,14 +123,7 @@ class Worker:
                         stores[name].add_outcomes([mask.key for mask in chunk], outcomes)
 
     def _mask_flops(self, name: str) -> float:
-        return sweep_flops(self._model.config, self._held_out[name])
-
-    def _evaluations(self, counts: Mapping[str, int]) -> int:
-        return sum(count * len(self._held_out[name]) for name, count in counts.items())
-
-    def _announce_sweep(self, verb: str, counts: Mapping[str, int]) -> None:
-        what = f"{self._evaluations(counts):,} evaluations of one example under one mask"
-        announce(f"{verb} {what} (up to {max(counts.values()):,} masks a task).")
+        return sweep_flops(self._model.config, self.held_out[name])
 
 
 def _attribute(scorer: Scorer, workspace: Workspace) -> Scores:

@@ -133,9 +133,8 @@ def icl(
 
 def first_token(tokenizer: Tokenizer, answer: str, starts_line: bool) -> int:
     """An answer's first token. One that starts a line, as in a chat, has no space before it."""
-    return continuation(tokenizer, (answer.removeprefix(" ") or answer) if starts_line else answer)[
-        0
-    ]
+    text = (answer.removeprefix(" ") or answer) if starts_line else answer
+    return continuation(tokenizer, text)[0]
 
 
 def _example(row: Mapping[str, str], cue: str) -> tuple[str, str]:

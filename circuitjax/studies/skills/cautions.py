@@ -26,12 +26,6 @@ def cautions(tables: Tables) -> list[str]:
             f"Two halves of the samples of {', '.join(unstable)} give mostly different edges, so "
             "other samples would give another graph."
         )
-    is_split = (skills["num_kept"] + skills["num_held_out"] < skills["num_samples"]).any()
-    if is_split and not skills["num_reclustered"].any():
-        found.append(
-            "Intervals take the kept cluster as given. Another --seed can keep another cluster, "
-            "and give values outside them."
-        )
     clustered = skills["num_samples"] - skills["num_held_out"]
     if (clustered[skills["num_reclustered"] > 0] > MOST_RESAMPLED).any():
         found.append(

@@ -11,6 +11,7 @@ import numpy as np
 
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.studies.skills.records import Records
+from circuitjax.studies.skills.settings import SkillSettings
 
 _SAMPLES_AT_ONCE = 512  # A multiple of 64, so that each chunk fills its words.
 
@@ -41,6 +42,11 @@ class Samples:
     def subset(self, chosen: np.ndarray) -> "Samples":
         """The samples at these places, or where this is true."""
         return dataclasses.replace(self, rows=self.rows[chosen])
+
+    def drawn(self, settings: SkillSettings) -> list[int]:
+        """The rows of a random few of them, on which to run the model."""
+        order = np.random.default_rng(settings.seed).permutation(self.rows)
+        return sorted(order[: settings.num_eval].tolist())
 
     def needed(self, delta: float) -> int:
         """The least count whose share is above `delta`, in exact arithmetic."""

@@ -103,12 +103,14 @@ def _edges(skill: Skill) -> Iterator[Row]:
 
 
 def _receivers(skill: Skill) -> Iterator[Row]:
-    for (layer, slot), count in np.ndenumerate(skill.received()):
+    for receiver, count in enumerate(skill.received().ravel()):
         if count:
-            edges = skill.samples.edges
-            name = edges.names[layer * edges.width + slot]
-            where = {"name": str(name), "layer": layer, "circuit": slot + 1}
-            yield where | {"edges": count, "key": count > KEY_EDGES}
+            yield _circuit(skill, receiver) | {"edges": count, "key": count > KEY_EDGES}
+
+
+def _circuit(skill: Skill, index: int) -> Row:
+    layer, circuit = skill.samples.edges.place(index)
+    return {"name": str(skill.samples.edges.names[index]), "layer": layer, "circuit": circuit}
 
 
 def _layers(skill: Skill) -> Iterator[Row]:
@@ -179,9 +181,7 @@ def _absence(skill: Skill) -> Iterator[Row]:
             yield {
                 "kind": kind,
                 "num_wrong": len(deleted_B),
-                "name": str(edges.names[receiver]),
-                "layer": receiver // edges.width,
-                "circuit": receiver % edges.width + 1,
+                **_circuit(skill, receiver),
                 "right": right_R[index],
                 "wrong": wrong_R[index],
                 **intervals.columns("absence", absence_R[index], low, high),

@@ -59,9 +59,7 @@ def _tested(skill: Skill, settings: SkillSettings) -> tuple[list[int], bool]:
     """Samples that did not choose the skill's graph, if there are enough, and whether there are."""
     held_out = skill.clusters.held_out_alike, skill.clusters.held_out
     enough = [samples for samples in held_out if len(samples) >= LEAST_TESTED]
-    rows, is_held_out = (enough or [skill.samples])[0].rows, bool(enough)
-    order = np.random.default_rng(settings.seed).permutation(rows)
-    return sorted(order[: settings.num_eval].tolist()), is_held_out
+    return (enough or [skill.samples])[0].drawn(settings), bool(enough)
 
 
 def _outcomes(

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -104,8 +103,7 @@ def select(
 def best_two(model: Model, texts: Sequence[Tokens]) -> np.ndarray:
     """The model's two likeliest next tokens [texts, 2]."""
     found = []
-    for start in range(0, len(texts), _BATCH):
-        chunk = texts[start : start + _BATCH]
+    for chunk in batching.chunks(texts, _BATCH):
         length = batching.round_up(max(map(len, chunk)), 16)
         last_B = padded([[len(text) - 1 for text in chunk]], (1, _BATCH))[0]
         top_B2 = _best_two(model.transformer, padded(chunk, (_BATCH, length)), last_B)
@@ -115,8 +113,7 @@ def best_two(model: Model, texts: Sequence[Tokens]) -> np.ndarray:
 
 def _judged(model: Model, candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, int]]:
     """Each candidate with the model's next token."""
-    remaining = iter(candidates)
-    while chunk := list(itertools.islice(remaining, _BATCH)):
+    for chunk in batching.chunks(candidates, _BATCH):
         tokens = best_two(model, [candidate.sample.original for candidate in chunk])[:, 0].tolist()
         yield from zip(chunk, tokens, strict=True)
 

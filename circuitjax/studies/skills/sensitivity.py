@@ -12,7 +12,7 @@ from circuitjax.models.tokenizer import Tokens
 from circuitjax.studies.skills import builders
 from circuitjax.studies.skills.effects import population
 from circuitjax.studies.skills.searching import Searcher
-from circuitjax.studies.skills.settings import CHOICES
+from circuitjax.studies.skills.settings import BACKGROUNDS
 from circuitjax.studies.skills.skill import Skill
 
 # The columns of the paper's Table 7.
@@ -46,7 +46,7 @@ def background_table(searcher: Searcher, skill: Skill) -> pd.DataFrame:
     samples, records = skill.samples, skill.samples.records
     originals = [records.tokens(row) for row in samples.rows]
     backgrounds, skill_graphs = {}, {}
-    for form in CHOICES["background"]:
+    for form in BACKGROUNDS:
         texts = builders.induction_backgrounds(searcher.model, originals, form)
         deleted_B3 = records.deleted[samples.rows]
         if texts != [records.tokens(row, 1) for row in samples.rows]:

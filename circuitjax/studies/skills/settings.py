@@ -12,21 +12,7 @@ from circuitjax.requests.request import Request
 SEARCHING_PARTS = ("backgrounds", "strategies")
 MODEL_PARTS = ("removal", "faithfulness", "circuits", *SEARCHING_PARTS)
 PARTS = ("paths", *MODEL_PARTS)
-
-CHOICES: dict[str, tuple[str, ...]] = {
-    "preset": PRESETS,
-    "skill_graph": ("edges", "paths"),
-    "background": ("replace_last", "drop_last", "drop_first", "replace_answer"),
-    "bos": BOS_MODES,
-}
-LEAST = {
-    "num_examples": 1,
-    "num_errors": 0,
-    "num_eval": 1,
-    "num_strategy_texts": 1,
-    "seed": 0,
-    "batch_size": 1,
-}
+BACKGROUNDS = ("replace_last", "drop_last", "drop_first", "replace_answer")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,8 +69,16 @@ class SkillSettings(Request):
     lines: bool = False
     drop_weak: bool = False
 
-    choices: ClassVar = CHOICES
-    least: ClassVar = LEAST
+    choices: ClassVar = {
+        "preset": PRESETS,
+        "skill_graph": ("edges", "paths"),
+        "background": BACKGROUNDS,
+        "bos": BOS_MODES,
+    }
+    least: ClassVar = {
+        **dict.fromkeys(("num_examples", "num_eval", "num_strategy_texts", "batch_size"), 1),
+        **dict.fromkeys(("num_errors", "seed"), 0),
+    }
 
     def __post_init__(self) -> None:
         super().__post_init__()

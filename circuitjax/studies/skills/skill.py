@@ -103,10 +103,8 @@ def write_paths(path: Path, skills: Sequence[Skill]) -> None:
 def _entries(skill: Skill, chunk: paths.Paths) -> list[str]:
     edges, alike = skill.samples.edges, skill.clusters.held_out_alike
     receivers_E, senders_E = edges.ends
-    layer, slot = np.divmod(
-        np.c_[senders_E[chunk.edges[:, 0]], receivers_E[chunk.edges]], edges.width
-    )
-    nodes = (layer * (edges.width + 4) + slot + 1).tolist()
+    layer, circuit = edges.place(np.c_[senders_E[chunk.edges[:, 0]], receivers_E[chunk.edges]])
+    nodes = (layer * (edges.width + 4) + circuit).tolist()
     ends = ["}"] * len(nodes)
     if len(alike):
         ends = [f', "held_out_effect": {x}}}' for x in paths.effects_on(alike, chunk).tolist()]

@@ -105,9 +105,7 @@ class SkillStudy(TablesJob):
         if not isinstance(options, SkillSettings):
             raise InputError(f"settings is a {type(options).__name__}; give a SkillSettings.")
         skills = [skills] if isinstance(skills, str | os.PathLike) else skills or ()
-        if not isinstance(skills, Collection) or not all(
-            isinstance(s, str | os.PathLike) for s in skills
-        ):
+        if not isinstance(skills, Collection):
             raise InputError(f"skills is {skills!r:.60}; give a list of names or files.")
         if bool(skills) == (graphs is not None) or (skills and model is None):
             raise InputError("Give either skills and a model, or graphs.")
@@ -175,7 +173,13 @@ class SkillStudy(TablesJob):
             convention = self.given.convention if self.given else PRESETS[options.preset]
             searcher = Searcher(self.model, convention, options, run)
         with noting() as warnings:
-            records = self._records(searcher, run)
+            arrays = run.read(GRAPHS)
+            records = self.given or (Records.of(arrays) if arrays else None)
+            if records is None:
+                assert searcher is not None
+                records = _searched(searcher, self.candidates, run)
+        if run.folder and not arrays:
+            records.save(run.folder / GRAPHS)
         # Warnings about the samples are not given again once their graphs are saved.
         self.warnings = [
             *dict.fromkeys(run.manifest.get("sample_warnings", []) + self.warnings + warnings)
@@ -206,28 +210,19 @@ class SkillStudy(TablesJob):
         )
         return super().save(run, result)
 
-    def _records(self, searcher: Searcher | None, run: Run) -> Records:
-        """The graphs as given, as saved, or searched now."""
-        if arrays := run.read(GRAPHS):
-            return self.given or Records.of(arrays)
-        records = self.given
-        if records is None:
-            assert searcher is not None
-            selections = {}
-            for name, each in self.candidates.items():
-                chosen = selections[name] = sources.choose(
-                    searcher.model, name, each, searcher.settings
-                )
-                counts = f"{len(chosen.right):,} right of {chosen.tried:,} tried"
-                if self.options.drop_weak:
-                    counts += f", after {chosen.weak:,} weak ones were dropped"
-                run.announce(f"{name}: {counts}; {len(chosen.wrong)} wrong ones kept.")
-            run.record(samples_tried={name: each.tried for name, each in selections.items()})
-            run.record(samples_weak={name: each.weak for name, each in selections.items()})
-            records = searcher.records(selections)
-        if run.folder:
-            records.save(run.folder / GRAPHS)
-        return records
+
+def _searched(searcher: Searcher, candidates: Mapping[str, list[Candidate]], run: Run) -> Records:
+    """Chooses each skill's samples, and searches their graphs."""
+    selections = {}
+    for name, each in candidates.items():
+        chosen = selections[name] = sources.choose(searcher.model, name, each, searcher.settings)
+        counts = f"{len(chosen.right):,} right of {chosen.tried:,} tried"
+        if searcher.settings.drop_weak:
+            counts += f", after {chosen.weak:,} weak ones were dropped"
+        run.announce(f"{name}: {counts}; {len(chosen.wrong)} wrong ones kept.")
+    run.record(samples_tried={name: each.tried for name, each in selections.items()})
+    run.record(samples_weak={name: each.weak for name, each in selections.items()})
+    return searcher.records(selections)
 
 
 def _check_model(model: Model, records: Records | None, settings: SkillSettings) -> None:
@@ -255,18 +250,15 @@ def _conventions(records: Records) -> dict[str, Any]:
 def _model_tables(
     searcher: Searcher, records: Records, skills: Sequence[Skill]
 ) -> dict[str, pd.DataFrame]:
-    settings = searcher.settings
+    model, settings, progress = searcher.model, searcher.settings, searcher.workspace.progress
     tables: dict[str, pd.DataFrame] = {}
     named = {skill.name: skill for skill in skills}
     if {"removal", "faithfulness"} & set(settings.parts):
-        tables |= validation.validation_tables(
-            searcher.model, skills, settings, searcher.workspace.progress
-        )
+        tables |= validation.validation_tables(model, skills, settings, progress)
     if "removal" in settings.parts:
-        progress = searcher.workspace.progress
-        tables |= full_graph.full_graph_tables(searcher.model, skills, settings, progress)
+        tables |= full_graph.full_graph_tables(model, skills, settings, progress)
     if "circuits" in settings.parts:
-        tables |= key_circuits.circuit_tables(searcher.model, skills, settings)
+        tables |= key_circuits.circuit_tables(model, skills, settings)
     for part, needs in (("backgrounds", "induction"), ("strategies", "previous_token")):
         if part in settings.parts and needs not in named:
             warn(f"The part {part} needs the skill {needs}.")

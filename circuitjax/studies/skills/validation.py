@@ -30,7 +30,7 @@ def validation_tables(
     model: Model, skills: Sequence[Skill], settings: SkillSettings, progress: bool
 ) -> dict[str, pd.DataFrame]:
     """`removal` and `outputs` for the part removal, and `faithfulness` for that part."""
-    chosen = [(skill, row) for skill in skills for row in evaluated(skill, settings)]
+    chosen = [(skill, row) for skill in skills for row in skill.samples.drawn(settings)]
     rows: dict[str, list[Row]] = {"removal": [], "outputs": [], "faithfulness": []}
     with progress_bar(len(chosen), "validation", " samples", show=progress) as bar:
         for skill, row in chosen:
@@ -47,12 +47,6 @@ def validation_tables(
     if rows["faithfulness"]:
         tables["faithfulness"] = _shares(rows["faithfulness"], ["skill", "delta"])
     return tables
-
-
-def evaluated(skill: Skill, settings: SkillSettings) -> list[int]:
-    """The samples on which the model is run: a random few of the kept cluster."""
-    order = np.random.default_rng(settings.seed).permutation(skill.samples.rows)
-    return sorted(order[: settings.num_eval].tolist())
 
 
 def _sample_rows(
