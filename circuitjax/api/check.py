@@ -28,18 +28,8 @@ from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example
 
 _PROMPT = "When Mary and John went out, {} gave a drink to"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Limits:
-    """The relative errors that rounding explains, and the step of a finite difference."""
-
-    values: float
-    slopes: float
-    step: float
-
-
-_LIMITS = {"float32": _Limits(1e-3, 2e-2, 0.1), "bfloat16": _Limits(5e-2, 2e-1, 0.25)}
+# The relative errors that rounding explains in values and in slopes, and the step of a slope.
+_LIMITS = {"float32": (1e-3, 2e-2, 0.1), "bfloat16": (5e-2, 2e-1, 0.25)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +58,7 @@ class Check:
 
 def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
     """Runs each check in turn. Hugging Face can load only a model that `has_files` of its own."""
-    limits, graph = _LIMITS[model.dtype], graph_of(model.config)
+    (limit, slope_limit, least_step), graph = _LIMITS[model.dtype], graph_of(model.config)
     # Scores take the devices' own path. The passes that they are checked against round less.
     plain = dataclasses.replace(model.transformer.tuning, bfloat16_activations=False)
     net = model.transformer.retuned(plain)
@@ -78,12 +68,12 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
     full_SR = np.ones((graph.n_sources, graph.n_readers), np.float32)
 
     summed_TD, final_TD, clean_TV = unchanged(net, clean_T)
-    yield Check("The parts sum to the residual stream", _error(summed_TD, final_TD), limits.values)
+    yield Check("The parts sum to the residual stream", _error(summed_TD, final_TD), limit)
 
     error = _error(patched(net, clean_T, corrupted_T, full_SR), clean_TV)
-    yield Check("The full circuit gives the clean logits", error, limits.values)
+    yield Check("The full circuit gives the clean logits", error, limit)
     error = _error(patched(net, clean_T, corrupted_T, 0 * full_SR), unchanged(net, corrupted_T)[2])
-    yield Check("The empty circuit gives the corrupted logits", error, limits.values)
+    yield Check("The empty circuit gives the corrupted logits", error, limit)
 
     precise = _fetched(functools.partial(patch_edges, cast=_widened))  # Rounding would swamp it.
 
@@ -98,7 +88,7 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
 
     def slope(place: tuple[int, ...]) -> float:
         """Richardson's extrapolation allows a step that stands well above rounding."""
-        return (4 * secant(place, limits.step) - secant(place, 2 * limits.step)) / 3
+        return (4 * secant(place, least_step) - secant(place, 2 * least_step)) / 3
 
     pairs = Pairs([example], built_in("logit_diff"))
     # A node is scaled at its source's whole row of the mask, and an edge at its own entry.
@@ -114,7 +104,7 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
             np.array([slope(tuple(place)) for place in places[chosen]]), scores_E[chosen]
         )
         name = f"The largest {parts.level} scores agree with finite differences"
-        yield Check(name, error, limits.slopes)
+        yield Check(name, error, slope_limit)
 
     if not has_files or (model.folder / saved.FILE).exists():
         return
@@ -124,30 +114,24 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
             "The port was NOT checked: torch is not installed, so circuitjax's logits were "
             "compared only with its own. Run `pip install torch`, and check again."
         )
-        yield Check(f"{name} (needs torch)", None, limits.values, note)
+        yield Check(f"{name} (needs torch)", None, limit, note)
         return
     # Rounded activations alone would part the two sides by far more than the limit.
     ours_TV = clean_TV if model.dtype == "float32" else _fetched(_in_float32)(net, clean_T)
-    with _loading_there():
+    try:
         theirs_TV = reference.logits(model, clean_T)
-    yield Check(name, _error(ours_TV, theirs_TV), limits.values)
+    except Exception as fault:  # transformers has errors of many kinds for files that it refuses.
+        cause = " ".join(str(fault).split())[:300]
+        raise InputError(
+            f"The port was NOT checked, because Hugging Face cannot run this model: {cause}"
+        ) from fault
+    yield Check(name, _error(ours_TV, theirs_TV), limit)
     if model.adapter and not reference.is_installed("peft"):
         note = (
             "The adapter's merge was NOT checked: peft is not installed, so Hugging Face was given "
             "the weights as merged here. Run `pip install peft`, and check again."
         )
-        yield Check("The adapter is merged as PEFT applies it", None, limits.values, note)
-
-
-@contextlib.contextmanager
-def _loading_there() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # transformers has errors of many kinds for files that it refuses.
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(
-            f"The port was NOT checked, because Hugging Face cannot run this model: {cause}"
-        ) from error
+        yield Check("The adapter is merged as PEFT applies it", None, limit, note)
 
 
 def _fetched(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -161,22 +161,16 @@ def total_memory() -> int:
         return stats["bytes_limit"]
     if device.platform == "cpu":
         return host_memory() // jax.local_device_count()
-    if not (sizes := [*filter(str.isdecimal, nvidia_cards("memory.total"))]):
+    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=10, text=True)
+        mebibytes = min(map(int, filter(str.isdecimal, listing.split())))
+    except (OSError, subprocess.SubprocessError, ValueError) as error:
         raise InputError(
             f"Neither JAX nor nvidia-smi tells the memory of the {device.device_kind}, so no batch "
             "can be planned. Unset XLA_PYTHON_CLIENT_ALLOCATOR."
-        )
-    return int(card_share() * 2**20 * min(map(int, sizes)))
-
-
-def nvidia_cards(field: str) -> list[str]:
-    """One of `nvidia-smi`'s fields for each card. With no driver or no card, there are none."""
-    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
-    try:
-        listing = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=10, text=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return listing.splitlines()
+        ) from error
+    return int(card_share() * 2**20 * mebibytes)
 
 
 @functools.cache

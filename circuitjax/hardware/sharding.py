@@ -61,11 +61,8 @@ def place_weight(
     """A weight on the mesh. The host holds one shard at a time, from `read(its slices)`."""
     if mesh.size == 1:  # Left uncommitted, like every other array: a mix would compile twice.
         return jax.block_until_ready(jax.device_put(read((slice(None),) * len(shape))))
-    sharding, shards, holders = (
-        weight_sharding(mesh, name, shape),
-        [],
-        collections.defaultdict(list),
-    )
+    sharding, shards = weight_sharding(mesh, name, shape), []
+    holders = collections.defaultdict(list)
     for device, index in sharding.addressable_devices_indices_map(shape).items():
         holders[tuple((part.start, part.stop) for part in index or ())].append(device)
     for bounds, devices in holders.items():

@@ -34,9 +34,8 @@ class TablesJob(Job[Tables]):
         if "parts" not in now or not changed <= {"parts"}:
             return {}
         names = [name for name, rows in run.manifest.get("tables", {}).items() if rows]
-        return _read(
-            run, cluster.agreed(lambda: [n for n in names if (run.path / f"{n}.csv").exists()])
-        )
+        whole = cluster.agreed(lambda: [n for n in names if (run.path / f"{n}.csv").exists()])
+        return _read(run, whole)
 
     def load(self, run: Run) -> Tables | None:
         return _read(run, run.manifest["tables"]) if run.finished else None

@@ -206,11 +206,8 @@ def _sae_lens(weights: Path, path: Path) -> Stored:
 
 def _gemma_scope_2(weights: Path, path: Path) -> Stored:
     settings = _settings(path)
-    hook = settings.get("hf_hook_point_in")
-    if settings.get("type", "sae") != "sae" or settings.get("hf_hook_point_out") not in (
-        None,
-        hook,
-    ):
+    hook, output = settings.get("hf_hook_point_in"), settings.get("hf_hook_point_out")
+    if settings.get("type", "sae") != "sae" or output not in (None, hook):
         raise InputError(_TRANSCODER)
     if settings.get("architecture") != "jump_relu":
         raise InputError(f"its architecture is {settings.get('architecture')!r}, not jump_relu.")

@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 from circuitjax.errors import InputError, check_number, one_of, read_array
 from circuitjax.hardware import sharding
 from circuitjax.models.dictionaries import formats
-from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder
+from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder, Code
 from circuitjax.models.loading import hub
 from circuitjax.models.model import Model
 from circuitjax.parts.dictionaries import DictionaryRecord, Records
@@ -55,27 +55,25 @@ class Dictionary:
 
     def encode(self, activations: ArrayLike) -> jax.Array:
         """The features [..., size] of activations [..., width]."""
-        return self._any_weights().encode(self._checked(activations)).features
+        return self._encoded(activations)[1].features
 
     def reconstruct(self, activations: ArrayLike) -> jax.Array:
         """The activations as they are decoded from their features. The rest is the error."""
-        weights = self._any_weights()
-        return weights.decode(weights.encode(self._checked(activations)))
+        weights, code = self._encoded(activations)
+        return weights.decode(code)
 
     def __repr__(self) -> str:
         kind, source = self._stored.architecture, self._record.source
         return f"Dictionary({self.size:,} {kind} features of {self.site}, from {source})"
 
-    def _any_weights(self) -> Autoencoder:
-        return _weights_on(self, next(iter(self._placed), None) or sharding.make_mesh())
-
-    def _checked(self, activations: ArrayLike) -> jax.Array:
+    def _encoded(self, activations: ArrayLike) -> tuple[Autoencoder, Code]:
         x_D = read_array("activations", activations, jnp.asarray)
         if x_D.shape[-1:] != (self._width,):
             raise InputError(
                 f"activations has the shape {x_D.shape}, and its last axis must be {self._width}."
             )
-        return x_D
+        weights = _weights_on(self, next(iter(self._placed), None) or sharding.make_mesh())
+        return weights, weights.encode(x_D)
 
 
 Source = str | os.PathLike[str] | Dictionary
@@ -154,10 +152,8 @@ def trained_on(dictionary: Dictionary) -> str:
 
 def unlike_training(dictionary: Dictionary, *, has_bos: bool, length: int) -> Iterator[str]:
     """How prompts differ from the texts that its files say it was trained on."""
-    stored, subject = (
-        dictionary._stored,
-        f"The dictionary of {dictionary.site} was trained on texts",
-    )
+    stored = dictionary._stored
+    subject = f"The dictionary of {dictionary.site} was trained on texts"
     if stored.has_bos and not has_bos:
         yield f"{subject} that start with BOS, and these prompts do not. Set bos to always."
     if isinstance(stored.context, int) and length > stored.context:

@@ -114,20 +114,14 @@ class Adapter:
         """The tensors saved whole, and the factors A and B, by the name of the base's weight."""
         whole: dict[str, Tensor] = {}
         factors: dict[str, dict[str, Tensor]] = {}
-        family = FAMILIES[config.family]
-        found = tensors.locate(
-            [self.folder / WEIGHTS_FILE], *family.prefixes, head=family.modules["head"][0]
-        )
+        found = tensors.weights_in([self.folder / WEIGHTS_FILE], FAMILIES[config.family])
         for name, tensor in found.items():
-            if re.fullmatch(family.buffers, name):  # Such as the factors of an image encoder.
-                continue
-            tensor.check_dtype()
             if match := _FACTOR.fullmatch(name):
                 factors.setdefault(f"{match[1]}.weight", {})[match[2] or match[3]] = tensor
             else:
                 whole[name.replace(".base_layer.", ".")] = tensor
         if not found:
-            raise self._refusal("holds no tensors", "Save it again.")
+            raise self._refusal("holds no tensors of the language model", "Save it again.")
         return whole, factors
 
     def _merged(self, base: Tensor, a: Tensor, b: Tensor, is_transposed: bool) -> Merged:

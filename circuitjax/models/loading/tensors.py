@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 
 from circuitjax.errors import InputError
+from circuitjax.models.families.family import Family
 
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 # What PEFT, DistributedDataParallel and torch.compile add to the names of a model that they wrap.
@@ -92,3 +93,12 @@ def locate(paths: Iterable[Path], *prefixes: str, head: str = "lm_head") -> dict
             offset = 8 + header_bytes + entry["data_offsets"][0]
             stored[name] = Tensor(path, key, entry["dtype"], tuple(entry["shape"]), offset)
     return stored
+
+
+def weights_in(paths: Iterable[Path], family: Family) -> dict[str, Tensor]:
+    """The language model's tensors, by their names in the family's table. All are floats."""
+    found = locate(paths, *family.prefixes, head=family.modules["head"][0])
+    weights = {name: x for name, x in found.items() if not re.fullmatch(family.buffers, name)}
+    for tensor in weights.values():
+        tensor.check_dtype()
+    return weights

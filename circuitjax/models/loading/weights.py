@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -40,14 +39,11 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX_FILE).exists():
-        if others := sorted(path.name for path in folder.glob("*.safetensors*")):
-            raise InputError(
-                f"{folder} has {_some(others)}, but neither {SINGLE_FILE} nor {INDEX_FILE}. Give "
-                "the whole model's file the first name, or the index of its shards the second."
-            )
+        others = _some(path.name for path in folder.glob("*.safetensors*"))
         raise InputError(
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Only safetensors are read: "
-            "load other formats with transformers, and write them with `save_pretrained`."
+            f"{folder} has {f'{others}, but ' if others else ''}neither {SINGLE_FILE} nor "
+            f"{INDEX_FILE}. Only safetensors of those names are read: rename the whole model's "
+            "file, or load the model with transformers and write it with `save_pretrained`."
         )
     try:
         names = set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values())
@@ -58,11 +54,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def stored_tensors(folder: Path, config: Config, adapter: Adapter | None) -> dict[str, Tensor]:
     """Each weight by its name in the family's table, with the adapter merged."""
-    family = FAMILIES[config.family]
-    found = tensors.locate(weight_files(folder), *family.prefixes, head=family.modules["head"][0])
-    stored = {key: tensor for key, tensor in found.items() if not re.fullmatch(family.buffers, key)}
-    for tensor in stored.values():
-        tensor.check_dtype()
+    stored = tensors.weights_in(weight_files(folder), FAMILIES[config.family])
     if adapter.is_base_tied if adapter else config.tied:
         _tie(folder, stored, end_keys(config))
     return stored | adapter.changes(stored, config) if adapter else stored
