@@ -15,6 +15,7 @@ from .api.lens import logit_lens as logit_lens
 from .api.patch import patch as patch
 from .api.path_patch import path_patch as path_patch
 from .api.prune import prune as prune
+from .api.survey import survey as survey
 from .api.weights import HeadWeights as HeadWeights
 from .api.weights import head_weights as head_weights
 from .errors import InputError as InputError
@@ -30,9 +31,11 @@ from .requests.method import Method as Method
 from .results.circuit import Circuit as Circuit
 from .results.evaluation import Evaluation as Evaluation
 from .results.scores import Scores as Scores
+from .results.survey import Survey as Survey
 from .studies.reuse.settings import ReuseSettings as ReuseSettings
 from .studies.reuse.study import study_reuse as study_reuse
 from .studies.skills.settings import SkillSettings as SkillSettings
 from .studies.skills.study import study_skills as study_skills
 from .tasks.load import load_task as load_task
+from .tasks.readout import Readout as Readout
 from .tasks.task import Task as Task

@@ -6,7 +6,7 @@ ABLATIONS = ("zero", "mean", "counterfactual", *SPAN_MEANS)
 BY = ("position", "span")
 DTYPES = ("float32", "bfloat16")
 BOS_MODES = ("auto", "always", "never")
-METRICS = ("logit_diff", "logprob", "prob_diff", "kl")
+METRICS = ("logit_diff", "logprob", "logprob_diff", "prob_diff", "kl")
 CIRCUIT_RANKINGS = ("absolute", "helpful")
 # The values of `align`. Flags read them, so this module imports no NumPy.
 ALIGNMENTS = ("refuse", "end", "spans")

@@ -4,12 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from circuitjax.api.masks import read_masks, warn_of_gaps
+from circuitjax.api.masks import pairs_for, read_masks, warn_of_gaps
 from circuitjax.errors import InputError
 from circuitjax.figures import display
 from circuitjax.models.model import ModelSource, as_model
 from circuitjax.passes import verdicts
-from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.requests.calls import AblateRequest
 from circuitjax.requests.request import takes
@@ -25,7 +24,8 @@ class Outcomes:
       metric: The metric on the clean prompt.
       top_token: Whether every token of the answer is the top one of the vocabulary.
       best_label: Whether the answer is likelier than every other label (or than the wrong answer,
-        where a task has no labels). Under either accuracy, a tie is not right.
+        where a task has no labels). Under either accuracy, a tie is not right. Under a `Readout`,
+        both are NaN.
     """
 
     metric: np.ndarray
@@ -62,7 +62,7 @@ def ablate(model: ModelSource, task: Task, request: AblateRequest) -> Outcomes:
     True
     """
     model = as_model(model)
-    pairs, found = Pairs.of(model, task, request.metric), []
+    pairs, found = pairs_for(model, task, request), []
     stacks, leading = read_masks(model, task, pairs.metric, request, request.progress)
     if len(leading) > 1 or 0 in leading:
         raise InputError(
@@ -72,7 +72,8 @@ def ablate(model: ModelSource, task: Task, request: AblateRequest) -> Outcomes:
     for parts, dictionaries, keep_ME, _ in stacks:
         if keep_ME.dtype != bool and not np.isin(keep_ME, (0, 1)).all():
             raise InputError("Masks must hold only True (kept) and False (ablated), or 1 and 0.")
-        warn_of_gaps(placed := pairs.placed(parts.places))
+        placed = pairs.placed(parts.places)
+        warn_of_gaps(placed.places)
         problem = model, placed, parts, request.ablation, request.batch_size
         patcher = Patcher(*problem, dictionaries=dictionaries)
         found.append(verdicts.outcomes(patcher, keep_ME > 0, Workspace(progress=request.progress)))

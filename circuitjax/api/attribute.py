@@ -30,7 +30,9 @@ from circuitjax.models.model import (
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Parts, parts_of
+from circuitjax.passes import means
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.steering import edits_features
 from circuitjax.requests.calls import AttributeRequest
 from circuitjax.requests.method import Method, is_share, row_of
 from circuitjax.requests.request import takes
@@ -42,7 +44,6 @@ from circuitjax.runs.folder import STATE, Run
 from circuitjax.runs.progress import announce
 from circuitjax.runs.protocol import RequestedJob, run_job
 from circuitjax.tasks import leaks, previews
-from circuitjax.tasks.groups import mean_settings
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
 from circuitjax.tasks.metrics import built_in
@@ -101,16 +102,22 @@ class Attribute(RequestedJob[Scores]):
 
     @functools.cached_property
     def dictionaries(self) -> list[load.Dictionary]:
-        if (self.request.level == Features.level) != (self.request.dictionary is not None):
+        is_needed, is_given = (
+            self.request.level == Features.level,
+            self.request.dictionary is not None,
+        )
+        if is_needed != is_given and not (is_given and edits_features(self.request.edit)):
             raise InputError(
                 "Features need both --level=feature and --dictionary=PATH (in Python, level= and "
                 "dictionary=)."
             )
-        return (
-            []
-            if self.request.dictionary is None
-            else load.open_dictionaries(self.model, self.request.dictionary)
-        )
+        return self._opened if is_needed else []
+
+    @functools.cached_property
+    def _opened(self) -> list[load.Dictionary]:
+        """Those that are scored, or only edited."""
+        given = self.request.dictionary
+        return [] if given is None else load.open_dictionaries(self.model, given)
 
     @functools.cached_property
     def scorer(self) -> Scorer:
@@ -120,7 +127,8 @@ class Attribute(RequestedJob[Scores]):
             per_example = (parts.is_few or bool(parts.dictionaries)) and row.scores_examples
         if self.request.metric is not None and not row.takes_metric:
             raise InputError(f"{self.method.name} is {row.summary}, and takes no metric.")
-        pairs = Pairs.of(self.model, self.task, self.request.metric or row.metric)
+        metric = self.request.metric or row.metric
+        pairs = Pairs.of(self.model, self.task, metric, self.request.edit, self._opened)
         if self.request.by is not None:
             parts = dataclasses.replace(
                 parts, places=names_by(self.request.by, self.task, pairs.metric)
@@ -162,7 +170,7 @@ class Attribute(RequestedJob[Scores]):
         own["by"] = self.request.by
         if self.request.by == "span" or self.method.ablation in SPAN_MEANS:
             own |= span_settings(self.task)
-        own |= mean_settings(self.method.ablation)
+        own |= means.settings(self.method.ablation, self.model)
         return model_settings(self.model) | {"task": task_settings(self.task)} | own
 
     def input_warnings(self) -> tuple[str, ...]:
@@ -177,7 +185,7 @@ class Attribute(RequestedJob[Scores]):
         is_audits_metric = not metric.is_distance and row_of(self.method.name).takes_metric
         own = "logit_diff" if built_in(self.task.metric).is_distance else None
         audited = self.request.metric if is_audits_metric else own
-        auditor = Auditor(self.model, self.task, audited, scorer.batch_size)
+        auditor = Auditor(self.model, self.task, audited, scorer.batch_size, scorer.pairs.steering)
         quality = self._quality(run)
         is_first = self.task.answers_are_ids or _is_long(scorer)
         if stored := run.folder and run.finished and run.read(SCORES, unshared="per_example"):
@@ -249,7 +257,11 @@ class Attribute(RequestedJob[Scores]):
     def _with_settings(self, scores: Scores) -> Scores:
         settings: dict[str, Any] = {"model": self.model.name, "model_commit": self.model.commit}
         settings["edited_weights"] = is_edited(self.model)
-        settings["metric_function"] = self.scorer.pairs.metric.function
+        is_users = not isinstance(self.request.metric, str)
+        settings["metric_function"] = self.request.metric if is_users else None
+        # What a folder cannot store, and `evaluate` takes by default.
+        settings["given"] = {"edit": self.request.edit, "ablation": self.method.ablation}
+        settings |= self.scorer.pairs.steering.settings()
         return dataclasses.replace(
             scores, settings=settings | self.method.settings() | {"task": task_settings(self.task)}
         )

@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
-from circuitjax.api.ablate import Outcomes, ablate
 from circuitjax.doubts import doubt
 from circuitjax.intervals import binomial_interval
 from circuitjax.methods.gradients.batch import BatchScores
@@ -14,8 +14,15 @@ from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes
 from circuitjax.passes import verdicts
+from circuitjax.passes.loop import State
+from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.patcher import Patcher
+from circuitjax.passes.steering import Steering
+from circuitjax.runs.workspace import Workspace
 from circuitjax.tasks import metrics, previews
 from circuitjax.tasks.chance import levels_to_beat
+from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.readout import Readout
 from circuitjax.tasks.task import Example, Task
 
 SAMPLE = 24
@@ -25,7 +32,7 @@ SAMPLE = 24
 class Audit:
     """Counts and lengths of all examples; the rest is measured on `sampled`, evenly spaced.
 
-    `unlikely_ids` is the share of examples whose answers are ids, and all wildly unlikely.
+    A `Readout` has no accuracies. `unlikely_ids` is the share of examples whose answers are ids, and all wildly unlikely.
     `alignment` shows the partners in the first pair that has any, and `spans` the first's spans.
     """
 
@@ -37,8 +44,8 @@ class Audit:
     metric: str
     clean: float
     corrupted: float
-    top_token_accuracy: float
-    best_label_accuracy: float
+    top_token_accuracy: float | None
+    best_label_accuracy: float | None
     layout: str = ""
     has_wrong_answers: bool = True
     unlikely_ids: float = 0.0
@@ -52,6 +59,8 @@ class Audit:
 
         A few examples that are all right have no such interval, and pass too.
         """
+        if self.best_label_accuracy is None:
+            return True
         right = round(self.best_label_accuracy * self.sampled)
         return right == self.sampled or binomial_interval(right, self.sampled)[0] > self.chance
 
@@ -82,13 +91,16 @@ class Audit:
         layout = f"Layout: {self.layout}\n" if self.layout else ""
         spans = f"Spans: {self.spans}\n" if self.spans else ""
         alignment = f"{self.alignment}\n" if self.alignment else ""
-        by_label = f" and {self.best_label_accuracy:.0%} by best label"
+        accuracy = ""
+        if self.top_token_accuracy is not None:
+            accuracy = f"\n  accuracy is {self.top_token_accuracy:.0%} by top token"
+            accuracy += (
+                f" and {self.best_label_accuracy:.0%} by best label" * self.has_wrong_answers
+            )
         return (
             f"{self.examples:,} examples of {lengths} tokens, such as\n  {self.first}\n{layout}"
             f"{spans}{alignment}On {self.sampled} of them:\n"
-            f"  {self.metric} is {self.clean:.3f} clean and {self.corrupted:.3f} corrupted\n"
-            f"  accuracy is {self.top_token_accuracy:.0%} by top token"
-            f"{by_label if self.has_wrong_answers else ''}"
+            f"  {self.metric} is {self.clean:.3f} clean and {self.corrupted:.3f} corrupted{accuracy}"
         )
 
 
@@ -103,12 +115,15 @@ class Auditor:
         self,
         model: Model,
         task: Task,
-        metric: str | metrics.MetricFunction | None,
+        metric: Any,
         batch_size: int | None,
+        steering: Steering,
     ) -> None:
         if metric is None and not all(example.incorrect for example in task.examples):
             metric = "logprob"  # The run's own metric is KL, or its method takes none.
-        self._model, self._task, self._metric, self._batch_size = model, task, metric, batch_size
+        self._model, self._task, self._batch_size = model, task, batch_size
+        self._metric, self._steering = metrics.resolve(metric, task), steering
+        self._has_verdicts = not isinstance(self._metric, Readout)
         count = len(task.examples)
         self._places = np.linspace(0, count - 1, min(count, SAMPLE)).round().astype(int).tolist()
         self._sample = [task.examples[place] for place in self._places]
@@ -122,12 +137,15 @@ class Auditor:
 
     def audit(self) -> Audit:
         """The findings."""
-        metric = metrics.resolve(self._metric, self._task)
-        is_observed = len(self._observed) == len(self._sample)
-        is_known = is_observed and verdicts.has_short_labels(self._sample)
+        metric, is_observed = self._metric, len(self._observed) == len(self._sample)
+        is_known = is_observed and (
+            verdicts.has_short_labels(self._sample) or not self._has_verdicts
+        )
         measured = self._from_observed() if is_known else self._from_own_pass()
         clean, corrupted, top_token, best_label = (float(each.mean()) for each in measured)
-        has_doubt = self._task.answers_are_ids and self._model.tokenizer.has_text
+        has_doubt = (
+            self._has_verdicts and self._task.answers_are_ids and self._model.tokenizer.has_text
+        )
         lengths = [len(example.clean) for example in self._task.examples]
         return Audit(
             first=previews.clean_prompt(self._model.tokenizer, self._sample[0]),
@@ -138,8 +156,8 @@ class Auditor:
             metric=metric.name,
             clean=clean,
             corrupted=corrupted,
-            top_token_accuracy=top_token,
-            best_label_accuracy=best_label,
+            top_token_accuracy=top_token if self._has_verdicts else None,
+            best_label_accuracy=best_label if self._has_verdicts else None,
             chance=levels_to_beat(self._task, self._sample)["best_label"],
             layout=self._task.layout,
             has_wrong_answers=metric.has_wrong_answers,
@@ -152,39 +170,40 @@ class Auditor:
         """The share of the sample in which both answers start with a wildly unlikely token."""
         firsts_BC = np.array([(e.correct[0], (e.incorrect or e.correct)[0]) for e in self._sample])
         alone = [
-            Example(e.clean, e.clean, (token,), (), row=e.row)
+            Example(e.clean, e.clean, (token,), (), row=e.row, spans=e.spans)
             for e, tokens in zip(self._sample, firsts_BC.tolist(), strict=True)
             for token in tokens
         ]
-        logprobs_BC = self._run(alone, "logprob").metric.reshape(firsts_BC.shape)
+        logprobs_BC = self._run(alone, metrics.built_in("logprob"))["metric"].reshape(
+            firsts_BC.shape
+        )
         limit = -math.log(self._model.config.vocab_size)  # That of a blind guess.
         return float(np.mean(logprobs_BC.max(-1) < limit))
 
     def _from_observed(self) -> tuple[np.ndarray, ...]:
         observed = zip(*(self._observed[place] for place in self._places), strict=True)
         clean_B, corrupted_B, final_BD = map(np.stack, observed)
+        if not self._has_verdicts:
+            return clean_B, corrupted_B, np.zeros(1), np.zeros(1)
         return clean_B, corrupted_B, *verdicts.of_finals(self._model, self._sample, final_BD)
 
     def _from_own_pass(self) -> tuple[np.ndarray, ...]:
         sample, count = self._sample, len(self._sample)
-        alone = [_alone(e, e.clean) for e in sample] + [_alone(e, e.corrupted) for e in sample]
-        outcomes = self._run(alone, self._metric)
-        clean_B, corrupted_B = outcomes.metric[0].reshape(2, count)
-        return clean_B, corrupted_B, outcomes.top_token[0, :count], outcomes.best_label[0, :count]
+        alone = [_alone(e, e.clean, e.spans) for e in sample]
+        alone += [_alone(e, e.corrupted, e.corrupted_spans) for e in sample]
+        task = dataclasses.replace(self._task, examples=tuple(alone), held_out=())
+        found = self._run(alone, self._metric.fitted(self._model.config, task))
+        clean_B, corrupted_B = found["metric"][0].reshape(2, count)
+        return clean_B, corrupted_B, found["top_token"][0, :count], found["best_label"][0, :count]
 
-    def _run(
-        self, examples: list[Example], metric: str | metrics.MetricFunction | None
-    ) -> Outcomes:
-        return ablate(
-            self._model,
-            dataclasses.replace(self._task, examples=tuple(examples), held_out=(), spans=()),
-            np.ones((1, Nodes(graph_of(self._model.config)).size), bool),
-            metric=metric,
-            batch_size=self._batch_size,
-            progress=False,
+    def _run(self, examples: list[Example], metric: Metric) -> State:
+        pairs = Pairs(examples, metric, steering=self._steering)
+        patcher = Patcher(
+            self._model, pairs, Nodes(graph_of(self._model.config)), "zero", self._batch_size
         )
+        return verdicts.outcomes(patcher, np.ones((1, patcher.parts.size), bool), Workspace())
 
 
-def _alone(example: Example, prompt: Tokens) -> Example:
+def _alone(example: Example, prompt: Tokens, spans: tuple[str, ...]) -> Example:
     """One prompt of a pair with the pair's answers, for a pass that patches nothing."""
-    return dataclasses.replace(example, clean=prompt, corrupted=prompt, spans=(), partners=())
+    return dataclasses.replace(example, clean=prompt, corrupted=prompt, spans=spans, partners=())

@@ -65,7 +65,7 @@ def dictionaries_for(
         found = load.reopened(model, records, given)
     else:
         found = [] if given is None else load.open_dictionaries(model, given)
-    if new := [each for each in found if each not in dictionary_quality.TESTED]:
+    if prompts and (new := [each for each in found if each not in dictionary_quality.TESTED]):
         for quality in dictionary_quality.measure(model, new, prompts):
             announce(str(quality), show)
     return found

@@ -15,16 +15,30 @@ from circuitjax.errors import InputError, check_integer, one_of, suggestion
 from circuitjax.figures import display
 from circuitjax.hardware import tuning
 from circuitjax.models import layers
-from circuitjax.models.block import Block
-from circuitjax.models.model import ModelSource, as_model
+from circuitjax.models.block import Block, Causal
+from circuitjax.models.chat import Chat
+from circuitjax.models.model import Model, ModelSource, as_model
+from circuitjax.models.rules import Rule, constant
+from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
+from circuitjax.parts.names import parse
 from circuitjax.parts.ranking import largest
+from circuitjax.passes import reading
 from circuitjax.tasks.prompts import Prompts, encode_prompts
+from circuitjax.tasks.readout import Readout
 from circuitjax.tasks.targets import Targets, read_targets
+from circuitjax.tasks.task import Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# The sites that depend on the stream at one position alone, and where in their layer they read it.
+_ENTERED_AT = {
+    **dict.fromkeys(("resid", "q", "k", "v", "head_k", "head_v"), "resid"),
+    **dict.fromkeys(("mid", "mlp_in", "pre", "neurons", "mlp"), "mlp_in"),
+    **dict.fromkeys(("out", "logits"), "out"),
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +53,7 @@ class DirectAttribution:
       targets: Each text's target token.
       versus: Each text's other token, if a difference was asked for.
       centre: Whether the mean of all logits was subtracted instead.
+      readout: The name of a `Readout` that was the target. Its values take the place of logits.
     """
 
     names: tuple[str, ...]
@@ -47,6 +62,7 @@ class DirectAttribution:
     targets: tuple[str, ...]
     versus: tuple[str, ...] | None
     centre: bool
+    readout: str = ""
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.names:
@@ -84,7 +100,7 @@ class DirectAttribution:
         def token(each: tuple[str, ...], several: str) -> str:
             return repr(each[chosen][0]) if len(set(each[chosen])) == 1 else several
 
-        what, totals = f"logit({token(self.targets, 'target')})", self.total[chosen]
+        what, totals = self.readout or f"logit({token(self.targets, 'target')})", self.total[chosen]
         if self.versus:
             what += f" - logit({token(self.versus, 'versus')})"
         elif self.centre:
@@ -97,13 +113,13 @@ class DirectAttribution:
 def direct_logit_attribution(
     model: ModelSource,
     texts: Prompts,
-    target: Targets | None = None,
+    target: Targets | Readout | None = None,
     versus: Targets | None = None,
     *,
     centre: bool = True,
     level: str = "node",
     bos: str = "auto",
-    chat: bool = False,
+    chat: Chat = False,
     prefill: str = "",
     accept: Accept = (),
 ) -> DirectAttribution:
@@ -117,7 +133,8 @@ def direct_logit_attribution(
       model: What `load_model` takes or returns.
       texts: A text, a list of token ids, or a sequence of either.
       target: A token, as text or an id, or a list with one for each text. By default, the model's
-        likeliest token.
+        likeliest token. Or a `Readout` at one position: a part's attribution is then its output
+        times the readout's gradient at the stream, with norms held, and `rest` is what is left.
       versus: Likewise, a token whose logit is subtracted.
       centre: With no `versus`, whether to subtract the mean of all logits. Raising them all changes
         no probability, and in GPT-2 that is most of a single logit.
@@ -128,6 +145,10 @@ def direct_logit_attribution(
     model = as_model(model)
     one_of("level", level, ("node", "neuron"))
     ids = encode_prompts(model, texts, bos=bos, chat=chat, prefill=prefill)
+    if isinstance(target, Readout):
+        if versus is not None:
+            raise InputError("versus is a token to compare with, and a Readout has none.")
+        return _of_readout(model, ids, target, level)
     read = functools.partial(read_targets, model, prompts=ids, starts_answer=chat and not prefill)
     targets_B = None if target is None else read("target", target)
     others_B = None if versus is None else read("versus", versus)
@@ -145,7 +166,9 @@ def direct_logit_attribution(
     elif centre:
         total_B -= logits_BV.mean(-1)
         direction_BD -= net.unembedding.mean(0, dtype=jnp.float32)
-    values_BE = _shares(net, *(seen[site] for site in sites), direction_BD, total_B, level)
+    input_BD, final_BD, *written = (seen[site] for site in sites)
+    slope_BD, ends_B2 = _through_norm(net.final_norm, final_BD, direction_BD, total_B)
+    values_BE = np.hstack([_shares(net, input_BD, *written, slope_BD, level), ends_B2])
     names = _names(model.config, level)
     return DirectAttribution(
         tuple(filter(None, names)),
@@ -157,8 +180,65 @@ def direct_logit_attribution(
     )
 
 
+def _of_readout(model: Model, ids: list[Tokens], readout: Readout, level: str) -> DirectAttribution:
+    config, readout = model.config, readout.fitted(model.config, Task.of_prompts(ids))
+    layer, kind = readout.reads or (config.n_layers - 1, "logits")
+    if not readout.is_single or kind not in _ENTERED_AT:
+        raise InputError(
+            f"{readout.site} depends on the stream at several positions, or on its rotation. Read "
+            "the stream, q, k, v, an MLP or a neuron at one position, or use `attribute`."
+        )
+    entry = "resid" if config.parallel and _ENTERED_AT[kind] == "mlp_in" else _ENTERED_AT[kind]
+    stream = f"m{layer}.in" if entry == "mlp_in" else f"resid.{layer + (entry == 'out')}"
+    sites = [f"{x}@{parse(readout.site).place}" for x in (stream, "resid.0", "a*.z", "m*.neurons")]
+    seen = forward(model, ids, cache=sites)
+    stream_BD, *written = (seen[site] for site in sites)
+    total_B, slope_BD = _linearized(model.transformer, layer, stream_BD, readout, kind)
+    values_BE = np.asarray(_shares(model.transformer, *written, slope_BD, level))
+    names = _names(config, level)[:-2]
+    above = {"resid": f"a{layer}.h0", "mlp_in": f"m{layer}", "out": f"a{layer + 1}.h0"}[entry]
+    count = next((i for i, name in enumerate(names) if f"{name}.".startswith(f"{above}.")), None)
+    values_BE = values_BE[:, :count][:, list(map(bool, names[:count]))]
+    values_BE = np.column_stack([values_BE, total_B - values_BE.sum(1)])
+    names = [*filter(None, names[:count]), "rest"]
+    return DirectAttribution(
+        tuple(names), values_BE, np.asarray(total_B), (), None, False, readout.name
+    )
+
+
+@functools.partial(tuning.jit, static_argnames=("readout", "kind"))
+def _linearized(
+    net: Transformer, layer: int, stream_BD: jax.Array, readout: Readout, kind: str
+) -> tuple[jax.Array, jax.Array]:
+    """The readout [B], and its gradient at the stream with every norm's divisor held."""
+    net = layers.with_steps(net, Rule(divisor=constant))
+
+    def one(x_1D: jax.Array) -> jax.Array:
+        edits = {_ENTERED_AT[kind]: lambda _: x_1D}
+        if kind in ("mid", "out", "logits"):
+            return readout.of_site(net.logits(x_1D) if kind == "logits" else x_1D)
+        return readout.of_site(
+            reading.read([kind], net.layer(layer), x_1D, Causal(), edits)[2][kind]
+        )  # type: ignore[arg-type]
+
+    total_B, slope_B1D = jax.vmap(jax.value_and_grad(one))(stream_BD[:, None])
+    return total_B, slope_B1D[:, 0]
+
+
+@jax.jit
+def _through_norm(
+    norm: layers.Norm, final_BD: jax.Array, direction_BD: jax.Array, total_B: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A direction as it is before the final norm, and the shares of its bias and of any soft cap."""
+    slope_BD = jax.grad(lambda x_BD: (norm.share(x_BD, final_BD) * direction_BD).sum())(final_BD)
+    bias_B, uncapped_B = ((norm(x) * direction_BD).sum(-1) for x in (0 * final_BD, final_BD))
+    return slope_BD, jnp.column_stack([bias_B, total_B - uncapped_B])
+
+
 def _names(config: Config, level: str) -> list[str]:
-    """The name of each column of `_shares`. It is empty for a term that the model lacks."""
+    """The name of each column of `_shares`, and then of `_through_norm`.
+
+    It is empty for a term that the model lacks."""
     names = ["input"]
     for layer in range(config.n_layers):
         names += [f"a{layer}.h{head}" for head in range(config.n_heads)]
@@ -176,23 +256,19 @@ def _names(config: Config, level: str) -> list[str]:
 def _shares(
     net: Transformer,
     input_BD: jax.Array,
-    final_BD: jax.Array,
     z_LBHK: jax.Array,
     neurons_LBF: jax.Array,
-    direction_BD: jax.Array,
-    total_B: jax.Array,
+    slope_BD: jax.Array,
     level: str,
 ) -> jax.Array:
-    norm = net.final_norm
-
     def effect(added_BD: jax.Array) -> jax.Array:
-        return (norm.share(added_BD, final_BD) * direction_BD).sum(-1, keepdims=True)
+        return (added_BD * slope_BD).sum(-1, keepdims=True)
 
     def split(x_BX: jax.Array, out: layers.Linear, out_norm: layers.Norm) -> tuple[jax.Array, ...]:
         """The shares of a projection's inputs, and of its bias. With norms held, it is linear."""
         share = functools.partial(out_norm.share, whole=out(x_BX))
         slopes_BX = jax.grad(lambda x: effect(share(out(x, biased=False))).sum())(x_BX)
-        return x_BX * slopes_BX, effect(share(jnp.broadcast_to(out.offset(), final_BD.shape)))
+        return x_BX * slopes_BX, effect(share(jnp.broadcast_to(out.offset(), input_BD.shape)))
 
     def step(block: Block, _: None, z_BHK: jax.Array, neurons_BF: jax.Array) -> tuple:
         z_BX, bias_B1 = split(block.merge(z_BHK), block.out, block.attn_out_norm)
@@ -201,6 +277,4 @@ def _shares(
         return None, jnp.concatenate([block.split(z_BX).sum(-1), bias_B1, mlp_BQ], 1)
 
     parts_LBQ = net.scan(step, None, z_LBHK, neurons_LBF)[1]
-    norm_bias_B1 = (norm(jnp.zeros_like(final_BD)) * direction_BD).sum(-1, keepdims=True)
-    cap_B1 = (total_B - (norm(final_BD) * direction_BD).sum(-1))[:, None]
-    return jnp.concatenate([effect(input_BD), *parts_LBQ, norm_bias_B1, cap_B1], 1)
+    return jnp.concatenate([effect(input_BD), *parts_LBQ], 1)

@@ -16,6 +16,7 @@ from circuitjax.methods.neuron_graphs.tracing import Tracer
 from circuitjax.models.model import Model, ModelSource, as_model, model_settings
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes.loop import Loop, State, Step
+from circuitjax.passes.steering import Steering
 from circuitjax.requests.calls import ExplainRequest
 from circuitjax.requests.request import takes
 from circuitjax.results import influence, neuronpedia
@@ -89,13 +90,21 @@ class Explain(RequestedJob[Explanations]):
     def buckets(self) -> list[plan.Bucket]:
         return plan.plan(self.model, [*map(len, self.texts)], self.request.top_n, self.batch_size)
 
+    @functools.cached_property
+    def steering(self) -> Steering:
+        steering = Steering.of(self.model, self.request.edit)
+        steering.check_additive("a prompt's graph", scales_only=True)
+        steering.check_places([(len(text), ()) for text in self.texts])
+        return steering
+
     def memory(self) -> list[MemoryEstimate]:
         return [bucket.memory for bucket in self.buckets]
 
     def settings(self) -> dict[str, Any]:
         inputs = {"texts": digest(self.texts), "targets": digest(self.targets)}
         sizes = {name: getattr(self.request, name) for name in ("top_n", "num_ablated", "seed")}
-        return model_settings(self.model) | self.request.prompting | inputs | sizes
+        model = model_settings(self.model) | self.steering.settings()
+        return model | self.request.prompting | inputs | sizes
 
     def analysis(self) -> dict[str, Any]:
         return {"pruning": vars(self.thresholds)}
@@ -106,7 +115,12 @@ class Explain(RequestedJob[Explanations]):
     def compute(self, run: Run) -> Explanations:
         tally, graphs = Tally(), dict[int, AttributionGraph | Path]()
         tracer = Tracer(
-            self.model, self.texts, self.targets, self.request.num_ablated, self.request.seed
+            self.model,
+            self.texts,
+            self.targets,
+            self.request.num_ablated,
+            self.request.seed,
+            self.steering,
         )
 
         def take(index: int, graph: AttributionGraph) -> None:

@@ -9,16 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from circuitjax.api.circuited import Circuited
 from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, suggestion
+from circuitjax.models.chat import Chat
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
-from circuitjax.parts.sites import BY_KEY, Site, expanded, parse_site
-from circuitjax.passes.inside.edits import Edits, Write, check_texts_apart, prompt_edits
+from circuitjax.parts.sites import BY_KEY, SHARED, Site, expanded, parse_site
+from circuitjax.passes.inside.edits import (
+    Edits,
+    Write,
+    check_texts_apart,
+    padded_edits,
+    prompt_edits,
+)
 from circuitjax.passes.inside.run import (
     Batch,
     check_memory,
@@ -28,10 +36,17 @@ from circuitjax.passes.inside.run import (
 )
 from circuitjax.passes.inside.selection import STATIC, Selection, width_for
 from circuitjax.passes.planner import Planner
+from circuitjax.results.circuit import Circuit
+from circuitjax.tasks.batches import Padded
 from circuitjax.tasks.prompts import Prompts, encode_prompts
+from circuitjax.tasks.suitability import check_task
+from circuitjax.tasks.task import Example, Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# A site, its bounds [2, B], and the fewest and the most positions between them.
+Located = tuple[Site, Any, tuple[int, int]]
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +56,7 @@ class Activations:
 
     Attributes:
       logits: [texts, vocabulary], at each text's last position.
-      ids: Each text's token ids.
+      ids: Each text's token ids. A traced batch has none.
       sites: The names that were cached.
     """
 
@@ -52,6 +67,7 @@ class Activations:
     _config: Config = dataclasses.field(metadata=STATIC)
     _tokenizer: Tokenizer = dataclasses.field(metadata=STATIC)
     _records: Records = dataclasses.field(metadata=STATIC)
+    _spans: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
 
     @property
     def tokens(self) -> list[list[str]]:
@@ -105,14 +121,16 @@ class Activations:
         """A cached site, or a layer, a head, a neuron or a position of one."""
         if (several := expanded(self._config, name, self._records)) != [name]:
             return jnp.stack([self[each] for each in several])
-        wanted = parse_site(self._config, name, self._records)
-        sites = [parse_site(self._config, each, self._records) for each in self.sites]
+        wanted = parse_site(self._config, name, self._records, self._spans)
+        sites = [parse_site(self._config, each, self._records, self._spans) for each in self.sites]
         if wanted in sites:
             return self._cached[sites.index(wanted)]
         hint = suggestion(name, self.sites)
         for site, value in zip(sites, self._cached, strict=True):
             has_part = site.layer in (None, wanted.layer) and site.unit in (None, wanted.unit)
-            has_place = site.place == wanted.place or (site.place == ":" and wanted.is_single)
+            has_place = site.place == wanted.place or (
+                site.place == ":" and wanted.is_single and self.ids
+            )
             if site.kind == wanted.kind and has_part and has_place:
                 part = functools.partial(self._part, name, wanted, site)
                 for _ in self.logits.shape[:-2]:  # The axes that `jax.vmap` has added.
@@ -148,12 +166,14 @@ class Activations:
 @accepts
 def forward(
     model: ModelSource,
-    texts: Prompts,
+    texts: Prompts | Task | Padded,
     *,
     cache: str | Iterable[str] | None = None,
     edit: Edits | None = None,
+    circuit: Circuit | None = None,
+    ablation: Any = None,
     bos: str = "auto",
-    chat: bool = False,
+    chat: Chat = False,
     prefill: str = "",
     dictionary: load.Sources | None = None,
     accept: Accept = (),
@@ -165,7 +185,9 @@ def forward(
 
     Args:
       model: What `load_model` takes or returns.
-      texts: A text, a list of token ids, or a sequence of either. They may differ in length.
+      texts: A text, a list of token ids, or a sequence of either. They may differ in length. A
+        `Task` stands for its clean prompts. With it, or with a side of one of its `batches`, a site
+        may be at a span, as in `resid.5@subject`.
       cache: Sites to keep, as they are after any edit: the stream `resid.8` or `resid.final`; a
         head's output `a9.h9`, or its `a9.h9.q`, `.k`, `.v`, `.pattern` or `.z`; `a9`, `m9`, a
         neuron `m9.n3026`, or `logits`. `*` is every layer, head or neuron. `@4`, `@-1` or `@2:5` at
@@ -173,8 +195,11 @@ def forward(
       edit: For some sites, a function from the activation [texts, ...] to its replacement, or the
         replacement itself. Padding never changes its result: each text gets its row of the
         result for the batch cut to its own length. Combining texts of different lengths is refused.
+      circuit: Only this circuit's parts are kept. An edit is then built in, as for `attribute`.
+      ablation: What replaces the other parts: `zero` by default, or a `Survey` or its folder.
       bos: "auto" starts a text as the tokenizer does; or "always", "never".
-      chat: Whether each text is a user's message, to be put in the model's chat template.
+      chat: Whether each text is a user's message or a list of messages, to be put in the model's
+        chat template. It may also be the messages that come before each text.
       prefill: With `chat`, the start of the model's answer.
       dictionary: As in `attribute`. It adds sites: a feature `m3.f120`, all of them `m3.f*`, and
         the error `m3.error`. The output changes only if one of those is edited.
@@ -185,43 +210,99 @@ def forward(
     (' four', (1, 6, 6))
     """
     model = as_model(model)
-    config, ids = model.config, encode_prompts(model, texts, bos=bos, chat=chat, prefill=prefill)
-    names, lengths = _names("cache", cache), list(map(len, ids))
+    config, names = model.config, _names("cache", cache)
+    if circuit is not None and isinstance(texts, Padded):
+        raise InputError("With a circuit, give the task itself in place of one of its batches.")
+    given = texts if isinstance(texts, Padded) else None
+    if isinstance(texts, Task):
+        check_task(texts, model)
+        prompts = dataclasses.replace(
+            texts, examples=tuple(map(_unanswered, texts.examples)), held_out=()
+        )
+        given = next(prompts.batches(len(texts.examples))).clean
+    ids = (
+        _ids_of(given)
+        if given
+        else encode_prompts(model, texts, bos=bos, chat=chat, prefill=prefill)
+    )
+    prompts = texts if isinstance(texts, Task) else Task.of_prompts(ids)
     dictionaries = dictionaries_for(model, dictionary, ids)
-    records = load.features_of(model, dictionaries).dictionaries
+    records, spans = (
+        load.features_of(model, dictionaries).dictionaries,
+        (*given.spans,) if given else (),
+    )
     names = tuple(each for name in names for each in expanded(config, name, records))
-    sites = [parse_site(config, name, records) for name in names]
-    reads = [(site, site.bounds(name, lengths)) for name, site in zip(names, sites, strict=True)]
-    writes = prompt_edits(config, edit, lengths, records=records)
-    logits_BV, cached = read_sites(model, ids, reads, writes, dictionaries)
-    return Activations(logits_BV, cached, tuple(ids), names, config, model.tokenizer, records)
+    sites = [(name, parse_site(config, name, records, spans)) for name in names]
+    circuited = Circuited.of(model, prompts, circuit, ablation, edit, dictionaries)
+    edit = None if circuited else edit
+    if given:
+        batch, reads = Batch(given.tokens, given.ends), [given.located(*each) for each in sites]
+        writes, longest = padded_edits(config, edit, given, records), given.tokens.shape[1]
+    else:
+        batch, lengths = Batch.of(ids, config), [*map(len, ids)]
+        reads = [located(site, site.bounds(name, lengths)) for name, site in sites]
+        writes, longest = prompt_edits(config, edit, lengths, records=records), max(lengths)
+    logits_BV, cached = read_sites(model, batch, longest, reads, writes, dictionaries, circuited)
+    return Activations(
+        logits_BV, cached, tuple(ids), names, config, model.tokenizer, records, spans
+    )
+
+
+def located(site: Site, bounds_2B: np.ndarray) -> Located:
+    """A site between some bounds."""
+    counts_B = bounds_2B[1] - bounds_2B[0]
+    return site, bounds_2B, (int(counts_B.min()), int(counts_B.max()))
 
 
 def read_sites(
     model: Model,
-    ids: Sequence[Tokens],
-    sites: Sequence[tuple[Site, np.ndarray]],
+    batch: Batch,
+    longest: int,
+    sites: Sequence[Located],
     writes: list[Write],
     dictionaries: Sequence[load.Dictionary],
+    circuited: Circuited | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """Each text's last logits, and each site between its bounds."""
-    config, batch = model.config, Batch.of(ids, model.config)
-    lengths, reads, shapes, cuts = list(map(len, ids)), [], [], []
-    for site, bounds_2B in sites:
-        count = int((bounds_2B[1] - bounds_2B[0]).max())
+    """Each text's last logits, and each site between its bounds. No text is over `longest`."""
+    config, net, ablation = model.config, weights_of(model), None
+    if circuited:
+        net, ablation, batch = circuited.net, circuited.ablation, circuited.batch()[0]
+    (n_texts, length), reads, shapes, cuts = batch.tokens.shape, [], [], []
+    for site, bounds_2B, (_, count) in sites:
+        if (
+            circuited
+            and circuited.has_edges
+            and site.kind in SHARED
+            and config.n_kv_heads < config.n_heads
+        ):
+            raise InputError(
+                "Under edges, each query head has keys and values of its own. Cache those, as in a9.h4.k."
+            )
         reads.append(read := Selection.of(config, site, bounds_2B, width_for(count)))
         layers = (read.n_layers,) * (site.layer is None)
-        wide = len(ids), read.width, *site.token_shape(config, batch.tokens.shape[1])
+        wide = n_texts, read.width, *site.token_shape(config, length)
         shapes.append(layers + read.shown_shape(wide))
-        own = len(ids), count, *site.token_shape(config, max(lengths))
+        own = n_texts, count, *site.token_shape(config, longest)
         cuts.append(layers + read.shown_shape(own))
     kinds = [each.kind for each in reads + [write.where for write in writes]]
     records = load.features_of(model, dictionaries).dictionaries
-    check_memory(Planner(model, records), lengths, kinds, shapes)
+    check_memory(Planner(model, records), n_texts, longest, kinds, shapes, ablation)
     used = used_weights(model, dictionaries, kinds)
-    logits_BV, cached, _ = run(weights_of(model), batch, writes, reads, shapes, used)
+    logits_BV, cached, _ = run(net, batch, writes, reads, shapes, used, ablation=ablation)
     check_texts_apart(writes, (logits_BV, cached))
     return logits_BV, tuple(map(_cut, cached, cuts))
+
+
+def _unanswered(example: Example) -> Example:
+    """The clean prompt alone."""
+    return Example(example.clean, example.clean, (), (), spans=example.spans)
+
+
+def _ids_of(prompts: Padded) -> list[Tokens]:
+    if isinstance(prompts.tokens, jax.core.Tracer):
+        return []
+    rows, ends = np.asarray(prompts.tokens).tolist(), np.asarray(prompts.ends)
+    return [tuple(row[:end]) for row, end in zip(rows, ends, strict=True)]
 
 
 def _cut(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from circuitjax.api.circuited import Circuited
 from circuitjax.api.dictionaries import dictionaries_for
-from circuitjax.api.forward import read_sites
+from circuitjax.api.forward import located, read_sites
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
+from circuitjax.models.chat import Chat, is_conversation
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model, end_tokens
 from circuitjax.models.tokenizer import Tokenizer, Tokens
@@ -34,7 +36,9 @@ from circuitjax.passes.inside.run import (
 )
 from circuitjax.passes.inside.selection import width_for
 from circuitjax.passes.planner import Planner
+from circuitjax.results.circuit import Circuit
 from circuitjax.tasks.prompts import Prompts, encode_prompts
+from circuitjax.tasks.task import Task
 
 # How far rounding alone may move a logit, by the bytes of a weight.
 _ROUNDING = {2: 0.5, 4: 0.01}
@@ -47,13 +51,15 @@ def generate(
     max_new_tokens: int = 20,
     *,
     edit: Edits | None = None,
+    circuit: Circuit | None = None,
+    ablation: Any = None,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int = 0,
     return_ids: bool = False,
     bos: str = "auto",
-    chat: bool = False,
+    chat: Chat = False,
     prefill: str = "",
     dictionary: load.Sources | None = None,
     accept: Accept = (),
@@ -69,6 +75,8 @@ def generate(
       edit: As in `forward`. A site with no `@` is edited at every token, old and new. `@4` is the
         fifth token and `@-1` the prompt's last, throughout. `@-1:` is that and every new token.
         An edit is refused if one `forward` over the finished texts would give other logits.
+      circuit, ablation: As in `forward`. At a new token, a circuit by place keeps what it does at
+        the prompt's last.
       temperature: Divides the logits before sampling. 0 takes the likeliest token.
       top_k: Samples among only this many of the likeliest tokens.
       top_p: Then, among the fewest whose probability adds up to this.
@@ -97,19 +105,36 @@ def generate(
         )
     dictionaries = dictionaries_for(model, dictionary, ids)
     records = load.features_of(model, dictionaries).dictionaries
-    first, later, unproven = generation_edits(config, edit, lengths, more, records)
+    circuited = Circuited.of(
+        model, Task.of_prompts(ids), circuit, ablation, edit, dictionaries, more
+    )
+    first, later, unproven = generation_edits(
+        config, None if circuited else edit, lengths, more, records
+    )
     kinds = [write.where.kind for write in first + later]
     # An edit of one query head's keys or values needs a copy of them for each head.
     has_copies = any(kind.startswith("head_") for kind in kinds)
+    net, batch, masking = weights_of(model), Batch.of(ids, config), None
+    marks_BT = cells_BT = np.zeros((len(ids), more), np.int32)
+    if circuited:
+        net, masking, (batch, marks_BT, cells_BT) = (
+            circuited.net,
+            circuited.ablation,
+            circuited.batch(more),
+        )
+        has_copies = circuited.has_edges or circuited.steering.has_copies
     heads = config.n_heads if has_copies else config.n_kv_heads
     room = width_for(max(lengths) + more)
     slots = 2, config.n_layers, len(ids), heads, room, config.d_head
-    check_memory(Planner(model, records), lengths, kinds[: len(first)], [slots])
+    check_memory(
+        Planner(model, records), len(ids), max(lengths), kinds[: len(first)], [slots], masking
+    )
     used = used_weights(model, dictionaries, kinds)
 
-    net, ends, lengths_B = weights_of(model), end_tokens(model), np.array(lengths, np.int32)
+    ends, lengths_B = end_tokens(model), np.array(lengths, np.int32)
     cache = empty_cache(net, len(ids), heads, room)
-    logits_BV, _, cache = run(net, Batch.of(ids, config), first, dictionaries=used, cache=cache)
+    advance = functools.partial(run, net, dictionaries=used, ablation=masking)
+    logits_BV, _, cache = advance(batch, first, cache=cache)
     check_texts_apart(first, logits_BV)
     new: list[list[int]] = [[] for _ in ids]
     going, logits_SBV = list(range(len(ids))), []
@@ -126,8 +151,9 @@ def generate(
         going = [text for text in going if new[text][-1] not in ends]
         if not going or step == more:
             break
-        newest = Batch(tokens_B[:, None], lengths_B + step + 1, lengths_B + step)
-        logits_BV, _, cache = run(net, newest, later, dictionaries=used, cache=cache)
+        marked_B1, cells_B1 = tokens_B[:, None] | marks_BT[:, [step]], cells_BT[:, [step]]
+        newest = Batch(marked_B1, lengths_B + step + 1, lengths_B + step, places=cells_B1)
+        logits_BV, _, cache = advance(newest, later, cache=cache)
     if unproven:
         finished = [(*prompt, *tokens[:-1]) for prompt, tokens in zip(ids, new, strict=True)]
         writes = prompt_edits(config, edit, lengths, more, records, list(map(len, finished)))
@@ -144,7 +170,7 @@ def generate(
         else _text(model.tokenizer, prompt, [t for t in tokens if t not in ends])
         for prompt, tokens in zip(ids, new, strict=True)
     ]
-    return results[0] if isinstance(texts, str) else results
+    return results[0] if isinstance(texts, str) or is_conversation(texts) else results
 
 
 def _agrees(
@@ -157,8 +183,15 @@ def _agrees(
 ) -> bool:
     """Whether one pass over the finished texts gives the logits that chose their new tokens."""
     bounds_2B = np.array([lengths_B - 1, list(map(len, finished))], np.int32)
-    sites = [(parse_site(model.config, "logits"), bounds_2B)]
-    (again_BSV,) = read_sites(model, finished, sites, writes, dictionaries)[1]
+    sites = [located(parse_site(model.config, "logits"), bounds_2B)]
+    (again_BSV,) = read_sites(
+        model,
+        Batch.of(finished, model.config),
+        max(map(len, finished)),
+        sites,
+        writes,
+        dictionaries,
+    )[1]
     is_new_BS = np.arange(logits_BSV.shape[1]) < (bounds_2B[1] - bounds_2B[0])[:, None]
     rounding = _ROUNDING[model.transformer.unembedding.dtype.itemsize]
     return np.allclose(np.asarray(again_BSV)[is_new_BS], logits_BSV[is_new_BS], 0, rounding)

@@ -13,6 +13,7 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import check_integer
 from circuitjax.figures import display
 from circuitjax.hardware import tuning
+from circuitjax.models.chat import Chat
 from circuitjax.models.model import ModelSource, as_model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.sites import parse_site
@@ -69,7 +70,7 @@ def logit_lens(
     position: int | None = None,
     edit: Edits | None = None,
     bos: str = "auto",
-    chat: bool = False,
+    chat: Chat = False,
     prefill: str = "",
     accept: Accept = (),
 ) -> LogitLens:

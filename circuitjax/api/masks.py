@@ -10,17 +10,18 @@ import numpy as np
 
 from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.errors import InputError, read_array, warn
-from circuitjax.models.dictionaries.load import Dictionary, Sources, features_of
+from circuitjax.models.dictionaries.load import Dictionary, Sources, features_of, open_dictionaries
 from circuitjax.models.model import Model
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Parts, parts_of
 from circuitjax.parts.names import is_span
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.steering import edits_features
 from circuitjax.requests.calls import PatchRequest
 from circuitjax.results.circuit import Circuit, parts_for
 from circuitjax.tasks.metrics import Metric
-from circuitjax.tasks.places import check_places, names_by
+from circuitjax.tasks.places import Places, check_places, names_by
 from circuitjax.tasks.task import Task
 
 
@@ -33,11 +34,24 @@ class Stack(NamedTuple):
     indices: Sequence[int]
 
 
+def pairs_for(model: Model, task: Task, request: PatchRequest) -> Pairs:
+    """The task under the request's metric and edit."""
+    is_edited = edits_features(request.edit) and request.dictionary is not None
+    dictionaries = open_dictionaries(model, request.dictionary) if is_edited else ()
+    return Pairs.of(model, task, request.metric, request.edit, dictionaries)
+
+
 def read_masks(
     model: Model, task: Task, metric: Metric, request: PatchRequest, show: bool = True
 ) -> tuple[list[Stack], tuple[int, ...]]:
     """What `patch` and `ablate` take as `keep`, and the axes along which its masks were stacked."""
     keep, dictionary, level, by = request.keep, request.dictionary, request.level, request.by
+    is_only_edited = (
+        edits_features(request.edit)
+        and level != Features.level
+        and not getattr(keep, "dictionaries", ())
+    )
+    dictionary = None if is_only_edited else dictionary
     circuits = [keep] if isinstance(keep, Circuit) else keep
     if isinstance(circuits, list | tuple) and {*map(type, circuits)} == {Circuit}:
         alike: dict[Parts, list[int]] = {}
@@ -100,8 +114,8 @@ def check_dictionary_use(circuit: Circuit | None, given: Sources | None) -> None
         raise InputError(f"This circuit is of {circuit.level}s, and so needs no dictionary.")
 
 
-def warn_of_gaps(pairs: Pairs) -> None:
-    if pairs.places and pairs.places.has_gaps:
+def warn_of_gaps(places: Places | None) -> None:
+    if places and places.has_gaps:
         warn(
             "Some tokens of these prompts are in none of the circuit's places, so every part is "
             "removed there. The prompts may be longer than those that were scored."

@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.api.masks import read_masks, warn_of_gaps
+from circuitjax.api.masks import pairs_for, read_masks, warn_of_gaps
 from circuitjax.hardware import tuning
 from circuitjax.models.model import ModelSource, as_model
 from circuitjax.passes.masked import BatchMetric, Masked
-from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.requests.calls import PatchRequest
 from circuitjax.requests.request import takes
@@ -41,10 +40,11 @@ def patch(model: ModelSource, task: Task, request: PatchRequest) -> jax.Array:
     model = as_model(model)
     with jax.ensure_compile_time_eval():  # `patch` may be called inside a user's jit.
         _ = model.transformer
-    pairs, found = Pairs.of(model, task, request.metric), []
+    pairs, found = pairs_for(model, task, request), []
     stacks, leading = read_masks(model, task, pairs.metric, request)
     for parts, dictionaries, keep_ME, _ in stacks:
-        warn_of_gaps(placed := pairs.placed(parts.places))
+        placed = pairs.placed(parts.places)
+        warn_of_gaps(placed.places)
         problem = model, placed, parts, request.ablation, request.batch_size
         patcher, values, order = Patcher(*problem, gradient=True, dictionaries=dictionaries), [], []
         for indices, batch in patcher.batches():

@@ -149,6 +149,7 @@ def _prepared(values: flags.FlagValues) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if "matmul_precision" in values:
             options.check_dry_run(values)
+            options.read_messages(values)
             place = values.coordinator, values.num_processes, values.process_id
             if values.distributed or place != (None, None, None):
                 cluster.join(*place)  # This must come before any use of the devices.

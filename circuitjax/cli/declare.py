@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import UnionType
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, Union, get_args, get_origin
 
 from absl import flags
 
@@ -39,7 +39,9 @@ def flags_of(request: type[Request], *, without: Collection[str] = ()) -> dict[s
     for field in dataclasses.fields(request):  # type: ignore[arg-type]
         if (name := field.name) in without:
             continue
-        kinds = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
+        kinds = (
+            get_args(field.type) if get_origin(field.type) in (Union, UnionType) else [field.type]
+        )
         kind: Any = kinds[0] if kinds[0] in (bool, int, float, str) else list
         default: Any = None if field.default is dataclasses.MISSING else field.default
         if kind is list:

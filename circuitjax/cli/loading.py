@@ -2,8 +2,6 @@
 
 import collections
 import os
-import pkgutil
-import runpy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ from circuitjax.models.model import LazyModel
 from circuitjax.reports import draw
 from circuitjax.runs.protocol import Job, Result, run_job
 from circuitjax.tasks import load
+from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.prompts import Texts
 from circuitjax.tasks.tables.reading import MAX_ROWS
 from circuitjax.tasks.tables.texts import read_texts
@@ -113,13 +112,10 @@ def load_metric(values: flags.FlagValues) -> Any:
     flag = values.metric
     if flag is None or ":" not in flag:
         return flag
-    home, _, name = flag.rpartition(":")
-    try:
-        found = runpy.run_path(home)[name] if home.endswith(".py") else pkgutil.resolve_name(flag)
-    except Exception as error:  # The user's file can raise anything.
-        raise InputError(f"Cannot load the metric {flag}: {error!r}") from error
-    if not callable(found):
-        raise InputError(f"The metric {flag} is not a function.")
+    if not (
+        callable(found := options.named_object("the metric", flag)) or isinstance(found, Metric)
+    ):
+        raise InputError(f"The metric {flag} is not a function or a Readout.")
     return found
 
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "attribute": "Score heads, MLPs, edges, neurons or features on a task.",
     "evaluate": "Select a circuit from scores, test it on held-out pairs and draw it.",
     "explain": "Find the graph of neurons behind a text's next token.",
+    "survey": "Stream a corpus through a model, for its loss, means and top examples.",
     "reuse": "Ask whether a task's circuits recur, matter, and are its own.",
     "prune": "Find the memory-circuit graph that keeps a text's next token.",
     "skills": "Find the paths of memory circuits that belong to language skills.",

@@ -1,7 +1,11 @@
 """The flags that several programs share. Importing this is quick, so that `--help` is too."""
 
+import json
+import pkgutil
+import runpy
 import textwrap
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from absl import flags
@@ -58,7 +62,14 @@ REQUIRED_OUT = {"out": OUT["out"]._replace(required=True)}
 DICTIONARY = Flag(str, flags_of(Measuring)["dictionary"].help, repeated=True)
 
 PAIRS = flags_of(TaskRequest, without=("accept", "split"))
+_MESSAGES = {
+    "messages": Flag(
+        str,
+        "A JSON file of chat messages, such as a system prompt, that come before each prompt. It implies --chat.",
+    )
+}
 TASK = {
+    **_MESSAGES,
     "task": Flag(
         str, "A built-in task, such as ioi (indirect object identification) or greater_than."
     ),
@@ -66,6 +77,7 @@ TASK = {
     **PAIRS,
 }
 TEXTS = {
+    **_MESSAGES,
     "text": Flag(str, "A text. Give the flag again for more texts.", repeated=True),
     "data": Flag(str, "A file with a text column, instead of --text."),
     "lines": Flag(False, "Every line of --data is a text, even one that looks like a header."),
@@ -77,7 +89,13 @@ METHOD_OPTIONS = flags_of(Method, without=["name"])  # Its flag is --method.
 
 # A flag's text is not the value that Python takes for these.
 _AS_TEXT = {
-    "metric": Flag(str, f"One of {', '.join(METRICS)} or FILE.py:FUNCTION. By default the task's."),
+    "metric": Flag(
+        str,
+        f"One of {', '.join(METRICS)} or FILE.py:NAME, for a function or a Readout. By default the task's.",
+    ),
+    "edit": Flag(
+        str, "FILE.py:NAME of a dict of edits, as `forward` takes, to build into the model."
+    ),
     "dictionary": DICTIONARY,
     "per_example": Flag(False, "Keep each example's scores, as runs of nodes and features do."),
     **OUT,
@@ -100,9 +118,20 @@ def command_flags(request: type[Request]) -> dict[str, Flag]:
 def request_of(values: flags.FlagValues, request: type[_Request], **given: Any) -> _Request:
     """The request that the flags make, but for the fields that are `given`."""
     fields = named(values, command_flags(request))
+    if fields.get("edit"):
+        fields["edit"] = named_object("the edit", fields["edit"])
     if values.prompt_tokens:  # Placeholders are token ids, which have no template and no target.
         fields = {n: x for n, x in fields.items() if n not in ("chat", "prefill", "target")}
     return request(**fields | given)
+
+
+def named_object(what: str, flag: str) -> Any:
+    """What FILE.py:NAME or MODULE:NAME stands for."""
+    home, _, name = flag.rpartition(":")
+    try:
+        return runpy.run_path(home)[name] if home.endswith(".py") else pkgutil.resolve_name(flag)
+    except Exception as error:  # The user's file can raise anything.
+        raise InputError(f"Cannot load {what} {flag}: {error!r}") from error
 
 
 def method_flag(names: Iterable[str]) -> Flag:
@@ -127,6 +156,18 @@ def check_dry_run(values: flags.FlagValues) -> None:
         )
     if "out" in values and not (values.out or values.dry_run):
         raise InputError("Give --out.")
+
+
+def read_messages(values: flags.FlagValues) -> None:
+    """Makes the messages of any --messages the value of --chat."""
+    if "messages" in values and values.messages:
+        try:
+            values["chat"].value = (
+                json.loads(Path(values.messages).expanduser().read_bytes()) or True
+            )
+        except ValueError as error:
+            raise InputError(f"{values.messages} is not JSON: {error}.") from error
+        values["chat"].present = 1
 
 
 def task_name(values: flags.FlagValues) -> str | None:

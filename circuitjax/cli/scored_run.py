@@ -129,7 +129,6 @@ class ScoredRun:
         """Refuses a user's metric that has the scored one's name, and is no longer the same."""
         if metric.name != self.settings["metric"]:
             return
-        metric.check(model.config.vocab_size)
         now = metric_settings(metric, model.config.vocab_size)
         if differences(self.manifest, self.settings | now):
             raise InputError(

@@ -58,7 +58,7 @@ def score_batch(
     clean_BTD, n_layers = run.embed(batch.clean), net.config.n_layers
     clean = run(clean_BTD, scoring.basis.compared_sites)
     corrupted = Result(*run.run_corrupted(scoring.basis.compared_sites)[1:])
-    targets = scoring.metric.aimed(batch.targets, functools.partial(net.logits, clean.final))
+    targets = scoring.metric.aimed(batch.targets, functools.partial(net.output, clean.final))
     scorer = BatchScorer(run, scoring, targets)
     changes = changes_at(scoring.basis.changed_sites, clean, corrupted)
     by_sublayer = method.ig_over == "activations"

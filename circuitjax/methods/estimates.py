@@ -51,7 +51,7 @@ class EstimatingScorer(MaskScorer):
         if self.method.ablation == "counterfactual":
             scores = self.estimator.score(driver)
             return scores.mean if scores.by_span is None else scores.by_span.ravel()
-        net = layers.with_steps(self.model.transformer, self.estimator.rule)
+        net = layers.with_steps(self.pairs.net(self.model), self.estimator.rule)
         mean_E = np.zeros(self.parts.size)
         for indices, batch in self.patcher.batches():
             masked, metric = self.patcher.prepare(batch)

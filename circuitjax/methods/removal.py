@@ -87,8 +87,8 @@ def _drop(found: Removals, entries: jax.Array) -> Removals:
 
 @tuning.jit
 def _begin(masked: Masked, rule: RemovalTest, keep_ME: jax.Array) -> tuple[Any, jax.Array]:
-    state, logits = masked.rerun(masked.start(), keep_ME, jnp.array(0))
-    return state, rule.cost(logits)
+    state, final_BAD = masked.rerun(masked.start(), keep_ME, jnp.array(0))
+    return state, rule.cost(masked.logits(final_BAD))
 
 
 @functools.partial(tuning.jit, donate_argnames="state")
@@ -112,8 +112,8 @@ def _decide(
         trial_ME = keep_ME.at[:, entries[i]].set(False)
         changed = jnp.where(i == 0, first, layer), jnp.where(i == 0, -1, entries[i])
         state, start = masked.skip_ahead(state, trial_ME, *changed)
-        state, logits = masked.rerun(state, trial_ME, start)
-        new_M = rule.cost(logits)
+        state, final_BAD = masked.rerun(state, trial_ME, start)
+        new_M = rule.cost(masked.logits(final_BAD))
         gone_M = rule.allows(new_M, old_M)
         return state, Removals(
             keep_ME.at[:, entries[i]].set(~gone_M),

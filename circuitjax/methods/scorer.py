@@ -71,7 +71,12 @@ class Scorer(abc.ABC):
     def settings(self) -> dict[str, Any]:
         """What the scores depend on, besides the model, the task and the metric."""
         own = {"level": self.parts.level, "per_example": self.per_example}
-        return self.method.settings() | own | dictionary_settings(self.parts)
+        return (
+            self.method.settings()
+            | self.pairs.steering.settings()
+            | own
+            | dictionary_settings(self.parts)
+        )
 
     def scores(
         self,
@@ -136,6 +141,7 @@ def scorer_for(
 ) -> Any:
     """An instance of the method's own `Scorer`. Refuses what its row says it cannot do."""
     row = row_of(method.name)
+    pairs.check_parts(parts)
     if per_example and not row.scores_examples:
         raise InputError(f"{method.name} has no scores for each example: leave out per_example.")
     if parts.places and not row.scores_places:

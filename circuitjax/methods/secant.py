@@ -16,7 +16,7 @@ from circuitjax.methods.eap import Eap
 from circuitjax.models import layers
 from circuitjax.models.rules import Rule, Step, constant, differentiated_as, secant_slope
 
-_QUADRATURE_POINTS = 16
+_QUADRATURE_POINTS, _EDIT_POINTS = 16, 4
 
 
 def _elementwise(step: Step, *, kept: bool = False) -> jax.Array:
@@ -83,6 +83,23 @@ def _any_function(step: Step) -> jax.Array:
     return ((slope_BV + along_B[:, None] * change_BV) * step.inputs[0]).sum(-1)
 
 
+def _any_edit(step: Step) -> jax.Array:
+    """The same for a function of each token's activation [B, T, ...]."""
+    (x,), (a, b) = step.inputs, jax.lax.stop_gradient((*step.inputs, *step.other))
+    change, own = b - a, tuple(range(2, x.ndim))
+    shares = (jnp.arange(_EDIT_POINTS, dtype=x.dtype) + 0.5) / _EDIT_POINTS
+
+    def mean_slope(along: jax.Array) -> jax.Array:
+        slopes = jax.vmap(lambda t: jax.jvp(step.function, (a + t * change,), (along,))[1])(shares)
+        return slopes.mean(0)
+
+    missed = step.function(b) - step.function(a) - mean_slope(change)
+    squared, size = (jnp.square(y).sum(own, keepdims=True) for y in (change, a))
+    is_real = squared > jnp.finfo(x.dtype).eps * size  # Otherwise what is missed is rounding.
+    direction = jnp.where(is_real, change / jnp.where(is_real, squared, 1), 0)
+    return mean_slope(x) + missed * (direction * x).sum(own, keepdims=True)
+
+
 class Secant(Eap):
     """score = (corrupted - clean) . what a backward pass through the secants brings to the part.
 
@@ -102,5 +119,6 @@ class Secant(Eap):
         probabilities=_softmax,
         logsumexp=_logsumexp,
         function=_any_function,
+        edit=_any_edit,
         conserves=True,
     )

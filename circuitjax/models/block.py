@@ -8,7 +8,7 @@ pieces are methods, for the few passes whose mathematics needs a layer body of t
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -27,11 +27,20 @@ Sites = Mapping[str, jax.Array]
 Function = Callable[[jax.Array], jax.Array]
 Qkv = tuple[jax.Array, jax.Array, jax.Array]
 
+# A token id or a position takes this many bits, and the bits above them mark it. A position's mark
+# is its branch: a query sees only the keys of its own branch, and those of branch 0.
+MARK = 20
+
 # The position of a key that no query may see.
 HIDDEN = 2**30
 
 # The attention logit of a key that its query does not see.
 MASKED = -1e30
+
+
+def unmarked(x: Any) -> Any:
+    """Token ids or positions without their marks."""
+    return x & (2**MARK - 1)
 
 
 class LayerOutputs(NamedTuple):
@@ -44,6 +53,10 @@ class LayerOutputs(NamedTuple):
 
 class Attention(Protocol):
     """How the rows of a stream see each other."""
+
+    @property
+    def tokens(self) -> Any:
+        """Each row's token with its marks. Only a steered model reads them."""
 
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         """The rows whose output is needed. The others give only their keys and values."""
@@ -61,6 +74,7 @@ class Causal:
 
     pick: Function | None = None
     query_at: jax.Array | None = None
+    tokens: jax.Array | None = None
 
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return self.pick(resid_D) if self.pick else resid_D
@@ -86,6 +100,7 @@ class Block(nnx.Module):
 
         self.config, self.tuning = config, tuning
         self.step: Steps = GRADIENT
+        self.steering: Any = nnx.data(None)  # `Transformer.layer` hands it down.
         self.index = nnx.Variable(jax.device_put(np.arange(config.n_layers, dtype=np.int32)))
         self.attn_in_norm, self.attn_out_norm = norm("attn_in_norm"), norm("attn_out_norm")
         self.q, self.k, self.v, self.out = linear("q"), linear("k"), linear("v"), linear("out")
@@ -118,15 +133,17 @@ class Block(nnx.Module):
           resid_D: The stream that enters the layer.
           attender: How its rows attend, and which of them are computed.
           edits: For some `layer_sites`, a function whose result takes the activation's place.
-          record: The sites to return.
+          record: The sites to return. Any steering is a part of the model, and comes first.
           mlp: Takes the place of `self.mlp`, for a pass that can skip the MLP's work.
         """
         edits, recorded = edits or {}, {}
-        used = {*edits, *record}
+        used = {*edits, *record, *(self.steering.sites if self.steering else ())}
         assert used <= set(layer_sites(self.config)), f"{used} are not all sites."
         assert not (mlp and "neurons" in used), "Only the layer's own MLP has the site neurons."
 
         def site(name: str, value: jax.Array) -> jax.Array:
+            if self.steering:
+                value = self.steering(self, attender, name, value)
             if name in record:
                 recorded[name] = value
             return edits[name](value) if name in edits else value
@@ -138,7 +155,11 @@ class Block(nnx.Module):
         z_HK = site(
             "z", attender.attend(self, (site("q", q), site("k", k), site("v", v)), edit_pattern)
         )
-        attn_D = site("attn_out", self.attn_out_norm(site("attn", self.sum_heads(z_HK))))
+        attn_D = self.sum_heads(z_HK)
+        if "heads" in used:  # They are formed only on request, and their change is added back.
+            heads_HD = self.head_outputs(z_HK)
+            attn_D += (site("heads", heads_HD) - heads_HD).sum(-2)
+        attn_D = site("attn_out", self.attn_out_norm(site("attn", attn_D)))
         mid_D = site("mid", query_D + attn_D)
         mlp = mlp or functools.partial(self.mlp, edit_neurons=functools.partial(site, "neurons"))
         mlp_D = site("mlp", mlp(site("mlp_in", query_D if self.config.parallel else mid_D)))
@@ -251,11 +272,13 @@ class Block(nnx.Module):
 
     def _visible(self, query_at_T: jax.Array, key_at_U: jax.Array) -> jax.Array:
         """Which keys each query sees [..., T, U]: those up to its own, inside any window."""
-        distance_TU = query_at_T[..., :, None] - key_at_U[..., None, :]
+        query_T1, key_1U = query_at_T[..., :, None], key_at_U[..., None, :]
+        distance_TU, branch_1U = unmarked(query_T1) - unmarked(key_1U), key_1U >> MARK
+        is_seen_TU = (distance_TU >= 0) & ((branch_1U == 0) | (branch_1U == query_T1 >> MARK))
         if not self.config.windows:
-            return distance_TU >= 0
+            return is_seen_TU
         window = jnp.array([w or HIDDEN for w in self.config.windows])[self.index[...]]
-        return (distance_TU >= 0) & (distance_TU < window)
+        return is_seen_TU & (distance_TU < window)
 
     def head_outputs(self, z_HK: jax.Array) -> jax.Array:
         """Each head at model width [..., H, D], with no output bias and before any output norm."""
@@ -269,6 +292,10 @@ class Block(nnx.Module):
     def mlp_input(self, resid_D: jax.Array, attn_D: jax.Array) -> jax.Array:
         """The stream as the MLP reads it, before its norm."""
         return resid_D if self.config.parallel else resid_D + attn_D
+
+    def pre_activations(self, mlp_in_D: jax.Array) -> jax.Array:
+        """The inputs of the MLP's activation function [..., F]."""
+        return self._read(self.gate or self.up, self.mlp_in_norm(mlp_in_D))
 
     def neurons(self, mlp_in_D: jax.Array, *, biased: bool = True) -> jax.Array:
         """The inputs of the MLP's last projection [..., F]."""

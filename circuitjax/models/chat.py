@@ -1,6 +1,7 @@
-"""A user's message in the model's own chat template."""
+"""A user's message, or a whole conversation, in the model's own chat template."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from circuitjax.choices import BOS_MODES
@@ -12,10 +13,28 @@ OPEN_THINKING = (
     "would be read as a token of the model's reasoning, since the prompt ends inside a "
     "thinking block. Close the block, with a --prefill that starts with </think>"
 )
+_ROLES = "system", "user", "assistant", "tool"
 _ANSWER = "\ue001"  # A character for private use, which no template holds.
 
 
-def chat_text(model: Model, message: str, prefill: str = "", *, answered: bool = False) -> str:
+Messages = Sequence[Mapping[str, Any]]
+# Whether texts are put in the template, or the messages that come before each text there.
+Chat = bool | Messages
+
+
+def is_conversation(prompt: Any) -> bool:
+    """Whether it is a list of messages."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def chat_text(
+    model: Model,
+    message: str | Messages,
+    prefill: str = "",
+    *,
+    answered: bool = False,
+    chat: Chat = True,
+) -> str:
     """A user's message as the model reads it, then the start of its answer, up to `prefill`'s end.
 
     With a prefill, or if an answer is to follow directly, that is the template's own rendering of
@@ -23,7 +42,12 @@ def chat_text(model: Model, message: str, prefill: str = "", *, answered: bool =
     block. Encode it under `chat_bos(bos)`, for the ids of transformers' `apply_chat_template`.
     """
     files, template = _find(model)
-    turns, answered = [{"role": "user", "content": message}], answered or bool(prefill)
+    turns = _checked(
+        [{"role": "user", "content": message}] if isinstance(message, str) else message
+    )
+    if turns[-1]["role"] == "assistant":  # The answer has begun.
+        prefill, answered = turns.pop()["content"] + prefill, True
+    turns, answered = [*_earlier(chat), *turns], answered or bool(prefill)
     turns += [{"role": "assistant", "content": prefill + _ANSWER}] if answered else []
     try:
         text = _renderer(files).apply_chat_template(
@@ -47,17 +71,39 @@ def chat_bos(bos: str) -> str:
     return "never" if bos == "auto" else bos
 
 
-def check_chat(model: Model, chat: bool, prefill: str) -> None:
+def check_chat(model: Model, chat: Chat, prefill: str) -> None:
     """Refuses a prefill without chat, and chat for a model that has no template."""
     if not isinstance(prefill, str):
         raise InputError(f"prefill is {prefill!r:.60}; give the text that starts the answer.")
     if chat:
         _find(model)
+        _earlier(chat)
     elif prefill:
         raise InputError(
             "prefill starts the answer of a chat model, so it needs chat. Turn chat on, or put "
             "the prefill at the end of the prompt."
         )
+
+
+def _earlier(chat: Chat) -> list[dict[str, Any]]:
+    return _checked(chat) if isinstance(chat, Sequence | Mapping) else []
+
+
+def _checked(messages: Any) -> list[dict[str, Any]]:
+    for each in messages if is_conversation(messages) else [None]:
+        if not (
+            isinstance(each, Mapping)
+            and all(isinstance(each.get(x), str) for x in ("role", "content"))
+        ):
+            raise InputError(
+                f"{each or messages!r:.80} is not a message in a list. Write each as in "
+                '[{"role": "system", "content": "Be brief."}].'
+            )
+        if each["role"] not in _ROLES:  # Some templates would leave it out without a word.
+            raise InputError(
+                f"A message has the role {each['role']!r:.40}. Use {', '.join(_ROLES)}."
+            )
+    return [*map(dict, messages)]
 
 
 def _find(model: Model) -> tuple[TokenizerFiles, str]:

@@ -32,6 +32,8 @@ LOAD_EVENT = "/circuitjax/load_weights"
 class Model:
     """A language model, ready for analysis. Made by `load_model`.
 
+    It is a pytree of its weights, so a function under `jax.jit` can take it as an argument.
+
     Attributes:
       name: The hub id or the folder.
       commit: The hub's commit, or a fingerprint of a local folder, and that of any adapter.
@@ -79,6 +81,10 @@ class Model:
         saved.write(path, self.transformer, files)
         cluster.agreed(lambda: True)  # The other processes wait for the first one's files.
 
+
+jax.tree_util.register_dataclass(
+    Model, ["transformer"], ["name", "commit", "folder", "tokenizer", "adapter", "warnings"]
+)
 
 # What a public function takes as its model: one that is loaded, or what `load_model` takes.
 ModelSource = Model | str | os.PathLike[str]

@@ -57,6 +57,7 @@ class Rule:
       probabilities: In a metric, the softmax of the logits.
       logsumexp: In a metric, a log-sum-exp over the last axis.
       function: A user's metric, from logits [B, V] to [B].
+      edit: A user's edit that is built into the model, unless it only scales and shifts.
       conserves: Whether every step's map takes the change of its input between the two runs to the
         change of its output. The input's score is then the whole change in the metric.
     """
@@ -73,6 +74,7 @@ class Rule:
     probabilities: Wrapper | None = None
     logsumexp: Wrapper | None = None
     function: Wrapper | None = None
+    edit: Wrapper | None = None
     conserves: bool = False
 
     def __call__(self, name: str, function: Function, *inputs: jax.Array) -> jax.Array:

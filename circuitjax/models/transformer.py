@@ -1,7 +1,7 @@
 """The one transformer of every family: an embedding, a stack of layers and an unembedding."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,17 @@ from flax import nnx
 
 from circuitjax.hardware.tuning import Tuning
 from circuitjax.models import layers
-from circuitjax.models.block import Attention, Block, LayerOutputs, Sites
+from circuitjax.models.block import Attention, Block, LayerOutputs, Sites, unmarked
 from circuitjax.models.layers import Norm
 from circuitjax.models.rules import GRADIENT, Steps
 from circuitjax.parts.config import Config
+
+
+class Top(NamedTuple):
+    """The site of a layer that a metric reads in place of the logits. Nothing above it is run."""
+
+    layer: int
+    site: str
 
 
 class Transformer(nnx.Module):
@@ -22,6 +29,8 @@ class Transformer(nnx.Module):
         """`weights` has the names and shapes of `weight_shapes(config)`."""
         self.config = config
         self.step: Steps = GRADIENT
+        self.top: Top | None = nnx.static(None)
+        self.steering: Any = nnx.data(None)
         self.embedding = nnx.Param(weights["embedding"])
         self.positions = None if config.rotary else nnx.Param(weights["positions"])
         self.blocks = Block(config, weights, tuning)
@@ -40,6 +49,17 @@ class Transformer(nnx.Module):
         net = jax.tree.map(lambda weight: weight, self)
         net.blocks.tuning = tuning
         return net
+
+    def changed(self, top: Top | None, steering: Any) -> "Transformer":
+        """The same weights, not copied, which end at `top` and have a user's edits built in."""
+        net = jax.tree.map(lambda weight: weight, self)
+        net.top, net.steering = nnx.static(top), nnx.data(steering)
+        return net
+
+    @property
+    def last_layer(self) -> int:
+        """The highest layer that a pass runs any of."""
+        return self.top.layer if self.top else self.config.n_layers - 1
 
     def __call__(self, tokens_T: jax.Array) -> jax.Array:
         """Logits [..., T, V] at every position."""
@@ -74,9 +94,11 @@ class Transformer(nnx.Module):
         if self.embedding.dtype == jnp.bfloat16 and self.tuning.pins_layer_slices:
             # A CPU slices in float32, and XLA would widen the whole stack once, outside the loop.
             blocks, index = jax.lax.optimization_barrier((blocks, jnp.asarray(index)))
-        return jax.tree.map(
+        block = jax.tree.map(
             lambda stack: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), blocks
         )
+        block.steering = nnx.data(self.steering)
+        return block
 
     def scan(self, step: Callable[..., tuple], carry: Any, *stacked: Any) -> tuple[Any, Any]:
         """`jax.lax.scan` of `step(layer, carry, *that layer's part of each of stacked)`."""
@@ -94,12 +116,16 @@ class Transformer(nnx.Module):
 
     def embed_tokens(self, tokens: jax.Array) -> jax.Array:
         """The same without any position embedding."""
-        return widen_rows(self.embedding[...], tokens) * self.config.embedding_scale
+        return widen_rows(self.embedding[...], unmarked(tokens)) * self.config.embedding_scale
 
     @property
     def unembedding(self) -> jax.Array:
         """[V, D]."""
         return (self.embedding if self.head is None else self.head)[...]
+
+    def output(self, final_X: jax.Array, tokens_C: jax.Array | None = None) -> jax.Array:
+        """What a metric reads of a pass's result: the site at `top` as it is, or else `logits`."""
+        return final_X if self.top else self.logits(final_X, tokens_C)
 
     def logits(self, resid_D: jax.Array, tokens_C: jax.Array | None = None) -> jax.Array:
         """Final logits [..., V], or only those of the given tokens [..., C]."""

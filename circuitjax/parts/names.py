@@ -113,6 +113,15 @@ def positions(place: str, length: int, more: int = 0) -> range:
     return range(max(start, 0), min(stop, length + more))
 
 
+def covered(place: str, length: int, more: int = 0, spans: Sequence[str] = ()) -> Sequence[int]:
+    """`positions`, also for a span, given the span of each token. `prompt` is all its tokens."""
+    if not is_span(place):
+        return positions(place, length, more)
+    if place == "prompt" and place not in spans:
+        return range(length)
+    return [position for position, span in enumerate(spans) if span == place]
+
+
 def may_overlap(places: Sequence[str]) -> bool:
     """Whether two places can cover one token, as a span and a position can."""
 

@@ -16,6 +16,7 @@ from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sublayers import layer_sites
 
 SHARED = "k", "v", "k_rot"  # The tensors of a kv head, which query heads may share.
+AT_EVERY_KEY = "resid", "k", "v"  # A layer has these also at rows whose output is not needed.
 BY_KEY = "pattern", "attn_logits"  # Those with a value for each query and key.
 # Each form of name, and the tensor that it is a part of. The first # is a layer, and the second a
 # head or a neuron.
@@ -46,7 +47,7 @@ def token_shape(config: Config, kind: str, n_keys: int = 1) -> tuple[int, ...]:
     shapes = layer_sites(config, n_keys)
     shapes |= dict.fromkeys(("q_rot", *(f"head_{each}" for each in SHARED)), shapes["q"])
     shapes |= {"k_rot": shapes["k"], "attn_logits": shapes["pattern"], "pre": shapes["neurons"]}
-    shapes |= {"heads": (config.n_heads, config.d_model), "logits": (config.vocab_size,)}
+    shapes |= {"logits": (config.vocab_size,)}
     return shapes.get(kind, (config.d_model,))
 
 
@@ -57,7 +58,7 @@ class Site(NamedTuple):
       kind: The tensor that it is a part of. A dictionary's are `m3.features` and `m3.error`.
       layer: None for every layer. The final stream and the logits are at `n_layers`.
       unit: A head, a kv head, a neuron or a feature. None for all of them, or if it has none.
-      place: What follows the `@`: a position, a range or "prompt". With no `@`, it is ":".
+      place: What follows the `@`: a position, a range, a span or "prompt". With no `@`, it is ":".
       width: The size of a dictionary's tensor at one position.
     """
 
@@ -71,6 +72,15 @@ class Site(NamedTuple):
     def is_single(self) -> bool:
         """Whether it is at one position, and so has no axis of positions."""
         return names.is_position(self.place)
+
+    def in_layer(self, config: Config) -> tuple[int, str]:
+        """Its layer, and its tensor there. The final stream is the last layer's `out`."""
+        assert self.layer is not None
+        if self.kind.endswith((".features", ".error")):
+            return locate(self.kind.rpartition(".")[0], config.n_layers)
+        if self.layer == config.n_layers:
+            return self.layer - 1, "out"
+        return self.layer, self.kind
 
     def layers(self, config: Config) -> range:
         if self.layer is None:
@@ -87,25 +97,28 @@ class Site(NamedTuple):
 
         A negative position counts from the prompt's end, though `more` tokens may follow it.
         """
-        is_prompt = self.place == "prompt"
-        covered = [range(n) if is_prompt else names.positions(self.place, n, more) for n in lengths]
+        covered = [names.covered(self.place, length, more) for length in lengths]
         for text in (text for text, each in enumerate(covered) if not each):
             which = "the text" if len(lengths) == 1 else f"text {text + 1} of {len(lengths):,}"
             raise InputError(
                 f"{name} names no position of {which}, whose positions are 0 to "
                 f"{lengths[text] + more - 1:,}. Its prompt's last is -1."
             )
-        return np.array([(each.start, each.stop) for each in covered], np.int32).T
+        return np.array([(each[0], each[-1] + 1) for each in covered], np.int32).T
 
 
-def parse_site(config: Config, name: str, dictionaries: Records = ()) -> Site:
+def parse_site(
+    config: Config, name: str, dictionaries: Records = (), spans: Sequence[str] = ()
+) -> Site:
     """A name as a site of this model. An unknown one is refused, with the nearest known ones."""
     parsed = names.parse(name)
     place = "-1" if parsed.place == END else parsed.place or ":"
-    if parsed.origin or (names.is_span(place) and place != "prompt"):
+    if parsed.origin or (names.is_span(place) and place not in ("prompt", *spans)):
+        known = f"the task's spans are {', '.join(spans)}"
         raise InputError(
-            f"{name!r:.60} has no position after its @, and a plain text has only the spans END "
-            "and prompt. Write @4 (from 0), @-1 (the last), or a range such as @2:5 or @1:."
+            f"{name!r:.60} has no position after its @, and "
+            f"{known if spans else 'these prompts have only the spans END and prompt'}. Write @4 "
+            "(from 0), @-1 (the last), or a range such as @2:5 or @1:."
         )
     part = re.sub(r"<(.)>$", r".\1", parsed.part).replace("resid.final", f"resid.{config.n_layers}")
     if parsed.is_feature:

@@ -71,6 +71,7 @@ class Attention(Sublayer):
             "v": kv_heads,
             "pattern": (config.n_heads, n_keys),  # The attention probabilities.
             "z": heads,  # The attention-weighted values.
+            "heads": (config.n_heads, config.d_model),  # Each head's output.
             "attn": (config.d_model,),  # The heads' sum and the bias, before any output norm.
             "attn_out": (config.d_model,),  # What it adds to the stream.
         }

@@ -1,4 +1,4 @@
-"""The edge-masked pass. Each reader has an input of its own, so it has its own layer body."""
+"""The edge-masked pass, in which each reader has an input of its own."""
 
 import functools
 from typing import Any, ClassVar, NamedTuple
@@ -13,29 +13,20 @@ from circuitjax.hardware import sharding
 from circuitjax.models import layers
 from circuitjax.models.block import Block
 from circuitjax.models.model import Model
+from circuitjax.models.transformer import Top
 from circuitjax.parts.config import Config
 from circuitjax.parts.kinds import Edges, Parts
 from circuitjax.parts.selection import grouped
+from circuitjax.parts.sublayers import sublayers
 from circuitjax.passes import links
 from circuitjax.passes.masked import Receiver
-from circuitjax.passes.nodes import PairPass, Sizes
+from circuitjax.passes.nodes import PairPass, Run, Sizes, Streams
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.planner import Planner
 from circuitjax.passes.tree import take
 
 # Gathering sources costs a quarter as much as multiplying them, so near the whole it gains nothing.
 _SOURCE_SHARES = np.array([0.04, 0.12, 0.25, 0.4, 0.6, 1])
-
-
-class Streams(NamedTuple):
-    """The state of an edge-masked pass.
-
-    `excess` is in the model's `activation_dtype`. The stream is summed from those same rounded
-    values, so that a reader who loses a source keeps nothing of it.
-    """
-
-    resid: jax.Array  # [L + 1, B, T, D]: the sum of all sources, as they are in this pass.
-    excess: jax.Array  # [S, B, T, D]: each source's output less its replacement.
 
 
 class Cuts(NamedTuple):
@@ -49,6 +40,10 @@ class Cuts(NamedTuple):
 class EdgePass(PairPass):
     """Reader r sees the stream less sum_s (1 - keep[s, r]) (output_s - replacement_s).
 
+    `Streams.written` is each source's excess [S, B, T, D], its output less its replacement, in the
+    model's `activation_dtype`. The stream is summed from those same rounded values, so that a
+    reader who loses a source keeps nothing of it.
+
     By place, a cut [S, R] gains the axes [B, T]. With links, `other` also has their `shares`.
     """
 
@@ -57,7 +52,9 @@ class EdgePass(PairPass):
     runs_on_tree: ClassVar = False
 
     @classmethod
-    def unchanging(cls, model: Model, pairs: Pairs, parts: Parts, *rest: Any) -> tuple[Any, Any]:  # type: ignore[override]
+    def unchanging(
+        cls, model: Model, pairs: Pairs | None, parts: Parts, *rest: Any
+    ) -> tuple[Any, Any]:  # type: ignore[override]
         """`shared` is [S, R]: each edge's index in a flat mask, or one past the end for no edge."""
         entries_SR = parts.graph.places().astype(np.int32)
         placed = sharding.replicate(sharding.mesh_of(model.transformer), entries_SR)
@@ -91,6 +88,8 @@ class EdgePass(PairPass):
         if self.parts.has_links and self.places:
             kept_links = links.kept_links(self.parts, self.places, keep_ME[0].astype(cut_PE.dtype))
         cut_SRP = jnp.pad(cut_PE.T, ((0, 1), (0, 0)))[self.shared]
+        if self.net.top:
+            cut_SRP = _toward(self.net.top, self.net.config, cut_SRP)
         if keep_ME.dtype != bool or not self._skips_unfed:
             return Cuts(cut_SRP, kept_links, None)
         is_fed_R = ((cut_SRP == 0).any(-1) & (self.shared < cut_PE.shape[1])).any(0)
@@ -102,88 +101,110 @@ class EdgePass(PairPass):
     def _skips_unfed(self) -> bool:
         """A node with no edge in has its corrupted value, unless it sees something else too."""
         is_alone = self.net.config.qk_norm != "all_heads" and not self.parts.has_links
-        is_paired = self.ablation == "counterfactual" and self.batch.alignment is None
-        return is_alone and is_paired and self.net.tuning.skips_unfed_nodes
+        is_plain = not (self.net.top or self.net.steering)
+        return is_alone and is_plain and self.is_paired and self.net.tuning.skips_unfed_nodes
 
-    def start(self) -> Streams:
-        resid_LBTD, dtype = self.streams(), self.net.blocks.activation_dtype
-        input_BTD, excess_BTD = _split_off(resid_LBTD[0], self.other["input"], dtype)
+    def begin(self, resid_BTD: jax.Array) -> tuple[jax.Array, jax.Array]:
+        dtype = self.net.blocks.activation_dtype
+        input_BTD, excess_BTD = _split_off(resid_BTD, self.other["input"], dtype)
         excess_SBTD = jnp.zeros((len(self.shared), *input_BTD.shape), dtype)
-        return Streams(resid_LBTD.at[0].set(input_BTD), excess_SBTD.at[0].set(excess_BTD))
+        return input_BTD, excess_SBTD.at[0].set(excess_BTD)
 
-    def step(self, index: jax.Array, state: Streams, dense: Cuts) -> Streams:
-        block, heads = self.net.layer(index), self.net.config.n_heads
-        own = 1 + index * (heads + 1)
-        n_readers = 3 * heads + 1
+    def layer(self, block: Block, excess_SBTD: jax.Array, dense: Cuts, run: Run) -> tuple:
+        """Its edits take the place of the layer's own q, k, v and sum, which are then not compiled."""
+        index, heads = block.index[...], self.net.config.n_heads
+        own, n_readers = 1 + index * (heads + 1), 3 * heads + 1
         cut_SRP = jax.lax.dynamic_slice_in_dim(dense.edges, index * n_readers, n_readers, 1)
         cut_SR = self.by_token(cut_SRP, axis=2)
-        inputs_RBTD, dtype = self._inputs(index, state, cut_SR, dense.is_fed), state.excess.dtype
-        if dense.is_fed is None:
-            heads_HBTD = self._heads(block, inputs_RBTD[:-1], dense)
-        else:
+        lost_RBTD, seen = self._lost(index, excess_SBTD, cut_SR, dense.is_fed), dict[str, Any]()
+        other = {site: self.other[site][index] for site in ("z", "attn", "mlp")}
+        if dense.is_fed is not None:
             is_fed_Q = jax.lax.dynamic_slice_in_dim(dense.is_fed, own, heads + 1)
-            heads_HBTD = self._fed_heads(index, inputs_RBTD, is_fed_Q[:-1], dense)
-        keep_H = 1 - jax.lax.dynamic_slice_in_dim(cut_SR[:, -1], own, heads)
-        sums_2BTD = _mixed(jnp.stack([jnp.ones_like(keep_H), keep_H], axis=1), heads_HBTD)
-        attn_BTD, seen_BTD = block.attn_out_norm(self.other["attn"][index] + sums_2BTD)
-        mlp_in_BTD, other_BTD = block.mlp_input(inputs_RBTD[-1], seen_BTD), self.other["mlp"][index]
-        if dense.is_fed is None:
-            mlp_BTD = block.mlp(mlp_in_BTD)
-        else:  # The layer is sliced anew, so that the weights of a skipped MLP are never read.
-            mlp_BTD = jax.lax.cond(
-                is_fed_Q[-1], lambda: self.net.layer(index).mlp(mlp_in_BTD), lambda: other_BTD
-            )
-        mlp_BTD, excess_BTD = _split_off(mlp_BTD, other_BTD, dtype)
-        written_QBTD = jnp.concatenate([heads_HBTD, excess_BTD[None]])
-        return Streams(
-            state.resid.at[index + 1].set(state.resid[index] + attn_BTD + mlp_BTD),
-            jax.lax.dynamic_update_slice_in_dim(state.excess, written_QBTD, own, 0),
-        )
 
-    def final(self, state: Streams, dense: Cuts) -> jax.Array:
+        def resid(x_BTD: jax.Array) -> jax.Array:
+            seen["inputs"] = x_BTD - lost_RBTD[:-1]
+            seen["qkv"] = block.project_each(*jnp.split(seen["inputs"], 3), heads_first=True)
+            return x_BTD
+
+        def z(z_BTHK: jax.Array) -> jax.Array:
+            if dense.links is not None:
+                shares = self.other["shares"][index]
+                z_BTHK = links.attend(self.run, block, seen["qkv"], dense.links[index], shares)
+            return seen.setdefault("z", z_BTHK)
+
+        def attn(_: jax.Array) -> jax.Array:
+            if dense.is_fed is None:
+                seen["heads"] = _excess(block, seen["z"] - other["z"])
+            else:
+                seen["heads"] = self._fed_heads(index, seen["inputs"], is_fed_Q[:-1])
+            keep_H = 1 - jax.lax.dynamic_slice_in_dim(cut_SR[:, -1], own, heads)
+            weights_H2 = jnp.stack([jnp.ones_like(keep_H), keep_H], axis=1)
+            seen["sums"] = other["attn"] + _mixed(weights_H2, seen["heads"])
+            return seen["sums"][0]
+
+        def mlp_in(x_BTD: jax.Array) -> jax.Array:
+            whole_BTD, kept_BTD = block.attn_out_norm(seen["sums"])
+            return block.mlp_input(x_BTD - lost_RBTD[-1], kept_BTD - whole_BTD)
+
+        def mlp_if_fed(x_BTD: jax.Array) -> jax.Array:
+            """The layer is sliced anew, so that the weights of a skipped MLP are never read."""
+            own = lambda: self.net.layer(index).mlp(x_BTD)  # noqa: E731
+            return jax.lax.cond(is_fed_Q[-1], own, lambda: other["mlp"])
+
+        def mlp(x_BTD: jax.Array) -> jax.Array:
+            x_BTD, seen["mlp"] = _split_off(x_BTD, other["mlp"], excess_SBTD.dtype)
+            return x_BTD
+
+        edits = {each.__name__: each for each in (resid, z, attn, mlp_in, mlp)}
+        edits |= {site: lambda _, i=i: seen["qkv"][i] for i, site in enumerate("qkv")}  # type: ignore[misc]
+        resid_BTD = run(edits, None if dense.is_fed is None else mlp_if_fed)
+        written_QBTD = jnp.concatenate([seen["heads"], seen["mlp"][None]])
+        return resid_BTD, jax.lax.dynamic_update_slice_in_dim(excess_SBTD, written_QBTD, own, 0)
+
+    def end(self, resid_BTD: jax.Array, excess_SBTD: jax.Array, dense: Cuts) -> jax.Array:
+        return resid_BTD - self._lost_to_logits(self.net.config.n_layers, excess_SBTD, dense)
+
+    def read(self, kind: str, state: Streams, dense: Cuts) -> tuple[jax.Array, Any]:
+        """The stream is read through the edges into `logits`. See also `_toward`."""
+        x_BAX, excess_SBTD = super().read("mlp_in" if kind == "mid" else kind, state, dense)
+        if kind in ("resid", "out"):
+            lost_BTD = self._lost_to_logits(self.depth + (kind == "out"), excess_SBTD, dense)
+            x_BAX -= self.run.at_answers(lost_BTD)
+        return x_BAX, excess_SBTD
+
+    def _lost_to_logits(self, index: int, excess_SBTD: jax.Array, dense: Cuts) -> jax.Array:
         cut_S1 = self.by_token(dense.edges[:, -1:], axis=2)
-        inputs_1BTD = self._inputs(self.net.config.n_layers, state, cut_S1, dense.is_fed)
-        return self.run.at_answers(inputs_1BTD[0])
-
-    def _heads(self, block: Block, inputs_RBTD: jax.Array, dense: Cuts) -> jax.Array:
-        """The excess of a block's heads [H, B, T, D], from the inputs of their q, k and v."""
-        index, qkv = (
-            block.index[...],
-            block.project_each(*jnp.split(inputs_RBTD, 3), heads_first=True),
-        )
-        if dense.links is None:
-            z_BTHK = self.run.attend(block, qkv)
-        else:
-            shares = self.other["shares"][index]
-            z_BTHK = links.attend(self.run, block, qkv, dense.links[index], shares)
-        z_HBTK = jnp.moveaxis(z_BTHK - self.other["z"][index], 2, 0)
-        weight_HKD = block.out.weight[...].reshape(len(z_HBTK), z_HBTK.shape[-1], -1)
-        return layers.weigh("hbtk,hkd->hbtd", z_HBTK, weight_HKD, block.activation_dtype)
+        return self._lost(index, excess_SBTD, cut_S1, dense.is_fed)[0]
 
     def _fed_heads(
-        self, index: jax.Array, inputs_RBTD: jax.Array, is_fed_H: jax.Array, dense: Cuts
+        self, index: jax.Array, inputs_RBTD: jax.Array, is_fed_H: jax.Array
     ) -> jax.Array:
-        """The same, one head at a time, with zeros for those that have no edge in."""
+        """The heads' excess [H, B, T, D], one at a time, with zeros for those with no edge in."""
         config, order_H = self.net.config, jnp.argsort(~is_fed_H)
 
         def one(turn: jax.Array, heads_HBTD: jax.Array) -> jax.Array:
             head = order_H[turn]
             kv_head = head // (config.n_heads // config.n_kv_heads)
             past = jax.tree.map(lambda x_LNGK: take(x_LNGK, kv_head, 2)[:, :, None], self.past)
-            alone = self.replace(
-                past=past, other={"z": take(self.other["z"], head, 3)[..., None, :]}
+            block = self.net.layer(index).head(head)
+            own = (inputs_RBTD[head + kind * config.n_heads][None] for kind in range(3))
+            z_BT1K = self.replace(past=past).run.attend(
+                block, block.project_each(*own, heads_first=True)
             )
-            own_3BTD = jnp.stack([inputs_RBTD[head + kind * config.n_heads] for kind in range(3)])
-            found_1BTD = alone._heads(self.net.layer(index).head(head), own_3BTD, dense)
+            found_1BTD = _excess(block, z_BT1K - take(self.other["z"][index], head, 2)[:, :, None])
             return jax.lax.dynamic_update_slice_in_dim(heads_HBTD, found_1BTD, head, 0)
 
         zeros_HBTD = jnp.zeros_like(inputs_RBTD[: config.n_heads], self.net.blocks.activation_dtype)
         return jax.lax.fori_loop(0, is_fed_H.sum(), one, zeros_HBTD)
 
-    def _inputs(
-        self, index: jax.Array | int, state: Streams, cut_SR: jax.Array, is_fed_S: jax.Array | None
+    def _lost(
+        self,
+        index: jax.Array | int,
+        excess_SBTD: jax.Array,
+        cut_SR: jax.Array,
+        is_fed_S: jax.Array | None,
     ) -> jax.Array:
-        """What some readers see of the layers below `index`: [R, B, T, D]."""
+        """What some readers do not see of the layers below `index`: [R, B, T, D]."""
         config, sources_S = self.net.config, jnp.arange(len(cut_SR))
         width = config.n_heads + 1
         linear_S = sources_S <= index * width
@@ -191,29 +212,61 @@ class EdgePass(PairPass):
             linear_S &= sources_S % width == 0
         weights_SR = jax.vmap(jnp.multiply)(cut_SR, linear_S)
         if is_fed_S is None:
-            lost_RBTD = _mixed(weights_SR, state.excess)
+            lost_RBTD = _mixed(weights_SR, excess_SBTD)
         else:
             is_needed_S = is_fed_S & weights_SR.reshape(len(cut_SR), -1).any(1)
-            lost_RBTD = _mixed_from(is_needed_S, weights_SR, state.excess)
-        inputs_RBTD = state.resid[index] - lost_RBTD
+            lost_RBTD = _mixed_from(is_needed_S, weights_SR, excess_SBTD)
         if not config.output_norms:
-            return inputs_RBTD
+            return lost_RBTD
 
         def renormed(layer: jax.Array) -> jax.Array:
             """Each reader has the norm of its own mix of a layer's heads, not of their sum."""
             heads_HBTD, cut_HR = (
                 jax.lax.dynamic_slice_in_dim(x, 1 + layer * width, config.n_heads)
-                for x in (state.excess, cut_SR)
+                for x in (excess_SBTD, cut_SR)
             )
             norm, other_BTD = self.net.layer(layer).attn_out_norm, self.other["attn"][layer]
             mixed_RBTD = _mixed(1 - cut_HR, heads_HBTD)
             return norm(other_BTD + mixed_RBTD) - norm(other_BTD + layers.widen(heads_HBTD).sum(0))
 
         @jax.checkpoint
-        def add(layer: jax.Array, seen: jax.Array) -> jax.Array:
-            return jax.lax.cond(layer < index, lambda: seen + renormed(layer), lambda: seen)
+        def add(layer: jax.Array, lost: jax.Array) -> jax.Array:
+            return jax.lax.cond(layer < index, lambda: lost - renormed(layer), lambda: lost)
 
-        return jax.lax.fori_loop(0, config.n_layers, add, inputs_RBTD)
+        return jax.lax.fori_loop(0, config.n_layers, add, lost_RBTD)
+
+
+def _toward(top: Top, config: Config, cut_SRP: jax.Array) -> jax.Array:
+    """The cuts, where `logits` stands for a site of the layer at `top`.
+
+    The stream after attention takes the place of the MLP's input. A site inside a head or an MLP
+    is reached by that node's edge into `logits`, so cutting that cuts every edge into the node.
+    """
+    nodes_R, first = owners(top, config), top.layer * (3 * config.n_heads + 1)
+    if top.site == "mid":
+        return cut_SRP.at[:, first + 3 * config.n_heads].set(cut_SRP[:, -1])
+    readers_R = first + np.flatnonzero(nodes_R)
+    kept_SRP = (1 - cut_SRP[:, readers_R]) * (1 - cut_SRP[nodes_R[nodes_R > 0], -1])
+    return cut_SRP.at[:, readers_R].set(1 - kept_SRP)
+
+
+def owners(top: Top, config: Config) -> np.ndarray:
+    """For each reader of that layer, its node if the site lies inside it, and otherwise 0."""
+    heads, first = config.n_heads, 1 + top.layer * (config.n_heads + 1)
+    nodes_R = first + np.append(np.tile(np.arange(heads), 3), heads)
+    is_mlps = top.site in ("pre", *sublayers(config)[1].sites(1))
+    return (
+        nodes_R
+        * ((nodes_R == first + heads) == is_mlps)
+        * (top.site not in ("resid", "mid", "out"))
+    )
+
+
+def _excess(block: Block, z_BTHK: jax.Array) -> jax.Array:
+    """From the heads' z less its replacement, their excess [H, B, T, D]."""
+    z_HBTK = jnp.moveaxis(z_BTHK, 2, 0)
+    weight_HKD = block.out.weight[...].reshape(len(z_HBTK), z_HBTK.shape[-1], -1)
+    return layers.weigh("hbtk,hkd->hbtd", z_HBTK, weight_HKD, block.activation_dtype)
 
 
 def _mixed(weights_SR: jax.Array, sources_SBTD: jax.Array) -> jax.Array:

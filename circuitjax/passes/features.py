@@ -11,7 +11,7 @@ from flax import struct
 
 from circuitjax.hardware import sharding
 from circuitjax.models import layers
-from circuitjax.models.block import Function
+from circuitjax.models.block import Block, Function
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.dictionaries.load import Dictionary, weights_of
 from circuitjax.models.model import Model
@@ -19,9 +19,10 @@ from circuitjax.parts.features import Features
 from circuitjax.parts.kinds import Parts
 from circuitjax.passes import means
 from circuitjax.passes.loop import State
-from circuitjax.passes.nodes import PairPass, Sizes
+from circuitjax.passes.nodes import PairPass, Run, Sizes
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.planner import Planner
+from circuitjax.results.survey import Survey
 
 # A dictionary's features [..., X] and its error [..., D].
 Split = tuple[jax.Array, jax.Array]
@@ -99,9 +100,9 @@ class FeaturePass(PairPass):
     def unchanging(
         cls,
         model: Model,
-        pairs: Pairs,
+        pairs: Pairs | None,
         parts: Any,
-        ablation: str,
+        ablation: Any,
         dictionaries: Sequence[Dictionary],
         batch_size: int,
     ) -> tuple[State | None, Swapper]:
@@ -110,7 +111,10 @@ class FeaturePass(PairPass):
         if ablation == "counterfactual":
             return None, Swapper(weights, None, parts)
         constants: list[Any] = [(np.zeros((1, 1), np.float32),) * 2] * len(weights)
-        if ablation != "zero":
+        if isinstance(ablation, Survey):
+            constants = ablation.feature_means(parts.dictionaries)
+        elif ablation != "zero":
+            assert pairs is not None
             constants = means.feature_means(model, pairs, parts, weights, batch_size)
         placed = sharding.replicate(sharding.mesh_of(model.transformer), tuple(constants))
         return {}, Swapper(weights, placed, parts)
@@ -126,17 +130,10 @@ class FeaturePass(PairPass):
         keep_PE = self.by_cell(keep_ME[0])
         return keep_PE > 0 if keep_ME.dtype == bool else keep_PE
 
-    def start(self) -> jax.Array:
-        return self.streams()
-
-    def step(self, index: jax.Array, state: jax.Array, dense: jax.Array) -> jax.Array:
+    def layer(self, block: Block, written: None, dense: jax.Array, run: Run) -> tuple:
         def rows_at(site: str) -> SiteRows:
             cells = self.batch.in_suffix(self.batch.places) if self.places else None
-            corrupted = self.other[site][index] if site in self.other else None
+            corrupted = self.other[site][block.index[...]] if site in self.other else None
             return SiteRows(cells, self.batch.groups, corrupted)
 
-        edits = self.shared.edits(index, dense, rows_at)
-        return state.at[index + 1].set(self.net.layer(index).run(state[index], self.run, edits)[0])
-
-    def final(self, state: jax.Array, dense: jax.Array) -> jax.Array:
-        return self.run.at_answers(state[-1])
+        return run(self.shared.edits(block.index[...], dense, rows_at)), None

@@ -55,18 +55,21 @@ class Masked(struct.PyTreeNode):
     def __call__(self, keep_ME: jax.Array) -> Logits:
         """The logits under a mask, differentiable in it."""
         dense = self.dense(keep_ME)
-        return functools.partial(self.net.logits, self.final(_all_layers(self, dense), dense))
+        return self.logits(self.final(_all_layers(self, dense), dense))
 
-    def rerun(self, state: Any, keep_ME: jax.Array, first: jax.Array) -> tuple[Any, Logits]:
-        """The pass under a mask that agrees with the state's below the layer `first`."""
-        state, final_BAD = self.rerun_to_stream(state, keep_ME, first)
-        return state, functools.partial(self.net.logits, final_BAD)
-
-    def rerun_to_stream(self, state: Any, keep_ME: jax.Array, first: jax.Array) -> tuple[Any, Any]:
-        """The same pass, as far as the final stream."""
+    def rerun(self, state: Any, keep_ME: jax.Array, first: jax.Array) -> tuple[Any, jax.Array]:
+        """The state and `final` under a mask that agrees with the state's below layer `first`."""
         dense = self.dense(keep_ME)
         state = _layers_from(self, first, state, dense)
         return state, self.final(state, dense)
+
+    def logits(self, final_BAD: jax.Array) -> Logits:
+        return functools.partial(self.net.output, final_BAD)
+
+    @property
+    def depth(self) -> int:
+        """How many layers are run whole. `final` runs the one whose site a metric reads."""
+        return self.net.top.layer if self.net.top else self.net.config.n_layers
 
 
 class BatchMetric(struct.PyTreeNode):
@@ -115,9 +118,7 @@ class Receiver:
 
 
 def _layers_from(masked: Masked, first: jax.Array | int, state: Any, dense: Any) -> Any:
-    return jax.lax.fori_loop(
-        first, masked.net.config.n_layers, lambda i, state: masked.step(i, state, dense), state
-    )
+    return jax.lax.fori_loop(first, masked.depth, lambda i, x: masked.step(i, x, dense), state)
 
 
 @jax.custom_vjp
@@ -137,7 +138,7 @@ def _all_layers_backward(saved: tuple, state_grad: Any) -> tuple[None, Any]:
     def step(state_grad: Any, index: jax.Array) -> tuple[Any, jax.Array]:
         return jax.vjp(functools.partial(masked.step, index), state, dense)[1](state_grad)
 
-    indices = jnp.arange(masked.net.config.n_layers)
+    indices = jnp.arange(masked.depth)
     by_layer = jax.lax.scan(step, state_grad, indices, reverse=True)[1]
     return None, jax.tree.map(lambda grad_L: grad_L.sum(0), by_layer)
 

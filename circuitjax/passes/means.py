@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from circuitjax.choices import ABLATIONS, SPAN_MEANS
+from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, tuning
 from circuitjax.models import layers
-from circuitjax.models.block import Block, Causal, Sites
+from circuitjax.models.block import Block, Sites
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.transformer import Transformer
@@ -21,23 +23,77 @@ from circuitjax.passes import links
 from circuitjax.passes.loop import State
 from circuitjax.passes.pairs import PairBatch, Pairs
 from circuitjax.passes.suffix import SuffixPass
+from circuitjax.requests.request import check_ablation
+from circuitjax.results.survey import Survey
 
 
-def constants(model: Model, pairs: Pairs, parts: Parts, batch_size: int) -> State:
+def opened(ablation: Any, model: Model) -> str | Survey:
+    """A user's ablation as its name, or as a survey of this model."""
+    if isinstance(ablation, str) and ablation in ABLATIONS:
+        return ablation
+    check_ablation(ablation)
+    survey = ablation if isinstance(ablation, Survey) else Survey.load(ablation)
+    if survey.settings["model_commit"] != model.commit:
+        raise InputError(
+            f"The survey is of {survey.settings['model']}, so its means are not those of "
+            f"{model.name}. Survey this model."
+        )
+    return survey
+
+
+def settings(ablation: Any, model: Model) -> dict[str, str]:
+    """What a run records of its means, so that it is not resumed under other ones."""
+    if isinstance(ablation := opened(ablation, model), Survey):
+        return {"means": f"of the survey {ablation.digest}"}
+    if ablation in SPAN_MEANS:
+        return {"means": "by span and order of spans"}
+    return {"means": "first position apart"} if ablation == "mean" else {}
+
+
+def constants(
+    model: Model, pairs: Pairs | None, parts: Parts, ablation: Any, batch_size: int
+) -> State:
     """The parts' sites [L, groups, ...], `token` [groups, D], and for links their `shares`.
 
-    If the pairs have no groups, these are zeros, with one row.
+    Zeros have one row. Only means over the pairs need those.
     """
-    if pairs.groups is None:
+    if isinstance(ablation, Survey):
+        return ablation.constants(parts.sites)
+    if ablation == "zero":
         config = model.config
         return {"token": np.zeros((1, config.d_model), np.float32)} | {
             site: np.zeros((config.n_layers, 1, *token_shape(config, site)), np.float32)
             for site in parts.sites
         }
+    assert pairs is not None
     n_cells = pairs.places.n_cells if parts.has_links and pairs.places else 0
     sums = _batches(model, pairs, batch_size, sites=tuple(parts.sites), n_cells=n_cells)
     means = _means(pairs, (found for _, found in sums))
     return {name: x if name == "token" else x.swapaxes(0, 1) for name, x in means.items()}
+
+
+def at_tokens(
+    net: Transformer, batch: PairBatch, resid_BTD: jax.Array, constants: Sites, n_cells: int = 0
+) -> Sites:
+    """Zeros or means [L, 1 or groups, ...] at each position. The input keeps its positions."""
+    other = dict(constants)
+    if not other:
+        return {"input": resid_BTD}
+    token_D = other.pop("token")
+    if "z" in other:
+        _, other["attn"] = net.scan(
+            lambda block, _, z: (None, block.sum_heads(z)), None, other["z"]
+        )
+    if n_cells and "shares" not in other:
+        other["shares"] = jnp.zeros_like(other["z"])[:, :, None]
+    if batch.groups is None:
+        other = {site: x_L1[:, None] for site, x_L1 in other.items()}
+    else:
+        token_D, other = (
+            token_D[batch.groups],
+            {s: x_LP[:, batch.groups] for s, x_LP in other.items()},
+        )
+    return other | {"input": resid_BTD - net.embed_tokens(batch.clean) + token_D}
 
 
 def feature_means(
@@ -61,7 +117,10 @@ def _batches(
     model: Model, pairs: Pairs, batch_size: int, **options: Any
 ) -> Iterator[tuple[PairBatch, Sites]]:
     assert pairs.groups is not None and not pairs.has_prefix
-    net, replicas = model.transformer, hardware_of(model).replicas
+    net, replicas = (
+        model.transformer.changed(None, pairs.steering.layers),
+        hardware_of(model).replicas,
+    )
     options |= {"n_groups": pairs.groups.size, "corrupted": pairs.groups.is_corrupted}
     for _, batch in pairs.batches(pairs.plan(1e18, lambda *_: batch_size, multiple=replicas)):
         batch = sharding.split(sharding.mesh_of(net), batch)
@@ -124,7 +183,7 @@ def _read(
             found["shares"] = links.shares(run, block, (seen["q"], seen["k"], seen["v"]), n_cells)
         return jax.tree.map(reduced, found)
 
-    found = net.record(net.embed(run.batch.clean), Causal(), (*sites, *"qkv"), keep)
+    found = net.record(run.embed(run.batch.clean), run, (*sites, *"qkv"), keep)
     found = {name: x_LP.swapaxes(0, 1) for name, x_LP in found.items()}
     return found | {"token": reduced(net.embed_tokens(run.batch.clean))}
 

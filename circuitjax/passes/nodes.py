@@ -1,6 +1,6 @@
 """The pass under a mask over nodes or neurons, and what it shares with the edge-masked pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from circuitjax.models.block import Sites
+from circuitjax.models.block import Block, Sites
 from circuitjax.models.dictionaries.load import Dictionary
 from circuitjax.models.model import Model
 from circuitjax.parts.config import Config
@@ -33,14 +33,28 @@ class Sizes(NamedTuple):
     gradient: bool
 
 
+class Streams(NamedTuple):
+    """The state of a masked pass."""
+
+    resid: jax.Array  # [L + 1, B, T, D]: each layer's input, and the last one's output.
+    written: Any  # What else this kind of part keeps of the layers below.
+
+
+# Runs one layer with some edits, and any stand-in for its MLP.
+Run = Callable[..., jax.Array]
+
+
 class PairPass(Masked):
     """A masked pass over a batch's suffixes.
+
+    A kind of part defines `dense` and `layer`. The passes over plain texts call those too.
 
     Attributes:
       other: What removed parts carry, by site: [L, B, T, ...], and `input` [B, T, D]. B and T are
         1 where all positions have the same.
       places: Where positions are, if the parts are at places.
       shared: What `unchanging` gave for every batch.
+      is_paired: Whether `other` is the corrupted run, position by position.
       batch_divisor: A batch has this many times fewer tokens than would fill a device.
       runs_on_tree: Whether its masks are edits at sites, which a whole prefix tree can run too.
     """
@@ -51,7 +65,7 @@ class PairPass(Masked):
     parts: Parts = struct.field(pytree_node=False)
     places: Places | None = struct.field(pytree_node=False)
     shared: Any = None
-    ablation: str = struct.field(pytree_node=False, default="counterfactual")
+    is_paired: bool = struct.field(pytree_node=False, default=False)
     batch_divisor: ClassVar = 2
     runs_on_tree: ClassVar = True
 
@@ -59,16 +73,16 @@ class PairPass(Masked):
     def unchanging(
         cls,
         model: Model,
-        pairs: Pairs,
+        pairs: Pairs | None,
         parts: Parts,
-        ablation: str,
+        ablation: Any,
         dictionaries: Sequence[Dictionary],
         batch_size: int,
     ) -> tuple[State | None, Any]:
         """The zeros or means at the parts' sites, if the ablation has any, and `shared`."""
         if ablation == "counterfactual":
             return None, None
-        return means.constants(model, pairs, parts, batch_size), None
+        return means.constants(model, pairs, parts, ablation, batch_size), None
 
     @classmethod
     def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
@@ -100,10 +114,44 @@ class PairPass(Masked):
         cells = 0 if self.places is None else self.batch.in_suffix(self.batch.places)
         return jnp.take(x_P, cells, axis, mode="clip")
 
-    def streams(self) -> jax.Array:
-        """Room for each layer's input and the last one's output: [L + 1, B, T, D]."""
-        resid_BTD = self.run.embed(self.batch.clean)
-        return jnp.repeat(resid_BTD[None], self.net.config.n_layers + 1, axis=0)
+    def begin(self, resid_BTD: jax.Array) -> tuple[jax.Array, Any]:
+        """From the embedding, the first layer's input and `Streams.written`."""
+        return resid_BTD, None
+
+    def layer(self, block: Block, written: Any, dense: Any, run: Run) -> tuple[jax.Array, Any]:
+        """What `run` gives with this layer's edits, and `written` after the layer."""
+        raise NotImplementedError
+
+    def end(self, resid_BTD: jax.Array, written: Any, dense: Any) -> jax.Array:
+        """The last stream, as the logits read it."""
+        return resid_BTD
+
+    def start(self) -> Streams:
+        resid_BTD, written = self.begin(self.run.embed(self.batch.clean))
+        return Streams(jnp.repeat(resid_BTD[None], self.depth + 1, axis=0), written)
+
+    def step(self, index: jax.Array, state: Streams, dense: Any) -> Streams:
+        block = self.net.layer(index)
+
+        def run(edits: Any, mlp: Any = None) -> jax.Array:
+            return block.run(state.resid[index], self.run, edits, mlp=mlp)[0]
+
+        resid_BTD, written = self.layer(block, state.written, dense, run)
+        return Streams(state.resid.at[index + 1].set(resid_BTD), written)
+
+    def final(self, state: Streams, dense: Any) -> jax.Array:
+        if self.net.top is None:
+            return self.run.at_answers(self.end(state.resid[-1], state.written, dense))
+        return self.read(self.net.top.site, state, dense)[0]
+
+    def read(self, kind: str, state: Streams, dense: Any) -> tuple[jax.Array, Any]:
+        """A site of the last layer at the answers, and `written` after that layer."""
+        block = self.net.layer(self.depth)
+
+        def run(edits: Any, mlp: Any = None) -> jax.Array:
+            return self.run.read(kind, block, state.resid[-1], edits, mlp=mlp)[0]
+
+        return self.layer(block, state.written, dense, run)
 
 
 class NodePass(PairPass):
@@ -112,13 +160,6 @@ class NodePass(PairPass):
     def dense(self, keep_ME: jax.Array) -> jax.Array:
         return self.by_cell(keep_ME[0]).reshape(-1, self.net.config.n_layers, self.parts.layer_size)
 
-    def start(self) -> jax.Array:
-        return self.streams()
-
-    def step(self, index: jax.Array, state: jax.Array, dense: jax.Array) -> jax.Array:
-        other = {site: self.other[site][index] for site in self.parts.sites}
-        edits = masks(self.parts, self.by_token(dense[:, index]), other)
-        return state.at[index + 1].set(self.net.layer(index).run(state[index], self.run, edits)[0])
-
-    def final(self, state: jax.Array, dense: jax.Array) -> jax.Array:
-        return self.run.at_answers(state[-1])
+    def layer(self, block: Block, written: None, dense: jax.Array, run: Run) -> tuple:
+        other = {site: self.other[site][block.index[...]] for site in self.parts.sites}
+        return run(masks(self.parts, self.by_token(dense[:, block.index[...]]), other)), None

@@ -3,22 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from circuitjax.choices import ABLATIONS
-from circuitjax.errors import InputError, one_of
+from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate
+from circuitjax.models.dictionaries.load import Dictionary
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
+from circuitjax.models.transformer import Transformer
+from circuitjax.parts.kinds import Edges, Parts
 from circuitjax.passes import batching, packing
+from circuitjax.passes.steering import Steering
 from circuitjax.tasks import metrics
 from circuitjax.tasks.groups import Groups
 from circuitjax.tasks.metrics import Metric, Targets
 from circuitjax.tasks.places import Places
 from circuitjax.tasks.suitability import check_task
-from circuitjax.tasks.task import Example, Task
+from circuitjax.tasks.task import Example, Task, of_partners
 from circuitjax.tasks.tokens import Array, common_length, padded
 
 
@@ -45,6 +48,15 @@ class PairBatch(NamedTuple):
     places: Array = None  # [B, U]: each position's cell, for parts by place.
     groups: Array = None  # [B, U]: each position's group, for a mean ablation.
     twins: Array = None  # [B]: the row whose clean run is each row's corrupted run.
+
+    @property
+    def positions(self) -> Array:
+        """[B, T]. A wrong answer's branch starts where the correct one's does."""
+        is_right_BT, is_wrong_BT = (
+            self.clean & mark > 0 for mark in (metrics.RIGHT, metrics.WRONG)
+        )
+        positions_BT = self.prefix.lengths[:, None] + np.arange(self.clean.shape[1], dtype=np.int32)
+        return positions_BT - is_wrong_BT * is_right_BT.sum(1, keepdims=True, dtype=np.int32)
 
     def in_suffix(self, x_BU: Array) -> Array:
         """[B, U] to [B, T]."""
@@ -88,6 +100,7 @@ class Pairs:
       places: Where positions are, for parts by place.
       groups: The tokens that means are taken over, for an ablation that takes any.
       teams: A number for each example. A batch holds only one team, which may then run alone.
+      steering: The user's edits, under which both runs are made.
     """
 
     examples: Sequence[Example]
@@ -96,14 +109,36 @@ class Pairs:
     places: Places | None = None
     groups: Groups | None = None
     teams: Sequence[int] | None = None
+    steering: Steering = Steering()
 
     @classmethod
-    def of(cls, model: Model, task: Task, metric: str | metrics.MetricFunction | None) -> "Pairs":
-        """A user's task and metric, checked."""
+    def of(
+        cls,
+        model: Model,
+        task: Task,
+        metric: Any,
+        edit: Any = None,
+        dictionaries: Sequence[Dictionary] = (),
+    ) -> "Pairs":
+        """A user's task, metric and edit, checked. The edit may be of the dictionaries' features."""
         check_task(task, model)
-        resolved = metrics.resolve(metric, task)
-        resolved.check(model.config.vocab_size)
-        return cls(task.examples, resolved)
+        fitted = metrics.resolve(metric, task).fitted(model.config, task)
+        steering = Steering.of(model, edit, task.spans, dictionaries)
+        steering.check_places([(len(e.clean), e.spans) for e in task.held_out + task.examples])
+        return cls(task.examples, fitted, not fitted.counts_keys, steering=steering)
+
+    def net(self, model: Model) -> Transformer:
+        """The transformer with any edits built in, as far up as the metric reads."""
+        if not (self.metric.reads or self.steering):
+            return model.transformer
+        return model.transformer.changed(self.metric.reads, self.steering.layers)
+
+    def check_parts(self, parts: Parts) -> None:
+        """Refuses parts that have no meaning under the edits."""
+        if parts.level == Edges.level:
+            self.steering.check_additive("edges")
+        if parts.has_links and self.steering.layers and "z" in self.steering.layers.sites:
+            raise InputError("With edges between spans, a head cannot be edited.")
 
     def placed(self, places: tuple[str, ...]) -> "Pairs":
         """The same pairs, ready for parts at these places."""
@@ -111,9 +146,8 @@ class Pairs:
             self, places=Places.of(places, self.examples) if places else None
         )
 
-    def under(self, ablation: str) -> "Pairs":
+    def under(self, ablation: Any) -> "Pairs":
         """The same pairs, ready for this ablation."""
-        one_of("ablation", ablation, ABLATIONS)
         if ablation == "counterfactual":
             return self
         return dataclasses.replace(
@@ -124,7 +158,27 @@ class Pairs:
     def sequences(self) -> list[tuple[Tokens, Tokens]]:
         """The clean and the corrupted run's tokens, for each example."""
         fed = zip(self.examples, map(self.metric.continuation, self.examples), strict=True)
-        return [(example.clean + tokens, example.corrupted + tokens) for example, tokens in fed]
+        if not self.steering.places:
+            return [(e.clean + tokens, e.corrupted + tokens) for e, tokens in fed]
+        return [
+            (
+                self.steering.marked(e.clean + tokens, len(e.clean), e.spans),
+                self.steering.marked(e.corrupted + tokens, len(e.corrupted), e.corrupted_spans),
+            )
+            for e, tokens in fed
+        ]
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        """How many first tokens the two runs share, before any that is read or is another's partner."""
+        found = []
+        for example, both in zip(self.examples, self.sequences, strict=True):
+            partners = partners_of(example, len(example.clean))
+            moved = (min(t, u) for t, u in enumerate(partners) if t != u)
+            ends = len(example.clean) - 1, len(example.corrupted) - 1
+            first_read = self.metric.positions(example)[0]
+            found.append(self.has_prefix * min(common_length(*both), first_read, *ends, *moved))
+        return found
 
     @functools.cached_property
     def lengths(self) -> list[int]:
@@ -134,10 +188,7 @@ class Pairs:
     @functools.cached_property
     def suffix_lengths(self) -> list[int]:
         """The tokens from the first difference on. Before it, every score is exactly zero."""
-        return [
-            length - (shared_start(example) if self.has_prefix else 0)
-            for example, length in zip(self.examples, self.lengths, strict=True)
-        ]
+        return [length - start for length, start in zip(self.lengths, self.starts, strict=True)]
 
     @functools.cached_property
     def is_aligned(self) -> bool:
@@ -150,8 +201,9 @@ class Pairs:
         if self.places is None:
             return []
         found: set[int] = set()
-        for example, (clean, _) in zip(self.examples, self.sequences, strict=True):
-            start = shared_start(example) if self.has_prefix else 0
+        for example, (clean, _), start in zip(
+            self.examples, self.sequences, self.starts, strict=True
+        ):
             found.update(self.places.cells_of(example, len(clean))[start:])
         return sorted(found)
 
@@ -279,7 +331,7 @@ class Pairs:
             alignment = Alignment(
                 suffixes(from_start(partners)),
                 padded(from_start(other_read_at), (size, self.widths[0])),
-                self.places and at_keys([*map(_of_partners, cells(self.places), partners)]),
+                self.places and at_keys([*map(of_partners, cells(self.places), partners)]),
             )
         return PairBatch(
             packing.pack(prefixes, (bucket.prefix_rows, size, bucket.prefix)),
@@ -307,22 +359,6 @@ def partners_of(example: Example, length: int) -> list[int]:
             'task with `load_task`, and align="end" or align="spans".'
         )
     return [*(example.partners or range(count)), *range(count + shift, length + shift)]
-
-
-def shared_start(example: Example) -> int:
-    """How many first tokens the two runs share, such that no later one has a partner among them."""
-    count = common_length(example.clean[:-1], example.corrupted[:-1])
-    partners = partners_of(example, len(example.clean))
-    return min([count, *(min(t, u) for t, u in enumerate(partners) if t != u)])
-
-
-def _of_partners(cells: Sequence[int], partners: Sequence[int]) -> list[int]:
-    """The corrupted run's cells. A token that is no one's partner joins the next one that is."""
-    by_partner = dict(zip(partners[::-1], cells[::-1], strict=True))
-    found = [cells[-1]]
-    for position in reversed(range(partners[-1])):
-        found.append(by_partner.get(position, found[-1]))
-    return found[::-1]
 
 
 def _by_length(members: Sequence[int], lengths: Sequence[int], cost: float) -> list[list[int]]:

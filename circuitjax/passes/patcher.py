@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, tuning
@@ -17,7 +16,7 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.kinds import Parts
-from circuitjax.passes import links
+from circuitjax.passes import links, means
 from circuitjax.passes.edges import EdgePass
 from circuitjax.passes.features import FeaturePass
 from circuitjax.passes.loop import State
@@ -32,11 +31,17 @@ from circuitjax.tasks.metrics import Metric
 _PASSES: dict[str, type[PairPass]] = {"edge": EdgePass, "feature": FeaturePass}
 
 
+def pass_of(parts: Parts) -> type[PairPass]:
+    """The pass that runs masks of these parts."""
+    return _PASSES.get(parts.level, NodePass)
+
+
 @dataclasses.dataclass(frozen=True)
 class Patcher:
     """Plans the batches of masked passes, and makes each one's pass. Planning reads no weights.
 
     Attributes:
+      ablation: Its name, a `Survey`, or the folder of one.
       together: Whether all the examples must be one batch.
       gradient: Whether the passes will be differentiated, which needs more memory.
       dictionaries: Those of the parts, if they are features.
@@ -46,7 +51,7 @@ class Patcher:
     model: Model
     pairs: Pairs
     parts: Parts
-    ablation: str
+    ablation: Any
     batch_size: int | None = None
     together: bool = False
     gradient: bool = False
@@ -54,9 +59,11 @@ class Patcher:
     means_from: "Patcher | None" = None
 
     def __post_init__(self) -> None:
+        self.pairs.check_parts(self.parts)
+        object.__setattr__(self, "ablation", means.opened(self.ablation, self.model))
         if not self.means_from:
             object.__setattr__(self, "pairs", self.pairs.under(self.ablation))
-        if self.ablation == "mean" and self.parts.has_links:
+        if self.parts.has_links and self.pairs.groups and not self.pairs.groups.spans:
             raise InputError(
                 "An edge between spans has no mean over all positions. Use the ablation span_mean."
             )
@@ -80,13 +87,14 @@ class Patcher:
 
     def prepare(self, batch: PairBatch) -> tuple[Masked, BatchMetric]:
         """Runs all of a batch that no mask changes."""
-        net, source = self.model.transformer, self.means_from or self
+        net, source = self.pairs.net(self.model), self.means_from or self
         batch = sharding.split(sharding.mesh_of(net), batch)
         places, n_cells = self.pairs.places, self._n_cells if self.parts.has_links else 0
         past, other, metric = _prepare(
             net, batch, source.constants, tuple(self.parts.sites), n_cells, self.pairs.metric
         )
-        own = self.parts, places, source.shared, self.ablation
+        is_paired = self.ablation == "counterfactual" and batch.alignment is None
+        own = self.parts, places, source.shared, is_paired
         return self.kind(net, batch, past, other, *own), metric
 
     def prepare_again(self, indices: list[int], batch: PairBatch) -> tuple[Masked, BatchMetric]:
@@ -103,8 +111,7 @@ class Patcher:
 
     @property
     def kind(self) -> type[PairPass]:
-        """The pass that runs masks of these parts."""
-        return _PASSES.get(self.parts.level, NodePass)
+        return pass_of(self.parts)
 
     @property
     def planner(self) -> Planner:
@@ -179,11 +186,12 @@ def _prepare(
     """`n_cells` is 0 unless the mask has links."""
     run = SuffixPass.after_prefix(net, batch)
     final_BAD = run(run.embed(batch.clean))[0]
-    other = (
-        _corrupted(run, sites, n_cells) if constants is None else _fixed(run, constants, n_cells)
-    )
+    if constants is None:
+        other = _corrupted(run, sites, n_cells)
+    else:
+        other = means.at_tokens(net, batch, run.embed(batch.clean), constants, n_cells)
     measured = BatchMetric.of(
-        metric, batch.targets, functools.partial(net.logits, final_BAD), shared=True
+        metric, batch.targets, functools.partial(net.output, final_BAD), shared=True
     )
     return run.past, other, measured.replace(final=final_BAD[:, 0])
 
@@ -199,25 +207,3 @@ def _corrupted(run: SuffixPass, sites: tuple[str, ...], n_cells: int) -> Sites:
             tuple(other.pop(site) for site in heads),
         )
     return jax.tree.map(jax.vmap(run.at_partners), other) | {"input": run.at_partners(input_BTD)}
-
-
-def _fixed(run: SuffixPass, constants: Sites, n_cells: int) -> Sites:
-    """Zeros or means [L, 1 or groups, ...] at each position. The input keeps its positions."""
-    net, batch, other = run.net, run.batch, dict(constants)
-    if not other:
-        return {"input": run.embed(batch.clean)}
-    token_D = other.pop("token")
-    if "z" in other:
-        _, other["attn"] = net.scan(
-            lambda block, _, z: (None, block.sum_heads(z)), None, other["z"]
-        )
-    if n_cells and "shares" not in other:
-        other["shares"] = jnp.zeros_like(other["z"])[:, :, None]
-    if batch.groups is None:
-        other = {site: x_L1[:, None] for site, x_L1 in other.items()}
-    else:
-        token_D, other = (
-            token_D[batch.groups],
-            {s: x_LP[:, batch.groups] for s, x_LP in other.items()},
-        )
-    return other | {"input": run.embed(batch.clean) - net.embed_tokens(batch.clean) + token_D}

@@ -12,26 +12,29 @@ from circuitjax.models import layers
 from circuitjax.models.block import HIDDEN, Block, Function, Qkv, Sites
 from circuitjax.models.rules import Rule, recorder
 from circuitjax.models.transformer import Transformer
-from circuitjax.passes import tree
+from circuitjax.parts.sites import AT_EVERY_KEY
+from circuitjax.passes import reading, tree
 from circuitjax.passes.edits import Edit
 from circuitjax.passes.pairs import PairBatch
+from circuitjax.tasks.metrics import RIGHT, WRONG
 
 # Sets of edits by site. Those at one site are applied in order.
 Edits = Sequence[Mapping[str, Edit]]
 
 _RECORDED_NARROW = ("v", "z")
 # The sites, and the norms with steps, that the last layer computes beyond the answer positions.
-_AT_EVERY_POSITION = ("resid", "k", "v", "attn_in_norm", "k_norm")
+_AT_EVERY_POSITION = (*AT_EVERY_KEY, "k_rot", "attn_in_norm", "k_norm")
 _KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(layers.KEPT)
 
 
 class Result(NamedTuple):
     """What one run gives.
 
-    The last layer runs only at the answer positions, and records zeros at the others.
+    The last layer runs only at the answer positions, and records zeros at the others. So do
+    all the layers above it, where a metric reads a lower site.
     """
 
-    final: jax.Array  # [B, A, D]: the last stream at the answers.
+    final: jax.Array  # [B, A, D]: the last stream at the answers, or the site that a metric reads.
     sites: Sites  # [L, B, T, ...], where v and z are in the model's `activation_dtype`.
 
 
@@ -60,7 +63,11 @@ class SuffixPass:
     @property
     def positions(self) -> jax.Array:
         """[B, T]."""
-        return self.batch.prefix.lengths[:, None] + jnp.arange(self.batch.clean.shape[1])
+        return self.batch.positions
+
+    @property
+    def tokens(self) -> jax.Array:
+        return self.batch.clean
 
     def embed(self, tokens_BT: jax.Array) -> jax.Array:
         """The stream before the first layer."""
@@ -91,8 +98,8 @@ class SuffixPass:
         def layer(run: SuffixPass, block: Block, streams: tuple, edits: Edits) -> tuple:
             seen: dict[str, tuple[jax.Array, ...]] = {}
             recording = layers.with_steps(block, recorder(seen))
-            other_D, other = recording.run(
-                streams[1], run.corrupted, record={*record, *edited, *"qkv"}
+            other_D, other = run.corrupted.run(
+                recording, streams[1], {}, {*record, *edited, *"qkv"}
             )
             other = {site: run._aligned(site, x) for site, x in other.items()}
             # A pattern has no partners, so attention's steps are taken again from q, k and v.
@@ -117,7 +124,7 @@ class SuffixPass:
         def layer(run: SuffixPass, block: Block, resid_BTD: jax.Array, edits: Edits) -> tuple:
             ruled = layers.with_steps(block, rule.among(twins_B, block.activation_dtype))
             functions = run._functions(block, edits, lambda _, value: value[twins_B])
-            resid_BTD, own = ruled.run(resid_BTD, run, functions, record)
+            resid_BTD, own = run.run(ruled, resid_BTD, functions, record)
             other = {site: x_B[twins_B] for site, x_B in own.items()}
             return resid_BTD, (run._stored(block, own), run._stored(block, other))
 
@@ -155,9 +162,25 @@ class SuffixPass:
 
     def finished(self, block: Block, raw: Qkv) -> tuple[Qkv, jax.Array, jax.Array]:
         """q, k and v as attention multiplies them, and the positions of the queries and keys."""
-        (q, k, v), query_at = raw, self.query_rows(self.positions)
-        k, v, key_at = self._with_past(block, block.keys(k, self.positions), v, self.positions)
-        return (block.queries(q, query_at), k, v), query_at, key_at
+        (q, k, v), at_BT = raw, self.positions
+        marked_BT = at_BT | self.tokens & (RIGHT | WRONG)
+        k, v, key_at = self._with_past(block, block.keys(k, at_BT), v, marked_BT)
+        return (block.queries(q, self.query_rows(at_BT)), k, v), self.query_rows(marked_BT), key_at
+
+    def run(self, block: Block, resid_BTD: jax.Array, *rest: Any, **options: Any) -> tuple:
+        """`Block.run`, except that the last layer gives what a metric reads."""
+        if self.answers_only and self.net.top:
+            return self.read(self.net.top.site, block, resid_BTD, *rest, **options)
+        return block.run(resid_BTD, self, *rest, **options)
+
+    def read(
+        self, kind: str, block: Block, resid_BTD: jax.Array, *rest: Any, **options: Any
+    ) -> tuple:
+        """One site at the answers [B, A, X], and what `Block.run` records."""
+        _, recorded, found = reading.read([kind], block, resid_BTD, self, *rest, **options)
+        is_picked = self._is_at_answers(kind.removeprefix("head_"))
+        x_BA = found[kind] if is_picked else self.at_answers(found[kind])
+        return layers.widen(jax.lax.collapse(x_BA, 2)), recorded
 
     def at_answers(self, x_BT: jax.Array) -> jax.Array:
         """[B, T, ...] to [B, A, ...]."""
@@ -172,7 +195,7 @@ class SuffixPass:
 
     def _through_layers(self, layer: Callable[..., tuple], streams: Any, edits: Edits) -> tuple:
         """Scans `layer(pass, block, streams, edits)`, which gives new streams and what to stack."""
-        last = self.net.config.n_layers - 1
+        last, n_layers = self.net.last_layer, self.net.config.n_layers
 
         @functools.partial(jax.checkpoint, policy=_KEEP_NAMED, prevent_cse=False)
         def step(streams: Any, inputs: tuple[jax.Array, Edits]) -> tuple:
@@ -183,7 +206,13 @@ class SuffixPass:
         top_edits = jax.tree.map(lambda x_L: x_L[last], edits)
         at_answers = dataclasses.replace(self, answers_only=True)
         streams, top = layer(at_answers, self.net.layer(last), streams, top_edits)
-        return streams, jax.tree.map(lambda x_L, x: jnp.concatenate([x_L, x[None]]), lower, top)
+
+        def stack(x_L: jax.Array, x: jax.Array) -> jax.Array:
+            return jnp.concatenate(
+                [x_L, x[None], jnp.zeros((n_layers - 1 - last, *x.shape), x.dtype)]
+            )
+
+        return streams, jax.tree.map(stack, lower, top)
 
     def _layer(
         self,
@@ -194,7 +223,7 @@ class SuffixPass:
         other: Sites,
     ) -> tuple[jax.Array, Sites]:
         functions = self._functions(block, edits, lambda site, _: other.get(site))
-        resid_BTD, sites = block.run(resid_BTD, self, functions, record)
+        resid_BTD, sites = self.run(block, resid_BTD, functions, record)
         return resid_BTD, self._stored(block, sites)
 
     def _functions(self, block: Block, edits: Edits, other: Callable) -> dict[str, Function]:

@@ -127,5 +127,5 @@ def _start(masked: Masked) -> Any:
 def _rerun(
     masked: Masked, metric: BatchMetric, state: Any, keep_1E: jax.Array, first: jax.Array
 ) -> tuple[Any, jax.Array, jax.Array]:
-    state, final_BAD = masked.rerun_to_stream(state, keep_1E, first)
-    return state, metric.values(functools.partial(masked.net.logits, final_BAD)), final_BAD[:, 0]
+    state, final_BAD = masked.rerun(state, keep_1E, first)
+    return state, metric.values(masked.logits(final_BAD)), final_BAD[:, 0]

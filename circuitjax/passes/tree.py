@@ -32,6 +32,10 @@ class Tree:
     packed: Packed
     only: jax.Array | None = None
 
+    @property
+    def tokens(self) -> jax.Array:
+        return self.packed.tokens
+
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return resid_D if self.only is None else take(resid_D, self.only, axis=-2)
 
@@ -57,7 +61,7 @@ class Tree:
 
 def keys_and_values(net: Transformer, packed: Packed) -> KeysAndValues:
     """What later positions need of these rows, for every layer [L, N, G, K]."""
-    rows, last = Tree(packed), net.config.n_layers - 1
+    rows, last = Tree(packed), net.last_layer
 
     def run(resid_ND: jax.Array, index: jax.Array, is_last: bool) -> tuple:
         block = net.layer(index)

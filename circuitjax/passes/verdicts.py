@@ -18,6 +18,7 @@ from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import sweep
 from circuitjax.passes.tree_sweep import TreeSweep
 from circuitjax.tasks.metrics import Logits, Logprob, Metric, Targets, built_in
+from circuitjax.tasks.readout import Readout
 from circuitjax.tasks.task import Example
 
 _JUDGED_AT_ONCE = 128
@@ -39,16 +40,27 @@ class _Misses(Logprob):
 def outcomes(patcher: Patcher, keep_ME: np.ndarray, driver: Driver) -> State:
     """The fields of `Outcomes`, as `labels.judge` defines them.
 
-    A prefix tree gives all three in one pass. Edges and KL need the masked pass.
+    A prefix tree gives all three in one pass. Edges, edits and some metrics need the masked pass.
     """
-    if patcher.kind.runs_on_tree and not patcher.pairs.metric.is_distance:
+    if (
+        patcher.kind.runs_on_tree
+        and patcher.pairs.metric.reads_answer
+        and not patcher.pairs.steering
+    ):
         return driver.run(TreeSweep(patcher).loop(keep_ME))
     return by_masked_pass(patcher, keep_ME, driver, len(patcher.pairs.examples))
 
 
 def by_masked_pass(patcher: Patcher, keep_ME: np.ndarray, driver: Driver, count: int) -> State:
-    """The same for the first `count` examples. Labels of one token need one pass a mask."""
+    """The same for the first `count` examples. Labels of one token need one pass a mask.
+
+    A `Readout` never reaches the answers, so its accuracies are NaN.
+    """
     examples, masks = patcher.pairs.examples[:count], (keep_ME.__getitem__, len(keep_ME))
+    if isinstance(patcher.pairs.metric, Readout):
+        found = driver.run(sweep("metric", patcher, *masks, np.ones((len(keep_ME), count), bool)))
+        unknown_MB = np.full_like(found["values"], np.nan)
+        return {"metric": found["values"], "top_token": unknown_MB, "best_label": unknown_MB}
     if has_short_labels(examples):
         most = max(1, _HELD_FINAL_BYTES // (4 * count * patcher.model.config.d_model))
         values, judged = [], []

@@ -17,18 +17,32 @@ class Prompting(Call):
     Attributes:
       bos: Whether a prompt starts with a beginning-of-sequence (BOS) token: `always`, `never`, or
         `auto` to follow the tokenizer or the chat template.
-      chat: Put each prompt in the model's chat template, as a user's message.
+      chat: Put each prompt in the model's chat template. It is a user's message, or a list of
+        messages. In Python, this may be the messages that come before each prompt.
       prefill: With `chat`, the text that starts the model's answer.
     """
 
     bos: str = "auto"
-    chat: bool = False
+    chat: bool | Sequence[Mapping[str, str]] = False
     prefill: str = ""
 
     @property
     def prompting(self) -> dict[str, Any]:
         """These three options, as keyword arguments and as a run's settings."""
-        return {"bos": self.bos, "chat": bool(self.chat), "prefill": self.prefill}
+        chat = self.chat if isinstance(self.chat, Sequence | Mapping) else bool(self.chat)
+        return {"bos": self.bos, "chat": chat, "prefill": self.prefill}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Steered(Call):
+    """A model with edits built in.
+
+    Attributes:
+      edit: As in `forward`, with functions that do the same to each token. Every run is made with
+        these edits.
+    """
+
+    edit: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,12 +103,13 @@ class TaskRequest(Prompting):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Measuring(Running):
+class Measuring(Running, Steered):
     """What is measured on pairs.
 
     Attributes:
-      metric: `logit_diff`, `logprob`, `prob_diff`, `kl`, or a JAX function of
-        `(logits [V], correct_id, incorrect_id)`. By default that of any scores, or the task's.
+      metric: `logit_diff`, `logprob`, `logprob_diff`, `prob_diff`, `kl`, a `Readout`, or a JAX
+        function of `(logits [V], correct_id, incorrect_id)`. By default that of any scores, or the
+        task's.
       dictionary: A sparse autoencoder's folder, here or on the hub, or a local folder of several.
         Give one for each site. Options follow the path, as in `PATH,site=m3,centre=true`.
     """
@@ -150,7 +165,8 @@ class EvaluateRequest(Measuring, _Scored):
       threshold: Select the parts whose absolute score is at least this.
       greedy: With `top_n`, grow the circuit backward from the logits.
       ranking: `absolute` selects the largest scores first, and `helpful` the most negative.
-      ablation: What replaces a removed part's output. By default as in the scoring.
+      ablation: What replaces a removed part's output. It is `counterfactual`, `zero`, `mean`,
+        `span_mean`, `corrupted_span_mean`, or a survey or its folder. By default as in the scoring.
       sizes: More circuit sizes for the curve, in parts. They do not enter CPR or CMD.
       num_random: How many random rankings to average for the baseline curve.
       checks: More tests of the circuit: `minimality` removes each part in turn, `completeness`
@@ -163,13 +179,13 @@ class EvaluateRequest(Measuring, _Scored):
     threshold: float | None = None
     greedy: bool = False
     ranking: str = "absolute"
-    ablation: str | None = None
+    ablation: str | Any = None
     sizes: Sequence[int] = ()
     num_random: int = 3
     checks: Sequence[str] = ()
     seed: int = 0
 
-    choices: ClassVar = {"ranking": known.CIRCUIT_RANKINGS, "ablation": known.ABLATIONS}
+    choices: ClassVar = {"ranking": known.CIRCUIT_RANKINGS}
     least: ClassVar = {"batch_size": 1, "top_n": 0, "num_random": 0, "seed": 0}
 
     @property
@@ -178,7 +194,7 @@ class EvaluateRequest(Measuring, _Scored):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ExplainRequest(Running, Prompting):
+class ExplainRequest(Running, Steered, Prompting):
     """The options of `explain`.
 
     Attributes:
@@ -199,6 +215,32 @@ class ExplainRequest(Running, Prompting):
 
     choices: ClassVar = {"bos": known.BOS_MODES}
     least: ClassVar = {"batch_size": 1, "top_n": 1, "num_ablated": 1, "seed": 0}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SurveyRequest(Running, Steered, Prompting):
+    """The options of `survey`.
+
+    Attributes:
+      sites: The sites to report, such as `m3.neurons`, `a5.z`, `resid.*` or `m3.f*`.
+      top_n: How many texts to keep for each neuron and feature of those sites.
+      circuit: Keep only this circuit's parts. On the command line, it is the circuit's JSON file.
+      ablation: What replaces the other parts: `zero` by default, or another survey or its folder.
+      dictionary: As in `attribute`, for sites, edits and means of features.
+      max_tokens: A text is cut into pieces of this many tokens, or of the model's context if that
+        is less. Each piece runs alone.
+      batch_size: The most rows of packed texts in a batch. By default it is chosen to fit in memory.
+    """
+
+    sites: Sequence[str] = ()
+    top_n: int = 20
+    circuit: str | Any = None
+    ablation: str | Any = None
+    dictionary: Any = None
+    max_tokens: int = 2048
+
+    choices: ClassVar = {"bos": known.BOS_MODES}
+    least: ClassVar = {"batch_size": 1, "top_n": 1, "max_tokens": 2}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -255,13 +297,14 @@ class _Masks:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PatchRequest(Call, _Masks):
+class PatchRequest(Steered, _Masks):
     """The options of `patch`.
 
     Attributes:
       ablation: The replacement: `counterfactual`, the source on the corrupted prompt; `zero`;
         `mean`, over the clean prompts, with the first position apart; `span_mean`, over each
-        span's tokens in the clean prompts; or `corrupted_span_mean`, in the corrupted prompts.
+        span's tokens in the clean prompts; `corrupted_span_mean`, in the corrupted prompts; or a
+        `Survey` or its folder, for the means of a corpus.
       metric: As in `attribute`.
       level: What a mask's entries are. By default the level that has as many parts, and if two
         have, the first of `node`, `edge` and `neuron`.
@@ -272,7 +315,7 @@ class PatchRequest(Call, _Masks):
       batch_size: The most examples in a batch. By default it is chosen to fit in memory.
     """
 
-    ablation: str = "counterfactual"
+    ablation: str | Any = "counterfactual"
     metric: str | Callable[..., Any] | None = None
     level: str | None = None
     by: str | None = None
@@ -280,7 +323,7 @@ class PatchRequest(Call, _Masks):
     dictionary: Any = None
     batch_size: int | None = None
 
-    choices: ClassVar = {"ablation": known.ABLATIONS, "level": known.LEVELS, "by": known.BY}
+    choices: ClassVar = {"level": known.LEVELS, "by": known.BY}
     least: ClassVar = {"batch_size": 1}
     guessed_levels: ClassVar = "node", "edge", "neuron"
 
@@ -295,7 +338,7 @@ class AblateRequest(PatchRequest):
       progress: Whether long work shows a bar.
     """
 
-    ablation: str = "zero"
+    ablation: str | Any = "zero"
     progress: bool = True
 
     guessed_levels: ClassVar = "node", "neuron", "edge"

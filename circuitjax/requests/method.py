@@ -7,9 +7,8 @@ import dataclasses
 import math
 from typing import Any, ClassVar
 
-from circuitjax.choices import ABLATIONS
 from circuitjax.errors import InputError, check_number, one_of
-from circuitjax.requests.request import Request
+from circuitjax.requests.request import Request, ablation_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,7 +193,8 @@ class Method(Request):
       senders: For `path`, the heads and MLPs to patch one at a time, with commas. `*` is any text.
       receivers: For `path`, the readers that see them patched, such as `a9.h9<q>@END,m10`.
       ablation: For methods that remove parts, what replaces one: its `counterfactual`,
-        `zero`, its `mean`, or each span's mean in the clean or corrupted prompts.
+        `zero`, its `mean`, its `span_mean` or `corrupted_span_mean`, or its mean in a survey or
+        in a survey's folder.
 
     >>> Method("eap_ig", ig_steps=10).settings()
     {'method': 'eap_ig', 'ig_steps': 10, 'ig_over': 'inputs'}
@@ -211,7 +211,7 @@ class Method(Request):
     sparsity: float | None = None
     train_steps: int = 1000
     seed: int = 0
-    ablation: str = "counterfactual"
+    ablation: str | Any = "counterfactual"
     senders: str = "*"
     receivers: str = "logits"
 
@@ -219,7 +219,6 @@ class Method(Request):
         "ig_over": ("inputs", "activations"),
         "against": GRADIENT_METHODS,
         "objective": ("match", "maximize"),
-        "ablation": ABLATIONS,
     }
     least: ClassVar = {"ig_steps": 1, "top_n": 1, "train_steps": 1, "seed": 0}
 
@@ -228,7 +227,7 @@ class Method(Request):
         super().__post_init__()
         if self.against == "secant" and self.ablation != "counterfactual":
             raise InputError(
-                f"secant needs a corrupted run, and the ablation {self.ablation} has none. Leave "
+                f"secant needs a corrupted run, and the ablation {ablation_name(self.ablation)} has none. Leave "
                 "out against."
             )
         for name in "senders", "receivers":
@@ -266,5 +265,8 @@ class Method(Request):
 
     def settings(self) -> dict[str, Any]:
         """Its name and its own options, as JSON values."""
-        values = vars(self) | {"against": self.estimated_by}
+        values = vars(self) | {
+            "against": self.estimated_by,
+            "ablation": ablation_name(self.ablation),
+        }
         return {"method": self.name} | {name: values[name] for name in METHODS[self.name].options}

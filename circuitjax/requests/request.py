@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 import inspect
+import os
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
+from circuitjax.choices import ABLATIONS
 from circuitjax.doubts import Accept, accepting
 from circuitjax.errors import check_integer, one_of
 
@@ -34,6 +37,8 @@ class Request:
             name, value = field.name, getattr(self, field.name)
             if value is None and field.default is None:
                 continue
+            if name == "ablation":
+                check_ablation(value)
             if name in self.choices:
                 one_of(name, value, self.choices[name])
             if name in self.least:
@@ -46,6 +51,19 @@ class Request:
         entries = dict(re.findall(r"^  (\w+): (.*(?:\n    .*)*)", text, re.M))
         names = (field.name for field in dataclasses.fields(cls))  # type: ignore[arg-type]
         return {name: " ".join(entries.get(name, "").split()) for name in names}
+
+
+def check_ablation(ablation: Any) -> None:
+    """Refuses what is not an ablation's name, a survey, or a folder, which may hold one."""
+    is_path = isinstance(ablation, str | os.PathLike)
+    if not (Path(ablation).expanduser().is_dir() if is_path else hasattr(ablation, "constants")):
+        one_of("ablation", ablation, (*ABLATIONS, "the folder of a survey"))
+
+
+def ablation_name(ablation: Any) -> str:
+    """What a run's settings call an ablation. A survey is its folder, if it has one."""
+    ablation = getattr(ablation, "folder", ablation) or "survey"
+    return ablation if ablation in ABLATIONS else str(ablation)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

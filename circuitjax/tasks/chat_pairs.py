@@ -6,7 +6,13 @@ from typing import Any
 
 from circuitjax.choices import END
 from circuitjax.errors import InputError
-from circuitjax.models.chat import OPEN_THINKING, chat_text, check_chat, is_thinking
+from circuitjax.models.chat import (
+    OPEN_THINKING,
+    chat_text,
+    check_chat,
+    is_conversation,
+    is_thinking,
+)
 from circuitjax.models.model import Model
 from circuitjax.tasks.pairs import AnswerSet, InvalidPairError, Pair, check_characters
 from circuitjax.tasks.spans import Marked, Span
@@ -20,9 +26,10 @@ class Chat:
 
     model: Model
     prefill: str
+    chat: Any = True  # Any messages that come before each prompt.
 
     @classmethod
-    def of(cls, model: Model, chat: bool, prefill: str) -> "Chat | None":
+    def of(cls, model: Model, chat: Any, prefill: str) -> "Chat | None":
         """None without `chat`. Refuses a model with no template, and a prefill it cannot read."""
         check_chat(model, chat, prefill)
         if not chat:
@@ -31,11 +38,11 @@ class Chat:
             model.tokenizer.check_known(check_characters("prefill", prefill))
         except InvalidPairError as error:
             raise InputError(f"{error}.") from error
-        return cls(model, prefill)
+        return cls(model, prefill, chat)
 
     def _around(self, prefill: str) -> tuple[str, str]:
         """The text before the message, and after it up to the end of the prefill."""
-        text = chat_text(self.model, _PLACEHOLDER, prefill, answered=True)
+        text = chat_text(self.model, _PLACEHOLDER, prefill, answered=True, chat=self.chat)
         before, found, after = text.partition(_PLACEHOLDER)
         if not found:
             raise InputError(f"The chat template of {self.model.name} leaves out the message.")
@@ -43,7 +50,7 @@ class Chat:
 
     def text(self, message: str) -> str:
         """The whole prompt, up to the answer."""
-        return chat_text(self.model, message, self.prefill, answered=True)
+        return chat_text(self.model, message, self.prefill, answered=True, chat=self.chat)
 
     @property
     def starts_line(self) -> bool:
@@ -52,12 +59,13 @@ class Chat:
 
     def pair(self, pair: Pair) -> Pair:
         """The pair with both prompts in the template, and its answers and spans to match."""
-        if not isinstance(pair.clean, str) or not isinstance(pair.corrupted, str):
+        if not all(isinstance(x, str) or is_conversation(x) for x in (pair.clean, pair.corrupted)):
             raise InvalidPairError("--chat puts text in a template, and a prompt is token ids")
         marks = pair.clean_spans, pair.corrupted_spans
         prefills = [*map(_filled, pair.prefills or (self.prefill,) * 2, marks)]
+        pair, prefills = _with_answers_begun(pair, prefills)
         clean, corrupted = texts = [
-            chat_text(self.model, message, prefill, answered=True)
+            chat_text(self.model, message, prefill, answered=True, chat=self.chat)
             for message, prefill in zip((pair.clean, pair.corrupted), prefills, strict=True)
         ]
         spans, doubts = [*map(self._spans, marks, texts, prefills)], dict(pair.doubts)
@@ -66,7 +74,7 @@ class Chat:
         if is_thinking(clean):
             doubts["open thinking"] = f"the answer {OPEN_THINKING}"
         first = pair.correct.members[0] if isinstance(pair.correct, AnswerSet) else pair.correct
-        if _starts_line(prefills[0]) and not isinstance(first, str) and self._is_spaced(first):
+        if _starts_line(prefills[0]) and isinstance(first, tuple) and self._is_spaced(first):
             if clean.endswith(" "):  # The answer's token holds the template's space.
                 clean, corrupted = clean[:-1], corrupted[:-1]
             else:
@@ -106,6 +114,15 @@ class Chat:
             spans.append(span._replace(text=kept))
             start -= len(span.text)
         return dataclasses.replace(message, spans=(own[0], *spans, *own[1:]))
+
+
+def _with_answers_begun(pair: Pair, prefills: list[str]) -> tuple[Pair, list[str]]:
+    """A conversation's last message, if it is the model's, starts the prefill."""
+    for side, name in enumerate(("clean", "corrupted")):
+        if is_conversation(turns := getattr(pair, name)) and turns[-1].get("role") == "assistant":
+            prefills[side] = f"{turns[-1].get('content')}{prefills[side]}"
+            pair = dataclasses.replace(pair, **{name: turns[:-1]})
+    return pair, prefills
 
 
 def _starts_line(prefill: str) -> bool:

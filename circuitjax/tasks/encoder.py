@@ -2,7 +2,7 @@
 
 import dataclasses
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.tasks import alignment
@@ -54,15 +54,14 @@ class Encoder:
     def encode(self, pair: Pair, row: int) -> tuple[Example, Warnings]:
         """The pair's tokens, and warnings about what looks unintended in it."""
         right, wrong = _members(pair.correct), _members(pair.incorrect)
-        named = {"clean": (pair.clean,), "corrupted": (pair.corrupted,), "correct": right}
-        for name, texts in (
-            named | ({} if pair.incorrect is None else {"incorrect": wrong})
-        ).items():
-            for text in texts or ("",):
+        for name in "clean", "corrupted", "correct", "incorrect":
+            for text in () if (given := getattr(pair, name)) is None else _members(given) or ("",):
                 _check_text(name, text)
         if self.in_chat:
             pair = self.in_chat(pair)
             right, wrong = _members(pair.correct), _members(pair.incorrect)
+        elif any(isinstance(prompt[0], Mapping) for prompt in (pair.clean, pair.corrupted)):
+            raise InvalidPairError("a prompt is a list of messages, which needs --chat")
         # A final space belongs to the answer: most tokenizers join it to the next word.
         space = " " if any(isinstance(answer, str) for answer in right + wrong) else ""
         clean, corrupted = (self._prompt(each, space) for each in (pair.clean, pair.corrupted))
@@ -78,7 +77,7 @@ class Encoder:
             warnings["padding"] = f"the {padding}"
         if pair.prefills and not self.in_chat:
             warnings["unused prefill"] = "the column prefill is read only with --chat"
-        correct, incorrect = answers[right[0]], answers[wrong[0]] if wrong else ()
+        correct, incorrect = (answers[each[0]] if each else () for each in (right, wrong))
         sets = pair.correct_set, pair.incorrect_set
         fed: Tokens = ()
         if isinstance(pair.correct, AnswerSet) or isinstance(pair.incorrect, AnswerSet):
@@ -243,7 +242,7 @@ class Encoder:
 
     def _check_answers(self, example: Example) -> None:
         short, long = sorted((example.correct, example.incorrect), key=len)
-        if short == long:
+        if long and short == long:
             raise InvalidPairError(f"correct and incorrect are the same, {self._show(short)}")
         if short and long[: len(short)] == short:
             raise InvalidPairError(

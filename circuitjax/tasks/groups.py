@@ -34,10 +34,10 @@ class Groups:
     is_corrupted: bool = False
 
     @classmethod
-    def of(cls, ablation: str, examples: Sequence[Example]) -> "Groups | None":
-        """None for an ablation that takes no mean."""
+    def of(cls, ablation: object, examples: Sequence[Example]) -> "Groups | None":
+        """None for an ablation that takes no mean. A survey's has the groups of `mean`."""
         if ablation not in SPAN_MEANS:
-            return cls() if ablation == "mean" else None
+            return None if ablation in ("zero", "counterfactual") else cls()
         if any(len(example.spans) != len(example.clean) for example in examples):
             raise InputError(
                 f"The ablation {ablation} needs named spans, and the task has none. Name them with "
@@ -69,13 +69,6 @@ class Groups:
             return sums_P[[0, 1, 1]]
         by_order = sums_P.reshape(-1, len(self.spans), *sums_P.shape[1:])
         return np.concatenate([by_order.sum(0), *by_order[1:]])
-
-
-def mean_settings(ablation: str) -> dict[str, str]:
-    """What a run records of its means, so that it is not resumed under means of other groups."""
-    if ablation in SPAN_MEANS:
-        return {"means": "by span and order of spans"}
-    return {"means": "first position apart"} if ablation == "mean" else {}
 
 
 def _order(example: Example) -> tuple[str, ...]:

@@ -102,7 +102,7 @@ def load_task(model: Any, source: TaskSource, request: TaskRequest) -> Task:
         "answer_sets": is_own and any(e.correct_set for e in task.held_out + task.examples),
         "split": split,
         "align": request.align,
-        "chat": bool(request.chat),
+        "chat": request.prompting["chat"],
         "prefill": request.prefill or "",
         "shuffled": is_shuffled,
     }
@@ -112,7 +112,7 @@ def load_task(model: Any, source: TaskSource, request: TaskRequest) -> Task:
     return dataclasses.replace(task, warnings=tuple(warnings), settings=settings, spans=spans)
 
 
-def _with_chat(encoder: Encoder, model: Any, chat: bool, prefill: str) -> Encoder:
+def _with_chat(encoder: Encoder, model: Any, chat: Any, prefill: str) -> Encoder:
     from circuitjax.models.chat import chat_bos  # Both import JAX.
     from circuitjax.tasks.chat_pairs import Chat
 

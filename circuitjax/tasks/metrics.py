@@ -1,18 +1,22 @@
-"""Metrics: one number for each example, from the logits at its answer."""
+"""Metrics: one number for each example. These read the logits at its answer."""
 
 import abc
 import dataclasses
+import hashlib
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from circuitjax.choices import METRICS
 from circuitjax.errors import InputError, suggestion
-from circuitjax.models.block import MASKED
+from circuitjax.hardware.tuning import is_tracing
+from circuitjax.models.block import MARK, MASKED
 from circuitjax.models.rules import GRADIENT, Steps
 from circuitjax.models.tokenizer import Tokens
+from circuitjax.models.transformer import Top
+from circuitjax.parts.config import Config
 from circuitjax.tasks.task import Example, Task
 from circuitjax.tasks.tokens import Array, common_length, padded
 
@@ -20,7 +24,11 @@ from circuitjax.tasks.tokens import Array, common_length, padded
 MetricFunction = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 # Gives the logits at the answer positions: of the tokens [B, A, C], or with None all [B, A, V].
+# To a metric that `reads` a site, it gives that site, flattened.
 Logits = Callable[[jax.Array | None], jax.Array]
+
+# A fed token's marks, if it is on the correct answer's own branch or on the wrong one's.
+RIGHT, WRONG = 1 << MARK, 2 << MARK
 
 _NO_WRONG_ANSWER = (
     "The metric {} needs a wrong answer, and this task has none. Use --metric=logprob, or give a "
@@ -36,6 +44,7 @@ class Targets(NamedTuple):
     incorrect: Array  # [B, A]
     members: Array  # [B, C]: the tokens of both sets.
     signs: Array  # [B, C]: 1 in the correct set, -1 in the other, 0 as padding.
+    weights: Array = None  # [B, A]: for `logprob_diff`, the sign of each position's term.
     reference: Array = None  # [B, V]: for KL, the clean run's log-probabilities.
 
 
@@ -48,21 +57,29 @@ class Metric(abc.ABC):
       over_sets: Whether every member of a set of answers counts. Otherwise only `prob_diff` reads
         the sets, and other metrics read the one token that stands for each, as in greater-than.
       has_wrong_answers: Whether every example has one.
+      function: A user's own.
+      program: A digest of what that function computes now, with the values that it closes over.
+      reads: The site that it reads, if that is not the logits.
       sign: 1 if a higher value is better, and -1 if a lower one is.
       is_distance: Whether it measures how far a run is from the clean one, where it is flat.
       needs_wrong_answer: Whether it compares the answer with a wrong one.
       reads_vocabulary: Whether it needs every token's logit, and not only a few.
+      reads_answer: Whether it reads only the logits along the correct answer, which a pass over
+        every label gives too.
     """
 
     name: str
     over_sets: bool = False
     has_wrong_answers: bool = True
-    function: MetricFunction | None = None  # A user's own.
+    function: Callable[..., Any] | None = None
+    program: str = ""
+    reads: Top | None = None
 
     sign: ClassVar = 1
     is_distance: ClassVar = False
     needs_wrong_answer: ClassVar = False
     reads_vocabulary: ClassVar = True
+    reads_answer: ClassVar = True
 
     @abc.abstractmethod
     def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
@@ -72,10 +89,22 @@ class Metric(abc.ABC):
         """The metric [B], which is zero for padding."""
         return jnp.where(targets.valid, self.terms(logits, targets, step), 0).sum(-1)
 
-    def check(self, vocab_size: int) -> None:
-        """Refuses a task that it cannot measure."""
+    def fitted(self, config: Config, task: Task) -> Self:
+        """The metric as it is on this model and task. Refuses those that it cannot measure."""
+        if not all(example.correct for example in task.examples):
+            raise InputError(
+                f"The metric {self.name} needs an answer, and the task {task.name} has no column "
+                "correct. Add it, or name it with --columns=correct:COLUMN. Only a Readout "
+                "needs none."
+            )
         if self.needs_wrong_answer and not self.has_wrong_answers:
             raise InputError(_NO_WRONG_ANSWER.format(self.name))
+        return self
+
+    @property
+    def counts_keys(self) -> bool:
+        """Whether it reads a value for each key, so that a prompt must be run in one piece."""
+        return False
 
     def aimed(self, targets: Targets, clean: Logits) -> Targets:
         """The targets, with whatever it needs of the clean run."""
@@ -97,7 +126,7 @@ class Metric(abc.ABC):
     def widths(self, examples: Sequence[Example]) -> tuple[int, int]:
         """The sizes A and C that hold the targets of any of `examples`."""
         return (
-            max(len(self.span(example)) for example in examples),
+            max(len(self.positions(example)) for example in examples),
             max(len(self._sets(example)[0]) for example in examples),
         )
 
@@ -154,6 +183,51 @@ class Logprob(Metric):
         return values_BA.at[:, 0].set(step("answers.logsumexp", _logsumexp, right_BC))
 
 
+class LogprobDiff(Metric):
+    """The log-probability of the whole correct answer less that of the whole wrong one.
+
+    What the two answers share cancels. After it, both are fed in one row, each on its own branch.
+    """
+
+    needs_wrong_answer, reads_answer = True, False
+
+    def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
+        logprobs_BAV = _logprobs(logits, step)
+        values_BA = jnp.take_along_axis(logprobs_BAV, targets.correct[..., None], -1)[..., 0]
+        first_B = (
+            values_BA[:, 0]
+            - jnp.take_along_axis(logprobs_BAV[:, 0], targets.incorrect[:, :1], -1)[:, 0]
+        )
+        if self.over_sets:
+            members_BC = jnp.take_along_axis(logprobs_BAV[:, 0], targets.members, -1)
+            both_BSC = jnp.stack(
+                [jnp.where(targets.signs == s, members_BC, MASKED) for s in (1, -1)], 1
+            )
+            first_B = -jnp.diff(step("answers.logsumexp", _logsumexp, both_BSC))[:, 0]
+        return (values_BA * targets.weights).at[:, 0].set(first_B)
+
+    def continuation(self, example: Example) -> Tokens:
+        right, wrong = self._branches(example)
+        marked = *(RIGHT | x for x in right[:-1]), *(WRONG | x for x in wrong[:-1])
+        return *super().continuation(example), *marked
+
+    def positions(self, example: Example) -> list[int]:
+        (first,) = super().positions(example)
+        return [*range(first, len(example.clean) + len(self.continuation(example)))]
+
+    def targets(self, examples: Sequence[Example], size: int, widths: tuple[int, int]) -> Targets:
+        both, shape = [*map(self._branches, examples)], (size, widths[0])
+        weights = padded([[1] * len(right) + [-1] * len(wrong[1:]) for right, wrong in both], shape)
+        tokens = padded([right + wrong[1:] for right, wrong in both], shape)
+        found = super().targets(examples, size, widths)
+        return found._replace(valid=weights != 0, correct=tokens, weights=weights)
+
+    def _branches(self, example: Example) -> tuple[Tokens, Tokens]:
+        """Each answer, from where they part."""
+        shared = self.span(example)[0]
+        return example.correct[shared:], example.incorrect[shared:]
+
+
 class ProbDiff(Metric):
     """The probability of the correct answers less that of the wrong ones."""
 
@@ -168,7 +242,7 @@ class ProbDiff(Metric):
 class Kl(Metric):
     """The divergence of the next token's distribution from the clean run's."""
 
-    sign, is_distance = -1, True
+    sign, is_distance, reads_answer = -1, True, False
 
     def aimed(self, targets: Targets, clean: Logits) -> Targets:
         if targets.reference is not None:
@@ -193,17 +267,9 @@ class Function(Metric):
 
         return step("metric.function", each, logits(None)[:, 0])[:, None]
 
-    def check(self, vocab_size: int) -> None:
-        """Traces the function alone, so that its faults are not reported from a kernel."""
-        try:
-            jax.eval_shape(jax.grad(self.function), *_arguments(vocab_size))
-        except Exception as error:  # The user's function can raise anything.
-            cause = str(error).partition("\n")[0]
-            raise InputError(
-                f"The metric {self.name} failed with {type(error).__name__}: {cause}\nIt must take "
-                "(logits, correct, incorrect), use only JAX operations, and return one number, a "
-                "float."
-            ) from error
+    def fitted(self, config: Config, task: Task) -> Self:
+        vocab_size, takes = config.vocab_size, "(logits, correct, incorrect)"
+        program = program_of(self.name, self.function, _arguments(vocab_size), takes)
         if not self.has_wrong_answers and "incorrect" in self.answers_read(vocab_size):
             raise InputError(_NO_WRONG_ANSWER.format(self.name))
         if self.over_sets and self.answers_read(vocab_size):
@@ -211,6 +277,7 @@ class Function(Metric):
                 f"The metric {self.name} reads one token for each answer, and this task has sets "
                 "of answers. Use logit_diff, prob_diff or logprob, which read whole sets."
             )
+        return dataclasses.replace(super().fitted(config, task), program=program)
 
     def answers_read(self, vocab_size: int) -> list[str]:
         """The token arguments that it uses. For those, a random key in their place fails."""
@@ -228,6 +295,7 @@ class Function(Metric):
 _BUILT_IN: dict[str, type[Metric]] = {
     "logit_diff": LogitDiff,
     "logprob": Logprob,
+    "logprob_diff": LogprobDiff,
     "prob_diff": ProbDiff,
     "kl": Kl,
 }
@@ -243,16 +311,43 @@ def built_in(name: str, over_sets: bool = False, has_wrong_answers: bool = True)
     return _BUILT_IN[name](name, over_sets, has_wrong_answers)
 
 
-def resolve(metric: str | MetricFunction | None, task: Task) -> Metric:
+def resolve(metric: str | MetricFunction | Metric | None, task: Task) -> Metric:
     """The metric that a user's argument stands for. None is the task's own."""
     examples = (*task.held_out, *task.examples)
     has_wrong_answers = all(example.incorrect for example in examples)
     has_sets = any(max(len(e.correct_set), len(e.incorrect_set)) > 1 for e in examples)
     over_sets = has_sets and bool(task.settings.get("answer_sets"))
+    if isinstance(metric, Metric):
+        return metric
     if callable(metric):
         name = f"function {getattr(metric, '__name__', type(metric).__name__)}"
         return Function(name, over_sets, has_wrong_answers, metric)
     return built_in(metric or task.metric, over_sets, has_wrong_answers)
+
+
+def program_of(
+    name: str, function: Callable[..., Any], arguments: Sequence[Any], takes: str
+) -> str:
+    """A digest of a user's function and its gradient, as StableHLO, with all that it closes over.
+
+    It is traced alone here, so that its faults are not reported from a kernel.
+    """
+
+    def metric(*arguments: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jax.value_and_grad(function)(*arguments)
+
+    try:
+        traced = jax.jit(metric).trace(*arguments)
+    except Exception as error:  # The user's function can raise anything.
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"The metric {name} failed with {type(error).__name__}: {cause}\nIt must take "
+            f"{takes}, use only JAX operations, and return one number, a float."
+        ) from error
+    if is_tracing():  # The user's own transformation decides when to compile again.
+        return ""
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _arguments(vocab_size: int) -> list[jax.ShapeDtypeStruct]:

@@ -28,14 +28,15 @@ class AnswerSet:
 class Pair:
     """An `Example` before tokenizing. Each text may instead be token ids, taken as they are.
 
-    `incorrect` is None where there is no wrong answer. `doubts` are warnings about its row's cells.
+    A prompt may also be a list of chat messages, and an answer is None if there is none.
+    `doubts` are warnings about its row's cells.
     `clean_spans` and `corrupted_spans` are the same prompts cut into named spans, where known.
     `prefills` start the chat model's answer to each prompt, if the row has its own.
     """
 
     clean: str | Tokens
     corrupted: str | Tokens
-    correct: Answer | AnswerSet
+    correct: Answer | AnswerSet | None
     incorrect: Answer | AnswerSet | None
     labels: tuple[Answer, ...] = ()
     correct_set: Tokens = ()

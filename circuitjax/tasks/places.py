@@ -93,6 +93,12 @@ def span_names(task: Task, what: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*task.spans, *(name for e in examples for name in e.spans)]))
 
 
+def single_spans(examples: Sequence[Example]) -> set[str]:
+    """The spans that are one token in every prompt. At those, a site has no axis of positions."""
+    names = {name for example in examples for name in example.spans}
+    return {name for name in names if all(example.spans.count(name) == 1 for example in examples)}
+
+
 def check_places(names: Sequence[str], task: Task, *, by_hand: bool) -> None:
     """Refuses a span that the task lacks and, in a hand-made circuit, a position past its prompts.
 
@@ -124,7 +130,7 @@ def sample_texts(places: Places, examples: Sequence[Example], tokenizer: Tokeniz
     """Each place's text, in the first of the examples that have the most places."""
 
     def cells(example: Example) -> tuple[int, ...]:
-        return places.cells_of(example, len(example.clean) + len(example.correct) - 1)
+        return places.cells_of(example, len(example.clean + example.correct[:-1]))
 
     example = max(examples, key=lambda each: len(set(cells(each))))
     tokens: list[list[int]] = [[] for _ in places.names]

@@ -23,7 +23,7 @@ def clean_prompt(tokenizer: Tokenizer, example: Example, most: int = 80) -> str:
 
     wrong = f", not {answer(example.incorrect, example.incorrect_set)}" if example.incorrect else ""
     right = answer(example.correct, example.correct_set)
-    return f"{quoted(tokenizer, example.clean, most)} -> {right}{wrong}"
+    return quoted(tokenizer, example.clean, most) + f" -> {right}{wrong}" * bool(example.correct)
 
 
 def pair(tokenizer: Tokenizer, example: Example) -> str:

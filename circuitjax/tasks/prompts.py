@@ -11,13 +11,13 @@ import jax
 from circuitjax.choices import BOS_MODES
 from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, one_of
-from circuitjax.models.chat import chat_bos, chat_text, check_chat
+from circuitjax.models.chat import Chat, Messages, chat_bos, chat_text, check_chat, is_conversation
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.tasks.pairs import InvalidPairError, check_characters
 from circuitjax.tasks.tables import cells
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Messages
 Prompts = Prompt | Iterable[Prompt]
 
 
@@ -54,7 +54,7 @@ def encode_prompts(
     texts: Prompts | Texts,
     *,
     bos: str = "auto",
-    chat: bool = False,
+    chat: Chat = False,
     prefill: str = "",
 ) -> list[Tokens]:
     """The token ids of one prompt or of several. An error names the first bad one, from 1.
@@ -63,7 +63,7 @@ def encode_prompts(
       model: Its tokenizer, vocabulary and context are used, and its weights are not read.
       texts: A text, a list of token ids, or a sequence of either. Ids are taken as they are.
       bos: "auto" starts a text as the tokenizer or the chat template does; or "always", "never".
-      chat: Whether each text is a user's message, to be put in the model's chat template.
+      chat: As in `forward`.
       prefill: With `chat`, the start of the model's answer.
     """
     one_of("bos", bos, BOS_MODES)
@@ -72,24 +72,31 @@ def encode_prompts(
     for index, prompt in enumerate(given.prompts):
         with naming(given.places, index, len(given.prompts)):
             encoded.append(encode_prompt(model, prompt, bos=bos, chat=chat, prefill=prefill))
-    are_ids = given is not texts and not any(isinstance(each, str) for each in given.prompts)
+    are_ids = given is not texts and not (
+        chat or any(isinstance(each, str) for each in given.prompts)
+    )
     if are_ids and (padding := model.tokenizer.padding_in(encoded)):
         doubt("padding", f"Some of these {padding}.")
     return encoded
 
 
 def encode_prompt(
-    model: Model, prompt: Prompt, *, bos: str = "auto", chat: bool = False, prefill: str = ""
+    model: Model,
+    prompt: Prompt,
+    *,
+    bos: str = "auto",
+    chat: Chat = False,
+    prefill: str = "",
+    any_length: bool = False,
 ) -> Tokens:
     """The same for one prompt, for a caller that has run `check_chat` and numbers its own rows."""
-    if isinstance(prompt, Mapping) and "role" in prompt:
+    if is_conversation(prompt) and not chat:
         raise InputError(
-            "A list of chat messages is not a text. For one user's message, give its text with "
-            "chat=True. For a system prompt or several turns, give templated text, without chat."
+            "A list of messages needs the chat template. Give --chat (in Python, chat=True)."
         )
     if isinstance(prompt, str) and not model.tokenizer.has_text and prompt.lstrip()[:1] == "[":
         prompt = cells.token_ids(prompt, "the text")
-    if isinstance(prompt, str):
+    if isinstance(prompt, str) or is_conversation(prompt):
         tokens: Sequence[Any] = _encode(model, prompt, bos, chat, prefill)
     elif chat:
         raise InputError(f"chat puts text in a template, and {prompt!r:.60} is not text.")
@@ -98,7 +105,7 @@ def encode_prompt(
     config = model.config
     if not tokens:
         raise InputError("The text is empty.")
-    if len(tokens) > config.max_positions:
+    if len(tokens) > config.max_positions and not any_length:
         raise InputError(
             f"The text has {len(tokens):,} tokens{' in its chat template' if chat else ''}, past "
             f"the model's context of {config.max_positions:,}. Shorten it."
@@ -109,7 +116,9 @@ def encode_prompt(
     return tuple(map(int, tokens))
 
 
-def _encode(model: Model, text: str, bos: str, chat: bool, prefill: str) -> Tokens:
+def _encode(model: Model, text: Any, bos: str, chat: Chat, prefill: str) -> Tokens:
+    if is_conversation(text):
+        return _encode(model, chat_text(model, text, prefill, chat=chat), chat_bos(bos), False, "")
     if not text:
         raise InputError("The text is empty.")
     for name, typed in ("The text", text), ("The prefill", prefill):
@@ -121,12 +130,12 @@ def _encode(model: Model, text: str, bos: str, chat: bool, prefill: str) -> Toke
     if not model.tokenizer.encode(text):  # Some tokenizers skip spaces, and only a BOS is left.
         raise InputError(f"The text {text!r:.60} is empty to this model: it has no tokens.")
     if chat:
-        text, bos = chat_text(model, text, prefill), chat_bos(bos)
+        text, bos = chat_text(model, text, prefill, chat=chat), chat_bos(bos)
     return model.tokenizer.encode_prompt(text, bos)
 
 
 def _as_list(texts: Any) -> list[Any]:
-    if isinstance(texts, str):
+    if isinstance(texts, str) or is_conversation(texts):
         return [texts]
     if isinstance(texts, Mapping) and "input_ids" in texts:
         raise InputError("texts is a tokenizer's output. Give the texts themselves.")

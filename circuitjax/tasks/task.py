@@ -1,11 +1,14 @@
 """Tokenized prompt pairs: what every method reads."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from circuitjax.errors import InputError
 from circuitjax.models.tokenizer import Tokenizer, Tokens
+
+if TYPE_CHECKING:
+    from circuitjax.tasks.batches import Batch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +18,7 @@ class Example:
     Attributes:
       clean: The prompt, after its BOS if it has one.
       corrupted: Different from `clean`, and as long as it unless the pair has `partners`.
-      correct: The answer to `clean`: one token or several.
+      correct: The answer to `clean`: one token or several. Empty if the task has no answers.
       incorrect: A wrong answer, or empty if the task has none. Neither answer starts with the
         whole of the other.
       labels: Every candidate answer, `correct` among them. Empty if answers are open-ended.
@@ -39,10 +42,25 @@ class Example:
     partners: tuple[int, ...] = ()
 
     @property
+    def corrupted_spans(self) -> tuple[str, ...]:
+        """The name of the span that each token of `corrupted` is in."""
+        is_aligned = self.spans and self.partners
+        return tuple(of_partners(self.spans, self.partners)) if is_aligned else self.spans
+
+    @property
     def choices(self) -> list[Tokens]:
         """The correct answer, then its rivals."""
         rivals = self.labels or ([self.incorrect] if self.incorrect else [])
         return list(dict.fromkeys([self.correct, *rivals]))
+
+
+def of_partners(labels: Sequence[Any], partners: Sequence[int]) -> list[Any]:
+    """The corrupted run's labels. A token that is no one's partner joins the next one that is."""
+    by_partner = dict(zip(partners[::-1], labels[::-1], strict=True))
+    found = [labels[-1]]
+    for position in reversed(range(partners[-1])):
+        found.append(by_partner.get(position, found[-1]))
+    return found[::-1]
 
 
 def check_finite(examples: Sequence[Example], finite: Any, what: str) -> None:
@@ -86,3 +104,22 @@ class Task:
     layout: str = dataclasses.field(default="", compare=False)
     answers_are_ids: bool = dataclasses.field(default=False, repr=False, compare=False)
     spans: tuple[str, ...] = dataclasses.field(default=(), repr=False, compare=False)
+
+    @classmethod
+    def of_prompts(cls, prompts: Sequence[Tokens]) -> "Task":
+        """Plain prompts, for code that asks a task about places."""
+        return cls("texts", tuple(Example(x, x, (), (), row=i) for i, x in enumerate(prompts, 1)))
+
+    def batches(
+        self, size: int, *, seed: int | None = None, held_out: bool = False
+    ) -> Iterator["Batch"]:
+        """One pass over the pairs, as arrays of one shape, so that a step over them compiles once.
+
+        Args:
+          size: The pairs in each batch. The last batch is filled up with the first pairs.
+          seed: Shuffles the pairs. By default they are in order.
+          held_out: Whether to give the held-out pairs, in place of the examples.
+        """
+        from circuitjax.tasks.batches import batches  # It imports JAX.
+
+        return batches(self, self.held_out if held_out else self.examples, size, seed)

@@ -28,6 +28,8 @@ def accuracies(judged: State, tested: slice) -> dict[str, float]:
     found: dict[str, float] = {}
     names = "model_accuracy", "accuracy", "accuracy_without"
     for name, right_B in zip(names, judged["best_label"][:, tested], strict=True):
+        if np.isnan(right_B).any():  # A `Readout` has none.
+            continue
         ends = intervals.binomial_interval(int(right_B.sum()), len(right_B))
         found |= intervals.columns(name, float(right_B.mean()), *ends)
     return found

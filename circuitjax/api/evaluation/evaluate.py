@@ -29,18 +29,18 @@ from circuitjax.parts.kinds import Edges
 from circuitjax.parts.names import is_span
 from circuitjax.parts.patterns import at_more_places
 from circuitjax.parts.selection import live_nodes
+from circuitjax.passes import means
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.requests.calls import EvaluateRequest
 from circuitjax.requests.method import METHODS, Method
-from circuitjax.requests.request import takes
+from circuitjax.requests.request import ablation_name, takes
 from circuitjax.results.circuit import Circuit
 from circuitjax.results.evaluation import CHECKS_FILE, Evaluation, has_checks
 from circuitjax.runs import migrate
 from circuitjax.runs.folder import Run
 from circuitjax.runs.protocol import RequestedJob, run_job
 from circuitjax.tasks import previews
-from circuitjax.tasks.groups import mean_settings
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
 from circuitjax.tasks.places import Places, span_settings
@@ -121,15 +121,26 @@ class Evaluate(RequestedJob[Evaluation]):
         has_own = is_other and self.task.settings.get("source") in GENERATED
         if metric is None and not has_own and (method is None or method.takes_metric):
             metric = before.get("metric_function") or (name if name in METRICS else None)
-            if metric is None and name.startswith("function "):
+            if metric is None and name.startswith(("function ", "readout ")):
                 raise InputError(f"The scores are of your own metric, {name}. Give it as metric.")
-        return Pairs.of(self.model, self.task, metric)
+        edit = (
+            before.get("given", {}).get("edit") if self.request.edit is None else self.request.edit
+        )
+        if edit is None and before.get("edit"):
+            raise InputError(
+                f"The scores were made with an edit of {', '.join(before['edit'])}. Give it as "
+                "--edit (in Python, edit=), or an empty dict to test the model without it."
+            )
+        given = self.request.dictionary if edit else None
+        edited = () if given is None else load.open_dictionaries(self.model, given)
+        return Pairs.of(self.model, self.task, metric, edit, edited)
 
     @functools.cached_property
     def patcher(self) -> Patcher:
         parts, ablation = self.covering.checked_parts(self.model.config), self.asked.baseline
         pairs = dataclasses.replace(self.pairs, examples=self.split.tested).placed(parts.places)
-        check_dictionary_use(circuit := self.asked.circuit, self.request.dictionary)
+        circuit = self.asked.circuit
+        check_dictionary_use(circuit, None if pairs.steering else self.request.dictionary)
         records = circuit.dictionaries
         opened = load.reopened(self.model, records, self.request.dictionary) if records else ()
         return Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
@@ -156,7 +167,9 @@ class Evaluate(RequestedJob[Evaluation]):
             settings["places"] = places
         if self.split.num_left_out:
             settings["scored_pairs_left_out"] = self.split.num_left_out
-        settings |= mean_settings(self.asked.baseline)
+        settings |= (
+            means.settings(self.patcher.ablation, self.model) | self.pairs.steering.settings()
+        )
         if self.asked.baseline in SPAN_MEANS or any(map(is_span, places)):
             settings |= span_settings(self.task)
         return settings | self.asked.settings() | dictionary_settings(self.patcher.parts)
@@ -231,7 +244,11 @@ class Evaluate(RequestedJob[Evaluation]):
             warn(f"The scores were made with other weights, of {before.get('model')}.")
         old, new = before.get("task", {}), task_settings(self.task)
         for name, then, now in (
-            ("ablation", before.get("ablation", Method.ablation), self.asked.baseline),
+            (
+                "ablation",
+                before.get("ablation", Method.ablation),
+                ablation_name(self.asked.baseline),
+            ),
             ("align", old and old.get("align", "refuse"), new.get("align")),
             ("bos", old.get("bos"), new.get("bos")),
         ):

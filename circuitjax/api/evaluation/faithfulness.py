@@ -17,6 +17,7 @@ from circuitjax.errors import InputError, check_integer, warn
 from circuitjax.parts.config import Config
 from circuitjax.parts.kinds import Parts
 from circuitjax.requests.calls import EvaluateRequest
+from circuitjax.requests.request import ablation_name
 from circuitjax.results import evidence
 from circuitjax.results.circuit import Circuit, parts_for
 from circuitjax.results.evaluation import Evaluation
@@ -40,9 +41,13 @@ class Asked(EvaluateRequest):
         return Circuit.of(self.scores) if isinstance(self.scores, Scores) else self.scores
 
     @property
-    def baseline(self) -> str:
+    def baseline(self) -> Any:
         """The ablation, which by default is that of the scores."""
-        return self.ablation or self.circuit.settings.get("ablation", "counterfactual")
+        before = self.circuit.settings
+        found = self.ablation or before.get("given", before).get("ablation", "counterfactual")
+        if found == "survey":
+            raise InputError("The scores were made with a survey's means. Give it as ablation.")
+        return found
 
     @property
     def has_circuit(self) -> bool:
@@ -89,7 +94,7 @@ class Asked(EvaluateRequest):
         )
         digest = hashlib.sha256(circuit.scores.tobytes() + circuit.kept.tobytes()).hexdigest()
         own = {"scores": digest[:16], "sizes": sorted({*map(int, self.sizes)})}
-        own["ablation"] = self.baseline
+        own["ablation"] = ablation_name(self.baseline)
         return {name: getattr(self, name) for name in names} | own | {"oriented": circuit.oriented}
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from circuitjax.passes import verdicts
 from circuitjax.passes.loop import State
-from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
 from circuitjax.passes.sweep import sweep
 from circuitjax.passes.tree_sweep import distinct_rows
@@ -34,7 +33,7 @@ def in_teams(
     teams = (np.random.default_rng(seed).permutation(count) % n_teams).tolist()
 
     def of(examples: Sequence[Example], teams: list[int]) -> Patcher:
-        own = Pairs(examples, pairs.metric, teams=teams).placed(tested.parts.places)
+        own = dataclasses.replace(pairs, examples=examples, teams=teams).placed(tested.parts.places)
         return dataclasses.replace(tested, pairs=own)
 
     if pairs.groups and choosing:

@@ -97,7 +97,10 @@ class BatchScorer:
         final_grad_BAD = self._metric_gradient(*runs)
         input_grad_BTD, grads = run_back(final_grad_BAD)
         changes = changes or changes_at(sites, *runs)
-        ends = self.input_change, self.run.spread(final_grad_BAD)
+        top = self.run.net.top
+        is_of_stream = not top or top.site in ("resid", "mid", "out")
+        final_grad_BTD = self.run.spread(final_grad_BAD) if is_of_stream else 0 * resid_BTD
+        ends = self.input_change, final_grad_BTD
         found = basis.found(Backward(self.run, *runs, changes, grads, *ends))
         return found._replace(input=(input_grad_BTD * ends[0]).sum((1, 2))), *runs
 
@@ -112,8 +115,8 @@ class BatchScorer:
     def _measure(self, final_BAD: jax.Array, clean: Result, steps: Steps = GRADIENT) -> jax.Array:
         """The metric [B]."""
         metric, net = self.scoring.metric, self.run.net
-        targets = metric.aimed(self.targets, functools.partial(net.logits, clean.final))
-        logits = functools.partial(layers.with_steps(net, steps).logits, final_BAD)
+        targets = metric.aimed(self.targets, functools.partial(net.output, clean.final))
+        logits = functools.partial(layers.with_steps(net, steps).output, final_BAD)
         return metric(logits, targets, steps)
 
     def _metric_gradient(self, own: Result, other: Result) -> jax.Array:

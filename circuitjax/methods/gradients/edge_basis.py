@@ -13,8 +13,10 @@ from circuitjax.methods.gradients import edge_ends, edges_by_layer, edges_by_til
 from circuitjax.methods.gradients.basis import Backward, Basis, Found
 from circuitjax.methods.gradients.edge_rows import EdgeRows, EdgeScores
 from circuitjax.models.block import Sites
+from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
 from circuitjax.parts.graph import graph_of
+from circuitjax.passes.edges import owners
 from circuitjax.passes.edits import Edit, Gate, Gradient
 from circuitjax.passes.suffix import SuffixPass
 
@@ -48,14 +50,17 @@ class EdgeBasis(Basis):
         edge_scores: Callable[..., jax.Array] = edges_by_layer.edge_scores
         if self.tile_tokens:
             edge_scores = functools.partial(edges_by_tile.edge_scores, tile_tokens=self.tile_tokens)
+        net = back.run.net
         if not self.parts.places:
-            return Found(edge_scores(back.run.net, self.rule, *sites, *ends, summed=self.summed))
+            return Found(
+                _into_top(net, edge_scores(net, self.rule, *sites, *ends, summed=self.summed))
+            )
 
         def apart(x_BT: jax.Array) -> jax.Array:
             return jax.lax.collapse(x_BT, 0, 2)[:, None]
 
         sites, ends = jax.tree.map(jax.vmap(apart), sites), jax.tree.map(apart, ends)
-        scores_NSR = edge_scores(back.run.net, self.rule, *sites, *ends, summed=False)
+        scores_NSR = _into_top(net, edge_scores(net, self.rule, *sites, *ends, summed=False))
         scores_BTSR = scores_NSR.reshape(*back.final_grad.shape[:2], *scores_NSR.shape[1:])
         return Found(scores_BTSR, None, self._stream(back), back.grads.get("z"))
 
@@ -97,3 +102,22 @@ class EdgeBasis(Basis):
             narrow += tokens * (2 * d_heads + 2 * d_kv)
             wide += 12 * config.n_heads * suffix * (prefix + suffix)
         return narrow, wide
+
+
+def _into_top(net: Transformer, scores_BSR: jax.Array) -> jax.Array:
+    """The scores, where `logits` stands for the site that a metric reads.
+
+    The stream has edges from the sources below it. A site inside a node has one from that node,
+    which carries all that enters the node.
+    """
+    if (top := net.top) is None:
+        return scores_BSR
+    heads, sources_S = net.config.n_heads, np.arange(scores_BSR.shape[1])
+    below, first = 1 + top.layer * (heads + 1), top.layer * (3 * heads + 1)
+    writing = below + {"mid": heads, "out": heads + 1}.get(top.site, 0)
+    feeding_R = below + np.append(np.zeros(3 * heads, int), 0 if net.config.parallel else heads)
+    layer_BSR = scores_BSR[..., first : first + 3 * heads + 1]
+    entering_BR = layer_BSR.sum(1, where=sources_S[:, None] < feeding_R)
+    nodes_R = owners(top, net.config)
+    last_BS = jnp.where(sources_S < writing, scores_BSR[..., -1], 0)
+    return scores_BSR.at[..., -1].set(last_BS.at[:, nodes_R].add(entering_BR * (nodes_R > 0)))

@@ -48,9 +48,15 @@ def edge_scores(
     input_1X, final_1X = arrange(input_change_BTD[None]), arrange(final_grad_BTD[None])
     sources_SX = jnp.repeat(input_1X, 1 + config.n_layers * width, axis=-2)
     sites = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), (context, changes, grads))
-    sources_SX, scores_LSR = net.scan(step, sources_SX, *sites)
+    depth = net.last_layer + 1
+    sources_SX, scores_LSR = jax.lax.scan(
+        lambda sources_SX, own: step(net.layer(own[0]), sources_SX, *own[1]),
+        sources_SX,
+        (jnp.arange(depth), jax.tree.map(lambda x_L: x_L[:depth], sites)),
+    )
+    above = [jnp.zeros_like(scores_LSR[0])] * (config.n_layers - depth)
     last_S1 = layers.einsum("...sx,...rx->...sr", sources_SX, final_1X)
-    scores_SR = jnp.concatenate([*scores_LSR, last_S1], axis=-1)
+    scores_SR = jnp.concatenate([*scores_LSR, *above, last_S1], axis=-1)
     return scores_SR[None] if summed else scores_SR
 
 

@@ -153,7 +153,7 @@ class GradientScorer(Scorer):
         self, rounds: Sequence[Round], maker: Any, scoring: Scoring
     ) -> Iterator[list[tuple[list[int], BatchScores]]]:
         """Each round's batches in order, with their results on the host and without padding."""
-        net, hardware = self.model.transformer, hardware_of(self.model)
+        net, hardware = self.pairs.net(self.model), hardware_of(self.model)
         mesh, width = sharding.mesh_of(net), scoring.basis.batches_at_once(hardware)
         weights = weights_of(self.model, self.dictionaries)
 

@@ -41,7 +41,7 @@ def ablated_probability(
         def zero(neurons_BTF: jax.Array) -> jax.Array:
             return neurons_BTF.at[rows_B[:, None], position_BE, here_BE].set(0, mode="drop")
 
-        return block.run(resid_BTD, Causal(), {"neurons": zero})[0], None
+        return block.run(resid_BTD, Causal(tokens=tokens_BT), {"neurons": zero})[0], None
 
     final_BD = net.scan(step, net.embed(tokens_BT))[0][rows_B, last_B]
     return jax.nn.softmax(net.logits(final_BD))[rows_B, target_B].reshape(count, lists)

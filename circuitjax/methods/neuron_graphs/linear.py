@@ -8,12 +8,15 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from circuitjax.methods.relp import Relp
 from circuitjax.models import layers
-from circuitjax.models.block import Block
+from circuitjax.models.block import Block, Causal
 from circuitjax.models.layers import Norm
 from circuitjax.models.rules import constant
+from circuitjax.parts.sites import token_shape
+from circuitjax.tasks.tokens import Array
 
 RULE = dataclasses.replace(Relp.rule, softmax=constant)
 
@@ -24,6 +27,7 @@ class Frozen(NamedTuple):
     pattern: jax.Array  # [B, H, T, T]
     in_scale: jax.Array  # [B, T, 1]: one over the divisor of the norm before attention.
     out_scale: jax.Array  # [B, T, 1]: the same for the norm after it.
+    z_gain: jax.Array  # [B, T, H x K]: the factors of a user's edit of z. Without one, [B, T, 1].
 
 
 class Ends(NamedTuple):
@@ -42,7 +46,9 @@ class Linearized(NamedTuple):
     targets: Ends  # The neurons, then the logit.
 
 
-def attend(block: Block, frozen: Frozen, parts_BTXD: jax.Array, *, biased: bool) -> jax.Array:
+def attend(
+    block: Block, frozen: Frozen, parts_BTXD: jax.Array, z_shift_BT1Y: Array = 0, *, biased: bool
+) -> jax.Array:
     """What attention adds to each of X parts of the stream, with its biases or with none."""
     norm, dtype = block.attn_in_norm, block.activation_dtype
     normed_BTXD = _scaled(norm, parts_BTXD, frozen.in_scale)
@@ -52,7 +58,8 @@ def attend(block: Block, frozen: Frozen, parts_BTXD: jax.Array, *, biased: bool)
     count, _, width, _ = frozen.pattern.shape
     pattern_BGJTU = frozen.pattern.reshape(count, block.config.n_kv_heads, -1, width, width)
     z_BTXGJK = layers.weigh("bgjtu,buxgk->btxgjk", pattern_BGJTU, v_BUXGK.astype(dtype), dtype)
-    attn_BTXD = block.out(z_BTXGJK.reshape(*parts_BTXD.shape[:3], -1), biased=biased)
+    z_BTXY = z_BTXGJK.reshape(*parts_BTXD.shape[:3], -1) * frozen.z_gain[:, :, None]
+    attn_BTXD = block.out(z_BTXY + z_shift_BT1Y, biased=biased)
     return _scaled(block.attn_out_norm, attn_BTXD, frozen.out_scale)
 
 
@@ -60,3 +67,16 @@ def _scaled(norm: Norm, parts_BTXD: jax.Array, scale_BT1: jax.Array) -> jax.Arra
     if norm.gain is None:
         return parts_BTXD
     return norm.centre(parts_BTXD) * scale_BT1[..., None] * norm.gains()
+
+
+def edit_at(block: Block, tokens_BT: jax.Array, site: str) -> tuple[jax.Array, jax.Array]:
+    """The factors and the shifts [B, T, X] of a user's edits at a site. X is 1 if it has none."""
+    if not (block.steering and site in block.steering.sites):
+        return jnp.ones((*tokens_BT.shape, 1)), jnp.zeros((*tokens_BT.shape, 1))
+    zeros = jnp.zeros((*tokens_BT.shape, *token_shape(block.config, site)))
+
+    def edited(x: jax.Array) -> jax.Array:
+        return jax.lax.collapse(block.steering(block, Causal(tokens=tokens_BT), site, x), 2)
+
+    shift_BTX, gain_BTX = jax.jvp(edited, (zeros,), (zeros + 1,))
+    return gain_BTX, shift_BTX

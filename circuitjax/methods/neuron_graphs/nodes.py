@@ -50,6 +50,7 @@ class _Recorded(NamedTuple):
     mlp_in: jax.Array  # [L, B, T, D]
     neurons: jax.Array  # [L, B, T, F]
     raw_mlp: jax.Array  # [L, B, T, D]: the MLP's output before any norm.
+    edits: dict[str, tuple[jax.Array, jax.Array]]  # `linear.edit_at` the neurons and the MLP.
 
 
 @sharding.on_each_replica("prompts", static=("top_n",))
@@ -59,7 +60,7 @@ def find_nodes(net: Transformer, prompts: PromptBatch, *, top_n: int) -> tuple[N
     count, length = prompts.tokens.shape
     rows_B, positions_BT = jnp.arange(count), jnp.broadcast_to(jnp.arange(length), (count, length))
     taps = Gradient(jnp.zeros((config.n_layers, count, length, config.d_mlp)))
-    run = functools.partial(_run, net, prompts.last)
+    run = functools.partial(_run, net, prompts)
     final_BD, pull_back, seen = jax.vjp(run, net.embed(prompts.tokens), taps, has_aux=True)
 
     logits_BV = net.logits(final_BD)
@@ -82,6 +83,10 @@ def find_nodes(net: Transformer, prompts: PromptBatch, *, top_n: int) -> tuple[N
     writes_BED, reads_BED, own_bias_BE = each_neuron(
         layer_BE, neuron_BE, activation_BE, seen.mlp_in[places], seen.raw_mlp[places]
     )
+
+    gain_BE, shift_BE = (x[*places, neuron_BE % x.shape[-1]] for x in seen.edits["neurons"])
+    reads_BED, own_bias_BE = gain_BE[..., None] * reads_BED, gain_BE * own_bias_BE + shift_BE
+    writes_BED *= seen.edits["mlp"][0][places]
 
     final_bias_BTD, bias_LBTD = _biases_in_stream(net, prompts.tokens, seen)
     bias_BE = own_bias_BE + (reads_BED * bias_LBTD[places]).sum(-1)
@@ -115,20 +120,25 @@ def find_nodes(net: Transformer, prompts: PromptBatch, *, top_n: int) -> tuple[N
 
 
 def _run(
-    net: Transformer, last_B: jax.Array, resid_BTD: jax.Array, taps: Gradient
+    net: Transformer, prompts: PromptBatch, resid_BTD: jax.Array, taps: Gradient
 ) -> tuple[jax.Array, _Recorded]:
     """The stream at each prompt's last position, and what was recorded on the way."""
 
     def step(block: Block, resid_BTD: jax.Array, tap: Gradient) -> tuple[jax.Array, _Recorded]:
-        record, dtype = ("pattern", "attn", "mlp_in", "neurons"), block.activation_dtype
-        after_BTD, sites = block.run(resid_BTD, Causal(), {"neurons": tap}, record)
-        scales = block.attn_in_norm.scale(resid_BTD), block.attn_out_norm.scale(sites["attn"])
-        frozen = Frozen(sites["pattern"].astype(dtype), *scales)
+        record, dtype = ("resid", "pattern", "attn", "mlp_in", "neurons"), block.activation_dtype
+        after_BTD, sites = block.run(
+            resid_BTD, Causal(tokens=prompts.tokens), {"neurons": tap}, record
+        )
+        scales = block.attn_in_norm.scale(sites["resid"]), block.attn_out_norm.scale(sites["attn"])
+        frozen = Frozen(
+            sites["pattern"].astype(dtype), *scales, linear.edit_at(block, prompts.tokens, "z")[0]
+        )
         raw_mlp_BTD = block.down(sites["neurons"].astype(dtype))  # Compiled only for its norm.
-        return after_BTD, _Recorded(frozen, sites["mlp_in"], sites["neurons"], raw_mlp_BTD)
+        edits = {site: linear.edit_at(block, prompts.tokens, site) for site in ("neurons", "mlp")}
+        return after_BTD, _Recorded(frozen, sites["mlp_in"], sites["neurons"], raw_mlp_BTD, edits)
 
     resid_BTD, seen = net.scan(step, resid_BTD, taps)
-    return resid_BTD[jnp.arange(len(last_B)), last_B], seen
+    return resid_BTD[jnp.arange(len(resid_BTD)), prompts.last], seen
 
 
 def _neuron_vectors(
@@ -156,14 +166,23 @@ def _neuron_vectors(
 def _biases_in_stream(
     net: Transformer, tokens_BT: jax.Array, seen: _Recorded
 ) -> tuple[jax.Array, jax.Array]:
-    """The part of the stream from biases and position embeddings: at the end, and at each MLP."""
+    """The part of the stream from biases, positions and edits: at the end, and at each MLP."""
 
     def step(
         block: Block, bias_BTD: jax.Array, frozen: Frozen, raw_mlp_BTD: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        attn_BTD = linear.attend(block, frozen, bias_BTD[:, :, None], biased=True)[:, :, 0]
-        mlp_BTD = block.mlp_out_norm.share(block.down.offset(), raw_mlp_BTD)
-        return bias_BTD + attn_BTD + mlp_BTD, block.mlp_input(bias_BTD, attn_BTD)
+        shifts = {
+            s: linear.edit_at(block, tokens_BT, s)[1]
+            for s in ("resid", "z", "attn_out", "mid", "out")
+        }
+        bias_BTD += shifts["resid"]
+        attn_BT1D = linear.attend(
+            block, frozen, bias_BTD[:, :, None], shifts["z"][:, :, None], biased=True
+        )
+        attn_BTD = attn_BT1D[:, :, 0] + shifts["attn_out"] + shifts["mid"]
+        gain_BTD, shift_BTD = linear.edit_at(block, tokens_BT, "mlp")
+        mlp_BTD = gain_BTD * block.mlp_out_norm.share(block.down.offset(), raw_mlp_BTD) + shift_BTD
+        return bias_BTD + attn_BTD + mlp_BTD + shifts["out"], block.mlp_input(bias_BTD, attn_BTD)
 
     positions_BTD = net.embed(tokens_BT) - net.embed_tokens(tokens_BT)
     return net.scan(step, positions_BTD, seen.frozen, seen.raw_mlp)

@@ -18,6 +18,7 @@ from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.config import Config
 from circuitjax.passes.batching import chunks
+from circuitjax.passes.steering import Steering
 from circuitjax.results import attribution_graph
 from circuitjax.results.attribution_graph import AttributionGraph
 from circuitjax.tasks.tokens import padded
@@ -34,6 +35,7 @@ class Tracer:
     targets: Sequence[int]
     num_ablated: int
     seed: int
+    steering: Steering = Steering()
 
     def graphs(self, bucket: Bucket, batches: Sequence[list[int]]) -> Iterator[Found]:
         """Each prompt's index and graph, for one batch on every replica at a time."""
@@ -47,7 +49,10 @@ class Tracer:
         return threads.interleaved(jobs, hardware.host_threads if is_short else 1)
 
     def _trace(self, bucket: Bucket, batches: Sequence[list[int]]) -> Found:
-        net, size = self.model.transformer, len(bucket.batches[0])
+        net, size = (
+            self.model.transformer.changed(None, self.steering.layers),
+            len(bucket.batches[0]),
+        )
         mesh = sharding.mesh_of(net)
         placed = sharding.scatter(mesh, [self._prompts(b, size, bucket.length) for b in batches])
         on_device, linearized = find_nodes(net, placed, top_n=bucket.top_n)
@@ -73,7 +78,7 @@ class Tracer:
 
     def _prompts(self, batch: list[int], size: int, length: int) -> PromptBatch:
         filled = np.resize(batch, size)
-        texts = [self.texts[index] for index in filled]
+        texts = [self.steering.marked(self.texts[i], len(self.texts[i])) for i in filled]
         last_B = np.array([len(text) - 1 for text in texts], np.int32)
         target_B = np.array([self.targets[index] for index in filled], np.int32)
         return PromptBatch(padded(texts, (size, length)), last_B, target_B)

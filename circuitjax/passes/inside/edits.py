@@ -18,6 +18,7 @@ from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sites import BY_KEY, Site, expanded, parse_site
 from circuitjax.passes.inside.selection import STATIC, Selection, width_for
 from circuitjax.passes.inside.traced import Traced
+from circuitjax.tasks.batches import Padded
 from circuitjax.tasks.tokens import Array
 
 Edits = Mapping[str, Any]
@@ -116,13 +117,34 @@ def prompt_edits(
     With `finished`, the pass is over the texts when generation has brought them to those lengths.
     """
     writes, read = [], finished or lengths
-    for name, site, function in _parsed(config, edit, records):
+    for name, site, function in parsed_edits(config, edit, records):
         bounds_2B = np.minimum(site.bounds(name, lengths, more), read).astype(np.int32)
         counts = (bounds_2B[1] - bounds_2B[0]).tolist()
         if any(counts):
             where = Selection.of(config, site, bounds_2B, width_for(max(counts)))
             shapes = [(c, *site.token_shape(config, n)) for c, n in zip(counts, read, strict=True)]
-            writes.append(_write(_Function(name, function, where, len(read)), shapes))
+            writes.append(_write(UserFunction(name, function, where, len(read)), shapes))
+    return writes
+
+
+def padded_edits(
+    config: Config, edit: Edits | None, prompts: Padded, records: Records
+) -> list[Write]:
+    """The edits of one pass over prompts whose lengths may be traced."""
+    writes, (count, length) = [], prompts.tokens.shape
+    for name, site, given in parsed_edits(config, edit, records, [*prompts.spans]):
+        site, bounds_2B, (fewest, most) = prompts.located(name, site)
+        where = Selection.of(config, site, bounds_2B, most)
+        shape = most, *site.token_shape(config, length)
+        traced = UserFunction(name, given, where, count).trace(shape, checks_indices=True)
+        if not (
+            traced.is_local(None) if site.kind in BY_KEY else fewest == most or traced.is_local(2)
+        ):
+            raise InputError(
+                f"The edit of {name} may combine positions, and a task's batch is padded. Choose "
+                "one position with @, or give the prompts as a list."
+            )
+        writes.append(Write(where, traced))
     return writes
 
 
@@ -135,11 +157,11 @@ def step_edits(
       Those edits, and the names of the ones that may not treat each token alone.
     """
     writes, unproven = [], []
-    for name, site, given in _parsed(config, edit, records):
+    for name, site, given in parsed_edits(config, edit, records):
         start_B, stop_B = bounds_2B = site.bounds(name, lengths, more)
         if not (stop_B > lengths).any():
             continue
-        function = _Function(name, given, Selection.of(config, site, bounds_2B, 1), len(lengths))
+        function = UserFunction(name, given, Selection.of(config, site, bounds_2B, 1), len(lengths))
         token = site.token_shape(config, max(lengths) + more)
         counts = {*(np.minimum(stop_B, lengths) - start_B).tolist(), 1}
         try:
@@ -160,13 +182,16 @@ def step_edits(
     return writes, unproven
 
 
-def _parsed(config: Config, edit: Edits | None, records: Records) -> list[tuple[str, Site, Any]]:
+def parsed_edits(
+    config: Config, edit: Edits | None, records: Records, spans: Sequence[str] = ()
+) -> list[tuple[str, Site, Any]]:
+    """Each edit's name, site, and function or replacement."""
     if edit is not None and not isinstance(edit, Mapping):
         raise InputError(f"edit is {edit!r:.60}; give a dict such as {{'m0': lambda x: 2 * x}}.")
     edits = []
     entries = (edit or {}).items()
     for name, given in ((x, f) for key, f in entries for x in expanded(config, key, records)):
-        site = parse_site(config, name, records)
+        site = parse_site(config, name, records, spans)
         layers, axes = site.layers(config), 2 - site.is_single + len(site.token_shape(config, 1))
         if site.layer is None and getattr(given, "shape", ())[:-axes] == (len(layers),):
             edits += [(name, site._replace(layer=layer), given[layer]) for layer in layers]
@@ -176,7 +201,7 @@ def _parsed(config: Config, edit: Edits | None, records: Records) -> list[tuple[
 
 
 @dataclasses.dataclass(frozen=True)
-class _Function:
+class UserFunction:
     """A user's function, or the replacement itself, for a batch of `n_texts` texts.
 
     Each `shape` is one text's: its positions, and then the site's shape at one of them.
@@ -203,6 +228,16 @@ class _Function:
             if self.where.kind not in BY_KEY and (wide := self.trace(shape)).is_local(1):
                 return wide if all(map(wide.extends, shorter)) else None
         return None
+
+    def for_one_token(self, token: tuple[int, ...]) -> Traced | None:
+        """Its trace for one token of one text, if it surely does the same to every token."""
+        several = dataclasses.replace(self, n_texts=2)
+        count = 1 if self.where.is_single else 3
+        wide = several.trace((count, *token), checks_indices=True)
+        one = dataclasses.replace(self, n_texts=1).trace((1, *token))
+        self.check_repeats(one, (1, *token))
+        is_local = wide.is_local(1 if self.where.is_single else 2) and not wide.picks_texts()
+        return one if is_local and wide.is_like(one) else None
 
     def check_repeats(self, first: Traced, shape: tuple[int, ...]) -> None:
         if not first.is_like(self.trace(shape)):
@@ -231,7 +266,7 @@ class _Function:
         return jnp.broadcast_to(new, x.shape)
 
 
-def _write(function: _Function, shapes: list[tuple[int, ...]]) -> Write:
+def _write(function: UserFunction, shapes: list[tuple[int, ...]]) -> Write:
     """Gives each text its row of the edit of the whole batch, cut to its own shape in `shapes`."""
     where, places_B = function.where, np.arange(len(shapes))
     longest = tuple(np.max(shapes, axis=0).tolist())
@@ -259,7 +294,7 @@ def _write(function: _Function, shapes: list[tuple[int, ...]]) -> Write:
 
 
 def _check_padding(
-    function: _Function, traced: Traced, shape: tuple[int, ...], counts: list[int]
+    function: UserFunction, traced: Traced, shape: tuple[int, ...], counts: list[int]
 ) -> None:
     """Doubts an array that was cached from texts of other lengths, as its zeros show."""
     where, leading = function.where, (len(counts), shape[0])

@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from circuitjax.errors import InputError
 from circuitjax.hardware import tuning
@@ -22,6 +23,7 @@ from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
+from circuitjax.passes.ablated import Ablation
 from circuitjax.passes.inside.edits import Write
 from circuitjax.passes.inside.hooks import Autoencoders, Hooks
 from circuitjax.passes.inside.selection import Selection, form_of, stacked, width_for
@@ -46,14 +48,15 @@ class Batch(NamedTuple):
     offsets: Array = None  # [B]: the position of the first token. None is 0, with no earlier keys.
     rows: Array = None  # [B, T]: each position's row.
     cells: Array = None  # [N]: each row's place in the flattened [B, T].
+    places: Array = None  # [B, T]: for a circuit by place, each position's cell of places.
 
     @classmethod
-    def of(cls, ids: Sequence[Tokens], config: Config) -> "Batch":
+    def of(cls, ids: Sequence[Tokens], config: Config, *, packs: bool = True) -> "Batch":
         """Its sizes are among a few, so that few kernels are compiled."""
         lengths_B = np.array(list(map(len, ids)), np.int32)
         shape = len(ids), min(width_for(int(lengths_B.max())), config.max_positions)
         tokens_BT, count = padded(ids, shape), width_for(int(lengths_B.sum()), finely=True)
-        if count > 0.9 * tokens_BT.size:
+        if count > 0.9 * tokens_BT.size or not packs:
             return cls(tokens_BT, lengths_B)
         is_token_BT = np.arange(shape[1]) < lengths_B[:, None]
         rows_BT = is_token_BT.cumsum(dtype=np.int32).reshape(shape) - 1
@@ -91,16 +94,24 @@ class _Fixed(NamedTuple):
     reads: list[Selection]
     writes: list[Write]
     dictionaries: Autoencoders
+    ablation: Any = None  # An `Ablation`, and from the start of the pass what its `on` gave.
 
     def hooks(self, config: Config, layer: jax.Array, found: Sequence[jax.Array]) -> Hooks:
         own = self.reads, self.writes, list(found), self.dictionaries
         return Hooks(layer, self.batch.starts, *own, config.n_layers)
+
+    def with_net(self, net: Transformer | None) -> "_Fixed":
+        """A kernel gives its masked pass back without the weights, which it would copy."""
+        if self.ablation is None:
+            return self
+        return self._replace(ablation=(self.ablation[0].replace(net=net), self.ablation[1]))
 
 
 class _Carry(NamedTuple):
     resid: jax.Array
     found: list[jax.Array]
     past: KeysValues | None
+    written: Any = None  # As in `Streams`.
 
 
 @dataclasses.dataclass
@@ -110,6 +121,10 @@ class _Attention:
     batch: Batch
     past: KeysValues | None
     site: Callable[[str, jax.Array], jax.Array]
+
+    @property
+    def tokens(self) -> jax.Array:
+        return self.batch.tokens
 
     def query_rows(self, resid_D: jax.Array) -> jax.Array:
         return resid_D
@@ -139,17 +154,19 @@ def run(
     shapes: Sequence[tuple[int, ...]] = (),
     dictionaries: Autoencoders | None = None,
     cache: Sequence[KeysValues] = (),
+    ablation: Ablation | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...], list[KeysValues]]:
     """Each text's last logits [B, V], each read in its shape, and the cache with these tokens.
 
     A token's slot in the cache is its position. The given cache, from `empty_cache`, is used up.
     """
-    given = _Fixed(batch, list(reads), list(writes), dictionaries or {}), tuple(shapes)
+    given = _Fixed(batch, list(reads), list(writes), dictionaries or {}, ablation), tuple(shapes)
     if not _has_views(net) or (batch.n_rows > net.tuning.batch_rows and not cache):
         logits_BV, found, past = _whole(net, *given, cache[0] if cache else None)
         return logits_BV, found, [past]
     # A compiled loop copies each layer out of the stack, which for few rows is most of the time.
     (fixed, carry), (stacks, form) = _start_alone(net, *given), jax.tree.flatten(net.blocks)
+    fixed = fixed.with_net(net)
     layers, filled = zip(*map(np.asarray, stacks), strict=True), []
     for weights, past in itertools.zip_longest(layers, cache):
         carry = _layer_alone(form, weights, fixed, carry._replace(past=past))
@@ -194,14 +211,24 @@ def _start(net: Transformer, given: _Fixed, shapes: tuple) -> tuple[_Fixed, _Car
     in_order = sorted(given.writes, key=lambda x: x.where.kind)  # A tensor's keep their order.
     writes = [stacked(list(alike)) for _, alike in itertools.groupby(in_order, form_of)]
     resid_ND = net.embed(batch.packed(batch.tokens), batch.packed(batch.positions))
-    return given._replace(reads=reads, writes=writes), _Carry(resid_ND, blank, None)
+    fixed, written = given._replace(reads=reads, writes=writes), None
+    if given.ablation is not None:
+        masked, dense = given.ablation.on(net, batch.tokens, batch.positions, batch.places)
+        fixed, (resid_ND, written) = (
+            fixed._replace(ablation=(masked, dense)),
+            masked.begin(resid_ND),
+        )
+    return fixed.with_net(None), _Carry(resid_ND, blank, None, written)
 
 
 def _end(
     net: Transformer, fixed: _Fixed, carry: _Carry, places: tuple[int, ...], shapes: tuple
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     batch, hooks = fixed.batch, fixed.hooks(net.config, jnp.int32(net.config.n_layers), carry.found)
-    resid_BTD = hooks.both("resid", batch.unpacked(carry.resid))
+    resid_BTD = batch.unpacked(carry.resid)
+    if fixed.ablation is not None:
+        resid_BTD = fixed.ablation[0].end(resid_BTD, carry.written, fixed.ablation[1])
+    resid_BTD = hooks.both("resid", resid_BTD)
     last = jnp.arange(len(resid_BTD)), batch.lengths - 1 - batch.starts
     if hooks.uses("logits"):
         logits_BV = hooks.both("logits", net.logits(resid_BTD))[last]
@@ -212,9 +239,8 @@ def _end(
 
 
 def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
-    """`Block.run`. The heads' outputs are formed from its z, and their change is added back."""
+    """`Block.run`, with any circuit's edits and then the user's."""
     batch, hooks = fixed.batch, fixed.hooks(block.config, block.index[...], carry.found)
-    kept: dict[str, jax.Array] = {}
 
     def shared(kind: str, x_BTGK: jax.Array) -> jax.Array:
         x_BTGK, own = hooks.both(kind, x_BTGK), f"head_{kind}"
@@ -235,29 +261,30 @@ def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
             return function(jnp.where(is_seen_BTHU, x_BTHU, MASKED).swapaxes(1, 2))
         return function(*inputs)
 
-    def z(x_BTHK: jax.Array) -> jax.Array:
-        return kept.setdefault("z", hooks.both("z", x_BTHK))
-
-    def attn(x_BTD: jax.Array) -> jax.Array:
-        heads_BTHD = block.head_outputs(kept["z"])
-        return x_BTD + (hooks.both("heads", heads_BTHD) - heads_BTHD).sum(2)
-
     def on_rows(edit: Function) -> Function:
         return lambda x_N: batch.packed(edit(batch.unpacked(x_N)))
 
-    kinds = "resid", "q", "attn_out", "mid", "mlp_in", "neurons", "mlp"
+    kinds = "resid", "q", "z", "heads", "attn_out", "mid", "mlp_in", "neurons", "mlp"
     edits: dict[str, Function]
     edits = {kind: functools.partial(hooks.both, kind) for kind in kinds if hooks.uses(kind)}
     for kind in (kind for kind in "kv" if hooks.uses(kind) or hooks.uses(f"head_{kind}")):
         edits[kind] = functools.partial(shared, kind)
-    edits |= {"z": z} if hooks.uses("z") or hooks.uses("heads") else {}
-    edits |= {"attn": attn} if hooks.uses("heads") else {}
     edits = {site: on_rows(edit) for site, edit in edits.items()}
     if hooks.uses("pattern"):
         edits["pattern"] = pattern
     attention = _Attention(batch, carry.past, shared)
     block = layers.with_steps(block, step)
-    return _Carry(block.run(carry.resid, attention, edits)[0], hooks.found, attention.past)
+
+    def run(first: Mapping[str, Function], _: None = None) -> jax.Array:
+        both = {site: lambda x, s=site: edits[s](first[s](x)) for site in first.keys() & edits}
+        return block.run(carry.resid, attention, {**first, **edits, **both})[0]
+
+    if fixed.ablation is None:
+        return _Carry(run({}), hooks.found, attention.past)
+    masked, dense = fixed.ablation
+    block.steering = nnx.data(masked.net.steering)
+    resid_BTD, written = masked.layer(block, carry.written, dense, run)
+    return _Carry(resid_BTD, hooks.found, attention.past, written)
 
 
 _start_alone = tuning.jit(_start, static_argnames="shapes")
@@ -272,6 +299,7 @@ def _layer_alone(form: Any, weights: Sequence[Array], fixed: _Fixed, carry: _Car
 @functools.partial(tuning.jit, static_argnames="shapes", donate_argnames="past")
 def _whole(net: Transformer, given: _Fixed, shapes: tuple, past: KeysValues | None) -> tuple:
     fixed, carry = _start(net, given, shapes)
+    fixed = fixed.with_net(net)
 
     @jax.checkpoint  # A backward pass would otherwise keep a copy of every layer's weights.
     def step(carry: _Carry, index: jax.Array) -> tuple[_Carry, None]:
@@ -296,17 +324,23 @@ def used_weights(
 
 
 def check_memory(
-    planner: Planner, lengths: Sequence[int], kinds: Sequence[str], kept: Sequence[Sequence[int]]
+    planner: Planner,
+    count: int,
+    width: int,
+    kinds: Sequence[str],
+    kept: Sequence[Sequence[int]],
+    ablation: Ablation | None = None,
 ) -> None:
     """Refuses a batch whose working arrays, with results of the shapes `kept`, cannot fit."""
-    config, width = planner.model.config, max(lengths)
+    config = planner.model.config
     streams = 6 + config.n_heads * ("heads" in kinds)
     each = 2 * planner.layer(width, width) + 3 * planner.features(width)
     each += 4 * width * streams * config.d_model + planner.logits(1 + width * ("logits" in kinds))
-    needed = len(lengths) * each + 4 * sum(map(math.prod, kept))
+    each += ablation.memory(planner, width) if ablation else 0
+    needed = count * each + 4 * sum(map(math.prod, kept))
     if needed > (memory := total_memory()):
         raise InputError(
-            f"A batch of {len(lengths):,} x {width:,} tokens needs about {needed / 1e9:.1f} GB "
+            f"A batch of {count:,} x {width:,} tokens needs about {needed / 1e9:.1f} GB "
             f"beside the weights, and the device has {memory / 1e9:.1f}. Give fewer texts at a "
             "time, or ask for less of each."
         )

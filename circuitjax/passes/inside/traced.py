@@ -6,18 +6,30 @@ the program that is left is compared step by step, so no kernel outlives a value
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
 # The parameters of primitives that name the axes which they sum, sort, join or reverse.
 _AXES = ("axes", "axis", "dimension", "dimensions")
 _MOVERS = ("conv_", "reduce_window", "fft", "scan", "while", "cond", "pure_callback")
 _INDEXERS = ("gather", "scatter", "dynamic_slice")
+# The primitives that shift or scale each number, with the operands that they do it to.
+_SHIFTS = {
+    "add": {0, 1},
+    **{name: {0} for name in ("sub", "scatter-add", "scatter-sub", "copy", "convert_element_type")},
+}
+_SCALES = {
+    "mul": {0, 1},
+    "sub": {0, 1},
+    "select_n": {1, 2},
+    **{name: {0} for name in ("div", "neg", "scatter", "scatter-mul")},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,14 +84,40 @@ class Traced:
         """Whether it surely treats each index of the first `axes` axes, or of all, by itself."""
         jaxpr = self.program.jaxpr
         counts_places = axes != 1 and any(step.primitive.name == "iota" for step in jaxpr.eqns)
-        return not counts_places and _is_local(jaxpr, jaxpr.invars[-1:], self._shape[:axes])
+        return not counts_places and _is_local(jaxpr, jaxpr.invars[-1:], self.shape[:axes])
 
     def extends(self, shorter: "Traced") -> bool:
         """Whether it surely does at each position what the trace for fewer positions does."""
         return (
             len(self.numbers) == len(shorter.numbers)
             and all(map(_is_same, self.numbers, shorter.numbers))
-            and _extends(self.program.jaxpr, shorter.program.jaxpr, self._shape[:2])
+            and _extends(self.program.jaxpr, shorter.program.jaxpr, self.shape[:2])
+        )
+
+    def form(self) -> str:
+        """The first that it surely is of a `shift`, a `scale` of each number with a shift, or `any`."""
+        steps = list(_reached(self.program.jaxpr, self.program.jaxpr.invars[-1:]))
+        if not all(_is_step_of(_SHIFTS | _SCALES, *each) for each in steps):
+            return "any"
+        is_shift = all(_is_step_of(_SHIFTS, *each) for each in steps)
+        return "shift" if is_shift and dce_jaxpr(self.program.jaxpr, [True])[1][-1] else "scale"
+
+    def factor(self) -> float | None:
+        """The one number that it multiplies by, if that is all it does."""
+        if self.form() == "any" or not all(map(_is_readable, self.numbers)):
+            return None
+        with jax.core.eval_context():
+            offsets, factors = (
+                np.asarray(self(np.full(self.shape, x, np.float32))) for x in (0, 1)
+            )
+        return None if offsets.any() or np.ptp(factors) else float(factors.flat[0])
+
+    def picks_texts(self) -> bool:
+        """Whether it sets some indices of the first axis apart."""
+        steps = _reached(self.program.jaxpr, self.program.jaxpr.invars[-1:])
+        scatters = (step for step, _ in steps if step.primitive.name.startswith("scatter"))
+        return any(
+            0 in s.params["dimension_numbers"].scatter_dims_to_operand_dims for s in scatters
         )
 
     def index_out_of_range(self) -> str:
@@ -87,8 +125,28 @@ class Traced:
         return _index_out_of_range(self.program.jaxpr, _indices(self.numbers))
 
     @property
-    def _shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int, ...]:
+        """That of its input."""
         return _shape(self.program.jaxpr.invars[-1])
+
+
+def _reached(
+    jaxpr: core.Jaxpr, inputs: Iterable[core.Var]
+) -> Iterator[tuple[core.JaxprEqn, set[int]]]:
+    """Each step that depends on the inputs, with the places of the operands that do."""
+    reached = set(inputs)
+    for step in jaxpr.eqns:
+        places = {i for i, x in enumerate(step.invars) if isinstance(x, core.Var) and x in reached}
+        reached.update(step.outvars if places else ())
+        if places and step.primitive.name == "jit":
+            inner = step.params["jaxpr"].jaxpr
+            yield from _reached(inner, [inner.invars[place] for place in places])
+        elif places:
+            yield step, places
+
+
+def _is_step_of(table: Mapping[str, set[int]], step: core.JaxprEqn, places: set[int]) -> bool:
+    return len(places) == 1 and places <= table.get(step.primitive.name, set())
 
 
 def _indices(numbers: Iterable[Any]) -> list[Any]:

@@ -1,0 +1,90 @@
+"""`circuit=` and `ablation=`, for the functions that take plain texts."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from circuitjax.api.dictionaries import dictionaries_for
+from circuitjax.api.masks import circuit_parts_on, warn_of_gaps
+from circuitjax.errors import InputError
+from circuitjax.models.dictionaries.load import Dictionary
+from circuitjax.models.model import Model
+from circuitjax.models.transformer import Transformer
+from circuitjax.parts.kinds import Edges
+from circuitjax.passes.ablated import Ablation
+from circuitjax.passes.inside.edits import Edits
+from circuitjax.passes.inside.run import Batch, weights_of
+from circuitjax.passes.steering import Steering
+from circuitjax.results.circuit import Circuit
+from circuitjax.tasks.places import Places
+from circuitjax.tasks.task import Task
+from circuitjax.tasks.tokens import padded
+
+
+@dataclasses.dataclass(frozen=True)
+class Circuited:
+    """A model under a circuit, with any edit built in, and the prompts that it runs."""
+
+    model: Model
+    prompts: Task
+    steering: Steering
+    ablation: Ablation
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        prompts: Task,
+        circuit: Any,
+        ablation: Any,
+        edit: Edits | None,
+        dictionaries: Sequence[Dictionary],
+        more: int = 0,
+    ) -> "Circuited | None":
+        """None if there is no circuit. `more` tokens may follow each prompt."""
+        if circuit is None:
+            if ablation is not None:
+                raise InputError(
+                    "ablation replaces what is outside a circuit, so give circuit too."
+                )
+            return None
+        if not isinstance(circuit, Circuit):
+            raise InputError(
+                f"circuit is {circuit!r:.60}; give a Circuit, as from Circuit.from_names."
+            )
+        parts, examples = circuit_parts_on(circuit, model, prompts), prompts.examples
+        steering = Steering.of(model, edit, prompts.spans, dictionaries)
+        steering.check_places([(len(each.clean), each.spans) for each in examples], more)
+        warn_of_gaps(places := Places.of(parts.places, examples) if parts.places else None)
+        ids, records = [each.clean for each in examples], circuit.dictionaries
+        own = dictionaries_for(model, dictionaries or None, ids, records) if records else []
+        masking = Ablation.of(model, parts, circuit.kept, ablation or "zero", places, own, steering)
+        return cls(model, prompts, steering, masking)
+
+    @property
+    def net(self) -> Transformer:
+        return weights_of(self.model).changed(None, self.steering.layers)
+
+    @property
+    def has_edges(self) -> bool:
+        """Whether each query head reads keys and values of its own."""
+        return self.ablation.parts.level == Edges.level
+
+    def batch(self, more: int = 0) -> tuple[Batch, np.ndarray, np.ndarray]:
+        """The prompts, and for each of `more` tokens after them, its marks and its cell [B, more]."""
+        examples, places = self.prompts.examples, self.ablation.places
+        tokens = [
+            self.steering.marked(e.clean + (0,) * more, len(e.clean), e.spans) for e in examples
+        ]
+        cells = [
+            places.cells_of(e, len(x)) if places else (0,) * len(x)
+            for e, x in zip(examples, tokens, strict=True)
+        ]
+        batch = Batch.of([x[: len(x) - more] for x in tokens], self.model.config, packs=False)
+        cells_BT = padded([x[: len(x) - more] for x in cells], batch.tokens.shape)
+        marks_BT, later_BT = (
+            np.array([x[len(x) - more :] for x in each], np.int32) for each in (tokens, cells)
+        )
+        return batch._replace(places=cells_BT), marks_BT, later_BT

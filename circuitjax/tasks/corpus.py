@@ -1,0 +1,99 @@
+"""A corpus of any length, which is read as it is needed."""
+
+import dataclasses
+import hashlib
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from circuitjax.errors import InputError
+from circuitjax.models.chat import is_conversation
+from circuitjax.tasks.tables.texts import _columns, read_texts
+
+# A file up to this size is read whole, in any layout that `read_texts` takes.
+_WHOLE_BYTES = 2**24
+_STREAMED = {".parquet": "parquet", ".jsonl": "json", ".csv": "csv", ".txt": "lines"}
+
+
+@dataclasses.dataclass(frozen=True)
+class TextFile:
+    """The texts of a file. The options are those of `read_texts`."""
+
+    path: Path
+    columns: str | None = None
+    encoding: str | None = None
+    lines: bool = False
+    count: int | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        path = self.path.expanduser()
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        kind = "lines" if self.lines else _STREAMED.get(suffix)
+        if not (kind and path.is_file() and path.stat().st_size > _WHOLE_BYTES):
+            options = {name: x for name, x in vars(self).items() if name != "path"}
+            yield from read_texts(self.path, **options).prompts
+            return
+        import pyarrow
+
+        try:
+            texts = _lines(path, self.encoding) if kind == "lines" else self._column(path, kind)
+            yield from (text for text, _ in zip(texts, range(self.count or 2**62), strict=False))
+        except (pyarrow.ArrowException, UnicodeError, LookupError) as error:
+            raise InputError(f"Cannot read {self.path}: {error}") from error
+
+    def _column(self, path: Path, kind: str) -> Iterator[Any]:
+        from pyarrow import csv, dataset, string
+
+        read: Any = kind
+        if kind == "csv":
+            read = dataset.CsvFileFormat(
+                csv.ParseOptions(newlines_in_values=True),
+                read_options=csv.ReadOptions(encoding=self.encoding or "utf8"),
+                convert_options=csv.ConvertOptions(default_column_type=string()),
+            )
+        table, column = (
+            dataset.dataset(path, format=read),
+            _columns(self.columns).get("text", "text"),
+        )
+        if not (found := [name for name in table.schema.names if name.lower() == column]):
+            raise InputError(
+                f"{self.path} has no column {column}, but {', '.join(table.schema.names):.200}. "
+                "Name the column of texts with --columns=text:COLUMN."
+            )
+        for batch in table.to_batches(columns=found[:1], batch_size=1024, batch_readahead=0):
+            yield from batch.column(0).to_pylist()
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+    import pyarrow
+
+    with io.TextIOWrapper(pyarrow.input_stream(path), encoding or "utf-8-sig") as file:
+        yield from (line.rstrip("\n") for line in file if line.strip())
+
+
+def corpus_of(texts: Any) -> Iterable[Any]:
+    """A user's corpus: a file's path, or texts in anything that can be iterated."""
+    if isinstance(texts, os.PathLike):
+        return TextFile(Path(texts))
+    if isinstance(texts, str):
+        is_file = os.path.isfile(os.path.expanduser(texts))  # noqa: PTH111, PTH113  A text may be no path.
+        if not is_file and Path(texts).suffix in _STREAMED and " " not in texts:
+            raise InputError(f"There is no file {texts}.")
+        return TextFile(Path(texts)) if is_file else [texts]
+    if isinstance(texts, Mapping) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
+        raise InputError(
+            f"texts is a {type(texts).__name__}. Give a file's path, or the texts themselves, as "
+            'in frame["text"].'
+        )
+    return [texts] if is_conversation(texts) else texts
+
+
+def identity(texts: Iterable[Any]) -> tuple[int, str]:
+    """How many texts there are, and their digest. It reads them all."""
+    digest, count = hashlib.sha256(), 0
+    for text in texts:
+        digest.update(repr(text.tolist() if hasattr(text, "tolist") else text).encode())
+        count += 1
+    return count, digest.hexdigest()[:16]
