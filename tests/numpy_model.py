@@ -195,12 +195,14 @@ class Model:
             stream = sum(circuits)
         return np.array(found), self.last_logits(stream)
 
-    def patch_edges(self, tokens, share, other=None):
+    def patch_edges(self, tokens, share, other=None, shifts=(), top=None):
         """The last logits, and every source's output by name.
 
         `share(edge)` is how much of an edge, such as "m0->a1.h2<q>", carries the source's output
         in `other`: a number, or one for each position [T, 1].
-        A reader sees any output norm on its own mix of a layer's heads.
+        A reader sees any output norm on its own mix of a layer's heads. `shifts` has what is added
+        to the stream before each layer. With `top`, the logits' edges lead to the stream after that
+        many layers of heads and of MLPs, which is given in place of the logits.
         """
         sources, heads = {"input": self.embed(tokens)}, range(self.config.n_heads)
 
@@ -212,6 +214,7 @@ class Model:
                 return own + moved * (other[source] - own) if is_moved else own
 
             stream = seen("input") + sum(seen(f"m{index}") for index in range(layers_with_mlps))
+            stream = stream + sum(shifts[: layers_with_mlps + 1])
             for layer in self.layers[:layers_with_heads]:
                 total = sum(seen(f"a{layer.index}.h{head}") for head in heads) + layer.bias("out")
                 stream = stream + layer.norm("attn_out", total)
@@ -222,6 +225,8 @@ class Model:
             sources |= {f"a{i}.h{head}": x for head, x in enumerate(layer.heads(*inputs))}
             mlp_input = read(f"m{i}", i if self.config.parallel else i + 1, i)
             sources[f"m{i}"] = layer.norm("mlp_out", layer.mlp(mlp_input))
+        if top:
+            return read("logits", *top), sources
         return self.last_logits(read("logits", len(self.layers), len(self.layers))), sources
 
 

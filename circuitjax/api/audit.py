@@ -32,7 +32,8 @@ SAMPLE = 24
 class Audit:
     """Counts and lengths of all examples; the rest is measured on `sampled`, evenly spaced.
 
-    A `Readout` has no accuracies. `unlikely_ids` is the share of examples whose answers are ids, and all wildly unlikely.
+    A `Readout` has no accuracies.
+    `unlikely_ids` is the share of examples whose answers are ids, and all wildly unlikely.
     `alignment` shows the partners in the first pair that has any, and `spans` the first's spans.
     """
 

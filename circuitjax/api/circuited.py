@@ -73,7 +73,7 @@ class Circuited:
         return self.ablation.parts.level == Edges.level
 
     def batch(self, more: int = 0) -> tuple[Batch, np.ndarray, np.ndarray]:
-        """The prompts, and for each of `more` tokens after them, its marks and its cell [B, more]."""
+        """The prompts, and the marks and the cells [B, more] of the tokens that follow them."""
         examples, places = self.prompts.examples, self.ablation.places
         tokens = [
             self.steering.marked(e.clean + (0,) * more, len(e.clean), e.spans) for e in examples

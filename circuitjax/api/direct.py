@@ -149,7 +149,9 @@ def direct_logit_attribution(
         if versus is not None:
             raise InputError("versus is a token to compare with, and a Readout has none.")
         return _of_readout(model, ids, target, level)
-    read = functools.partial(read_targets, model, prompts=ids, starts_answer=chat and not prefill)
+    read = functools.partial(
+        read_targets, model, prompts=ids, starts_answer=bool(chat) and not prefill
+    )
     targets_B = None if target is None else read("target", target)
     others_B = None if versus is None else read("versus", versus)
     sites = ["resid.0@-1", "resid.final@-1", "a*.z@-1", "m*.neurons@-1"]
@@ -219,7 +221,7 @@ def _linearized(
             return readout.of_site(net.logits(x_1D) if kind == "logits" else x_1D)
         return readout.of_site(
             reading.read([kind], net.layer(layer), x_1D, Causal(), edits)[2][kind]
-        )  # type: ignore[arg-type]
+        )
 
     total_B, slope_B1D = jax.vmap(jax.value_and_grad(one))(stream_BD[:, None])
     return total_B, slope_B1D[:, 0]

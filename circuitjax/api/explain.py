@@ -73,7 +73,10 @@ class Explain(RequestedJob[Explanations]):
         given = texts if isinstance(texts, Texts) else Texts(())
         with noting() as warnings:
             tokens = encode_prompts(model, texts, **request.prompting)
-            target, is_first = given.targets or request.target, request.chat and not request.prefill
+            target, is_first = (
+                given.targets or request.target,
+                bool(request.chat) and not request.prefill,
+            )
             targets = read_targets(
                 model,
                 "The target",

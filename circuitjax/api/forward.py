@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -223,7 +223,7 @@ def forward(
     ids = (
         _ids_of(given)
         if given
-        else encode_prompts(model, texts, bos=bos, chat=chat, prefill=prefill)
+        else encode_prompts(model, cast(Prompts, texts), bos=bos, chat=chat, prefill=prefill)
     )
     prompts = texts if isinstance(texts, Task) else Task.of_prompts(ids)
     dictionaries = dictionaries_for(model, dictionary, ids)
@@ -276,7 +276,8 @@ def read_sites(
             and config.n_kv_heads < config.n_heads
         ):
             raise InputError(
-                "Under edges, each query head has keys and values of its own. Cache those, as in a9.h4.k."
+                "Under edges, each query head has keys and values of its own. Cache those, as in "
+                "a9.h4.k."
             )
         reads.append(read := Selection.of(config, site, bounds_2B, width_for(count)))
         layers = (read.n_layers,) * (site.layer is None)

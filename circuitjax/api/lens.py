@@ -94,7 +94,9 @@ def logit_lens(
     starts_B, stops_B = parse_site(model.config, name).bounds(f"@{place}", list(map(len, ids)))
     targets_B = None
     if target is not None:
-        targets_B = read_targets(model, "target", target, ids, starts_answer=chat and not prefill)
+        targets_B = read_targets(
+            model, "target", target, ids, starts_answer=bool(chat) and not prefill
+        )
     seen = forward(model, ids, cache=name, edit=edit)
     check_logits(seen.logits)
     targets_B = np.asarray(seen.logits).argmax(-1) if targets_B is None else targets_B

@@ -58,7 +58,8 @@ def survey(model: ModelSource, texts: Any, request: SurveyRequest) -> Survey:
       model: From `load_model`, or what it takes.
       texts: The path of a file of texts, or any iterable of texts or of lists of token ids.
 
-    >>> found = survey("EleutherAI/pythia-14m", ["One, two, three", "New York"], sites=["m3.neurons"])
+    >>> texts = ["One, two, three", "New York"]
+    >>> found = survey("EleutherAI/pythia-14m", texts, sites=["m3.neurons"])
     >>> found.mean["m3.neurons"].shape, found.top("m3.n10").shape
     ((512,), (2, 4))
     """
@@ -290,12 +291,12 @@ class Surveying(RequestedJob[Survey]):
             if keys[0] not in state:
                 state |= zip(keys, Top.empty(len(count_X), self.request.top_n), strict=True)
             floor = -np.inf if number < len(self.wanted.neurons) else 0  # Most features are just 0.
-            Top(*map(state.get, keys)).add(pieces, largest_SX, at_SX, floor)
+            Top(*(state[key] for key in keys)).add(pieces, largest_SX, at_SX, floor)
 
     def _found(self, state: State) -> tuple[State, pd.DataFrame]:
         """The result's arrays and its top examples."""
         config, count_2, neurons = self.model.config, state["sums/count"], self.wanted.neurons
-        records, tables = self._features.dictionaries, {}
+        records, tables = self._features.dictionaries, dict[tuple[int, str], set[int]]()
 
         def mean(name: str, axis: int = 0) -> np.ndarray:
             sums_2 = np.moveaxis(state[f"sums/{name}"], axis, -1)
@@ -327,7 +328,7 @@ class Surveying(RequestedJob[Survey]):
                 for number, prefix in followed.items():
                     units = np.arange(fired_LX.shape[1])[unit].reshape(-1).tolist()
                     tables.setdefault((number, prefix), set()).update(units)
-        frames = [self._examples(state, *key, sorted(units)) for key, units in tables.items()]
+        frames = [self._examples(state, i, name, sorted(x)) for (i, name), x in tables.items()]
         arrays["parts"] = np.array(
             [f"{key[1]}{i}" for key, units in tables.items() for i in units], str
         )

@@ -65,7 +65,8 @@ PAIRS = flags_of(TaskRequest, without=("accept", "split"))
 _MESSAGES = {
     "messages": Flag(
         str,
-        "A JSON file of chat messages, such as a system prompt, that come before each prompt. It implies --chat.",
+        "A JSON file of chat messages, such as a system prompt, that come before "
+        "each prompt. It implies --chat.",
     )
 }
 TASK = {
@@ -91,7 +92,8 @@ METHOD_OPTIONS = flags_of(Method, without=["name"])  # Its flag is --method.
 _AS_TEXT = {
     "metric": Flag(
         str,
-        f"One of {', '.join(METRICS)} or FILE.py:NAME, for a function or a Readout. By default the task's.",
+        f"One of {', '.join(METRICS)} or FILE.py:NAME, for a function or a Readout. By "
+        "default the task's.",
     ),
     "edit": Flag(
         str, "FILE.py:NAME of a dict of edits, as `forward` takes, to build into the model."

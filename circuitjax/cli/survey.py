@@ -1,6 +1,6 @@
-"""Stream a corpus through a model: its loss, each site's mean, and what neurons and features fire on.
+"""Stream a corpus through a model, for its loss, each site's mean, and what neurons fire on.
 
-circuitjax survey --model=openai-community/gpt2 --data=corpus.txt --sites=m3.neurons --out=runs/corpus
+circuitjax survey --model=openai-community/gpt2 --data=lines.txt --sites=m3.neurons --out=runs/s
 
 Give the folder as --ablation to any command, to replace removed parts with their means here.
 """

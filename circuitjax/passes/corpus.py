@@ -62,7 +62,7 @@ def packed_rows(pieces: Sequence[Piece], length: int) -> list[list[Piece]]:
     """Fills each row in turn with the longest pieces that still fit."""
     left, rows = sorted(pieces, key=lambda piece: len(piece.tokens)), list[list[Piece]]()
     while left:
-        rows.append(row := [])
+        rows.append(row := list[Piece]())
         room = length
         while len(row) < length // _TOKENS_A_PIECE and (
             fitting := bisect.bisect_right(left, room, key=lambda piece: len(piece.tokens))
@@ -73,7 +73,7 @@ def packed_rows(pieces: Sequence[Piece], length: int) -> list[list[Piece]]:
 
 
 def arrays_of(rows: Sequence[Sequence[Piece]], shape: tuple[int, int]) -> Rows:
-    found, number = Rows(*np.zeros((2, *shape), np.int32), np.full(shape, -1, np.int32)), 0
+    found, number = Rows(*(np.full(shape, fill, np.int32) for fill in (0, 0, -1))), 0
     for row, pieces in enumerate(rows):
         end = 0
         for piece in pieces:
@@ -131,7 +131,7 @@ def summarise(
     def step(block: Block, carry: tuple) -> tuple[tuple, Sites]:
         (resid_BTD, written, held), seen = carry, dict[str, jax.Array]()
 
-        def run(edits: Any, _: None = None) -> jax.Array:
+        def run(edits: Any, mlp: None = None) -> jax.Array:
             after_BTD, _, found = reading.read(
                 {*wanted.kinds, *held}, block, resid_BTD, rows, edits
             )

@@ -111,7 +111,7 @@ class EdgePass(PairPass):
         return input_BTD, excess_SBTD.at[0].set(excess_BTD)
 
     def layer(self, block: Block, excess_SBTD: jax.Array, dense: Cuts, run: Run) -> tuple:
-        """Its edits take the place of the layer's own q, k, v and sum, which are then not compiled."""
+        """Its edits replace the layer's own q, k, v and sum, which the compiler then drops."""
         index, heads = block.index[...], self.net.config.n_heads
         own, n_readers = 1 + index * (heads + 1), 3 * heads + 1
         cut_SRP = jax.lax.dynamic_slice_in_dim(dense.edges, index * n_readers, n_readers, 1)

@@ -109,7 +109,7 @@ class Pairs:
     places: Places | None = None
     groups: Groups | None = None
     teams: Sequence[int] | None = None
-    steering: Steering = Steering()
+    steering: Steering = dataclasses.field(default_factory=Steering)
 
     @classmethod
     def of(
@@ -120,7 +120,7 @@ class Pairs:
         edit: Any = None,
         dictionaries: Sequence[Dictionary] = (),
     ) -> "Pairs":
-        """A user's task, metric and edit, checked. The edit may be of the dictionaries' features."""
+        """A user's task, metric and edit, checked. The edit may be of features."""
         check_task(task, model)
         fitted = metrics.resolve(metric, task).fitted(model.config, task)
         steering = Steering.of(model, edit, task.spans, dictionaries)
@@ -170,7 +170,7 @@ class Pairs:
 
     @functools.cached_property
     def starts(self) -> list[int]:
-        """How many first tokens the two runs share, before any that is read or is another's partner."""
+        """How many first tokens the runs share, before any that is read or is another's partner."""
         found = []
         for example, both in zip(self.examples, self.sequences, strict=True):
             partners = partners_of(example, len(example.clean))

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from circuitjax.models.block import MASKED, Attention, Block, Function, Qkv, Sites
+from circuitjax.models.block import MASKED, Block, Function, Sites
 
 # The sites of `Block.run` that each of the others is computed from.
 _SOURCES = {
@@ -17,26 +17,19 @@ _SOURCES = {
 }
 
 
-class Rotating(Attention, Protocol):
-    """An attention that shows its steps."""
-
-    @property
-    def positions(self) -> jax.Array: ...
-
-    def finished(self, block: Block, raw: Qkv) -> tuple[Qkv, jax.Array, jax.Array]:
-        """q, k and v as it multiplies them, and the positions of the queries and keys."""
-
-
 def read(
     kinds: Collection[str],
     block: Block,
     resid_D: jax.Array,
-    attender: Rotating,
+    attender: Any,
     edits: Mapping[str, Function],
     *rest: Any,
     **options: Any,
 ) -> tuple[jax.Array, Sites, Sites]:
-    """What `Block.run` gives for these arguments, and the sites of those `kinds`."""
+    """What `Block.run` gives for these arguments, and the sites of those `kinds`.
+
+    For a rotated site or a pattern, the attender must have `positions` and `finished`.
+    """
     seen: dict[str, jax.Array] = {}
 
     def keep(site: str, value: jax.Array) -> jax.Array:

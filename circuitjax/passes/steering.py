@@ -143,8 +143,8 @@ class Steering(NamedTuple):
         places = tuple(dict.fromkeys(site.place for _, site, _ in parsed if site.place != ":"))
         if len(places) > _MOST_PLACES:
             raise InputError(
-                f"edit names {len(places)} places after an @, and the limit here is {_MOST_PLACES}. "
-                "Join some in a range, such as @2:5."
+                f"edit names {len(places)} places after an @, and the limit here is "
+                f"{_MOST_PLACES}. Join some in a range, such as @2:5."
             )
         found = [
             (name, each)

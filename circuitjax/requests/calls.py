@@ -229,7 +229,7 @@ class SurveyRequest(Running, Steered, Prompting):
       dictionary: As in `attribute`, for sites, edits and means of features.
       max_tokens: A text is cut into pieces of this many tokens, or of the model's context if that
         is less. Each piece runs alone.
-      batch_size: The most rows of packed texts in a batch. By default it is chosen to fit in memory.
+      batch_size: The most rows of packed texts in a batch. By default as many as fit in memory.
     """
 
     sites: Sequence[str] = ()

@@ -227,8 +227,8 @@ class Method(Request):
         super().__post_init__()
         if self.against == "secant" and self.ablation != "counterfactual":
             raise InputError(
-                f"secant needs a corrupted run, and the ablation {ablation_name(self.ablation)} has none. Leave "
-                "out against."
+                f"secant needs a corrupted run, and the ablation {ablation_name(self.ablation)} "
+                "has none. Leave out against."
             )
         for name in "senders", "receivers":
             if not isinstance(getattr(self, name), str):

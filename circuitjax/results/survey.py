@@ -106,7 +106,7 @@ class Survey:
         for record in records:
             if f"dictionary/{record.site}/{record.digest}/features" not in self.arrays:
                 raise InputError(
-                    f"The survey has no means of {record.source}. Survey again with that dictionary."
+                    f"The survey has no means of {record.source}. Survey with that dictionary."
                 )
         keys = (f"dictionary/{record.site}/{record.digest}" for record in records)
         return [

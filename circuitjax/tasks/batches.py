@@ -78,9 +78,8 @@ def batches(
         fed = [tokens + e.correct[: _shared(e)] for e, tokens in zip(some, prompts, strict=True)]
         counts_2B = np.array([[*map(len, each)] for each in (prompts, fed)], np.int32)
         bounds = {name: np.array([_bounds(name, x) for x in spans], np.int32).T for name in sizes}
-        return Padded(
-            padded(fed, (size, width)), *counts_2B, bounds, (("prompt", lengths), *sizes.items())
-        )
+        known = ("prompt", lengths), *sizes.items()
+        return Padded(padded(fed, (size, width)), counts_2B[0], counts_2B[1], bounds, known)
 
     def batch(some: Sequence[Example]) -> Batch:
         answers = (

@@ -10,7 +10,8 @@ from typing import Any
 
 from circuitjax.errors import InputError
 from circuitjax.models.chat import is_conversation
-from circuitjax.tasks.tables.texts import _columns, read_texts
+from circuitjax.tasks.tables.layouts import parse_columns
+from circuitjax.tasks.tables.texts import read_texts
 
 # A file up to this size is read whole, in any layout that `read_texts` takes.
 _WHOLE_BYTES = 2**24
@@ -55,7 +56,7 @@ class TextFile:
             )
         table, column = (
             dataset.dataset(path, format=read),
-            _columns(self.columns).get("text", "text"),
+            parse_columns(self.columns, ["text"]).get("text", "text"),
         )
         if not (found := [name for name in table.schema.names if name.lower() == column]):
             raise InputError(

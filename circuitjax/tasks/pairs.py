@@ -34,8 +34,8 @@ class Pair:
     `prefills` start the chat model's answer to each prompt, if the row has its own.
     """
 
-    clean: str | Tokens
-    corrupted: str | Tokens
+    clean: str | tuple[Any, ...]
+    corrupted: str | tuple[Any, ...]
     correct: Answer | AnswerSet | None
     incorrect: Answer | AnswerSet | None
     labels: tuple[Answer, ...] = ()

@@ -8,7 +8,7 @@ import torch
 
 
 @contextlib.contextmanager
-def hooked(reference, hook):
+def hooked(reference, hook, gradients=False):
     """Runs `hook(name, tensor)` at each site, for its replacement. Names are `a0.q`, `m1`, ..."""
     config, base, now = reference.config, reference.base_model, {}
     family, heads, softmax = config.model_type, config.num_attention_heads, torch.softmax
@@ -77,7 +77,11 @@ def hooked(reference, hook):
         is_attention = x.ndim == 4
         return hook(f"{now['layer']}.pattern", softmax(x, dim)) if is_attention else softmax(x, dim)
 
-    with stack, torch.no_grad(), mock.patch("torch.nn.functional.softmax", pattern):
+    with (
+        stack,
+        torch.set_grad_enabled(gradients),
+        mock.patch("torch.nn.functional.softmax", pattern),
+    ):
         for index, layer in enumerate(_first(base, "h", "layers")):
             add_layer(index, layer)
         before(final_norm(reference), lambda x: hook(f"resid.{config.num_hidden_layers}", x))

@@ -35,7 +35,7 @@ class Tracer:
     targets: Sequence[int]
     num_ablated: int
     seed: int
-    steering: Steering = Steering()
+    steering: Steering = dataclasses.field(default_factory=Steering)
 
     def graphs(self, bucket: Bucket, batches: Sequence[list[int]]) -> Iterator[Found]:
         """Each prompt's index and graph, for one batch on every replica at a time."""

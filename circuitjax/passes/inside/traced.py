@@ -95,7 +95,7 @@ class Traced:
         )
 
     def form(self) -> str:
-        """The first that it surely is of a `shift`, a `scale` of each number with a shift, or `any`."""
+        """`shift` if it surely only adds, `scale` if it also scales each number, or else `any`."""
         steps = list(_reached(self.program.jaxpr, self.program.jaxpr.invars[-1:]))
         if not all(_is_step_of(_SHIFTS | _SCALES, *each) for each in steps):
             return "any"

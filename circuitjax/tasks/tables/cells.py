@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from circuitjax.models.chat import is_conversation
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.tasks.pairs import InvalidPairError
 from circuitjax.tasks.tables.reading import is_blank
@@ -52,6 +53,12 @@ def texts(value: Any, name: str) -> list[str]:
     if not isinstance(value, list):
         raise InvalidPairError(f'{name} is {value!r:.60}, not a list such as ["red", "blue"]')
     return [text(each, f"an entry of {name}") for each in value]
+
+
+def messages(value: Any) -> Any:
+    """The cell as a tuple of chat messages, or None if it is not a list of objects with a role."""
+    value = _nested(value) if not isinstance(value, str) or "role" in value else None
+    return tuple(value) if is_conversation(value) and "role" in value[0] else None
 
 
 def fields(value: Any) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -156,6 +157,12 @@ _FALLBACKS = (
         is_published=False,
     ),
 )
+# These serve a `Readout`. They take a table only if none of its columns is named like an answer.
+_UNANSWERED = (
+    Layout("pairs with no answers", "pairs", _own("clean", "corrupted"), is_published=False),
+    Layout("templates with no answers", "templates", _own("template"), is_published=False),
+)
+_ANSWER_LIKE = re.compile("cor+ect|answer|label|target|plural")
 LAYOUTS = (_PAIRS, *_DISTINCT, *_FALLBACKS)
 
 # Published files that hold no pairs with answers, each known by one column.
@@ -207,7 +214,8 @@ def choose(columns: Sequence[str], declared: Mapping[str, str]) -> tuple[Layout,
                 f"--columns names {name}, but the columns are {', '.join(columns):.200}."
                 f"{suggestion(name, columns)}"
             )
-    fitting = [(each, found) for each in LAYOUTS if (found := _fit(each, columns, declared))]
+    offered = LAYOUTS + _UNANSWERED * (not any(map(_ANSWER_LIKE.search, columns)))
+    fitting = [(each, found) for each in offered if (found := _fit(each, columns, declared))]
     if not fitting:
         raise InputError(_why_none_fits(columns, declared))
     # Naming some of a layout's own columns chooses that layout.

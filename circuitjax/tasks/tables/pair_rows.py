@@ -27,14 +27,15 @@ def pair(values: Values, layout: Layout, has_text: bool) -> Pair:
 
 def answers(
     values: Values, layout: Layout, clean: Answer, doubts: Warnings
-) -> tuple[Answer | AnswerSet, Answer | AnswerSet | None]:
+) -> tuple[Answer | AnswerSet | None, Answer | AnswerSet | None]:
     """The row's right answer to `clean`, and its wrong one if the layout has any."""
     ends_with_space = isinstance(clean, str) and clean[-1:].isspace()
     space = " " if layout.adds_space and not ends_with_space else ""
-    correct = _answer(values, layout, "correct", space, doubts)
-    if not layout.has("incorrect"):
-        return correct, None
-    return correct, _answer(values, layout, "incorrect", space, doubts)
+    correct, incorrect = (
+        _answer(values, layout, part, space, doubts) if layout.has(part) else None
+        for part in ("correct", "incorrect")
+    )
+    return correct, incorrect
 
 
 def check_ids(rows: Sequence[Row], layout: Layout, has_text: bool, vocab_size: int) -> bool:
@@ -70,12 +71,14 @@ def _is_prompt_of_ids(values: Values, layout: Layout, part: str, has_text: bool)
         return True
     if not isinstance(cell, str) or not _NUMBERS.fullmatch(cell):
         return False
-    has_id_answer = layout.column(values, "correct")[0].endswith("_idx")
+    has_id_answer = layout.has("correct") and layout.column(values, "correct")[0].endswith("_idx")
     return not has_text or (has_id_answer and role not in layout.declared)
 
 
 def _prompt(values: Values, layout: Layout, part: str, has_text: bool, doubts: Warnings) -> Answer:
     role, name = layout.column(values, part)
+    if conversation := cells.messages(values.get(name)):
+        return conversation
     cell, is_ids = values.get(name), _is_prompt_of_ids(values, layout, part, has_text)
     # To give a column the role of its own name can only mean that it is text.
     is_settled = not has_text or role != part or (role in layout.declared and name == role)

@@ -49,7 +49,7 @@ def read_texts(
                 f"explained. To explain that column's tokens, give --columns={flag}.",
             )
     return Texts(
-        [text_cell(path, row, text) for row in rows],
+        [cells.messages(row.values.get(text)) or text_cell(path, row, text) for row in rows],
         [f"{name}: row {row.number}" for row in rows],
         [text_cell(path, row, target) or None for row in rows]
         if has_targets and reads_targets
