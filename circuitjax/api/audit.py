@@ -101,7 +101,8 @@ class Audit:
         return (
             f"{self.examples:,} examples of {lengths} tokens, such as\n  {self.first}\n{layout}"
             f"{spans}{alignment}On {self.sampled} of them:\n"
-            f"  {self.metric} is {self.clean:.3f} clean and {self.corrupted:.3f} corrupted{accuracy}"
+            f"  {self.metric} is {self.clean:.3f} clean and {self.corrupted:.3f} corrupted"
+            f"{accuracy}"
         )
 
 

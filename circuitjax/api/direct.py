@@ -231,7 +231,7 @@ def _linearized(
 def _through_norm(
     norm: layers.Norm, final_BD: jax.Array, direction_BD: jax.Array, total_B: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """A direction as it is before the final norm, and the shares of its bias and of any soft cap."""
+    """A direction before the final norm, and the shares of that norm's bias and of any soft cap."""
     slope_BD = jax.grad(lambda x_BD: (norm.share(x_BD, final_BD) * direction_BD).sum())(final_BD)
     bias_B, uncapped_B = ((norm(x) * direction_BD).sum(-1) for x in (0 * final_BD, final_BD))
     return slope_BD, jnp.column_stack([bias_B, total_B - uncapped_B])

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -96,8 +96,8 @@ class Surveying(RequestedJob[Survey]):
         for name, site in sites.items():
             if site.place != ":" or site.kind in (*BY_KEY, "logits"):
                 raise InputError(
-                    f"A survey cannot take {name}. It sums over all tokens, so a site has no @, and "
-                    "is neither a pattern nor logits."
+                    f"A survey cannot take {name}. It sums over all tokens, so a site has no @, "
+                    "and is neither a pattern nor logits."
                 )
         return sites
 
@@ -199,7 +199,7 @@ class Surveying(RequestedJob[Survey]):
     def _encoded(self, index: int, text: Any) -> Tokens:
         """A corpus may hold any character, and the model sees what its tokenizer makes of it."""
         try:
-            if is_blank(text):
+            if is_blank(text) or (isinstance(text, Sized) and not len(text)):
                 return ()
             if isinstance(text, str) and self.model.tokenizer.has_text and not self.request.chat:
                 return self.model.tokenizer.encode_prompt(text, self.request.bos)
@@ -208,7 +208,7 @@ class Surveying(RequestedJob[Survey]):
             raise InputError(f"Text {index + 1:,}: {error}") from error
 
     def _windows(self, start: int) -> Iterator[tuple[int, list[Piece]]]:
-        """From the text `start` on, the pieces of some texts at a time, and the next one's index."""
+        """From the text `start` on, some texts' pieces at a time, and the next text's index."""
         most, pieces, room = self._most_tokens, list[Piece](), 0
         size = _WINDOW_BATCHES * corpus.ROW_TOKENS * self._fit(corpus.ROW_TOKENS).batch
         size *= Planner(self.model).hardware.replicas
@@ -258,7 +258,7 @@ class Surveying(RequestedJob[Survey]):
             yield from ((length, each) for each in batching.chunks(batches, replicas))
 
     def _kernel(self, sample: list[Tokens]) -> Any:
-        """`corpus.summarise` as a function of a batch. New dictionaries are tested on the sample."""
+        """`corpus.summarise` of a batch. New dictionaries are first tested on the sample."""
         model, request, ids = (
             self.model,
             self.request,

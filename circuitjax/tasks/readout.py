@@ -77,7 +77,8 @@ class Readout(Metric):
             whole = jax.ShapeDtypeStruct((count, *token_shape(config, site.kind, keys)), np.float32)
             shown = jax.eval_shape(found._shown, whole)
             takes = f"an array of shape {shown.shape}"
-            vars(found)["program"] += program_of(self.name, self._function, [shown], takes)
+            digest = program_of(self.name, self._function, [shown], takes)
+            vars(found)["program"] = found.program + digest
         return found  # type: ignore[return-value]
 
     @property

@@ -44,7 +44,7 @@ class Ours:
 
     def survey(self, lines: list[str]) -> np.ndarray:
         site = f"m{_SURVEYED_LAYER}.neurons"
-        survey = self.library.survey  # type: ignore[attr-defined]
+        survey = self.library.survey
         found = survey(self.model, lines, sites=[site], top_n=_TOP_N, bos="never")
         return np.r_[found.loss, np.asarray(found.mean[site])][None]
 

@@ -155,7 +155,7 @@ def test_a_step_over_a_tasks_batches_compiles_once():
     np.testing.assert_allclose(np.ravel(values), wanted, atol=1e-4)
     first = next(task.batches(3))
     ends = [logit_diff(x, model, first)[0] for x in (-0.01, 0.01)]
-    assert slopes[0] == pytest.approx((ends[1] - ends[0]) / 0.02, rel=0.02)
+    assert float(slopes[0]) == pytest.approx(float(ends[1] - ends[0]) / 0.02, rel=0.02)
     shuffled = np.concatenate([batch.clean.lengths for batch in task.batches(1, seed=1)])
     assert (
         sorted(shuffled) == sorted(lengths := [len(e.clean) for e in task.examples])

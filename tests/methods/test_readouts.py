@@ -142,13 +142,13 @@ def test_a_readout_is_a_receiver_and_a_direct_target():
 
     # With its norm held, a pre-activation is linear in the stream, so only biases are left.
     both = circuitjax.direct_logit_attribution(model, [ids, ids[:2]], Readout("m1.n5.pre@-1"))
-    assert both.total[0] == pytest.approx(seen["m1.n5.pre@-1"][0], abs=1e-5)
+    assert both.total[0] == pytest.approx(seen["m1.n5.pre@-1"][0].item(), abs=1e-5)
     assert both["rest"][0] == pytest.approx(both["rest"][1], abs=1e-5)
 
     paths = circuitjax.path_patch(model, TASK, "m0", readout)
     other = circuitjax.forward(model, TASK.examples[0].corrupted, cache="m0@-1")["m0@-1"]
     assert paths.per_example[0, 0] == pytest.approx(
-        ((other - seen["m0@-1"]) @ direction)[0], abs=1e-4
+        ((other - seen["m0@-1"]) @ direction)[0].item(), abs=1e-4
     )
 
 

@@ -116,7 +116,7 @@ def test_evaluate_takes_the_scores_edit_and_a_folder_knows_it(tmp_path):
     found = circuitjax.evaluate(model, task, scores, top_n=4, num_random=0)
     tested = dataclasses.replace(task, examples=task.held_out)
     assert found.summary["clean"] == pytest.approx(
-        circuitjax.patch(model, tested, np.ones(10), edit=edit).mean(), abs=1e-5
+        circuitjax.patch(model, tested, np.ones(10), edit=edit).mean().item(), abs=1e-5
     )
     with pytest.raises(InputError, match=r"made with an edit of resid\.1\. Give it"):
         circuitjax.evaluate(model, task, circuitjax.Scores.load(tmp_path))

@@ -177,6 +177,7 @@ COLUMNS = (
     *("clean", "corrupted", "correct", "incorrect", "prompt", "question", "choices", "answerkey"),
     *dict.fromkeys(name for each in LAYOUTS for name in each.columns.values() if "_" in name),
     "sentence_good",
+    "template",
 )
 
 
