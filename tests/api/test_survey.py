@@ -93,20 +93,20 @@ def test_the_loss_without_some_parts(pair_of):
 @pytest.mark.accept("poor_dictionary")
 def test_features_and_texts_in_pieces(tmp_path):
     model, texts = tiny.model("gpt_neox"), [TEXTS[-1][:20], [], TEXTS[-1][20:30]]
-    Sae.random("m0", 16).save(tmp_path)
+    Sae.random("m1", 16).save(tmp_path)
     with pytest.warns(InputWarning, match="1 texts have over 10 tokens"):
-        found = circuitjax.survey(model, texts, sites="m0.f*", dictionary=tmp_path, max_tokens=10)
+        found = circuitjax.survey(model, texts, sites="m1.f*", dictionary=tmp_path, max_tokens=10)
     pieces = np.reshape(TEXTS[-1][:30], (3, 10))
     features = np.array(
-        circuitjax.forward(model, pieces, cache="m0.f*", dictionary=tmp_path)["m0.f*"]
+        circuitjax.forward(model, pieces, cache="m1.f*", dictionary=tmp_path)["m1.f*"]
     )
-    np.testing.assert_allclose(found.mean["m0.f*"], features[:, 1:].mean((0, 1)), atol=1e-4)
+    np.testing.assert_allclose(found.mean["m1.f*"], features[:, 1:].mean((0, 1)), atol=1e-4)
     features[:, 0] = 0
     for unit, each in enumerate(features.reshape(30, -1).T):
         best = [
             (x.max(), text, x.argmax()) for text, x in ((0, each[:20]), (2, each[20:])) if x.any()
         ]
-        top = found.top(f"m0.f{unit}")
+        top = found.top(f"m1.f{unit}")
         assert [*zip(top.text, top.position, strict=True)] == [
             x[1:] for x in sorted(best, reverse=True)
         ]

@@ -121,7 +121,7 @@ def test_layers_above_the_site_are_not_run():
     net.blocks.v.weight[...] = net.blocks.v.weight[...].at[2].set(jnp.nan)
     broken, readout = dataclasses.replace(model, transformer=net), Readout("resid.1@-1", wavy)
     scores = circuitjax.attribute(broken, TASK, metric=readout, level="edge")
-    assert scores["m0->logits"] and not scores["m1->logits"]
+    assert scores["a0.h1->logits"] and not scores["m1->logits"]
     held = dataclasses.replace(TASK, held_out=tiny.task(4).examples)
     found = circuitjax.evaluate(broken, held, scores, top_n=12, num_random=0)
     assert (
@@ -145,10 +145,10 @@ def test_a_readout_is_a_receiver_and_a_direct_target():
     assert both.total[0] == pytest.approx(seen["m1.n5.pre@-1"][0].item(), abs=1e-5)
     assert both["rest"][0] == pytest.approx(both["rest"][1], abs=1e-5)
 
-    paths = circuitjax.path_patch(model, TASK, "m0", readout)
-    other = circuitjax.forward(model, TASK.examples[0].corrupted, cache="m0@-1")["m0@-1"]
+    paths = circuitjax.path_patch(model, TASK, "a0.h1", readout)
+    other = circuitjax.forward(model, TASK.examples[0].corrupted, cache="a0.h1@-1")["a0.h1@-1"]
     assert paths.per_example[0, 0] == pytest.approx(
-        ((other - seen["m0@-1"]) @ direction)[0].item(), abs=1e-4
+        ((other - seen["a0.h1@-1"]) @ direction)[0].item(), abs=1e-4
     )
 
 
