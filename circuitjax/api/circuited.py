@@ -41,9 +41,8 @@ class Circuited:
         ablation: Any,
         edit: Edits | None,
         dictionaries: Sequence[Dictionary],
-        more: int = 0,
     ) -> "Circuited | None":
-        """None if there is no circuit. `more` tokens may follow each prompt."""
+        """None if there is no circuit."""
         if circuit is None:
             if ablation is not None:
                 raise InputError(
@@ -56,7 +55,6 @@ class Circuited:
             )
         parts, examples = circuit_parts_on(circuit, model, prompts), prompts.examples
         steering = Steering.of(model, edit, prompts.spans, dictionaries)
-        steering.check_places([(len(each.clean), each.spans) for each in examples], more)
         warn_of_gaps(places := Places.of(parts.places, examples) if parts.places else None)
         ids, records = [each.clean for each in examples], circuit.dictionaries
         own = dictionaries_for(model, dictionaries or None, ids, records) if records else []
@@ -75,6 +73,7 @@ class Circuited:
     def batch(self, more: int = 0) -> tuple[Batch, np.ndarray, np.ndarray]:
         """The prompts, and the marks and the cells [B, more] of the tokens that follow them."""
         examples, places = self.prompts.examples, self.ablation.places
+        self.steering.check_places([(len(each.clean), each.spans) for each in examples], more)
         tokens = [
             self.steering.marked(e.clean + (0,) * more, len(e.clean), e.spans) for e in examples
         ]

@@ -105,9 +105,7 @@ def generate(
         )
     dictionaries = dictionaries_for(model, dictionary, ids)
     records = load.features_of(model, dictionaries).dictionaries
-    circuited = Circuited.of(
-        model, Task.of_prompts(ids), circuit, ablation, edit, dictionaries, more
-    )
+    circuited = Circuited.of(model, Task.of_prompts(ids), circuit, ablation, edit, dictionaries)
     first, later, unproven = generation_edits(
         config, None if circuited else edit, lengths, more, records
     )

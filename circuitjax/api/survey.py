@@ -5,11 +5,11 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from circuitjax import storage
 from circuitjax.api.circuited import Circuited
@@ -17,12 +17,13 @@ from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.errors import InputError, warn
 from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import MemoryEstimate
-from circuitjax.methods.top_examples import Top
+from circuitjax.methods.corpus_totals import Totals
+from circuitjax.models.block import unmarked
 from circuitjax.models.chat import check_chat
 from circuitjax.models.dictionaries import load
-from circuitjax.models.model import Model, ModelSource, as_model, model_settings
+from circuitjax.models.model import Model, ModelSource, as_model, hardware_of, model_settings
 from circuitjax.models.tokenizer import Tokens
-from circuitjax.parts.features import dictionary_settings
+from circuitjax.parts.features import Features, dictionary_settings
 from circuitjax.parts.names import parse_all
 from circuitjax.parts.sites import BY_KEY, Site, expanded, parse_site
 from circuitjax.passes import batching, corpus, means
@@ -43,8 +44,6 @@ from circuitjax.tasks.task import Task
 
 # The texts are read and packed in windows of about this many batches.
 _WINDOW_BATCHES = 64
-# Every survey has the means of these, so that any circuit can be ablated to them.
-_ABLATED = "resid", "z", "neurons", "mlp"
 
 
 @takes(SurveyRequest)
@@ -102,13 +101,8 @@ class Surveying(RequestedJob[Survey]):
         return sites
 
     @functools.cached_property
-    def wanted(self) -> corpus.Wanted:
-        config, sites = self.model.config, self.sites.values()
-        kinds = {*_ABLATED, *(site.kind for site in sites if not site.width)}
-        neurons = {i for site in sites if site.kind == "neurons" for i in site.layers(config)}
-        return corpus.Wanted(
-            tuple(sorted(kinds)), tuple(sorted(neurons)), tuple(self._features.locations)
-        )
+    def totals(self) -> Totals:
+        return Totals(self.model, self.sites, self._features, self.request.top_n)
 
     @functools.cached_property
     def circuit(self) -> Circuit | None:
@@ -123,7 +117,7 @@ class Surveying(RequestedJob[Survey]):
         return Steering.of(self.model, self.request.edit, (), self.dictionaries)
 
     @functools.cached_property
-    def _features(self) -> Any:
+    def _features(self) -> Features:
         return load.features_of(self.model, self.dictionaries)
 
     @functools.cached_property
@@ -160,10 +154,9 @@ class Surveying(RequestedJob[Survey]):
             raise InputError("No text has two tokens, so there is nothing to survey.")
         if not np.isfinite(state["sums/loss"]).all():
             raise InputError("The loss is NaN or infinite. Check any edit.")
-        if cut := int(state["cut"]):
-            warn(f"{cut:,} texts have over {self._most_tokens:,} tokens, and were run in pieces.")
-        arrays, examples = self._found(state)
-        return Survey(arrays, self.settings(), None, examples)
+        if more := int(state["sums/count"][0] - state["texts"]):
+            warn(f"Texts of over {self._most_tokens:,} tokens were cut, into {more:,} more pieces.")
+        return Survey(self.totals.arrays(state), self.settings(), None, self.totals.examples(state))
 
     def save(self, run: Run, result: Survey) -> Survey:
         storage.write_table(run.result(TOP), result.to_frame())
@@ -178,7 +171,7 @@ class Surveying(RequestedJob[Survey]):
     def _fit(self, length: int) -> MemoryEstimate:
         """How many rows of that length a batch has."""
         planner, config = Planner(self.model, self._features.dictionaries), self.model.config
-        followed = (len(self.wanted.neurons) + 1) * config.d_mlp + 3 * config.d_model * len(
+        followed = (len(self.totals.wanted.neurons) + 1) * config.d_mlp + 3 * config.d_model * len(
             self.dictionaries
         )
         each = (
@@ -186,7 +179,10 @@ class Surveying(RequestedJob[Survey]):
         )
         if isinstance(self.circuit, Circuit):
             streams = self.circuit.parts.graph.n_sources + 5 * config.n_heads
-            each += planner.recorded(length, _ABLATED) + 6 * length * config.d_model * streams
+            each += (
+                planner.recorded(length, self.totals.wanted.kinds)
+                + 6 * length * config.d_model * streams
+            )
         return planner.fit(
             f"a survey in rows of {length} tokens",
             max(1, planner.hardware.tuning.batch_rows // length),
@@ -207,46 +203,55 @@ class Surveying(RequestedJob[Survey]):
         except InputError as error:
             raise InputError(f"Text {index + 1:,}: {error}") from error
 
-    def _windows(self, start: int) -> Iterator[tuple[int, list[Piece]]]:
-        """From the text `start` on, some texts' pieces at a time, and the next text's index."""
-        most, pieces, room = self._most_tokens, list[Piece](), 0
-        size = _WINDOW_BATCHES * corpus.ROW_TOKENS * self._fit(corpus.ROW_TOKENS).batch
-        size *= Planner(self.model).hardware.replicas
-        for index, text in enumerate(itertools.islice(self.texts, start, None), start):
+    def _window(self, texts: Iterator[tuple[int, Any]], size: float) -> tuple[int, list[Piece]]:
+        """How many more texts it takes to reach `size` tokens, or the end, and their pieces."""
+        most, pieces, count = self._most_tokens, list[Piece](), 0
+        for index, text in texts:
             tokens = self._encoded(index, text)
-            tokens = self.steering.marked(tokens, len(tokens))
-            pieces += [
-                Piece(index, at, tokens[at : at + most]) for at in range(0, len(tokens), most)
-            ]
-            if (room := room + len(tokens)) >= size:
-                yield index + 1, pieces
-                pieces, room = [], 0
-        if pieces:
-            yield index + 1, pieces
+            tokens, count = self.steering.marked(tokens, len(tokens)), count + 1
+            pieces += [Piece(index, i, tokens[i : i + most]) for i in range(0, len(tokens), most)]
+            if (size := size - len(tokens)) <= 0:
+                break
+        return count, pieces
 
     def _steps(self, saved: State | None) -> Iterator[Step]:
-        """The state has the window's first text, and how many of its rounds are in the sums."""
-        model, hardware = self.model, Planner(self.model).hardware
-        state = saved or {name: np.zeros((), int) for name in ("start", "rounds", "texts", "cut")}
-        yield Step(int(state["start"]), state.copy)
-        mesh, kernel = sharding.mesh_of(model.transformer), None
+        """Beside the totals, the state has the window's texts, and which of its pieces are done.
 
-        def job(length: int, batches: Any) -> Iterator[tuple[Any, Any]]:
-            shape = self._fit(length).batch, length
-            rows = sharding.scatter(mesh, [corpus.arrays_of(each, shape) for each in batches])
-            yield batches, kernel(rows)  # type: ignore[misc]
+        So a run can carry on with other devices, which pack the rest in another way.
+        """
+        state = saved or {"window": np.zeros(2, int), "done": np.zeros(0, bool)}
+        start, end = state["window"].tolist()
+        yield Step(start, state.copy)
+        hardware, mesh = hardware_of(self.model), sharding.mesh_of(self.model.transformer)
+        size = _WINDOW_BATCHES * hardware.replicas * self._fit(corpus.ROW_TOKENS).batch
+        texts, kernel = itertools.islice(enumerate(self.texts), start, None), None
+        count, pieces = self._window(itertools.islice(texts, end - start), math.inf)
 
-        for end, pieces in self._windows(int(state["start"])):
-            kernel = kernel or self._kernel([piece.tokens for piece in pieces[:64]])
-            rounds, start = [*self._rounds(pieces, hardware.replicas)], int(state["start"])
-            jobs = itertools.starmap(job, rounds[int(state["rounds"]) :])
+        def job(kernel: Any, length: int, batches: Any) -> Iterator[tuple[Any, Any]]:
+            arrays = [corpus.arrays_of(each, (self._fit(length).batch, length)) for each in batches]
+            yield batches, kernel(sharding.scatter(mesh, arrays))
+
+        while True:
+            numbers = {piece[:2]: number for number, piece in enumerate(pieces)}
+            left = [
+                piece for piece, is_done in zip(pieces, state["done"], strict=True) if not is_done
+            ]
+            kernel = kernel or (left and self._kernel(left[:64]))
+            jobs = (job(kernel, *each) for each in self._rounds(left, hardware.replicas))
             for batches, outputs in threads.fetched(jobs, hardware):
                 for rows, found in zip(batches, sharding.gather(mesh, outputs), strict=False):
-                    self._add(state, [piece for row in rows for piece in row], *found)
-                state["rounds"] = state["rounds"] + 1
-                yield Step(start + (end - start) * int(state["rounds"]) // len(rounds), state.copy)
-            state |= {"start": np.array(end), "rounds": np.zeros((), int)}
-        yield Step(int(state["start"]), state.copy)
+                    own = [piece for row in rows for piece in row]
+                    self.totals.add(state, own, *found)
+                    state["done"][[numbers[piece[:2]] for piece in own]] = True
+                yield Step(start + int(count * state["done"].mean()), state.copy)
+            start += count
+            count, pieces = self._window(texts, size * corpus.ROW_TOKENS)
+            if not count:
+                return
+            state["window"], state["done"] = (
+                np.array([start, start + count]),
+                np.zeros(len(pieces), bool),
+            )
 
     def _rounds(self, pieces: list[Piece], replicas: int) -> Iterator[tuple[int, Any]]:
         """The length of some rows, and a batch of them for each replica."""
@@ -257,95 +262,13 @@ class Surveying(RequestedJob[Survey]):
             batches = batching.chunks(corpus.packed_rows(own, length), self._fit(length).batch)
             yield from ((length, each) for each in batching.chunks(batches, replicas))
 
-    def _kernel(self, sample: list[Tokens]) -> Any:
+    def _kernel(self, sample: list[Piece]) -> Any:
         """`corpus.summarise` of a batch. New dictionaries are first tested on the sample."""
-        model, request, ids = (
-            self.model,
-            self.request,
-            [tuple(map(corpus.unmarked, x)) for x in sample],
-        )
-        dictionaries = dictionaries_for(
-            model, self.dictionaries or None, ids, show=request.progress
-        )
-        circuited = Circuited.of(
-            model,
-            Task.of_prompts(ids),
-            self.circuit,
-            request.ablation,
-            request.edit,
-            dictionaries,
-            2**corpus.MARK,
-        )
+        model, request = self.model, self.request
+        ids = [tuple(map(unmarked, piece.tokens)) for piece in sample]
+        used = dictionaries_for(model, self.dictionaries or None, ids, show=request.progress)
+        own = self.circuit, request.ablation, request.edit, used
+        circuited = Circuited.of(model, Task.of_prompts(ids), *own)
         net = model.transformer.changed(None, self.steering.layers)
-        rest = circuited and circuited.ablation, load.weights_of(model, dictionaries)
-        return lambda rows: corpus.summarise(net, rows, *rest, wanted=self.wanted)
-
-    def _add(self, state: State, pieces: list[Piece], sums: State, firing: list[Any]) -> None:
-        for name, x in sums.items():
-            state[f"sums/{name}"] = state.get(f"sums/{name}", 0) + x.astype(np.float64)
-        state["texts"] = state["texts"] + sum(piece.start == 0 for piece in pieces)
-        state["cut"] = state["cut"] + sum(piece.start == self._most_tokens for piece in pieces)
-        for number, (count_X, largest_SX, at_SX) in enumerate(firing):
-            state[f"fired/{number}"] = state.get(f"fired/{number}", 0) + count_X.astype(np.int64)
-            keys = [f"top/{number}/{field}" for field in Top._fields]
-            if keys[0] not in state:
-                state |= zip(keys, Top.empty(len(count_X), self.request.top_n), strict=True)
-            floor = -np.inf if number < len(self.wanted.neurons) else 0  # Most features are just 0.
-            Top(*(state[key] for key in keys)).add(pieces, largest_SX, at_SX, floor)
-
-    def _found(self, state: State) -> tuple[State, pd.DataFrame]:
-        """The result's arrays and its top examples."""
-        config, count_2, neurons = self.model.config, state["sums/count"], self.wanted.neurons
-        records, tables = self._features.dictionaries, dict[tuple[int, str], set[int]]()
-
-        def mean(name: str, axis: int = 0) -> np.ndarray:
-            sums_2 = np.moveaxis(state[f"sums/{name}"], axis, -1)
-            return np.moveaxis(sums_2 / count_2, -1, axis).astype(np.float32)
-
-        arrays = {f"layers/{kind}": mean(f"layers/{kind}", 1) for kind in _ABLATED}
-        arrays |= {"token": mean("token"), "loss": state["sums/loss"][0] / count_2[1]}
-        arrays |= {"num_texts": state["texts"], "num_tokens": count_2[1].astype(np.int64)}
-        for (number, record), kind in itertools.product(enumerate(records), ("features", "error")):
-            arrays[f"dictionary/{record.site}/{record.digest}/{kind}"] = mean(f"{kind}/{number}")
-        for name, site in self.sites.items():
-            owner, _, kind = site.kind.rpartition(".")
-            unit: Any = ... if site.unit is None else site.unit
-            if owner:
-                number = [record.site for record in records].index(owner)
-                x_L2, followed = (
-                    mean(f"{kind}/{number}")[None],
-                    {len(neurons) + number: f"{owner}.f"},
-                )
-            else:
-                x_L2, own = mean(f"layers/{kind}", 1), site.layers(config)
-                x_L2 = (np.vstack([x_L2, mean("final")[None]]) if kind == "resid" else x_L2)[own]
-                followed = {neurons.index(i): f"m{i}.n" for i in own if kind == "neurons"}
-            layer: Any = slice(None) if site.layer is None else 0
-            arrays[f"first/{name}"], arrays[f"mean/{name}"] = (x_L2[layer, i, unit] for i in (0, 1))
-            if kind in ("neurons", "features"):
-                fired_LX = np.stack([state[f"fired/{number}"] for number in followed])
-                arrays[f"firing/{name}"] = (fired_LX / count_2[1])[layer, unit]
-                for number, prefix in followed.items():
-                    units = np.arange(fired_LX.shape[1])[unit].reshape(-1).tolist()
-                    tables.setdefault((number, prefix), set()).update(units)
-        frames = [self._examples(state, i, name, sorted(x)) for (i, name), x in tables.items()]
-        arrays["parts"] = np.array(
-            [f"{key[1]}{i}" for key, units in tables.items() for i in units], str
-        )
-        columns = ["part", "text", "position", "activation", "context"]
-        return arrays, pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(
-            columns=columns
-        )
-
-    def _examples(self, state: State, number: int, prefix: str, units: list[int]) -> pd.DataFrame:
-        top = Top(*(state[f"top/{number}/{field}"][units] for field in Top._fields))
-        order_XP = np.lexsort((top.text, -top.activation))
-        rows, ranks = np.nonzero(np.isfinite(np.take_along_axis(top.activation, order_XP, 1)))
-        where = rows, order_XP[rows, ranks]
-        contexts, which = np.unique(top.context[where], axis=0, return_inverse=True)
-        texts = self.model.tokenizer.backend.decode_batch(
-            [x[x >= 0].tolist() for x in contexts], False
-        )
-        found = {name: getattr(top, name)[where] for name in ("text", "position", "activation")}
-        parts = np.strings.add(prefix, np.array(units).astype(str))[rows]
-        return pd.DataFrame({"part": parts, **found, "context": np.array(texts, object)[which]})
+        rest = circuited and circuited.ablation, load.weights_of(model, used)
+        return lambda rows: corpus.summarise(net, rows, *rest, wanted=self.totals.wanted)

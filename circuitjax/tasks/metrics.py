@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from circuitjax.choices import METRICS
 from circuitjax.errors import InputError, suggestion
-from circuitjax.hardware.tuning import is_tracing
 from circuitjax.models.block import MARK, MASKED
 from circuitjax.models.rules import GRADIENT, Steps
 from circuitjax.models.tokenizer import Tokens
@@ -344,8 +343,6 @@ def program_of(
             f"The metric {name} failed with {type(error).__name__}: {cause}\nIt must take "
             f"{takes}, use only JAX operations, and return one number, a float."
         ) from error
-    if is_tracing():  # The user's own transformation decides when to compile again.
-        return ""
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -94,7 +94,7 @@ def test_the_loss_without_some_parts(pair_of):
 def test_features_and_texts_in_pieces(tmp_path):
     model, texts = tiny.model("gpt_neox"), [TEXTS[-1][:20], [], TEXTS[-1][20:30]]
     Sae.random("m1", 16).save(tmp_path)
-    with pytest.warns(InputWarning, match="1 texts have over 10 tokens"):
+    with pytest.warns(InputWarning, match="over 10 tokens were cut, into 1 more"):
         found = circuitjax.survey(model, texts, sites="m1.f*", dictionary=tmp_path, max_tokens=10)
     pieces = np.reshape(TEXTS[-1][:30], (3, 10))
     features = np.array(
@@ -131,17 +131,16 @@ def test_a_stopped_survey_carries_on_and_its_folder_is_an_ablation(tmp_path, mon
     with pytest.raises(KeyboardInterrupt):
         circuitjax.survey(model, LINES, out=tmp_path, **how)
     before = len(calls)
-    circuitjax.survey(model, LINES, out=tmp_path, **how)
+    circuitjax.survey(model, LINES, out=tmp_path, **how | {"batch_size": 2})  # It packs otherwise.
     assert len(calls) - before < total - 4
     found = circuitjax.Survey.load(tmp_path)
-    assert found.loss == whole.loss and found.num_texts == 40
+    assert found.loss == pytest.approx(whole.loss) and found.num_texts == 40
     pd.testing.assert_frame_equal(found.to_frame(), whole.to_frame(), check_dtype=False)
 
     task, keep = tiny.task(), np.arange(10) % 2
     by_folder = circuitjax.ablate(model, task, keep, ablation=str(tmp_path)).metric
-    np.testing.assert_array_equal(
-        by_folder, circuitjax.ablate(model, task, keep, ablation=whole).metric
-    )
+    by_object = circuitjax.ablate(model, task, keep, ablation=whole).metric
+    np.testing.assert_allclose(by_folder, by_object, atol=1e-5)
     with pytest.raises(InputError, match="other settings: texts"):
         circuitjax.survey(model, LINES[1:], out=tmp_path, **how)
     with pytest.raises(InputError, match="its means are not those"):

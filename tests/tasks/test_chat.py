@@ -1,5 +1,6 @@
 """Pairs, and the texts of `prune` and `skills`, in a model's chat template."""
 
+import pandas as pd
 import pytest
 import transformers
 
@@ -12,6 +13,7 @@ from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.studies.skills.settings import SkillSettings
 from circuitjax.studies.skills.study import SkillStudy
 from circuitjax.tasks.load import load_task
+from circuitjax.tasks.prompts import encode_prompts
 from circuitjax.tasks.sources import GENERATED
 from tests.tasks.test_prompts import TEMPLATE, chat_model, template_ids
 from tests.tasks.test_spans import template_row, texts
@@ -128,3 +130,40 @@ def test_prune_and_skills_read_texts_as_messages(smollm_source, theirs, tmp_path
     assert {decode([token]) for token in labels} == {"positive", "negative"}
     with pytest.raises(InputError, match="induction is about the token that follows"):
         SkillStudy.of(smollm_source, ["induction"], settings, None)
+
+
+SYSTEM = [{"role": "system", "content": "Be brief."}]
+TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
+
+
+def test_a_conversation_has_the_ids_of_transformers(smollm_source, theirs, tmp_path):
+    def asked(text):
+        return [*SYSTEM, *TURNS, {"role": "user", "content": text}]
+
+    def ids(turns, **how):
+        return tuple(theirs.apply_chat_template(turns, **how)["input_ids"])
+
+    sky, sea = (ids(asked(text), add_generation_prompt=True) for text in ("The sky?", "The sea?"))
+    assert encode_prompts(smollm_source, asked("The sky?"), chat=True) == [sky]
+    assert encode_prompts(smollm_source, ["The sky?", "The sea?"], chat=SYSTEM + TURNS) == [
+        sky,
+        sea,
+    ]
+    begun = ids(SYSTEM + TURNS, continue_final_message=True)
+    assert encode_prompts(smollm_source, [TURNS], chat=SYSTEM) == [begun]
+
+    row = {"clean": asked("The sky?"), "corrupted": asked("The sea?"), "correct": " Blue"}
+    pd.DataFrame([row]).to_csv(tmp_path / "pairs.csv")
+    slots = {"template": "The {x}?", "x": "sky", "corrupted_x": "sea", "correct": " Blue"}
+    for source, chat in ([row], True), (tmp_path / "pairs.csv", True), ([slots], SYSTEM + TURNS):
+        (e,) = load_task(smollm_source, source, chat=chat).examples
+        assert (e.clean, e.corrupted, e.correct) == (
+            sky,
+            sea,
+            smollm_source.tokenizer.encode("Blue"),
+        )
+    assert texts(smollm_source, e)["x"] == " sky"
+    with pytest.raises(InputError, match="list of messages, which needs --chat"):
+        load_task(smollm_source, [row])
+    with pytest.raises(InputError, match="has the role 'human'"):
+        encode_prompts(smollm_source, [{"role": "human", "content": "Hi"}], chat=True)
