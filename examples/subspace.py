@@ -20,7 +20,7 @@ def loss(weights: jax.Array, model: circuitjax.Model, batch: Any) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.incorrect).mean()
 
 
-def main(name: str = "openai-community/gpt2", epochs: int = 3, count: int = 128) -> list[float]:
+def main(name: str = "openai-community/gpt2", epochs: int = 3, count: int = 64) -> list[float]:
     model, optimizer, losses = circuitjax.load_model(name), optax.adam(0.05), []
     task = circuitjax.load_task(model, "ioi", num_examples=count, num_eval=16)
     weights = 0.1 * jax.random.normal(jax.random.key(0), (model.config.d_model, 16))

@@ -178,7 +178,7 @@ class Attribute(RequestedJob[Scores]):
 
     def compute(self, run: Run) -> Scores:
         """A short run's audit comes from its own batches. A long run is audited first, so that a
-        user can stop it, and so are answers that are ids, which may be another tokenizer's."""
+        user can stop it."""
         scorer, metric = self.scorer, self.scorer.pairs.metric
         if run.folder is None and scorer.per_example and not self.dictionaries:
             rows.check_held(len(self.task.examples), scorer.row_size)
@@ -187,11 +187,11 @@ class Attribute(RequestedJob[Scores]):
         audited = self.request.metric if is_audits_metric else own
         auditor = Auditor(self.model, self.task, audited, scorer.batch_size, scorer.pairs.steering)
         quality = self._quality(run)
-        is_first = self.task.answers_are_ids or _is_long(scorer)
+        _ = auditor.unlikely_ids  # It stops before the work.
         if stored := run.folder and run.finished and run.read(SCORES, unshared="per_example"):
             self._report(run, auditor)  # Only the spot check is new.
             scores = scores_of(stored)
-        elif isinstance(scorer, GradientScorer) and is_audits_metric and not is_first:
+        elif isinstance(scorer, GradientScorer) and is_audits_metric and not _is_long(scorer):
             scores = scorer.score(run / STATE, auditor.observe)
             self._report(run, auditor)
         else:
@@ -268,7 +268,6 @@ class Attribute(RequestedJob[Scores]):
 
     def _report(self, run: Run, auditor: Auditor) -> None:
         audit = auditor.audit()
-        audit.doubt_ids()
         run.record(audit=dataclasses.asdict(audit))
         self.say(f"{self.model.name} on {self.task.name}: {audit}")
         for concern in audit.concerns():

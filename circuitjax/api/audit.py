@@ -1,6 +1,7 @@
 """A look at a task before any long work: is it what was meant, and can the model do it?"""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -25,7 +26,7 @@ from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.readout import Readout
 from circuitjax.tasks.task import Example, Task
 
-SAMPLE = 24
+SAMPLE, _FEW = 24, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,16 +78,6 @@ class Audit:
             )
         return found
 
-    def doubt_ids(self) -> None:
-        """Stops at answers whose ids seem to be another tokenizer's."""
-        if self.unlikely_ids > 0.5:
-            doubt(
-                "foreign_ids",
-                f"In {self.unlikely_ids:.0%} of the sampled examples, the model finds each answer "
-                "less likely than a random token. The answers' ids may be another tokenizer's: "
-                f"here they read {self.first}. Give the answers as text.",
-            )
-
     def __str__(self) -> str:
         lengths = " to ".join(map(str, sorted({self.shortest, self.longest})))
         layout = f"Layout: {self.layout}\n" if self.layout else ""
@@ -119,12 +110,12 @@ class Auditor:
         task: Task,
         metric: Any,
         batch_size: int | None,
-        steering: Steering,
+        steering: Steering | None = None,
     ) -> None:
         if metric is None and not all(example.incorrect for example in task.examples):
             metric = "logprob"  # The run's own metric is KL, or its method takes none.
         self._model, self._task, self._batch_size = model, task, batch_size
-        self._metric, self._steering = metrics.resolve(metric, task), steering
+        self._metric, self._steering = metrics.resolve(metric, task), steering or Steering()
         self._has_verdicts = not isinstance(self._metric, Readout)
         count = len(task.examples)
         self._places = np.linspace(0, count - 1, min(count, SAMPLE)).round().astype(int).tolist()
@@ -145,9 +136,6 @@ class Auditor:
         )
         measured = self._from_observed() if is_known else self._from_own_pass()
         clean, corrupted, top_token, best_label = (float(each.mean()) for each in measured)
-        has_doubt = (
-            self._has_verdicts and self._task.answers_are_ids and self._model.tokenizer.has_text
-        )
         lengths = [len(example.clean) for example in self._task.examples]
         return Audit(
             first=previews.clean_prompt(self._model.tokenizer, self._sample[0]),
@@ -163,24 +151,35 @@ class Auditor:
             chance=levels_to_beat(self._task, self._sample)["best_label"],
             layout=self._task.layout,
             has_wrong_answers=metric.has_wrong_answers,
-            unlikely_ids=self._unlikely() if has_doubt else 0.0,
+            unlikely_ids=self.unlikely_ids,
             spans=previews.spans(self._model.tokenizer, self._sample[0]),
             alignment=previews.alignment(self._model.tokenizer, self._task),
         )
 
-    def _unlikely(self) -> float:
-        """The share of the sample in which both answers start with a wildly unlikely token."""
-        firsts_BC = np.array([(e.correct[0], (e.incorrect or e.correct)[0]) for e in self._sample])
+    @functools.cached_property
+    def unlikely_ids(self) -> float:
+        """Of a few examples with ids for answers, the share in which both are wildly unlikely.
+
+        It stops the run if they seem to be another tokenizer's.
+        """
+        tokenizer, few = self._model.tokenizer, self._sample[:: -(-len(self._sample) // _FEW)]
+        if not (self._has_verdicts and self._task.answers_are_ids and tokenizer.has_text):
+            return 0.0
         alone = [
-            Example(e.clean, e.clean, (token,), (), row=e.row, spans=e.spans)
-            for e, tokens in zip(self._sample, firsts_BC.tolist(), strict=True)
-            for token in tokens
+            Example(e.clean, e.clean, answer[:1], (), row=e.row, spans=e.spans)
+            for e in few
+            for answer in (e.correct, e.incorrect or e.correct)
         ]
-        logprobs_BC = self._run(alone, metrics.built_in("logprob"))["metric"].reshape(
-            firsts_BC.shape
-        )
+        logprobs_BC = self._run(alone, metrics.built_in("logprob"))["metric"].reshape(-1, 2)
         limit = -math.log(self._model.config.vocab_size)  # That of a blind guess.
-        return float(np.mean(logprobs_BC.max(-1) < limit))
+        if (share := float(np.mean(logprobs_BC.max(-1) < limit))) > 0.5:
+            doubt(
+                "foreign_ids",
+                f"In {share:.0%} of the sampled examples, the model finds each answer less likely "
+                "than a random token. The answers' ids may be another tokenizer's: here they read "
+                f"{previews.clean_prompt(tokenizer, few[0])}. Give the answers as text.",
+            )
+        return share
 
     def _from_observed(self) -> tuple[np.ndarray, ...]:
         observed = zip(*(self._observed[place] for place in self._places), strict=True)
