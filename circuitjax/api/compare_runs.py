@@ -1,14 +1,15 @@
-"""Two runs side by side: how their rankings overlap, agree and differ. It needs no model."""
+"""Runs side by side: how two rankings overlap, agree and differ. It needs no model."""
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from circuitjax.api.compare_curves import curve_tables
 from circuitjax.choices import OTHER
 from circuitjax.errors import InputError, noting, warn
 from circuitjax.figures.display import shared_name
@@ -48,34 +49,57 @@ class Ranking(NamedTuple):
 
 
 def compare_runs(
-    first: str | os.PathLike[str], second: str | os.PathLike[str], out: str | os.PathLike[str]
+    first: str | os.PathLike[str],
+    second: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    more: Sequence[str | os.PathLike[str]] = (),
 ) -> dict[str, pd.DataFrame]:
-    """Writes and returns `agreement`, `overlap`, `differences`, `largest` and `settings`."""
-    folders = [Path(each).expanduser() for each in (first, second)]
+    """Writes and returns `agreement`, `overlap`, `differences`, `largest` and `settings`.
+
+    Runs of `evaluate` also give `circuits` and `curves`. They give only those if there are `more`
+    than two, or if their parts cannot be matched, as those of two architectures cannot.
+    """
+    runs = [first, second, *more]
+    folders = [Path(each).expanduser() for each in runs]
     manifests = [folder.read_manifest(each) for each in folders]
+    names = [shared_name(str(each)) for each in runs]
+    if len({*names}) < len(names):
+        names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
+    has_curves = bool(more) or all(each.get("command") == "evaluate" for each in manifests)
+    with noting() as notes:
+        tables = curve_tables(runs, names) if has_curves else {}
+        try:
+            tables |= {} if more else _ranking_tables(folders, manifests)
+        except InputError as error:
+            if not has_curves:
+                raise
+            warn(f"Only the curves are compared. {error}")
+    for name, manifest in zip(names, manifests, strict=True):
+        notes += [f"{name}: {warning}" for warning in manifest.get("warnings", ())]
+    examples = list(dict.fromkeys(x for m in manifests for x in m.get("example_prompts", ())))
+    keys = ["first", "second", *(f"run_{number}" for number in range(3, len(runs) + 1))]
+    compared = {key: str(each.resolve()) for key, each in zip(keys, folders, strict=True)}
+    with (
+        folder.open_run(Path(out), "compare_runs", compared) as run,
+        run.finishing(runs=names, warnings=notes, example_prompts=examples),
+    ):
+        stored.write_tables(run, tables)
+    return tables
+
+
+def _ranking_tables(folders: list[Path], manifests: list[dict[str, Any]]) -> stored.Tables:
     ours, theirs = (dict(_rankings(*each)) for each in zip(folders, manifests, strict=True))
     if len(ours) == len(theirs) == 1:
         label = " vs ".join(dict.fromkeys([*ours, *theirs]))
         ours, theirs = ({label: next(iter(each.values()))} for each in (ours, theirs))
     if not (shared := [name for name in ours if name in theirs]):
         raise InputError(f"The runs share no task or skill: {[*ours]} and {[*theirs]}.")
-    with noting() as notes:
-        parts = [_compare_at_places(name, ours[name], theirs[name]) for name in shared]
-    names = [shared_name(str(each)) for each in (first, second)]
-    for name, manifest in zip(names, manifests, strict=True):
-        notes += [f"{name}: {warning}" for warning in manifest.get("warnings", ())]
+    parts = [_compare_at_places(name, ours[name], theirs[name]) for name in shared]
     tables = {name: pd.concat([part[name] for part in parts]) for name in parts[0]}
     changes = folder.changes(*(each["settings"] | each.get("analysis", {}) for each in manifests))
     shown = {"model": shared_name}
     rows = [(name, *(shown.get(name, str)(str(x)) for x in pair)) for name, *pair in changes]
     tables["settings"] = pd.DataFrame(rows, columns=["setting", "first", "second"])
-    examples = list(dict.fromkeys(x for m in manifests for x in m.get("example_prompts", ())))
-    compared = {"first": str(folders[0].resolve()), "second": str(folders[1].resolve())}
-    with (
-        folder.open_run(Path(out), "compare_runs", compared) as run,
-        run.finishing(runs=names, warnings=notes, example_prompts=examples),
-    ):
-        stored.write_tables(run, tables)
     return tables
 
 

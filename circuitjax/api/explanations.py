@@ -12,6 +12,7 @@ import pandas as pd
 from circuitjax.errors import check_integer
 from circuitjax.figures import display
 from circuitjax.methods.neuron_graphs import promotion
+from circuitjax.models import token_text
 from circuitjax.models.model import Model
 from circuitjax.results import influence
 from circuitjax.results.attribution_graph import AttributionGraph
@@ -139,6 +140,6 @@ def with_promoted_tokens(model: Model, neurons: pd.DataFrame) -> pd.DataFrame:
     for column, tokens_EC in zip(
         ("promotes", "suppresses"), tokens_E2C.swapaxes(0, 1), strict=True
     ):
-        pieces = map(model.tokenizer.pieces, tokens_EC.tolist())
+        pieces = (token_text.alone(model.tokenizer, each) for each in tokens_EC.tolist())
         neurons.loc[is_wanted, column] = [json.dumps(each, ensure_ascii=False) for each in pieces]
     return neurons

@@ -78,14 +78,14 @@ def job_of(
     values: flags.FlagValues, method: Method, source: "LazyModel", name: str | None
 ) -> "Attribute":
     """The job that the flags give, on the task of that name or file."""
-    from circuitjax.api.attribute import Attribute
+    from circuitjax.api.activity import RecordingAttribute
     from circuitjax.cli import loading
     from circuitjax.tasks.sources import GENERATED, ON_HUB
 
     few = _SEARCHED_EXAMPLES if method.is_search and name in (*GENERATED, *ON_HUB, None) else None
     task = loading.load_task(values, source, name, num_examples=values.num_examples or few)
     given = {"metric": loading.load_metric(values), "per_example": values.per_example or None}
-    return Attribute(
+    return RecordingAttribute(
         source, task, options.request_of(values, AttributeRequest, method=method, **given)
     )
 

@@ -91,7 +91,7 @@ def _evaluate(
     name: str | None,
     given: "Scores | Circuit | None",
 ) -> None:
-    from circuitjax.api.evaluation.evaluate import Evaluate
+    from circuitjax.api.activity import RecordingEvaluate
     from circuitjax.cli import loading, scored_run
     from circuitjax.reports.evaluate import findings
     from circuitjax.results.circuit import Circuit
@@ -115,7 +115,7 @@ def _evaluate(
         sizes=[int(size) for size in values.sizes],
         metric=metric,
     )
-    job = Evaluate(source, task, request, Path(values.circuit or "a circuit").name)
+    job = RecordingEvaluate(source, task, request, Path(values.circuit or "a circuit").name)
     if found := loading.run_or_plan(values, source, job):
         options.print_findings(findings(found.summary, found.circuit.places))
         loading.report(values, "The curve, the circuit")

@@ -21,17 +21,17 @@ def run(values: flags.FlagValues) -> None:
     options.check_texts(values)
 
     from circuitjax import storage
-    from circuitjax.api.explain import Explain
+    from circuitjax.api.activity import RecordingExplain
     from circuitjax.cli import loading
+    from circuitjax.figures.display import ending
     from circuitjax.reports.prompt_graphs.explain import findings
-    from circuitjax.reports.prompt_graphs.neuron_graph import ending
 
     source = loading.find_model(values)
     texts = loading.load_texts(values, source)
     if texts.targets and values.target is not None:
         raise InputError(f"{values.data} has a column of targets. Leave out --target.")
     request = options.request_of(values, ExplainRequest)
-    job = Explain.of(source, texts, request)
+    job = RecordingExplain.of(source, texts, request)
     if (result := loading.run_or_plan(values, source, job)) is None:
         return
     # Only the first process is sure to see the folder.

@@ -34,13 +34,14 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _print(graphs: "circuitjax.Graphs") -> None:
+    from circuitjax.figures.display import ending
     from circuitjax.memory.edges import MemoryEdges
-    from circuitjax.reports.memory.prune_findings import findings, shortened
+    from circuitjax.reports.memory.prune_findings import findings
 
     count = MemoryEdges(graphs.n_layers, graphs.n_heads).count
     columns = graphs.text.tolist(), graphs.predicted_text.tolist(), graphs.edges_kept
     for text, token, kept in zip(*columns, strict=True):
-        print(f"{shortened(text)!r} -> {token!r}: {kept:,} of {count:,} edges kept")
+        print(f"{ending(text, 60)!r} -> {token!r}: {kept:,} of {count:,} edges kept")
     print()
     options.print_findings(findings(graphs))
     keeping = graphs.keeps_token.sum()

@@ -15,11 +15,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import AsinhNorm
 from matplotlib.figure import Figure
 
-from circuitjax.figures import style
+from circuitjax.figures import style, values
 
 _MOST_COLUMNS = 6
 _MOST_MARKERS = 20
 _MOST_ANNOTATED = 10
+_MOST_SHAPES = 500  # More points are drawn as pixels, which keeps the files small.
 
 
 def lines(
@@ -49,7 +50,7 @@ def lines(
             if not numeric:  # So that a missing point is a gap in the line.
                 line = line.set_index(x).reindex(places)
             at = line[x] if numeric else range(len(places))
-            panel.plot(at, line[y], markersize=3.5, linewidth=1.2, **look)
+            panel.plot(at, line[y], markersize=3.5, linewidth=1.2, label=_key(name), **look)
             if f"{y}_low" in line:
                 ends = line[f"{y}_low"], line[f"{y}_high"]
                 panel.vlines(at, *ends, color=look["color"], linewidth=2.5, alpha=0.3)
@@ -84,7 +85,7 @@ def bars(
             bar = part[part[hue] == name].set_index(x).reindex(places)
             at = np.arange(len(places)) + (index - (len(hues) - 1) / 2) * width
             colour = style.series(index)["color"]
-            panel.bar(at, bar[y], width, color=colour)
+            panel.bar(at, bar[y], width, color=colour, label=_key(name))
             if f"{y}_low" in bar:
                 panel.vlines(at, bar[f"{y}_low"], bar[f"{y}_high"], color="black", linewidth=0.7)
         for place in set(part[x][part["empty"]]) if "empty" in part else ():
@@ -107,37 +108,60 @@ def matrices(
     label: str,
     signed: bool = False,
 ) -> Figure:
-    """Heat maps of values up to 1 in size. A missing value is blank."""
+    """Heat maps of values up to 1 in size, as percentages. A missing value is blank."""
     downs, acrosses = _values(frame, down), _values(frame, across)
     if set(downs) == set(acrosses):
         acrosses = downs
     side = max(2.0, 0.3 * len(acrosses) + 0.7)
     figure, panels = _grid(frame, row, column, (side, side), "")
-    colours, lowest = (style.DIVERGING, -1) if signed else (style.SEQUENTIAL, 0)
+    colours, lowest = (style.DIVERGING, -100) if signed else (style.SEQUENTIAL, 0)
     for panel, part in panels:
         table = part.pivot(index=down, columns=across, values=value)
-        cells = table.reindex(index=downs, columns=acrosses).to_numpy(float)
-        image = panel.imshow(cells, cmap=colours, vmin=lowest, vmax=1, aspect="auto")
+        cells = 100 * table.reindex(index=downs, columns=acrosses).to_numpy(float)
+        image = panel.imshow(cells, cmap=colours, vmin=lowest, vmax=100, aspect="auto")
         for i, j in np.argwhere(np.isfinite(cells) & (len(acrosses) <= _MOST_ANNOTATED)):
-            dark = abs(cells[i, j]) > 0.6 if signed else cells[i, j] < 0.55
-            text, ink = str(round(100 * cells[i, j])), "white" if dark else "black"
+            dark = abs(cells[i, j]) > 60 if signed else cells[i, j] < 55
+            text, ink = str(round(cells[i, j])), "white" if dark else "black"
             panel.text(j, i, text, size=7, color=ink, ha="center", va="center", in_layout=False)
         _name_ticks(panel, acrosses)
         panel.set_yticks(range(len(downs)), [style.plain(name) for name in downs])
-    scale = figure.colorbar(image, ax=figure.axes, shrink=0.8, pad=0.01, label=label)
-    scale.ax.yaxis.set_major_formatter(lambda tick, _: f"{100 * tick:.0f}")
+    figure.colorbar(image, ax=figure.axes, shrink=0.8, pad=0.01, label=label)
+    return figure
+
+
+def scatter(
+    groups: Mapping[str, pd.DataFrame],
+    x: str,
+    y: str,
+    titles: Sequence[str],
+    *,
+    diagonal: bool = True,
+) -> Figure:
+    """A colour for each group. Any column `name` names the points. `titles` are the two axes'."""
+    figure, axes = style.panel(4.6, 4.0)
+    if diagonal:
+        axes.axline((0, 0), slope=1, **style.GUIDE)
+    for index, (name, rows) in enumerate(groups.items()):
+        look = style.series(index, label=_key(name), rasterized=len(rows) > _MOST_SHAPES)
+        points = axes.scatter(rows[x], rows[y], s=15, alpha=0.7, **look)
+        if "name" in rows:
+            values.name(points, rows["name"])
+    axes.set(xlabel=style.plain(titles[0], 50), ylabel=style.plain(titles[1], 44))
+    if len(groups) > 1:
+        axes.legend(**style.LEGEND)
     return figure
 
 
 def score_map(
-    axes: Axes, scores_XY: np.ndarray, label: str, *, signed: bool = True, origin: Any = "upper"
+    axes: Axes, scores_XY: np.ndarray, names_XY: Any, label: str, *, signed: bool = True
 ) -> None:
-    """Draws scores as a heat map with its colour bar. NaN is dark grey."""
+    """Draws the named parts' scores as a heat map, from the lowest row up. NaN is dark grey."""
     reach = np.nan_to_num(np.abs(scores_XY)).max() or 1.0
     # A few parts dwarf the rest, so the colours are linear only near zero.
     scale = AsinhNorm(reach / 10, -reach, reach)
     colours = colormaps[style.DIVERGING].with_extremes(bad=style.GREY)
-    image = axes.imshow(scores_XY, colours, scale, aspect="auto", origin=origin)
+    image = axes.imshow(scores_XY, colours, scale, aspect="auto", origin="lower")
+    values.name(image, names_XY)
     ticks = reach * np.array([-1, -0.3, -0.1, 0, 0.1, 0.3, 1])
     bar = axes.figure.colorbar(image, ticks=ticks, format="%.2g")
     bar.set_label(f"{label}\n(not linear: asinh scale)", size=8)
@@ -191,6 +215,11 @@ def _grid(
         panel.set_title(style.plain(across), fontsize=9)
     parts = [rows_at(frame, {row: down, column: across}) for down, across in cells]
     return figure, zip(axes.flat, parts, strict=False)
+
+
+def _key(name: Any) -> str:
+    """A series' label. matplotlib would hide one that starts with an underscore."""
+    return f" {style.plain(name)}"
 
 
 def _values(frame: pd.DataFrame, column: str) -> list[Any]:

@@ -59,7 +59,8 @@ def _draw_columns(axes: Axes, drawing: Drawing) -> None:
         shade = "white" if index % 2 else "#f2f2f2"
         axes.add_artist(Rectangle(*band, color=shade, linewidth=0, gid=column["place"]))
         look = {"size": 8, "ha": "center", "va": "top", **place_labels.font()}
-        axes.text(left + width / 2, bottom, column["caption"], **look)
+        lines = (place_labels.legible(line, 60) for line in column["caption"].split("\n"))
+        axes.text(left + width / 2, bottom, "\n".join(lines), **look)
 
 
 def _draw_box(axes: Axes, box: dict[str, Any]) -> None:

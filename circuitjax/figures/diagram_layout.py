@@ -1,4 +1,4 @@
-"""Lays a graph out as boxes and arrows, which `diagram.js` and `diagram_figure.py` both draw.
+"""Lays a graph out as boxes and arrows, which `viewer.js` and `diagram_figure.py` both draw.
 
 A drawing holds JSON values. Its lengths are in points, and y grows from the input to the logits.
 With `columns`, a node such as `m0@S2` stands in the column of its place.
@@ -119,6 +119,17 @@ def of_nodes(
     return _framed(boxes, lines, columns, borders)
 
 
+def of_rows(rows: Sequence[Sequence[str]]) -> Drawing:
+    """Boxes alone, in rows from the lowest."""
+    width = max(_box_width(name) for row in rows for name in row) + _GAP
+    boxes = [
+        _box(name, (x + 0.5) * width, y * (_BOX_HEIGHT + _GAP), width - _GAP)
+        for y, row in enumerate(rows)
+        for x, name in enumerate(row)
+    ]
+    return _framed(boxes, [], _ONE_COLUMN, [0, width * max(map(len, rows))])
+
+
 def _cut(row: list[str], at: str) -> list[str]:
     if len(row) <= _MOST_ABREAST + 1:
         return row
@@ -142,7 +153,10 @@ def _box_width(node: str) -> float:
 
 
 def _text_width(text: str) -> float:
-    return 12 + 5.2 * max(map(len, text.split("\n")))
+    """Chinese, Japanese and Korean characters are twice as wide as others."""
+    return 12 + 5.2 * max(
+        len(line) + sum(ord(x) > 0x2E7F for x in line) for line in text.split("\n")
+    )
 
 
 def _spread(groups: Sequence[Sequence[Arc]], middle: float, width: float) -> dict[Arc, float]:

@@ -4,8 +4,6 @@ import html
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -28,30 +26,20 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def table(title: str, frame: "pd.DataFrame", beside: str = "") -> str:
-    """A title over the first rows of a frame, and perhaps more HTML beside them."""
+def ending(text: str, most: int) -> str:
+    """A prompt shortened to its last characters.
+
+    >>> ending("The capital of France is", 12)
+    '...France is'
+    """
+    return text if len(text) <= most else f"...{text[3 - most :]}"
+
+
+def table(title: str, frame: "pd.DataFrame") -> str:
+    """A title over the first rows of a frame."""
     more = f" (the first {_ROWS} of {len(frame):,})" if len(frame) > _ROWS else ""
     rows = frame.head(_ROWS).to_html(index=False, float_format="{:.3g}".format)
-    layout = "display:flex;flex-wrap:wrap;gap:2em;align-items:start"
-    return f'<p><b>{html.escape(title)}</b>{more}</p><div style="{layout}">{rows}{beside}</div>'
-
-
-def heat_map(scores_LQ: np.ndarray) -> str:
-    """Layers by heads and the MLP, as SVG. Blue helps; a cell's name and score show on hover."""
-    (layers, columns), reach = scores_LQ.shape, np.abs(scores_LQ).max() or 1.0
-    side, cells = min(20, 420 // max(layers, columns)) or 1, []
-    for (layer, column), score in np.ndenumerate(scores_LQ):
-        name = f"m{layer}" if column == columns - 1 else f"a{layer}.h{column}"
-        cells.append(
-            f'<rect x="{column}" y="{layer}" width="1" height="1" '
-            f'fill="{colour(score)}" opacity="{abs(score) / reach:.3f}">'
-            f"<title>{name}: {score:+.3g}</title></rect>"
-        )
-    return (
-        f'<div><svg viewBox="0 0 {columns} {layers}" width="{side * columns}" '
-        f'style="background:#fff;border:1px solid #888">{"".join(cells)}</svg>'
-        "<br><small>Layers down; heads across, then the MLP. Blue is negative.</small></div>"
-    )
+    return f"<p><b>{html.escape(title)}</b>{more}</p>{rows}"
 
 
 def shared_name(model: str) -> str:

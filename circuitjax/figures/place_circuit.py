@@ -107,9 +107,9 @@ def _joined(parts: Sequence[Placed], shape: Shape, order: Sequence[str], count: 
     A head attends to no later place in `order`, which is empty if the order is not known.
     """
     has_links = any(part.origin for part in parts)
-    queries = [_arc(x) for x in parts[:count] if x.origin and x.part.endswith("<q>")]
+    queries = [arc_of(x) for x in parts[:count] if x.origin and x.part.endswith("<q>")]
     reserved = min(len(queries), count // _QUERY_SHARE)
-    arcs = [_arc(x) for x in parts if not (x.origin and x.part.endswith("<q>"))]
+    arcs = [arc_of(x) for x in parts if not (x.origin and x.part.endswith("<q>"))]
     arcs = _through_shared_heads(arcs, shape)
     arcs += _attention(arcs, shape, order, has_links)
     for chosen in backbone.subgraphs(arcs, [count - reserved]):
@@ -119,7 +119,7 @@ def _joined(parts: Sequence[Placed], shape: Shape, order: Sequence[str], count: 
     return []
 
 
-def _arc(placed: Placed) -> Arc:
+def arc_of(placed: Placed) -> Arc:
     """Keys and values are nodes of their own, since a head reads them from other places."""
     if placed.origin is None:
         source, target, kind = ends_of(placed.part)

@@ -7,6 +7,8 @@ from typing import Any
 
 from matplotlib import font_manager
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from circuitjax.figures import style
 from circuitjax.parts.names import is_position
@@ -40,11 +42,18 @@ def font() -> dict[str, Any]:
     return {"fontfamily": list(_installed())}
 
 
+def in_any_script(figure: Figure) -> Figure:
+    """Gives `font` to all of a figure's text."""
+    for text in figure.findobj(Text):
+        text.set(**font())
+    return figure
+
+
 def caption(place: str, text: str) -> str:
     """One example's text at a place, if there is one, over the place's name."""
     if text:
-        return f"{legible(quoted(text))}\n{legible(place)}"
-    return f"position\n{place}" if is_position(place) else legible(place)
+        return f"{style.shortened(quoted(text), _LONGEST)}\n{style.shortened(place, _LONGEST)}"
+    return f"position\n{place}" if is_position(place) else style.shortened(place, _LONGEST)
 
 
 def name_places(axes: Axes, places: Sequence[tuple[str, str]], at: Sequence[float]) -> None:

@@ -1,4 +1,4 @@
-"""Heat maps of scores by place: layers by places, and heads by places."""
+"""Heat maps of scores by place: layers by places, and parts by places."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,8 +13,9 @@ from circuitjax.parts.ranking import largest
 Texts = Mapping[str, str]
 
 MOST_LABELLED = 40
-_MOST_HEADS = 26
+_MOST_PARTS = 26
 _WIDEST_ROW = 20
+_PREFIXES = {"Residual stream": "resid.", "MLP": "m", "Attention": "a"}
 
 
 def strongest(maps: Sequence[np.ndarray]) -> np.ndarray:
@@ -33,33 +34,41 @@ def layers(texts: Texts, maps: Mapping[str, np.ndarray], shown: np.ndarray, labe
     else:
         figure, panels = style.panels(len(maps), 1, (9.5, height + 0.3), sharex=True)
     for panel, (title, map_PL) in zip(panels.flat, maps.items(), strict=True):
-        charts.score_map(panel, map_PL[shown].T, label, origin="lower")
+        rows = [f"{_PREFIXES[title]}{layer}" for layer in range(n_layers)]
+        charts.score_map(panel, map_PL[shown].T, _named(rows, texts, shown), label)
         panel.set_title(title, fontsize=10)
         panel.set_ylabel("Layer", fontsize=9)
         panel.set_yticks(range(0, n_layers, -(-n_layers // 16)))
-        mark_places(panel, texts, shown)
+        _mark_places(panel, texts, shown)
         panel.tick_params(labelbottom=panel in panels[-1])
     return figure
 
 
-def heads(texts: Texts, heads_PLH: np.ndarray, shown: np.ndarray, label: str) -> Figure:
-    """The heads with the largest score at any place. Those that peak at one place are together."""
-    heads_XP = heads_PLH[shown].reshape(len(shown), -1).T
-    sizes_XP = np.nan_to_num(np.abs(heads_XP))
-    top = largest(sizes_XP.max(1), min(_MOST_HEADS, int(sizes_XP.any(1).sum())))
-    top = top[np.lexsort((top, sizes_XP[top].argmax(1)))]
-    figure, axes = style.panel(2.4 + 0.2 * max(12, len(shown)), max(3.0, 1.2 + 0.17 * len(top)))
-    charts.score_map(axes, heads_XP[top], label, origin="lower")
-    names = [f"a{layer}.h{head}" for layer, head in np.ndindex(heads_PLH.shape[1:])]
-    axes.set_yticks(range(len(top)), [names[i] for i in top])
+def parts(
+    texts: Texts, names: Sequence[str], scores_PE: np.ndarray, shown: np.ndarray, label: str
+) -> Figure:
+    """The parts with the largest score at any place. Those that peak at one place are together."""
+    scores_EP = scores_PE[shown].T
+    sizes_EP = np.nan_to_num(np.abs(scores_EP))
+    top = largest(sizes_EP.max(1), min(_MOST_PARTS, int(sizes_EP.any(1).sum())))
+    top = top[np.lexsort((top, sizes_EP[top].argmax(1)))]
+    figure, axes = style.panel(2.6 + 0.2 * max(12, len(shown)), max(3.0, 1.2 + 0.17 * len(top)))
+    rows = [names[i] for i in top]
+    charts.score_map(axes, scores_EP[top], _named(rows, texts, shown), label)
+    axes.set_yticks(range(len(top)), rows)
     axes.set_yticks(np.arange(len(top)) - 0.5, minor=True)
     axes.tick_params(which="minor", length=0)
     axes.grid(which="minor", axis="y", color="white", linewidth=0.8)
-    mark_places(axes, texts, shown)
+    _mark_places(axes, texts, shown)
     return figure
 
 
-def mark_places(axes: Axes, texts: Texts, shown: np.ndarray) -> None:
+def _named(names: Sequence[str], texts: Texts, shown: np.ndarray) -> list[list[str]]:
+    places = np.array(list(texts))[shown]
+    return [[f"{name}@{place}" for place in places] for name in names]
+
+
+def _mark_places(axes: Axes, texts: Texts, shown: np.ndarray) -> None:
     """Labels as many places as fit, counted from the last, and marks where some were left out."""
     at = list(range(len(shown) - 1, -1, -len(shown) // MOST_LABELLED))[::-1]
     places = list(texts.items())

@@ -1,25 +1,26 @@
 """Figures of attention patterns, the logit lens and direct attributions."""
 
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from circuitjax.errors import InputError
-from circuitjax.figures import style
+from circuitjax.figures import diagram_layout, display, place_labels, style, viewer
 from circuitjax.parts.ranking import largest
 
 _MOST_PATTERNS = 256
 _MOST_LABELS = 64
+_MOST_CELLS = 1_000_000
 _LENS_POSITIONS = 16
 _BARS = 15
 
 
-def _figure(width: float, height: float) -> Figure:
+def _figure(width: float, height: float) -> style.NotebookFigure:
     return style.NotebookFigure((width, height), layout="constrained")
 
 
@@ -48,7 +49,21 @@ def attention(patterns: Mapping[str, np.ndarray], tokens: Sequence[str]) -> Figu
     bar = figure.colorbar(image, ax=figure.axes, shrink=0.7 / math.sqrt(rows))
     bar.set_label("Attention probability", fontsize=9)
     bar.ax.tick_params(labelsize=8)
-    return figure
+    figure.viewer = lambda: _attention_viewer(patterns, tokens)
+    return place_labels.in_any_script(figure)
+
+
+def _attention_viewer(patterns: Mapping[str, np.ndarray], tokens: Sequence[str]) -> str:
+    """A box for each head. Too many values for a notebook leave it the still figure."""
+    if len(patterns) * len(tokens) ** 2 > _MOST_CELLS:
+        return ""
+    layers = itertools.groupby(patterns, lambda name: name.partition(".")[0])
+    drawing = diagram_layout.of_rows([list(heads) for _, heads in layers])
+    drawing["title"] = display.counted(len(patterns), "head")
+    attention = {name: viewer.lower_triangle(each) for name, each in patterns.items()}
+    prompt = {"title": "The prompt", "tokens": list(tokens), "attention": attention}
+    graph = viewer.Graph("Attention", "Select a head.", [drawing], activity=[prompt])
+    return viewer.inline([graph], next(iter(patterns)))
 
 
 def composition(scores: pd.DataFrame, kind: str, n_heads: int) -> Figure:
@@ -99,7 +114,7 @@ def lens(frame: pd.DataFrame) -> Figure:
     side.spines[["top", "right"]].set_visible(False)
     for panel in grid, side, bar.ax:
         panel.tick_params(labelsize=8)
-    return figure
+    return place_labels.in_any_script(figure)
 
 
 def direct(names: Sequence[str], values: np.ndarray, title: str) -> Figure:
@@ -115,7 +130,7 @@ def direct(names: Sequence[str], values: np.ndarray, title: str) -> Figure:
 
     width = max(3.0, 0.26 * (n_heads + 1))
     figure = _figure(width + 5.2, max(3.8, 0.18 * n_layers + 1.4))
-    figure.suptitle(_label(title, 120, marks_spaces=False), fontsize=10)
+    figure.suptitle(place_labels.legible(title, 120), fontsize=10)
     grid, bars = figure.subplots(1, 2, width_ratios=[width, 3.0])
     reach = np.abs(grid_LQ).max() or 1.0
     image = grid.imshow(
@@ -136,18 +151,15 @@ def direct(names: Sequence[str], values: np.ndarray, title: str) -> Figure:
     bars.spines[["top", "right"]].set_visible(False)
     for panel in grid, bars, bar.ax:
         panel.tick_params(labelsize=8)
-    return figure
+    return place_labels.in_any_script(figure)
 
 
-def _label(text: str, most: int, *, marks_spaces: bool = True) -> str:
-    r"""A token with its spaces shown, and with an escape for each character that the font lacks.
+def _label(text: str, most: int) -> str:
+    r"""A token with its spaces shown, and with an escape for each character that no font has.
 
     >>> print(_label(" a\n$", 20))
     ·a\n\$
     """
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    shown = "".join(
-        each if each.isprintable() and font.get_char_index(ord(each)) else ascii(each)[1:-1]
-        for each in (text.replace(" ", "\N{MIDDLE DOT}") if marks_spaces else text)
+    return place_labels.legible(
+        place_labels.quoted(text)[1:-1].replace(" ", "\N{MIDDLE DOT}"), most
     )
-    return style.plain(shown, most)

@@ -1,58 +1,76 @@
-"""The figures of the skill study that are not plain charts."""
+"""The graphs of memory circuits, and the figures of the skill study that are not plain charts."""
+
+from collections import Counter, defaultdict
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from circuitjax.choices import KEY_EDGES
-from circuitjax.figures import charts, style
+from circuitjax.figures import charts, diagram_figure, diagram_layout, display, style
+from circuitjax.figures.backbone import Arc
+from circuitjax.figures.viewer import Graph
+
+_SIZES = 15, 30, 60, 120
 
 
-def skill_graph(edges: pd.DataFrame, n_layers: int, n_heads: int) -> Figure:
-    """Layers upward and circuits across. A dot's area is the edges that it receives."""
-    width = 2 * n_heads + 1
-    figure, axes = style.panel(np.clip(1.5 + 0.3 * width, 6, 10), min(1.5 + 0.45 * n_layers, 8))
-    names = [f"{end}_{axis}" for end in ("sender", "receiver") for axis in ("circuit", "layer")]
-    segments = edges[names].to_numpy().reshape(-1, 2, 2)
-    alpha = float(np.clip(6 / np.sqrt(len(edges)), 0.04, 0.8))
-    axes.add_collection(LineCollection(list(segments), colors=style.BLUE, lw=0.6, alpha=alpha))
-    senders = np.unique(segments[:, 0], axis=0)
-    axes.scatter(senders[:, 0], senders[:, 1], 6, style.BLACK, label="Only sends", zorder=2)
-    places, counts = np.unique(segments[:, 1], axis=0, return_counts=True)
-    is_key, sizes = counts > KEY_EDGES, np.minimum(14 + 6 * counts, 260)
-    kinds = {
-        f"Receives 1 to {KEY_EDGES} edges": (~is_key, style.SKY),
-        "Receives more (a key receiver)": (is_key, style.ORANGE),
-    }
-    for label, (chosen, colour) in kinds.items():
-        if chosen.any():
-            dots = axes.scatter(places[chosen, 0], places[chosen, 1], sizes[chosen], color=colour)
-            dots.set(edgecolor=style.BLACK, linewidth=0.4, zorder=3, label=label)
-    for (circuit, layer), count in zip(places[is_key], counts[is_key], strict=True):
-        axes.text(circuit, layer, count, fontsize=6, ha="center", va="center", zorder=4)
-    for border in (n_heads + 0.5, n_heads + 1.5):
-        axes.axvline(border, color=style.GREY, linewidth=0.5, linestyle=":")
-    axes.set(xlim=(0.3, width + 0.7), ylim=(-0.5, n_layers - 0.5), yticks=range(n_layers))
-    name_circuits(axes, n_heads)
-    axes.set_ylabel("Layer (edges run upward)")
-    figure.legend(loc="outside upper center", ncols=3, markerscale=0.7, **style.LEGEND)
-    return figure
+def skill_graph(edges: pd.DataFrame, *_: int) -> Figure:
+    """The drawing that `memory_graph` opens at."""
+    return graph_figure(memory_graph("", edges))
 
 
-def name_circuits(axes: Axes, n_heads: int, most: int = 27) -> None:
-    """Labels a layer's circuits: as elsewhere below the axes, and by the paper's index above."""
-    heads = range(0, n_heads, -(-(2 * n_heads + 1) // most))
-    at = [*(1 + h for h in heads), n_heads + 1, *(n_heads + 2 + h for h in heads)]
-    names = [*(f"h{h}" for h in heads), "m", *(f"h{h}+m" for h in heads)]
-    axes.set_xticks(at, names, rotation=90)
-    axes.set_xlabel("A head (h), the MLP (m), or a head through the MLP", fontsize=9)
-    above = axes.secondary_xaxis("top")
-    above.set_xticks(at)
-    above.tick_params(labelsize=7, colors=style.GREY)
-    above.set_xlabel("The index in Chen et al.", fontsize=8, color=style.GREY)
+def graph_figure(graph: Graph) -> Figure:
+    return diagram_figure.figure_of(graph.drawings[graph.first], signed=False)
+
+
+def memory_graph(title: str, edges: pd.DataFrame) -> Graph:
+    """The strongest edges between memory circuits, by their `effect` or else by their paths."""
+    if "effect" in edges:
+        unit, strengths = "Effect", edges["effect"].tolist()
+        about = "The edges with the largest effects."
+    else:
+        unit, strengths = "Share of paths", _shares_of_paths(edges)
+        about = "A kept edge has no score, so those on the most paths of kept edges are drawn."
+    ends = edges["sender"], edges["receiver"]
+    arcs = [Arc(*each) for each in zip(*ends, [""] * len(edges), strengths, strict=True)]
+    arcs.sort(key=lambda arc: -arc.strength)
+    layers = {}
+    for end in "sender", "receiver":
+        layers |= dict(zip(edges[end], edges[f"{end}_layer"].tolist(), strict=True))
+    drawings = []
+    for size in dict.fromkeys(min(size, len(arcs)) for size in _SIZES):
+        nodes = list(dict.fromkeys(node for arc in arcs[:size] for node in arc[:2]))
+        rows = np.unique([layers[node] for node in nodes], return_inverse=True)[1].tolist()
+        helping = [arc._replace(score=-arc.strength) for arc in arcs[:size]]
+        drawing = diagram_layout.of_edges(helping, dict(zip(nodes, rows, strict=True)))
+        notes = [f"{size:,} of {len(arcs):,} edges are drawn"] if size < len(arcs) else []
+        drawings.append(drawing | {"title": display.counted(size, "edge"), "notes": notes})
+    sent, received = map(Counter, ends)
+    return Graph(
+        title,
+        f"{about} Layers go up.",
+        drawings,
+        first=min(1, len(drawings) - 1),
+        nodes={name: sent[name] + received[name] for name in layers},
+        edges=arcs,
+        notes={name: f"{received[name]:,} enter it, and {sent[name]:,} leave." for name in layers},
+        helpful=0,
+        unit="Edges",
+        edge_unit=unit,
+    )
+
+
+def _shares_of_paths(edges: pd.DataFrame) -> list[float]:
+    """For each edge, the share of all paths of one edge or more that take it."""
+    into, out_of = defaultdict[str, float](lambda: 1), defaultdict[str, float](lambda: 1)
+    pairs = edges.sort_values("receiver_layer")[["sender", "receiver"]].to_numpy()
+    for sender, receiver in pairs:
+        into[receiver] += into[sender]
+    for sender, receiver in pairs[::-1]:
+        out_of[sender] += out_of[receiver]
+    total = sum(into[sender] for sender, _ in pairs)
+    return [into[s] * out_of[r] / total for s, r in edges[["sender", "receiver"]].to_numpy()]
 
 
 def outputs(table: pd.DataFrame) -> Figure:

@@ -1,6 +1,7 @@
 """What all figures share. Nothing here touches pyplot or matplotlib's global settings."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,12 @@ GUIDE: dict[str, Any] = {"color": GREY, "linewidth": 0.8}
 
 
 class NotebookFigure(Figure):
-    """A figure that a notebook shows without pyplot."""
+    """A figure that a notebook shows without pyplot. A viewer's HTML may take its place there."""
+
+    viewer: Callable[[], str] | None = None
+
+    def _repr_html_(self) -> str | None:
+        return (self.viewer() or None) if self.viewer else None
 
     def _repr_png_(self) -> bytes:
         self.savefig(image := io.BytesIO(), format="png")
@@ -64,7 +70,11 @@ def plain(text: object, most: int = 28) -> str:
     >>> print(plain("from $1\nto $2"))
     from \$1 to \$2
     """
-    line = " ".join(str(text).splitlines())
-    if len(line) > most:
-        line = f"{line[: most // 2]}\N{HORIZONTAL ELLIPSIS}{line[-(most // 2 - 1) :]}"
-    return line.replace("$", r"\$")
+    return shortened(str(text), most).replace("$", r"\$")
+
+
+def shortened(text: str, most: int) -> str:
+    """The text on one line, with its middle left out if it is too long."""
+    line = " ".join(text.splitlines())
+    cut = f"{line[: most // 2]}\N{HORIZONTAL ELLIPSIS}{line[-(most // 2 - 1) :]}"
+    return line if len(line) <= most else cut

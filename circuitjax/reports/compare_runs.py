@@ -1,27 +1,57 @@
-"""The report of `circuitjax report A B`."""
+"""The report of `circuitjax report A B ...`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from circuitjax.api.compare_runs import WHOLE
-from circuitjax.figures import style
+from circuitjax.figures import charts, style
+from circuitjax.intervals import describe
 from circuitjax.reports.page import Section, write_page
+from circuitjax.results.plots.curves import mark_levels
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.tables import Tables, read_tables
+
+_ORDERS = {"absolute": "Largest absolute score first", "helpful": "Most helpful first"}
 
 
 def write(folder: Path) -> None:
     """Draws the page from the folder's tables."""
     manifest, tables = read_manifest(folder), read_tables(folder)
-    first, second = manifest["runs"]
-    sections = [
+    sections = list(_curves(tables))
+    if "agreement" in tables:
+        sections += _rankings(tables, manifest["runs"])
+    title = " against ".join(manifest["runs"])
+    write_page(folder, title, sections, found := findings(tables), leading=len(found))
+
+
+def _curves(tables: Tables) -> Iterator[Section]:
+    if "circuits" in tables:
+        yield Section("The circuits", "Brackets give 95% intervals.", tables["circuits"])
+    if "curves" in tables:
+        curves = tables["curves"].query("ranking != 'random' and requested > 0")
+        size = "Share of the model's parts (log scale)"
+        curves = curves.assign(**{size: curves["fraction"]}, order=curves["ranking"].map(_ORDERS))
+        figure = charts.lines(curves, size, "faithfulness", "run", "order", label="Faithfulness")
+        figure.set_size_inches(9.5, 3.8)
+        for axes in figure.axes:
+            axes.set_xscale("log")
+            mark_levels(axes)
+        text = "Sizes are shares, so that models can be compared. The dotted line is at 0.9."
+        yield Section("Faithfulness by size", text, tables["curves"], figure, "faithfulness")
+
+
+def _rankings(tables: Tables, runs: list[str]) -> list[Section]:
+    tasks = dict(list(tables["largest"].groupby("task", sort=False)))
+    has_one_unit = tables["largest"]["difference"].notna().all()
+    return [
         Section(
             "Rank agreement",
             "Each point is one of the parts that are largest in either run.",
             tables["agreement"],
-            _scatter(tables["largest"], first, second),
+            charts.scatter(tasks, "first", "second", runs, diagonal=has_one_unit),
             "agreement",
         ),
         Section(
@@ -33,19 +63,29 @@ def write(folder: Path) -> None:
         ),
         Section(
             "The largest differences",
-            "difference = second - first. Scores of different metrics are compared by rank alone.",
+            "Difference = second - first. Scores of different metrics are compared by rank alone.",
             tables["differences"],
         ),
         Section("Settings that differ", table=tables["settings"]),
     ]
-    title = f"{first} against {second}"
-    write_page(folder, title, sections, findings(tables))
 
 
 def findings(tables: Tables) -> list[str]:
     """The comparison in a few sentences."""
     found = []
-    for row in tables["agreement"].to_dict("records"):
+    for row in tables.get("circuits", pd.DataFrame()).to_dict("records"):
+        said = f"{row['run']} ({row['model']} on {row['task']})"
+        if pd.isna(row["faithfulness"]):
+            found.append(f"{said}: the model is no better than the empty circuit.")
+            continue
+        said += f": {row['kept']:,} of {row['parts']:,} {row['level']}s have faithfulness "
+        areas = [
+            f" {x.upper()} is {describe(row, x, '.3f')}."
+            for x in ("cpr", "cmd")
+            if pd.notna(row[x])
+        ]
+        found.append(f"{said}{describe(row, 'faithfulness', '.3f')}.{''.join(areas)}")
+    for row in tables.get("agreement", pd.DataFrame()).to_dict("records"):
         task, parts = row["task"], f"{row['kind']}s"
         sentences = [f"{task}: {row['parts']:,} {parts}{_how(row.get('by'))}."]
         if is_unscored := pd.isna(row["same_sign_of_largest"]):
@@ -84,19 +124,6 @@ def _how(by: str | None) -> str:
     if by == WHOLE:
         return ", compared as whole parts, because the runs do not have the same places"
     return f", compared by {by}: each counts once at each {by}" if by else ""
-
-
-def _scatter(largest: pd.DataFrame, first: str, second: str) -> Figure:
-    figure, axes = style.panel(4.6, 4.0)
-    if largest["difference"].notna().all():  # The two scores have one unit.
-        axes.axline((0, 0), slope=1, **style.GUIDE)
-    for index, (task, part) in enumerate(largest.groupby("task", sort=False)):
-        look = style.series(index, label=f" {style.plain(task)}")
-        axes.scatter(part["first"], part["second"], s=14, alpha=0.7, **look)
-    axes.set(xlabel=style.plain(first, 50), ylabel=style.plain(second, 44))
-    if len(largest):
-        axes.legend(**style.LEGEND)
-    return figure
 
 
 def _overlap(overlap: pd.DataFrame) -> Figure:

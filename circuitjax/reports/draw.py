@@ -23,14 +23,20 @@ _WRITERS = {
 }
 
 
-def write_report(folder: str | Path) -> Path:
-    """Writes a run's `report.html` and figures, and returns the page's path. Needs no model."""
+def write_report(folder: str | Path, survey: str | Path | None = None) -> Path:
+    """Writes a run's `report.html` and figures, and returns the page's path. Needs no model.
+
+    The folder of a `survey` gives the page's neurons and features their top examples.
+    """
     folder = Path(folder).expanduser()
     command = read_manifest(folder).get("command")
     if not isinstance(command, str) or command not in _WRITERS:
         raise InputError(f"{folder} was made by {command!r}, which has no report.")
+    if survey and command not in ("attribute", "evaluate", "explain"):
+        raise InputError(f"The page of {command} has no neuron or feature. Leave out --survey.")
+    more = [Path(survey).expanduser()] if survey else []
     try:
-        pkgutil.resolve_name(f"circuitjax.reports.{_WRITERS[command]}")(folder)
+        pkgutil.resolve_name(f"circuitjax.reports.{_WRITERS[command]}")(folder, *more)
     except InputError as error:
         if read_manifest(folder).get("finished"):
             raise

@@ -1,6 +1,6 @@
 """The report of `circuitjax evaluate`."""
 
-import json
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,29 +8,31 @@ from typing import Any
 import numpy as np
 
 from circuitjax import storage
+from circuitjax.api import activity
 from circuitjax.errors import InputError
-from circuitjax.figures import diagram_figure, place_circuit
+from circuitjax.figures import diagram_figure
 from circuitjax.figures.display import counted
 from circuitjax.intervals import describe
 from circuitjax.parts.kinds import Edges
+from circuitjax.reports import top_examples
 from circuitjax.reports.page import Section, write_page
 from circuitjax.results import evidence
 from circuitjax.results.circuit import Circuit
 from circuitjax.results.evaluation import CHECKS_FILE, has_checks
 from circuitjax.results.place_scores import place_word
-from circuitjax.results.plots import diagram, kept_circuit
+from circuitjax.results.plots import viewers
 from circuitjax.results.plots.curves import curves, parts_in_words
 from circuitjax.results.scores import Scores
-from circuitjax.runs import migrate
 from circuitjax.runs.folder import read_manifest
+from circuitjax.runs.summary import read_summary
 
 _ORDERS = {"absolute": "largest absolute scores first", "helpful": "most helpful parts first"}
 _FAITHFULNESS = (
-    "faithfulness = (circuit - empty circuit) / (model - empty circuit), of the mean metric."
+    "Faithfulness = (circuit - empty circuit) / (model - empty circuit), of the mean metric."
 )
 _CHECKS = (
-    "drop is the faithfulness that the circuit loses without the part, with its 95% interval. "
-    "frequency is the share of resamples of the scored pairs that select the part again."
+    "Drop is the faithfulness that the circuit loses without the part, with its 95% interval. "
+    "Frequency is the share of resamples of the scored pairs that select the part again."
 )
 _HELD_OUT = {
     True: "These examples were held out: none of them was used to make the scores.",
@@ -39,7 +41,7 @@ _HELD_OUT = {
 }
 
 
-def write(folder: Path) -> None:
+def write(folder: Path, survey: Path | None = None) -> None:
     """Draws the page from `run.json`, `summary.json`, `faithfulness.csv` and `circuit.json`."""
     manifest, summary = read_manifest(folder), read_summary(folder)
     if "method" not in manifest:
@@ -54,24 +56,17 @@ def write(folder: Path) -> None:
     if not evidence.inability(summary):
         no_curve = evidence.why_no_curve(summary)
         if _has_circuit(summary):
-            sections.append(_circuit_section(folder, manifest, summary))
+            sections.append(_circuit_section(folder, manifest, summary, survey))
         if has_checks(summary):
             table = storage.read_table(folder / CHECKS_FILE)
             sections.append(Section("Checks of each part", _CHECKS, table))
         if not no_curve:
             figure = curves(curve, summary, places)
-            sections.append(Section("Faithfulness by size", text, curve, figure, "faithfulness"))
+            title, names = "Faithfulness by size", {"value": "Mean metric"}
+            sections.append(Section(title, text, curve, figure, "faithfulness", headings=names))
     model, task, method = manifest["settings"]["model"], manifest["task"], manifest["method"]
     title = f"Circuits of {model} on {task}: {method}"
     write_page(folder, title, sections, findings(summary, places))
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    """A run's `summary.json`."""
-    try:
-        return migrate.upgraded_summary(json.loads((folder / "summary.json").read_bytes()))
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {folder / 'summary.json'}: {error}") from error
 
 
 def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str]:
@@ -88,10 +83,10 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
     if repeated := summary.get("num_scored_left_out"):
         found.append(f"{counted(repeated, 'pair')} that repeated a scored one had to be left out.")
     if unable := evidence.inability(summary):
-        return [*found, unable]
+        return [unable, *found]
     no_curve = evidence.why_no_curve(summary)
     if _has_circuit(summary):
-        found += [_circuit(summary, parts), *_checks(summary["circuit"], parts)]
+        found = [_circuit(summary, parts), *found, *_checks(summary["circuit"], parts)]
     found += [no_curve] if no_curve else _areas(summary, parts)
     if places:
         found.append(
@@ -213,29 +208,23 @@ def _origin(circuit: Mapping[str, Any]) -> str:
 
 
 def _circuit_section(
-    folder: Path, manifest: Mapping[str, Any], summary: Mapping[str, Any]
+    folder: Path, manifest: Mapping[str, Any], summary: Mapping[str, Any], survey: Path | None
 ) -> Section:
     circuit = Circuit.load(folder / "circuit.json")
-    signed = kept_circuit.tells_signs(circuit)
     if (n_kv_readers := manifest.get("n_kv_readers")) not in (None, circuit.shape.n_kv_readers):
         # That file repeats an edge into a shared key or value for each of its query heads.
         names, values = storage.read_table(folder / "circuit.csv").to_numpy().T
         edges = Edges(circuit.shape._replace(n_kv_readers=n_kv_readers).graph)
         listed = Scores(circuit.level, names.astype(str), values.astype(float), parts=edges)
         circuit = Circuit.of(listed.with_details(kept=np.ones(len(names), bool)))
-    drawing = kept_circuit.drawing_of(circuit, signed)
-    figure = diagram_figure.figure_of(drawing, signed=signed) if drawing else None
-    is_scored, parts = (
-        bool(circuit.scores[circuit.kept].any()),
-        parts_in_words(summary, circuit.places),
+    prompts = next(iter(activity.read(folder)), [])
+    graphs = [dataclasses.replace(x, activity=prompts) for x in viewers.of_circuit(circuit)]
+    figure, parts = None, parts_in_words(summary, circuit.places)
+    for graph in graphs:
+        figure = diagram_figure.figure_of(graph.drawings[graph.first], signed=bool(graph.helpful))
+    text = (
+        f"The circuit keeps {summary['circuit']['kept']:,} of {summary['parts']:,} {parts}. "
+        "circuit.json holds them all. In that file, a helpful part is positive."
     )
-    text = f"The circuit keeps {summary['circuit']['kept']:,} of {summary['parts']:,} {parts}."
-    if drawing and drawing["count"] < circuit.size:
-        text += f" The figure shows only {drawing['count']:,} of them"
-        text += ", chosen by their absolute scores." if is_scored else "."
-    if drawing:
-        text += f" {diagram.caption(circuit.level, signed=signed, scored=is_scored)}"
-    if drawing and drawing["columns"]:
-        text += f" {place_circuit.caption(drawing, place_word(circuit.places))}"
-    text += " circuit.json holds the whole circuit. In that file, a helpful part is positive."
-    return Section("The circuit", text, circuit.to_frame(), figure, "circuit")
+    graphs = top_examples.added(graphs, folder, survey)
+    return Section("The circuit", text, circuit.to_frame(), figure, "circuit", graphs)

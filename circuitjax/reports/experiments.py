@@ -191,7 +191,7 @@ def _checkpoint_figures(tables: Tables, top_k: float, threshold: float) -> Itera
         frame = frame[frame["top_k"] == top_k]
         text = (
             f"At K = {top_k:g}% and P = {frame['P'].iloc[0]}, with 95% intervals. Necessity is "
-            "the gap between the two ablations; it says nothing where the table's can_do is no."
+            "the gap between the two ablations; it says nothing where the model cannot do the task."
         )
         names = {"baseline": "intact", "control": "without control", "ablated": "without shared"}
         lines = charts.stack(frame, "model", **names)

@@ -5,28 +5,44 @@ import contextlib
 import dataclasses
 import io
 import json
+import re
 import warnings as warning_filters
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
-import jinja2
+import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
 from circuitjax import storage
 from circuitjax.errors import InputError
-from circuitjax.figures.display import shared_name
+from circuitjax.figures import place_labels, values, viewer
+from circuitjax.figures.display import counted, shared_name
 from circuitjax.runs.folder import DRAWN, FIGURES, MANIFEST, PAGE, read_manifest, remove_report
 
 _BOOKKEEPING = (
     *("files", "tables", "text_columns", "state", "finished"),
     *("warnings", "sample_warnings", "example_prompts"),
 )
-_PATHS = "model", "settings.first", "settings.second"  # Shown by their last names.
+_PATHS = re.compile(r".*model|settings\.(first|second|run_\d+)")  # Shown by their last names.
 _MOST_ROWS = 500
-_DOTS_PER_INCH = 130
+_LEADING = 3
+_DOTS_PER_INCH, _PIXELS_PER_INCH = 130, 96
+# The page's text is set by the browser, which has fonts for more scripts. The salt fixes the ids.
+_SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "circuitjax"}
+_HEADINGS = {
+    "top_k": "K (%)",
+    "circuits": "Made of",
+    "cpr": "CPR",
+    "cmd": "CMD",
+    "mlps": "MLPs",
+    "mlp_share": "MLP share",
+    "p_value": "p-value",
+    "num_eval": "Held-out examples",
+    "can_do": "Model can do it",
+}
 _LOCK = ".report.lock"
 _LONGEST_WAIT_S = 300
 
@@ -37,9 +53,11 @@ class Section:
 
     Attributes:
       name: The stem of the figure's PNG and PDF files.
-      diagram: The `drawings` from `diagram.py` for the reader to choose among, and the index of the
-        `first`. They take the figure's place where scripts run.
-      graphs: From `neuron_graph.layout`: attribution graphs for the reader to choose among.
+      graphs: For the viewer, which takes the figure's place on the page. The page shows the first
+        section's. Of a later section with graphs, only the figure is saved.
+      is_open: Whether the table is unfolded even under a figure.
+      headings: What to call some of the table's columns. A column `x` shares its cells with any
+        interval `x_low` to `x_high`.
     """
 
     title: str
@@ -47,8 +65,9 @@ class Section:
     table: pd.DataFrame | None = None
     figure: Figure | None = None
     name: str = ""
-    diagram: dict[str, Any] | None = None
-    graphs: dict[str, Any] | None = None
+    graphs: Sequence[viewer.Graph] = ()
+    is_open: bool = False
+    headings: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def write_page(
@@ -58,37 +77,36 @@ def write_page(
     findings: Sequence[str] = (),
     warnings: Sequence[str] = (),
     examples: Sequence[str] = (),
+    leading: int = _LEADING,
 ) -> Path:
     """Writes `report.html` and `figures/`, and returns the page's path.
 
-    The page starts with the example prompts, by default the manifest's. It shows the manifest's
-    warnings after those given, and ends with the manifest. An earlier page's figures are removed.
+    The page starts with the `leading` findings, the warnings with the manifest's, and the example
+    prompts, by default the manifest's. The other findings and the manifest follow the sections. An
+    earlier page's figures are removed.
     """
     folder = Path(folder).expanduser()
     with _alone(folder):
         parts = _replace_figures(folder, sections)
         manifest = read_manifest(folder) if (folder / MANIFEST).exists() else {}
         settings = list(_flatten({k: v for k, v in manifest.items() if k not in _BOOKKEEPING}))
-        models = [text for key, text in settings if key.endswith(_PATHS)]
+        models = [text for key, text in settings if _PATHS.fullmatch(key)]
 
         def shareable(text: str) -> str:
             for model in models:
                 text = text.replace(model, shared_name(model))
             return text
 
-        loader = jinja2.PackageLoader("circuitjax", "reports/templates")
-        templates = jinja2.Environment(
-            loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
-        )
-        html = templates.get_template("page.html").render(
+        said = dict.fromkeys(map(shareable, [*warnings, *manifest.get("warnings", ())]))
+        shown = pd.DataFrame([(k, shareable(x)) for k, x in settings], columns=["setting", "value"])
+        html = viewer.render(
             title=shareable(title),
             examples=examples or manifest.get("example_prompts", ()),
-            findings=findings,
-            warnings=list(
-                dict.fromkeys(map(shareable, [*warnings, *manifest.get("warnings", ())]))
-            ),
+            findings=findings[:leading],
+            more_findings=findings[leading:],
+            warnings=[warning for warning in said if warning not in findings[:leading]],
             sections=parts,
-            manifest=[(key, shareable(text)) for key, text in settings],
+            settings=settings and _cells(shown, {}),
         )
         with storage.atomic(folder / PAGE) as file:
             file.write(html.encode(errors="replace"))
@@ -115,40 +133,55 @@ def _replace_figures(folder: Path, sections: Sequence[Section]) -> list[dict[str
     if drawn := [stem for section, stem in zip(sections, stems, strict=True) if section.figure]:
         with storage.atomic(folder / FIGURES / DRAWN) as file:
             file.write("".join(f"{stem}.png\n{stem}.pdf\n" for stem in drawn).encode())
-    parts = []
+    parts: list[dict[str, Any]] = []
     for section, stem in zip(sections, stems, strict=True):
-        table = None if section.table is None else _cells(section.table)
-        image = _save_figure(section.figure, folder / FIGURES, stem) if section.figure else None
-        parts.append(vars(section) | {"table": table, "image": image})
+        table = None if section.table is None else _cells(section.table, section.headings)
+        chart = section.figure and _save_figure(
+            section.figure, folder / FIGURES, stem, section.graphs
+        )
+        if not (parts and section.graphs):
+            parts.append(vars(section) | {"table": table, "chart": chart})
     return parts
 
 
-def _save_figure(figure: Figure, folder: Path, stem: str) -> str:
-    """Saves a PNG and a PDF, and returns the PNG in base 64."""
-    png = io.BytesIO()
+def _save_figure(figure: Figure, folder: Path, stem: str, is_replaced: object) -> dict[str, Any]:
+    """Saves a PNG and a PDF. Returns the figure for the page, unless the viewer replaces it."""
     with warning_filters.catch_warnings():
-        # A user's text can be in any script; the tables beside the figure show it in full.
         warning_filters.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently")
+        place_labels.in_any_script(figure).set_dpi(_DOTS_PER_INCH)
         if engine := figure.get_layout_engine():  # Lay out once, or each file is drawn twice.
-            figure.set_dpi(_DOTS_PER_INCH)
             engine.execute(figure)
             figure.set_layout_engine(None)
-        figure.savefig(png, format="png", dpi=_DOTS_PER_INCH)
-        with storage.atomic(folder / f"{stem}.pdf") as file:
-            figure.savefig(file, format="pdf", metadata={"CreationDate": None})
-    with storage.atomic(folder / f"{stem}.png") as file:
-        file.write(png.getvalue())
-    return base64.b64encode(png.getvalue()).decode()
+        for kind, metadata in ("png", {}), ("pdf", {"CreationDate": None}):
+            with storage.atomic(folder / f"{stem}.{kind}") as file:
+                figure.savefig(file, format=kind, dpi=_DOTS_PER_INCH, metadata=metadata)
+        if is_replaced:
+            return {}
+        with matplotlib.rc_context(_SVG):
+            figure.savefig(
+                svg := io.BytesIO(), format="svg", dpi=_DOTS_PER_INCH, metadata={"Date": None}
+            )
+    image = base64.b64encode(svg.getvalue().replace(b"'DejaVu Sans'", b"'DejaVu Sans', sans-serif"))
+    width = round(figure.get_figwidth() * _PIXELS_PER_INCH)
+    return {"image": image.decode(), "width": width, "readings": values.read(figure)}
 
 
-def _cells(table: pd.DataFrame) -> dict[str, Any]:
+def _cells(table: pd.DataFrame, headings: Mapping[str, str]) -> dict[str, Any]:
     shown = table.head(_MOST_ROWS)
-    values = shown.astype(object).where(shown.notna(), None)
+    texts = shown.astype(object).where(shown.notna(), None).apply(lambda x: [*map(_cell, x)])
+    for name in table:
+        if {*(ends := [f"{name}_low", f"{name}_high"])} <= {*table}:
+            low, high = map(texts.pop, ends)
+            intervals = [f" ({a} to {b})" for a, b in zip(low, high, strict=True)]
+            texts[name] += pd.Series(intervals, shown.index, str).where(shown[ends[0]].notna(), "")
+    plain = {name: re.sub("^num_", "", str(name)).replace("_", " ") for name in texts}
+    plain = {name: text[:1].upper() + text[1:] for name, text in plain.items()}
+    cut = f"the first {len(shown)} of " if len(shown) < len(table) else ""
     return {
-        "columns": [str(name) for name in table.columns],
-        "numeric": [dtype.kind in "iuf" for dtype in table.dtypes],
-        "rows": [[_cell(value) for value in row] for row in values.to_numpy().tolist()],
-        "total": len(table),
+        "summary": f"Table: {cut}{counted(len(table), 'row')}",
+        "columns": [(plain | _HEADINGS | {**headings})[name] for name in texts],
+        "numeric": [table[name].dtype.kind in "iuf" for name in texts],
+        "rows": texts.to_numpy().tolist(),
     }
 
 

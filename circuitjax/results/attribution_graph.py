@@ -80,7 +80,10 @@ class AttributionGraph:
         )
 
     def _repr_html_(self) -> str:
-        return display.table(repr(self), self.to_frame())
+        from circuitjax.figures import viewer  # These import matplotlib.
+        from circuitjax.results.plots.prompt_graph import for_viewer
+
+        return display.table(repr(self), self.to_frame()) + viewer.inline([for_viewer(self)])
 
     @property
     def is_later_neuron(self) -> np.ndarray:

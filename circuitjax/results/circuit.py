@@ -127,7 +127,10 @@ class Circuit:
         return f"Circuit({self.size:,} of {len(self.kept):,} {self.level}s{where}; {self.shape})"
 
     def _repr_html_(self) -> str:
-        return display.table(repr(self), self.to_frame())
+        from circuitjax.figures import viewer  # These import matplotlib.
+        from circuitjax.results.plots import viewers
+
+        return display.table(repr(self), self.to_frame()) + viewer.inline(viewers.of_circuit(self))
 
     @property
     def level(self) -> str:

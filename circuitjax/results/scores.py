@@ -161,9 +161,11 @@ class Scores:
         return True
 
     def _repr_html_(self) -> str:
+        from circuitjax.figures import viewer  # These import matplotlib.
+        from circuitjax.results.plots import viewers
+
         title = f"{self.method} scores of {self.level}s, on {self.metric or 'a metric'}"
-        beside = display.heat_map(by_node(self)) if self.shape and not self.dictionaries else ""
-        return display.table(title, self.to_frame(), beside)
+        return display.table(title, self.to_frame()) + viewer.inline(viewers.of_scores(self))
 
     def top(self, n: int = 10, *, ranking: str = "absolute") -> dict[str, float]:
         """The first `n` names with their mean scores. Ties go to the earlier name.

@@ -1,22 +1,24 @@
 """The report of `circuitjax attribute`."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from circuitjax.api import activity
 from circuitjax.api.audit import Audit
 from circuitjax.errors import InputError
-from circuitjax.figures import diagram_figure, style
+from circuitjax.figures import charts, diagram_figure, style, values
 from circuitjax.parts.ranking import largest
+from circuitjax.reports import top_examples
 from circuitjax.reports.attribution import estimates, features, places
 from circuitjax.reports.page import Section, write_page
 from circuitjax.requests.method import METHODS, is_share, is_signed
 from circuitjax.results import conservation, spot_checks
 from circuitjax.results.place_scores import place_word
-from circuitjax.results.plots import diagram, score_figures
+from circuitjax.results.plots import score_figures, viewers
 from circuitjax.results.scores import Scores, example_scores
 from circuitjax.runs.folder import read_manifest
 
@@ -26,15 +28,17 @@ _SUMS = {
     "edge": " The left map sums the scores of each node's outgoing edges. The right one shows its "
     "direct effect alone. They differ where later nodes amplify that effect or undo it.",
 }
-_MOST_POINTS = 500
+_MOST_POINTS, _MOST_NODES = 500, 100
 
 
-def write(folder: Path) -> None:
-    """Draws the page from `run.json` and `scores.npz`."""
+def write(folder: Path, survey: Path | None = None) -> None:
+    """Draws the page from `run.json`, `scores.npz` and any `activity.json`."""
     manifest, scores = read_manifest(folder), Scores.load(folder)
     if "audit" not in manifest or scores.shape is None:
         raise InputError("Its manifest has no results.")
-    sections = _sections(scores) if _has_scores(scores) else []
+    sections = (
+        [*_circuit(scores, folder, survey), *_sections(scores)] if _has_scores(scores) else []
+    )
     title = f"Attribution of {manifest['settings']['model']} on {manifest['task']}: {scores.method}"
     write_page(folder, title, sections, _findings(scores, manifest["audit"]))
 
@@ -50,30 +54,35 @@ def _sections(scores: Scores) -> list[Section]:
         meaning += " Lines span the middle 80% of the examples."
     table = scores.to_frame().head(score_figures.BARS)
     sections = [
+        *([] if scores.dictionaries else [_by_node(scores)]),
         Section("The largest scores", meaning, table, score_figures.bars(scores), "largest"),
-        *(features.sections if scores.dictionaries else _by_node)(scores, label),
+        *(features.sections if scores.dictionaries else places.sections)(scores, label),
         *_spread(scores, label),
     ]
     if scores.estimate is not None:
         text = "Each point is one part. On the line, the approximation is exact."
         if is_share(scores.estimate_method):
             text = "Each point is one part. On the line, its share equals its effect alone."
-        sections.append(Section("The approximation", text, None, _scatter(scores), "agreement"))
+        titles = "Exact patching", scores.estimate_method
+        figure = charts.scatter({"": scores.to_frame()}, "score", "estimate", titles)
+        sections.append(Section("The approximation", text, None, figure, "agreement"))
     return [*sections, *estimates.sections(scores)]
 
 
-def _by_node(scores: Scores, label: str) -> Iterator[Section]:
-    yield from places.sections(scores, label)
+def _by_node(scores: Scores) -> Section:
     text = "This method tells how much a part matters, and not whether it helps."
     if is_signed(scores.method):
         text = "Blue helps the task, and red works against it."
     text += _SUMS[scores.level]
-    yield Section("Heads and MLPs", text, None, score_figures.node_map(scores), "heads")
-    yield from _circuit(scores)
+    table = viewers.node_scores(scores).to_frame().query("score != 0").head(_MOST_NODES)
+    table.insert(0, "rank", range(1, len(table) + 1))
+    return Section(
+        "Heads and MLPs", text, table, score_figures.node_map(scores), "heads", is_open=True
+    )
 
 
 def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
-    """The metric and the accuracy, then the parts that matter, or why none is named."""
+    """The parts that matter, or why none is named, and then the metric and the accuracy."""
     count, metric, ends = audit["sampled"], audit["metric"], (audit["clean"], audit["corrupted"])
     if scores.clean is not None and scores.corrupted is not None and scores.metric == metric:
         count, ends = len(scores.clean), (scores.clean.mean(), scores.corrupted.mean())
@@ -95,22 +104,36 @@ def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
             "prompts, and are no evidence about the task.",
         ]
     is_unable = ends[0] <= ends[1] or not Audit(**audit).beats_chance
-    helpful = ", ".join(n for n, x in scores.top(3, ranking="helpful").items() if x < 0) or "none"
-    harmful = ", ".join(n for n, x in scores.top(3, ranking="signed").items() if x > 0) or "none"
     if not _has_scores(scores):
-        found.append("Every score is 0, so no part is found. Check the pairs and the metric.")
+        answer = ["Every score is 0, so no part is found. Check the pairs and the metric."]
     elif is_unable:
-        found.append(
+        answer = [
             "These examples do not show that the model can do the task, so the scores are no "
             "evidence of a circuit for it. They show only which parts matter most to its output."
-        )
-    elif is_signed(scores.method):
-        found.append(f"These help most: {helpful}. These are most against the task: {harmful}.")
-        found += places.findings(scores)
-        found += features.findings(scores) if scores.dictionaries else []
+        ]
     else:
-        found.append(f"These matter most, for the task or against it: {helpful}.")
-    return found + method_findings(scores, is_aligned=bool(audit.get("alignment")))
+        answer = [f"These {_top(scores)}"]
+        if scores.level in ("edge", "neuron"):
+            nodes = viewers.node_scores(scores)
+            is_head = np.strings.startswith(nodes.names, "a")
+            heads = dataclasses.replace(nodes, names=nodes.names[is_head], mean=nodes.mean[is_head])
+            summed = "With their edges' scores summed" if scores.level == "edge" else "Taken whole"
+            answer.append(f"{summed}, these heads {_top(heads)}")
+    more = method_findings(scores, is_aligned=bool(audit.get("alignment")))
+    if _has_scores(scores) and not is_unable and is_signed(scores.method):
+        more = [*(features.findings(scores) if scores.dictionaries else []), *more]
+        answer += (by_place := places.findings(scores))[:1]
+        more = [*by_place[1:], *more]
+    return [*answer, *found, *more]
+
+
+def _top(scores: Scores) -> str:
+    """The end of a sentence about the parts that matter most."""
+    helpful = ", ".join(n for n, x in scores.top(3, ranking="helpful").items() if x < 0) or "none"
+    harmful = ", ".join(n for n, x in scores.top(3, ranking="signed").items() if x > 0) or "none"
+    if is_signed(scores.method):
+        return f"help most: {helpful}. These are most against the task: {harmful}."
+    return f"matter most, for the task or against it: {helpful}."
 
 
 def method_findings(scores: Scores, *, is_aligned: bool = False) -> list[str]:
@@ -155,24 +178,18 @@ def _meaning(scores: Scores) -> str:
     return f"A score is {row.meaning}."
 
 
-def _circuit(scores: Scores) -> Iterator[Section]:
-    is_edge, signed = scores.level == "edge", is_signed(scores.method)
-    usual = diagram.USUAL_EDGES if is_edge else diagram.USUAL_NODES
-    drawings = diagram.drawings(scores, [usual // 4, usual // 2, usual, 2 * usual, 4 * usual])
-    if not drawings:
-        return
-    first = max(0, sum(each["count"] <= usual for each in drawings) - 1)
-    kept = "" if scores.kept is None else " that were kept"
-    joined = ", with the strongest paths that join them to the input and the logits"
-    text = (
-        f"The {scores.level}s with the largest scores{kept}{joined if is_edge else ''}. "
-        f"{diagram.caption(scores.level, signed=signed)} Point at a part for its score. "
-        "The command evaluate tests how much of the model's behaviour a circuit recovers."
-    )
-    figure = diagram_figure.figure_of(drawings[first], signed=signed)
-    yield Section(
-        "The circuit", text, None, figure, "circuit", {"drawings": drawings, "first": first}
-    )
+def _circuit(scores: Scores, folder: Path, survey: Path | None) -> Iterator[Section]:
+    """The viewer, with the figure of each of its graphs."""
+    prompts = next(iter(activity.read(folder)), [])
+    graphs = [dataclasses.replace(x, activity=prompts) for x in viewers.of_scores(scores)]
+    graphs = top_examples.added(graphs, folder, survey)
+    if not graphs:
+        yield Section("The circuit", "No scored edge is on a path from the input to the logits.")
+    for graph in graphs:
+        drawing = graph.drawings[graph.first]
+        figure = diagram_figure.figure_of(drawing, signed=is_signed(scores.method))
+        name = "circuit_by_place" if drawing["columns"] else "circuit"
+        yield Section("The circuit", figure=figure, name=name, graphs=graphs)
 
 
 def _spread(scores: Scores, label: str) -> Iterator[Section]:
@@ -186,7 +203,8 @@ def _spread(scores: Scores, label: str) -> Iterator[Section]:
     if scores.clean is not None and scores.corrupted is not None:
         bins = np.histogram_bin_edges([*scores.clean, *scores.corrupted], 30)
         for name, colour in ("clean", style.BLUE), ("corrupted", style.ORANGE):
-            panels[0].hist(getattr(scores, name), bins, color=colour, alpha=0.7, label=name)
+            bars: Any = panels[0].hist(getattr(scores, name), bins, color=colour, alpha=0.7)[2]
+            bars.set_label(name)
         panels[0].set(xlabel=style.plain(scores.metric), ylabel="Examples")
         panels[0].locator_params(axis="y", integer=True)
         panels[0].legend(**style.LEGEND)
@@ -200,7 +218,9 @@ def _spread(scores: Scores, label: str) -> Iterator[Section]:
         jitter_BE = np.random.default_rng(0).uniform(-0.3, 0.3, values_BE.shape)
         places_BE, size = np.arange(len(order)) + jitter_BE, 5 if len(values_BE) > 40 else 16
         colours = np.where(values_BE < 0, style.BLUE, style.RED).ravel()
-        panels[-1].scatter(values_BE, places_BE, s=size, c=colours, alpha=0.5, linewidths=0)
+        look: dict[str, Any] = {"alpha": 0.5, "linewidths": 0, "rasterized": True}
+        points = panels[-1].scatter(values_BE, places_BE, size, colours, **look)
+        values.name(points, np.broadcast_to(scores.names[order], values_BE.shape))
         panels[-1].axvline(0, **style.GUIDE)
         panels[-1].set_yticks(range(len(order)), scores.names[order])
         panels[-1].set(xlabel=label, ylim=(len(order) - 0.5, -0.5))
@@ -208,11 +228,3 @@ def _spread(scores: Scores, label: str) -> Iterator[Section]:
     else:
         text.append("With --per_example, the scores' own spread is shown too.")
     yield Section("The spread across examples", " ".join(text), None, figure, "spread")
-
-
-def _scatter(scores: Scores) -> Figure:
-    figure, axes = style.panel(4.0, 3.8)
-    axes.axline((0, 0), slope=1, **style.GUIDE)
-    axes.scatter(scores.mean, np.asarray(scores.estimate), s=14, color=style.BLUE, alpha=0.7)
-    axes.set(xlabel="Exact patching", ylabel=scores.estimate_method)
-    return figure

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from circuitjax.figures import place_labels, style
+from circuitjax.figures import charts, place_labels, style
 from circuitjax.reports.page import Section
 from circuitjax.requests.method import is_share
 from circuitjax.results import spot_checks
@@ -72,11 +72,12 @@ def _worst_first(table: pd.DataFrame) -> pd.DataFrame:
 def _scatter(table: pd.DataFrame, groups: dict[str, pd.DataFrame], method: str) -> Figure:
     """Names stand in a column beside the plot, where they cannot cover each other or a point."""
     wrong = _worst_first(table[table["disagrees"]])
-    figure, axes = style.panel(5.6 if len(wrong) else 4.2, 4.0)
-    axes.axline((0, 0), slope=1, **style.GUIDE)
-    for index, (label, rows) in enumerate(groups.items()):
-        axes.scatter(rows["exact"], rows["estimate"], s=16, **style.series(index, label=label))
+    figure = charts.scatter(
+        groups, "exact", "estimate", ["Exact patching", f"Estimate by {method}"]
+    )
+    axes = figure.axes[0]
     if len(wrong):
+        figure.set_figwidth(6.2)
         points = wrong["exact"], wrong["estimate"]
         axes.scatter(*points, s=80, facecolors="none", edgecolors=style.RED, label="Disagrees")
     named = wrong.head(_MOST_NAMED).sort_values("estimate")
@@ -91,6 +92,5 @@ def _scatter(table: pd.DataFrame, groups: dict[str, pd.DataFrame], method: str) 
             va="center",
             **place_labels.font(),
         )
-    axes.set(xlabel="Exact patching", ylabel=f"Estimate by {style.plain(method)}")
     axes.legend(**style.LEGEND)
     return figure

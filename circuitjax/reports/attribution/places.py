@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from circuitjax.figures import diagram_figure, place_circuit, place_labels, place_maps
+from circuitjax.figures import place_labels, place_maps
+from circuitjax.figures.display import counted
 from circuitjax.parts.ranking import largest
 from circuitjax.reports.page import Section
 from circuitjax.results.place_scores import (
@@ -15,8 +16,7 @@ from circuitjax.results.place_scores import (
     top_between,
     top_within,
 )
-from circuitjax.results.plots import diagram
-from circuitjax.results.plots.by_place import by_size, circuit_drawing, layer_maps
+from circuitjax.results.plots.by_place import by_size, layer_maps
 from circuitjax.results.scores import Scores, scored_parts
 
 _LISTED = 50
@@ -25,7 +25,7 @@ _COLOURS = "Blue helps the task, and red works against it. The colour scale is n
 
 
 def sections(scores: Scores, label: str) -> Iterator[Section]:
-    """The maps, the circuit and the table, if the scores have places. `label` names a score."""
+    """The maps and the table, if the scores have places. `label` names a score."""
     if scores.spans is None or not top_within(scores, 1):
         return
     word, (maps, heads_PLH, shown) = place_word(scores.spans), layer_maps(scores)
@@ -35,7 +35,7 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
         f"MLP, and of its heads, summed. {_COLOURS} Each map has its own colour scale. "
         f"{_sums(scores)}The text "
         "on the axis is one example's, and the table has it in full. Other examples may have other "
-        f"words at a {word}."
+        f"words at a {word}.{_blank(scores, word)}"
     )
     some = ""
     if len(shown) < len(every):
@@ -54,9 +54,9 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
             f"The heads with the largest score at any {word}, grouped by the {word} where each "
             f"matters most, and then by layer. {_COLOURS}{some}"
         )
-        figure = place_maps.heads(place_texts(scores), heads_PLH, shown, label)
+        heads_PX = heads_PLH.reshape(len(heads_PLH), -1)
+        figure = place_maps.parts(place_texts(scores), _heads(heads_PLH), heads_PX, shown, label)
         yield Section(f"Heads by {word}", text, None, figure, "heads_by_place")
-    yield _circuit(scores, word)
     top = by_size([*top_within(scores, _LISTED), *top_between(scores, _LISTED)])[:_LISTED]
     table = pd.DataFrame({"name": [x.name for x in top], "score": [x.score for x in top]})
     if texts := _text_by_place(scores):
@@ -88,7 +88,7 @@ def _heads_by_place(scores: Scores) -> list[str]:
     if scores.dictionaries or (scores.level == "edge" and _is_partial(scores)):
         return []  # Features, or a few of a head's edges, do not tell its score.
     help_PLH = np.maximum(0, -np.nan_to_num(nodes_by_place(scores)[..., :-1]))
-    names = np.array([f"a{layer}.h{head}" for layer, head in np.ndindex(help_PLH.shape[1:])])
+    names = np.array(_heads(help_PLH))
     help_PX = np.where(help_PLH >= help_PLH.max() / 10, help_PLH, 0).reshape(len(help_PLH), -1)
     texts, found = _text_by_place(scores), []
     for index in np.sort(largest(help_PX.max(1), _NAMED)):
@@ -99,20 +99,21 @@ def _heads_by_place(scores: Scores) -> list[str]:
     return found
 
 
-def _circuit(scores: Scores, word: str) -> Section:
+def _heads(heads_PLH: np.ndarray) -> list[str]:
+    return [f"a{layer}.h{head}" for layer, head in np.ndindex(heads_PLH.shape[1:])]
+
+
+def _blank(scores: Scores, word: str) -> str:
+    """Why the first places have no score, if they have none."""
     assert scores.spans is not None
-    title = f"The circuit by {word}"
-    if not (drawing := circuit_drawing(scores)):
-        return Section(title, "No scored edge is on a path from the input to the logits.")
-    text = f"The largest {scores.level}s."
-    if scores.level == "edge":
-        text = "The largest edges, with the strongest paths that join them to both ends."
-    text += f" {diagram.caption(scores.level, signed=True)} {place_circuit.caption(drawing, word)}"
-    if len(scores.spans) > (most := place_circuit.MOST_PLACES):
-        text += f" Only parts at the {most} {word}s with the largest scores are drawn."
-    if scores.between_spans is None:
-        text += " With --level=edge --by=span, a gradient method also scores edges between spans."
-    return Section(title, text, None, diagram_figure.figure_of(drawing), "circuit_by_place")
+    sizes_P = np.nan_to_num(np.abs(scores.by_span)).max(1)
+    if not (count := int(np.argmax(sizes_P > 0))) or _is_partial(scores):
+        return ""
+    which = " to ".join(dict.fromkeys(scores.spans[[0, count - 1]]))
+    return (
+        f"\nThe maps are blank at the first {counted(count, word)} ({which}). Where the clean and "
+        "the corrupted prompt are the same up to a token, corrupting it changes nothing."
+    )
 
 
 def _is_partial(scores: Scores) -> bool:

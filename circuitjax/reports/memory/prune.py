@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from circuitjax.choices import KEY_EDGES
-from circuitjax.figures import skill_figures, style
+from circuitjax.figures import skill_figures, style, values
+from circuitjax.figures.display import ending
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.graphs import Graphs
 from circuitjax.reports.memory import prune_findings
 from circuitjax.reports.page import Section, write_page
-from circuitjax.reports.prompt_graphs.neuron_graph import ending
 from circuitjax.runs.folder import read_manifest
+
+_MOST_DRAWN = 12
 
 
 def write(folder: Path) -> None:
@@ -24,7 +25,7 @@ def write(folder: Path) -> None:
     shape = edges.n_layers, edges.width
     share_LXLX = np.where(edges.valid(), counts_RS / len(graphs), 0).reshape(*shape, *shape)
     text = (
-        "keeps_token says whether the pruned graph still gives the model's token. slack is the "
+        "Keeps token says whether the pruned graph still gives the model's token. Slack is the "
         "top token's lead over the next token in the pruned graph, in logits. Under a loss "
         "criterion, it is the loss's distance from its bound, in nats. "
         "The probabilities are those of the predicted token."
@@ -34,7 +35,7 @@ def write(folder: Path) -> None:
     figure = _between_layers(share_LXLX.sum((1, 3)))
     sections.append(Section("Edges kept between layers", mean, None, figure, "layers"))
     if len(graphs) > 1:  # With one text, its drawing shows the same.
-        figure = _by_circuit(share_LXLX.sum((2, 3)), share_LXLX.sum((0, 1)), edges.n_heads)
+        figure = _by_circuit(share_LXLX.sum((2, 3)), share_LXLX.sum((0, 1)), edges)
         sections.append(Section("Edges kept by circuit", mean, None, figure, "circuits"))
     findings = [
         *prune_findings.findings(graphs),
@@ -47,42 +48,37 @@ def write(folder: Path) -> None:
 
 
 def _each_graph(graphs: Graphs) -> Iterator[Section]:
-    """The first texts' graphs, drawn, and listed by receiver."""
-    drawn = np.flatnonzero(graphs.edges_kept)[: prune_findings.DESCRIBED].tolist()
-    for index in drawn:
-        edges = graphs.edges(index)
-        text = (
-            f"Edges run upward. A node with more than {KEY_EDGES} incoming edges is orange, and "
-            "shows their number. The table lists every edge by its receiver, whose layer "
-            "and circuit are its index in Chen et al. (2024)."
-        )
-        by_receiver = edges.groupby(["receiver", "receiver_layer", "receiver_circuit"], sort=False)
-        table = by_receiver["sender"].agg(edges="size", senders=", ".join).reset_index()
-        table.columns = table.columns.str.removeprefix("receiver_")
-        figure = skill_figures.skill_graph(edges, graphs.n_layers, graphs.n_heads)
-        title = f"The graph of {prune_findings.shortened(str(graphs.text[index]))!r}"
-        yield Section(title, text if index == drawn[0] else "", table, figure, f"graph{index + 1}")
+    """The viewer, with the figure of each of the first texts' graphs."""
+    drawn = np.flatnonzero(graphs.edges_kept)[:_MOST_DRAWN].tolist()
+    shown = [
+        skill_figures.memory_graph(repr(ending(str(graphs.text[i]), 60)), graphs.edges(i))
+        for i in drawn
+    ]
+    for index, graph in list(zip(drawn, shown, strict=True))[: prune_findings.DESCRIBED]:
+        figure = skill_figures.graph_figure(graph)
+        yield Section("The graphs", "", None, figure, f"graph{index + 1}", shown)
 
 
 def _between_layers(kept_LL: np.ndarray) -> Figure:
     figure, axes = style.panel(4.6, 3.6)
     edges_LL = np.where(np.tri(len(kept_LL), k=-1, dtype=bool), kept_LL, np.nan)
-    image = axes.imshow(edges_LL, cmap=style.SEQUENTIAL, vmin=0)
+    image = axes.imshow(edges_LL, cmap=style.SEQUENTIAL, vmin=0, origin="lower")
     axes.locator_params(integer=True)
     axes.set(xlabel="Sender's layer", ylabel="Receiver's layer")
     figure.colorbar(image, label="Edges kept")
     return figure
 
 
-def _by_circuit(received_LX: np.ndarray, sent_LX: np.ndarray, n_heads: int) -> Figure:
-    layers, width = received_LX.shape
-    figure, (panels,) = style.panels(1, 2, (4.6, 1.5 + 0.15 * layers), sharey=True)
-    extent = 0.5, width + 0.5, layers - 0.5, -0.5
+def _by_circuit(received_LX: np.ndarray, sent_LX: np.ndarray, edges: MemoryEdges) -> Figure:
+    names_LX, step = edges.names.reshape(sent_LX.shape), -(-edges.width // 27)
+    labels = [name.replace("a0.", "").replace("m0", "m") for name in names_LX[0, ::step]]
+    figure, (panels,) = style.panels(1, 2, (4.6, 1.5 + 0.15 * edges.n_layers), sharey=True)
     for axes, kept, name in zip(panels, (received_LX, sent_LX), ("in", "out"), strict=True):
-        image = axes.imshow(kept, cmap=style.SEQUENTIAL, vmin=0, extent=extent, aspect="auto")
+        image = axes.imshow(kept, cmap=style.SEQUENTIAL, vmin=0, origin="lower", aspect="auto")
+        values.name(image, names_LX)
         axes.locator_params(integer=True)
-        axes.set_title(f"Edges {name}")
-        skill_figures.name_circuits(axes, n_heads, most=13)
+        axes.set_xticks(range(0, edges.width, step), labels, rotation=90)
+        axes.set(title=f"Edges {name}", xlabel="A head (h), the MLP (m), or a head through the MLP")
         figure.colorbar(image)
     panels[0].set_ylabel("Layer")
     return figure

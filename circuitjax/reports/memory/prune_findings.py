@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from circuitjax.figures.display import ending
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.graphs import Graphs
 
@@ -32,7 +33,7 @@ def of_text(graphs: Graphs, index: int) -> str:
     text, token = str(graphs.text[index]), str(graphs.predicted_text[index])
     edges, count = graphs.edges(index), MemoryEdges(graphs.n_layers, graphs.n_heads).count
     said = (
-        f"After {shortened(text)!r} the model predicts {token!r}, and the search keeps "
+        f"After {ending(text, 60)!r} the model predicts {token!r}, and the search keeps "
         f"{len(edges):,} of {count:,} edges."
     )
     if graphs.probability is not None:
@@ -48,10 +49,6 @@ def of_text(graphs: Graphs, index: int) -> str:
         )
         return f"{said} The most edges leave {senders}, and the most enter {receivers}."
     return f"{said} They are {', '.join(edges['name'])}." if len(edges) else said
-
-
-def shortened(text: str) -> str:
-    return text if len(text) <= 60 else f"...{text[-57:]}"
 
 
 def _percent(share: float) -> str:

@@ -6,10 +6,11 @@ from pathlib import Path
 import pandas as pd
 
 from circuitjax.figures import charts, skill_figures
+from circuitjax.figures.display import ending
+from circuitjax.memory.edges import MemoryEdges
 from circuitjax.reports.memory import skill_findings
 from circuitjax.reports.memory.prune_findings import CIRCUITS_IN_WORDS
 from circuitjax.reports.page import Section, write_page
-from circuitjax.reports.prompt_graphs.neuron_graph import ending
 from circuitjax.runs.folder import read_manifest
 from circuitjax.runs.tables import Tables, read_tables
 
@@ -20,22 +21,41 @@ _LISTED = 20
 def write(folder: Path) -> None:
     """Draws the page from the run's tables."""
     manifest, tables = read_manifest(folder), read_tables(folder)
-    sizes = manifest["conventions"]
-    summary = tables["skills"].set_index("skill").T.rename_axis("").reset_index()
-    sections = [Section("The skills", "Intervals are 95%, over resampled samples.", summary)]
-    graphs = tables["edges"].groupby("skill", sort=False) if "edges" in tables else ()
-    for index, (skill, edges) in enumerate(graphs, 1):
-        figure = skill_figures.skill_graph(edges, sizes["n_layers"], sizes["n_heads"])
-        text = "Edges run upward. A key receiver gets more than 10, and shows how many."
-        text = f"{CIRCUITS_IN_WORDS} {text}" if index == 1 else text
-        table = edges.drop(columns=["skill", "sender", "receiver"], errors="ignore")
-        table = table.nlargest(_LISTED, "effect")
-        sections.append(Section(f"The graph of {skill}", text, table, figure, f"graph{index}"))
-    sections += [*_graphs(tables), *_validation(tables), *_samples(tables), *_details(tables)]
+    summary = tables["skills"].set_index("skill").T.rename_axis("measure").reset_index()
+    summary["measure"] = summary["measure"].str.removeprefix("num_").str.replace("_", " ")
+    sections = [
+        *_skill_graphs(tables, manifest["conventions"]),
+        Section("The skills", "Intervals are 95%, over resampled samples.", summary),
+        *_graphs(tables),
+        *_validation(tables),
+        *_samples(tables),
+        *_details(tables),
+    ]
     title = f"Language skills of {manifest['settings']['model'] or 'saved graphs'}"
     warnings = skill_findings.cautions(tables)
     findings = [*skill_findings.answer(tables), *skill_findings.findings(tables)]
-    write_page(folder, title, sections, findings, warnings, _examples(tables))
+    write_page(
+        folder, title, sections, findings, warnings, _examples(tables), len(tables["skills"])
+    )
+
+
+def _skill_graphs(tables: Tables, sizes: dict[str, int]) -> Iterator[Section]:
+    """The viewer, with the figure of each skill's graph."""
+    if (edges := tables.get("edges", pd.DataFrame())).empty:
+        yield Section(
+            "The graphs", "No skill has an edge of its own, so there is no graph to draw."
+        )
+        return
+    layout = MemoryEdges(sizes["n_layers"], sizes["n_heads"])
+    for end in "sender", "receiver":
+        layer_E, circuit_E = edges[f"{end}_layer"], edges[f"{end}_circuit"]
+        edges[end] = layout.names[layer_E * layout.width + circuit_E - 1]
+    graphs = [skill_figures.memory_graph(*each) for each in edges.groupby("skill", sort=False)]
+    table = edges.sort_values("effect", ascending=False).groupby("skill").head(_LISTED)
+    table = table.filter(regex="^(skill|name)$|effect")
+    for index, graph in enumerate(graphs, 1):
+        figure = skill_figures.graph_figure(graph)
+        yield Section("The graphs", CIRCUITS_IN_WORDS, table, figure, f"graph{index}", graphs)
 
 
 def _examples(tables: Tables) -> list[str]:
@@ -56,13 +76,13 @@ def _graphs(tables: Tables) -> Iterator[Section]:
         if len(keys):
             text = "Table 4 of Chen et al. (2024). Their [layer, circuit] follows each name."
             yield Section("Key receivers", text, listed.reset_index())
-    if (table := tables.get("layers")) is not None:
+    if (table := tables.get("layers")) is not None and table["edges"].any():
         both = charts.stack(table, "count", edges="Skill edges", key_receivers="Key receivers")
         both["value"] /= both.groupby(["skill", "count"])["value"].transform("sum")
         both = both.drop(columns=["value_low", "value_high"])
         figure = charts.lines(both, "layer", "value", "skill", "count", label="Share")
         yield Section("Stratification", "Where each skill's receivers are.", None, figure, "layers")
-    if (table := tables.get("overlap")) is not None:
+    if (table := tables.get("overlap")) is not None and table["contained"].notna().any():
         names = {
             "contained": "Edges contained",
             "chance": "By chance",
@@ -88,7 +108,7 @@ def _validation(tables: Tables) -> Iterator[Section]:
             "it, or as many random edges between the same layers. Where a skill has over half the "
             "edges between two layers, the random ones include some of its own, and so understate "
             "the difference. The changes are in the "
-            "probability of the model's token, and beyond_random is change - random_change."
+            "probability of the model's token, and beyond random is the change less the random change."
         )
         yield Section("Removal from the full graph", text, table, figure, "full_removal")
     if (table := tables.get("removal")) is not None:
@@ -106,7 +126,7 @@ def _validation(tables: Tables) -> Iterator[Section]:
     if (table := tables.get("outputs")) is not None:
         text = "t-SNE of the top five tokens' unembeddings, averaged by probability."
         yield Section("Outputs", text, figure=skill_figures.outputs(table), name="outputs")
-    if (table := tables.get("thresholds")) is not None:
+    if (table := tables.get("thresholds")) is not None and table["edges"].any():
         figure = charts.lines(table, "delta", "edges", "skill", label="Edges")
         figure.axes[0].set_yscale("symlog")
         figure.axes[0].set(ylim=(0, None), ylabel="Edges (log scale above 2)")
@@ -143,14 +163,14 @@ def _samples(tables: Tables) -> Iterator[Section]:
             figure = charts.bars(places, "rank", "absence", "kind", "skill", label="Absence rate")
             figure.supxlabel("The circuit's place in the table", fontsize=9)
         yield Section("Wrong outputs", text, top, figure, "absence")
-    if (table := tables.get("confounding")) is not None:
+    if (table := tables.get("confounding")) is not None and table["share"].notna().any():
         figure = charts.matrices(table, "skill", "other", "share", "role", label="%")
         text = (
             "Of the edges in over half of a skill's background or self graphs, the share in each "
             "graph."
         )
         yield Section("Confounding", text, figure=figure, name="confounding")
-    if (table := tables.get("densities")) is not None:
+    if (table := tables.get("densities")) is not None and table["edges"].any():
         text = "Edges in over a fifth of the original graphs. Skill edges lie at the lower right."
         yield Section("Effect densities", text, None, skill_figures.densities(table), "densities")
 

@@ -47,8 +47,8 @@ def write(folder: Path) -> None:
     ]
     title = f"Circuit reuse in {manifest['settings']['model']}"
     findings = [*reuse_answer.answer(tables), *reuse_findings.findings(tables), _SOURCE]
-    warnings = reuse_findings.cautions(tables)
-    write_page(folder, title, [each for each in sections if each], findings, warnings)
+    warnings, leading = reuse_findings.cautions(tables), tables["reuse"]["task"].nunique()
+    write_page(folder, title, [each for each in sections if each], findings, warnings, (), leading)
 
 
 def labelled(table: pd.DataFrame) -> pd.DataFrame:
@@ -191,7 +191,36 @@ def _bars(frame: pd.DataFrame, x: str, hue: str, column: str, label: str) -> Fig
 
 def _section(name: str, where: str, tables: Tables, figure: Figure | None) -> Section:
     title, text = _TEXTS[name]
-    return Section(title, f"{text} {where}".strip(), tables[name], figure, name)
+    table = tables[name].replace({"circuits": reuse_members.MADE_OF})
+    own = _COLUMNS.get(name, {})
+    if own:  # The accuracy of the intact model has its interval in one table only.
+        ends = [f"{x}{end}" for x in own for end in ("_low", "_high") if x != "baseline"]
+        table = table.filter(["task", "circuits", "top_k", "threshold", *own, *ends])
+        text += f" {name}.csv has more columns."
+    return Section(
+        title, f"{text} {where}".strip(), table, figure, name, headings=own | {"threshold": "P (%)"}
+    )
+
+
+# The columns that are shown of the widest tables, with their headings.
+_COLUMNS = {
+    "reuse": {"reuse": "Reuse", "circuit_size": "Circuit's size", "shared_size": "Set's size"},
+    "necessity": {
+        "necessity": "Necessity",
+        "baseline": "Accuracy intact",
+        "ablated": "Without the set",
+        "control": "Without random sets",
+        "p_value": "p-value",
+        "can_do": "Model can do it",
+    },
+    "sufficiency": {
+        "sufficiency": "Sufficiency",
+        "baseline": "Accuracy intact",
+        "kept": "Only the set",
+        "control": "Only random sets",
+        "can_do": "Model can do it",
+    },
+}
 
 
 _TEXTS = {
@@ -202,7 +231,7 @@ _TEXTS = {
     ),
     "unrelated": (
         "The control that needs no task",
-        "The same prompts were scored with an unrelated word corrupted. in_both counts the members "
+        "The same prompts were scored with an unrelated word corrupted. In both counts the members "
         "of a task's shared set that are shared there too, and so recur whatever is changed. "
         "The last two columns say how far each kind of change moves the metric, on average.",
     ),
@@ -218,9 +247,8 @@ _TEXTS = {
     ),
     "necessity": (
         "Necessity (Figure 2, bottom)",
-        "necessity = (control - ablated) / baseline. These are the accuracies without a random set "
-        "of as many heads and MLPs, without the shared set, and with nothing removed. "
-        "control_reused counts the set's members that a random set had to take. " + _UNABLE_NOTE,
+        "Necessity is the accuracy without a random set of as many heads and MLPs, less that "
+        "without the shared set, as a share of the intact accuracy. " + _UNABLE_NOTE,
     ),
     "sufficiency": (
         "Sufficiency (Figure 1)",
@@ -250,11 +278,11 @@ _TEXTS = {
     "selective": (
         "Selective ablation (Figures 5b, 8 and 9)",
         "The drop from removing each part of two tasks' shared sets, as the mean over partners. "
-        "others_cannot_do counts the other tasks that the model cannot do, which are left out.",
+        "Others cannot do counts the other tasks that the model cannot do, which are left out.",
     ),
     "variants": (
         "Are finer or contrastive circuits more specific?",
-        "gap is the fall in a task's accuracy without its own shared set, minus the mean fall "
+        "Gap is the fall in a task's accuracy without its own shared set, minus the mean fall "
         "without another task's. It is averaged over the tasks that the model can do and "
         "that have sets to compare, and gain is how far it exceeds the gap of heads and MLPs. "
         "The verdict rests on gain, not overlap.",

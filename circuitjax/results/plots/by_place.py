@@ -33,12 +33,23 @@ def layer_maps(scores: Scores) -> tuple[dict[str, np.ndarray], np.ndarray, np.nd
     return maps, heads_PLH, shown
 
 
-def circuit_drawing(scores: Scores) -> Drawing | None:
-    """The largest parts at their places. None if no edge is on a path to the logits."""
-    assert scores.spans is not None and scores.shape is not None
-    parts = [*top_within(scores, diagram.CANDIDATES), *top_between(scores, diagram.CANDIDATES)]
-    count = _DRAWN_EDGES if scores.level == "edge" else _DRAWN_NODES
-    return place_circuit.drawing_of(by_size(parts), scores.shape, place_texts(scores), count)
+def largest_parts(scores: Scores) -> list[Placed]:
+    """The parts at their places that a drawing chooses among, from the largest."""
+    return by_size(
+        [*top_within(scores, diagram.CANDIDATES), *top_between(scores, diagram.CANDIDATES)]
+    )
+
+
+def usual_size(scores: Scores) -> int:
+    return _DRAWN_EDGES if scores.level == "edge" else _DRAWN_NODES
+
+
+def circuit_drawing(scores: Scores, parts: Sequence[Placed], count: int) -> Drawing | None:
+    """About `count` of the `largest_parts`. None if no edge is on a path to the logits."""
+    assert scores.shape is not None
+    if not parts:
+        return None
+    return place_circuit.drawing_of(parts, scores.shape, place_texts(scores), count)
 
 
 def by_size(parts: Sequence[Placed]) -> list[Placed]:

@@ -4,10 +4,11 @@ from matplotlib.figure import Figure
 
 from circuitjax.errors import InputError, check_integer, one_of, warn
 from circuitjax.figures import diagram_figure
+from circuitjax.figures.diagram_layout import Drawing
 from circuitjax.requests.method import is_signed
 from circuitjax.results.attribution_graph import AttributionGraph
 from circuitjax.results.circuit import Circuit
-from circuitjax.results.plots import by_place, diagram, kept_circuit, neuron_figure, score_figures
+from circuitjax.results.plots import by_place, diagram, kept_circuit, prompt_graph, score_figures
 from circuitjax.results.scores import Scores
 
 _MOST_DRAWN = 500
@@ -31,8 +32,11 @@ def of_scores(scores: Scores, kind: str | None) -> Figure:
     if not scores.mean.any():
         raise InputError("Every score is 0, so there is no circuit to draw.")
     count = diagram.USUAL_EDGES if scores.level == "edge" else diagram.USUAL_NODES
-    is_whole = kind == "circuit"
-    drawings = diagram.drawings(scores, [count]) if is_whole else [by_place.circuit_drawing(scores)]
+    if kind == "circuit":
+        drawings: list[Drawing | None] = [*diagram.drawings(scores, [count])]
+    else:
+        parts = by_place.largest_parts(scores)
+        drawings = [by_place.circuit_drawing(scores, parts, by_place.usual_size(scores))]
     for drawing in filter(None, drawings):
         return diagram_figure.figure_of(drawing, signed=is_signed(scores.method))
     raise InputError(_NO_PATH)
@@ -49,4 +53,5 @@ def of_circuit(circuit: Circuit, top_n: int) -> Figure:
 
 
 def of_prompt(graph: AttributionGraph, top_n: int) -> Figure:
-    return neuron_figure.figure_of(graph, check_integer("top_n", top_n, 1, _MOST_DRAWN))
+    top_n = check_integer("top_n", top_n, 1, _MOST_DRAWN)
+    return prompt_graph.figure_of(graph, prompt_graph.drawing_of(graph, top_n))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuitjax.figures import style
@@ -30,11 +31,17 @@ def curves(curve: pd.DataFrame, summary: Mapping[str, Any], places: Sequence[str
     if circuit["requested"]:
         point = circuit["requested"], circuit["faithfulness"]
         axes.plot(*point, "*", color=style.BLACK, markersize=11, label="The reported circuit")
-    axes.axhline(1, linestyle="--", **style.GUIDE)
+    mark_levels(axes)
     label = f"{parts_in_words(summary, places).capitalize()} requested (log scale)"
     axes.set(xscale="log", xlabel=label, ylabel="Faithfulness")
     figure.legend(loc="outside upper center", ncols=2, **style.LEGEND)
     return figure
+
+
+def mark_levels(axes: Axes) -> None:
+    """Lines at the model's faithfulness, and at that of a circuit that counts as faithful."""
+    axes.axhline(1, linestyle="--", **style.GUIDE)
+    axes.axhline(0.9, linestyle=":", label="Faithful (0.9)", **style.GUIDE)
 
 
 def parts_in_words(summary: Mapping[str, Any], places: Sequence[str]) -> str:

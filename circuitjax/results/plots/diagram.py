@@ -1,14 +1,14 @@
-"""Drawings of the largest parts of some scores, with what a page says of each part."""
+"""Drawings of the largest parts of some scores."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from circuitjax.figures import backbone, display
+from circuitjax.figures import backbone
 from circuitjax.figures.backbone import INPUT, LOGITS
 from circuitjax.figures.diagram_layout import Drawing, of_edges, of_nodes
-from circuitjax.results.scores import Scores, example_scores
+from circuitjax.results.scores import Scores
 
 USUAL_EDGES, USUAL_NODES = 40, 20
 CANDIDATES = 20_000  # The paths that join the largest edges are sought among this many.
@@ -34,15 +34,7 @@ def drawings(scores: Scores, counts: Sequence[int]) -> list[Drawing]:
         made = [
             of_nodes(dict(zip(names[:size], values, strict=False)), scores.shape) for size in sizes
         ]
-    about = _descriptions(scores, order, made)
-    for drawing in made:
-        for part in _parts(drawing):
-            part["about"] = about[part["name"]]
-        # A circuit of neurons also holds heads, and one of features also holds errors.
-        noun = scores.level if scores.level in ("edge", "node") else "part"
-        drawing["count"] = len(_parts(drawing))
-        drawing["title"] = display.counted(drawing["count"], noun)
-    return made
+    return [drawing | {"count": len(_parts(drawing))} for drawing in made]
 
 
 def caption(level: str, *, signed: bool, scored: bool = True) -> str:
@@ -76,21 +68,3 @@ def candidates(scores: Scores, among: np.ndarray) -> np.ndarray:
 
 def _parts(drawing: Drawing) -> list[dict[str, Any]]:
     return [each for each in drawing["lines"] + drawing["boxes"] if each["score"] is not None]
-
-
-def _descriptions(scores: Scores, order: np.ndarray, made: Sequence[Drawing]) -> dict[str, str]:
-    """What the page says of each drawn part under the pointer."""
-    drawn = [part["name"] for drawing in made for part in _parts(drawing)]
-    ranks = np.flatnonzero(np.isin(scores.names[order], drawn))
-    indices = order[ranks]
-    texts = [
-        f"{scores.names[i]}\nscore {scores.mean[i]:+#.3g}, rank {rank + 1:,}"
-        for rank, i in zip(ranks, indices, strict=True)
-    ]
-    if scores.per_example is not None and texts:
-        ranges = np.quantile(example_scores(scores, indices), [0.1, 0.9], axis=0).T
-        texts = [
-            f"{text}\n80% of examples: {low:+#.3g} to {high:+#.3g}"
-            for text, (low, high) in zip(texts, ranges, strict=True)
-        ]
-    return dict(zip(scores.names[indices].tolist(), texts, strict=True))

@@ -30,7 +30,7 @@ def drawing_of(circuit: Circuit, signed: bool, most: int = MOST_DRAWN) -> Drawin
     kept = kept if signed else dataclasses.replace(kept, mean=-np.abs(kept.mean))
     if circuit.places:
         order = diagram.candidates(kept, np.arange(len(kept.mean)))
-        parts = [_placed(str(kept.names[i]), float(kept.mean[i])) for i in order]
+        parts = [placed(str(kept.names[i]), float(kept.mean[i])) for i in order]
         parts = _in_order(parts, circuit.places)
         texts, most_places = dict.fromkeys(circuit.places, ""), max(place_circuit.MOST_PLACES, most)
         drawing = place_circuit.drawing_of(parts, circuit.shape, texts, most, most_places)
@@ -55,6 +55,6 @@ def _without_places(circuit: Circuit) -> Circuit:
     return dataclasses.replace(circuit, kept=kept.max(0), scores=whole, parts=circuit.parts.whole)
 
 
-def _placed(name: str, score: float) -> Placed:
+def placed(name: str, score: float) -> Placed:
     part, place, origin = split(name)
     return Placed(part, place, score, origin or None)

@@ -4,9 +4,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from circuitjax.figures import charts, style
+from circuitjax.parts.kinds import Nodes
 from circuitjax.parts.ranking import largest
 from circuitjax.requests.method import METHODS, is_signed
-from circuitjax.results.scores import Scores, by_node, example_scores
+from circuitjax.results.scores import Scores, by_node, example_scores, scored_parts
 
 BARS = 20
 
@@ -45,8 +46,9 @@ def node_map(scores: Scores) -> Figure:
         maps = {"All outgoing edges": maps[""], "Only the edge to the logits": by_node(direct)}
     layers, columns = next(iter(maps.values())).shape
     figure, (panels,) = style.panels(1, len(maps), (1.5 + 0.3 * columns, 0.6 + 0.25 * layers))
+    names = Nodes(scored_parts(scores).graph).names.reshape(layers, columns)
     for axes, (title, nodes_LP) in zip(panels, maps.items(), strict=True):
-        charts.score_map(axes, nodes_LP, label_of(scores), signed=is_signed(scores.method))
+        charts.score_map(axes, nodes_LP, names, label_of(scores), signed=is_signed(scores.method))
         axes.axvline(columns - 1.5, color=style.BLACK, linewidth=0.8)
         axes.set_xticks(range(columns), [*map(str, range(columns - 1)), "MLP"])
         axes.set_yticks(range(layers))

@@ -1,0 +1,36 @@
+"""Adds a survey's top examples to the neurons and features of a page's graphs."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from circuitjax import storage
+from circuitjax.errors import InputError, warn
+from circuitjax.figures.viewer import Graph
+from circuitjax.parts.names import split
+from circuitjax.runs.folder import MANIFEST, read_manifest
+
+_MOST_EXAMPLES, _MOST_CHARACTERS = 5, 100
+
+
+def added(graphs: Sequence[Graph], run: Path, survey: Path | None) -> list[Graph]:
+    """The graphs of `run`, with the rows of the survey's `top.csv` for their parts."""
+    if survey is None:
+        return list(graphs)
+    if (survey / MANIFEST).exists():
+        ours, theirs = (read_manifest(each)["settings"] for each in (run, survey))
+        if theirs.get("model_commit") not in (None, ours["model_commit"]):
+            raise InputError(f"{survey} surveyed other weights than those of {run}.")
+    table = storage.read_table(survey / "top.csv", ["part", "context"])
+    if lacking := sorted({"part", "activation", "context"} - {*table}):
+        raise InputError(f"{survey / 'top.csv'} is not a survey's: it lacks {', '.join(lacking)}.")
+    table = table.groupby("part").head(_MOST_EXAMPLES)
+    table = table.assign(context=table["context"].str[-_MOST_CHARACTERS:])
+    found = []
+    for graph in graphs:
+        own = table[table["part"].isin({split(name).part for name in graph.nodes})].groupby("part")
+        examples = {part: x[["activation", "context"]].to_numpy().tolist() for part, x in own}
+        found.append(dataclasses.replace(graph, examples=examples))
+    if not any(graph.examples for graph in found):
+        warn(f"{survey} has no example of a neuron or feature on this page. Check its --sites.")
+    return found
