@@ -5,7 +5,7 @@ categories keep the order in which they first come.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def lines(
     """A line for each value of `hue`. With `graded`, later ones are darker."""
     places = _values(frame, x)
     numeric = pd.api.types.is_numeric_dtype(frame[x])
-    figure, panels = _grid(frame, row, column, (2.3 if numeric else 3.0, 2.2), label)
+    figure, panels = grid(frame, row, column, (2.3 if numeric else 3.0, 2.2), label)
     hues = _values(frame, hue)
     for panel, part in panels:
         for index, name in enumerate(hues):
@@ -78,7 +78,7 @@ def bars(
     """For each value of `x`, a bar for each value of `hue`. A column `empty` marks empty sets."""
     places, hues = _values(frame, x), _values(frame, hue)
     size = max(1.8, len(places) * (0.1 * len(hues) + 0.14)), 2.1
-    figure, panels = _grid(frame, row, column, size, label)
+    figure, panels = grid(frame, row, column, size, label)
     width = 0.8 / len(hues)
     for panel, part in panels:
         for index, name in enumerate(hues):
@@ -113,7 +113,7 @@ def matrices(
     if set(downs) == set(acrosses):
         acrosses = downs
     side = max(2.0, 0.3 * len(acrosses) + 0.7)
-    figure, panels = _grid(frame, row, column, (side, side), "")
+    figure, panels = grid(frame, row, column, (side, side))
     colours, lowest = (style.DIVERGING, -100) if signed else (style.SEQUENTIAL, 0)
     for panel, part in panels:
         table = part.pivot(index=down, columns=across, values=value)
@@ -195,16 +195,25 @@ def rows_at(frame: pd.DataFrame, values: Mapping[Any, Any]) -> pd.DataFrame:
     return frame
 
 
-def _grid(
-    frame: pd.DataFrame, row: str | None, column: str | None, size: tuple[float, float], label: str
-) -> tuple[Figure, Iterator[tuple[Axes, pd.DataFrame]]]:
-    """The figure, and each panel with its rows of the frame. Without `row`, the columns wrap."""
+def grid(
+    frame: pd.DataFrame,
+    row: str | None,
+    column: str | None,
+    size: tuple[float, float],
+    label: str = "",
+    *,
+    shared: bool = True,
+) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
+    """The figure, and each panel with its rows of the frame. Without `row`, the columns wrap.
+
+    Panels whose axes are not `shared` are left out where they would be empty.
+    """
     columns = _values(frame, column) if column else [""]
     rows = _values(frame, row) if row else [None]
     height = len(rows) if row else math.ceil(len(columns) / _MOST_COLUMNS)
     width = len(columns) if row else math.ceil(len(columns) / height)
     size = size[0] + 1.2 / width, size[1] + 0.6 / height  # Room for the outer labels.
-    figure, axes = style.panels(height, width, size, sharex=bool(row), sharey=True)
+    figure, axes = style.panels(height, width, size, sharex=shared and bool(row), sharey=shared)
     cells = [(down, across) for down in rows for across in columns]
     for unused in axes.flat[len(cells) :]:
         unused.remove()
@@ -214,7 +223,10 @@ def _grid(
     for panel, across in zip(axes.flat, columns, strict=False):
         panel.set_title(style.plain(across), fontsize=9)
     parts = [rows_at(frame, {row: down, column: across}) for down, across in cells]
-    return figure, zip(axes.flat, parts, strict=False)
+    filled = list(zip(axes.flat, parts, strict=False))
+    for panel, part in filled:
+        panel.set_visible(shared or not part.empty)
+    return figure, [(panel, part) for panel, part in filled if panel.get_visible()]
 
 
 def _key(name: Any) -> str:

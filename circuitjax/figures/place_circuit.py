@@ -12,7 +12,7 @@ from circuitjax.parts.names import Placed, ends_of, is_position, may_overlap, sp
 
 MOST_PLACES = 12
 
-_ATTENDED = "attended"  # Stands for a whole span, and has no box.
+ATTENDED = "attended"  # Stands for a whole span, and has no box.
 _QUERY_SHARE = 5  # One in so many lines is kept free for a query's attention to a span.
 
 
@@ -49,8 +49,8 @@ def drawing_of(
     drawing = diagram_layout.of_edges(arcs, columns=columns(used))
     boxes = [x | {"dotted": _is_reader(x["name"])} for x in drawing["boxes"]]
     return drawing | {
-        "boxes": [box for box in boxes if not box["name"].startswith(_ATTENDED)],
-        "lines": [x | {"dashed": x["ends"][0].startswith(_ATTENDED)} for x in drawing["lines"]],
+        "boxes": [box for box in boxes if not box["name"].startswith(ATTENDED)],
+        "lines": [x | {"dashed": x["ends"][0].startswith(ATTENDED)} for x in drawing["lines"]],
         "count": sum(arc.score is not None for arc in arcs),
     }
 
@@ -126,7 +126,7 @@ def arc_of(placed: Placed) -> Arc:
         target += f"<{kind}>" if kind in ("k", "v") else ""
     else:
         target, kind = backbone.label(placed.part), placed.part[-2]
-        source = _ATTENDED if kind == "q" else placed.part
+        source = ATTENDED if kind == "q" else placed.part
     source, target = f"{source}@{placed.origin or placed.place}", f"{target}@{placed.place}"
     return Arc(source, target, kind, placed.score, placed.name)
 

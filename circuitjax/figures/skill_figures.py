@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
@@ -75,7 +74,7 @@ def _shares_of_paths(edges: pd.DataFrame) -> list[float]:
 
 def outputs(table: pd.DataFrame) -> Figure:
     """The t-SNE of each skill's outputs."""
-    figure, panels = _panels(table, None, (2.6, 2.5))
+    figure, panels = charts.grid(table, None, "skill", (2.6, 2.5), shared=False)
     for axes, part in panels:
         for index, (name, points) in enumerate(part.groupby("output", sort=False)):
             axes.scatter("x", "y", data=points, s=14, alpha=0.7, label=name, **style.series(index))
@@ -88,7 +87,7 @@ def outputs(table: pd.DataFrame) -> Figure:
 def bisections(table: pd.DataFrame) -> Figure:
     """Each split's two clusters, on the edges that it used."""
     table = table.assign(split=table["bisection"].map("split {}".format))
-    figure, panels = _panels(table, "split")
+    figure, panels = charts.grid(table, "split", "skill", (3.0, 2.0), shared=False)
     for axes, part in panels:
         for index, ((name, size), line) in enumerate(part.groupby(["cluster", "size"])):
             colour, text = style.COLOURS[index], f"{name}: {size:,} samples"
@@ -105,7 +104,7 @@ def bisections(table: pd.DataFrame) -> Figure:
 
 def densities(table: pd.DataFrame) -> Figure:
     """Edges by the share of original graphs that hold them, and of background or self graphs."""
-    figure, panels = _panels(table, "role", (2.4, 2.1))
+    figure, panels = charts.grid(table, "role", "skill", (2.4, 2.1), shared=False)
     norm = LogNorm(1, max(table["edges"].max(), 2))
     for axes, part in panels:
         counts = part.pivot(index="in_role", columns="in_original", values="edges")
@@ -122,7 +121,7 @@ def heat_maps(table: pd.DataFrame, down: str, across: str, value: str, row: str 
     if row:
         numbers = table.groupby("skill")[row].transform(lambda x: pd.factorize(x)[0])
         table = table.assign(place=numbers)
-    figure, panels = _panels(table, "place" if row else None, (side, side))
+    figure, panels = charts.grid(table, row and "place", "skill", (side, side), shared=False)
     colours, lowest = (style.DIVERGING, -1) if signed else (style.SEQUENTIAL, 0)
     for axes, part in panels:
         cells = part.pivot(index=down, columns=across, values=value)
@@ -137,22 +136,3 @@ def heat_maps(table: pd.DataFrame, down: str, across: str, value: str, row: str 
         image = axes.imshow(cells, cmap=colours, vmin=lowest, vmax=1)
     figure.colorbar(image, ax=figure.axes, label=value, shrink=0.7)
     return figure
-
-
-def _panels(
-    table: pd.DataFrame, row: str | None, size: tuple[float, float] = (3.0, 2.0)
-) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
-    """A figure with a column for each skill, and each panel that has data, with that data."""
-    skills, rows = table["skill"].unique(), table[row].unique() if row else [None]
-    figure, grid = style.panels(len(rows), len(skills), size)
-    filled = []
-    for (i, j), axes in np.ndenumerate(grid):
-        part = charts.rows_at(table, {"skill": skills[j], row: rows[i]})
-        if part.empty:
-            axes.remove()
-            continue
-        axes.set_title(style.plain(skills[j]) if i == 0 else "", fontsize=9)
-        if row:
-            axes.set_ylabel(style.plain(rows[i]), fontsize=8)
-        filled.append((axes, part))
-    return figure, filled

@@ -28,7 +28,9 @@ def name(artist: Artist, names: Any) -> None:
 
 def read(figure: Figure) -> dict[str, list[Any]]:
     """The `grids` of a drawn figure's heat maps, and the `marks` of its points and bars."""
-    panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
+    panels = [
+        axes for axes in figure.axes if axes.get_label() != "<colorbar>" and axes.get_visible()
+    ]
     grids = [_grid(axes, image) for axes in panels for image in axes.images]
     return {"grids": grids, "marks": [mark for axes in panels for mark in _marks(axes)]}
 

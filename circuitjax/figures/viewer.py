@@ -94,8 +94,8 @@ def lower_triangle(pattern_TU: np.ndarray) -> list[list[float]]:
 
 
 def short(value: float | None) -> float | None:
-    """A number to the three digits that a page shows."""
-    return None if value is None else float(f"{value:.3g}")
+    """A number to the three digits that a page shows. A count stays exact."""
+    return value if value is None or isinstance(value, int) else float(f"{value:.3g}")
 
 
 @functools.cache

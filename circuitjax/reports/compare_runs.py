@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from circuitjax.api.compare_runs import WHOLE
-from circuitjax.figures import charts, style
+from circuitjax.figures import charts
 from circuitjax.intervals import describe
 from circuitjax.reports.page import Section, write_page
 from circuitjax.results.plots.curves import mark_levels
@@ -127,12 +127,11 @@ def _how(by: str | None) -> str:
 
 
 def _overlap(overlap: pd.DataFrame) -> Figure:
-    figure, axes = style.panel(5.4, 3.0)
-    for index, (task, part) in enumerate(overlap.groupby("task", sort=False)):
-        look = style.series(index, label=f" {style.plain(task)}")
-        axes.plot(part["top_n"], part["shared"], markersize=4, **look)
-        chance = " chance" if index == 0 else None
-        axes.plot(part["top_n"], part["chance"], "--", label=chance, **style.GUIDE)
-    axes.set(xscale="log", xlabel="n (log scale)", ylabel="Share in both", ylim=(-0.03, 1.03))
-    axes.legend(**style.LEGEND)
+    both = pd.concat([overlap, overlap.assign(task="chance", shared=overlap["chance"])])
+    both = both.rename(columns={"top_n": "n (log scale)"}).drop_duplicates(
+        ["task", "n (log scale)"]
+    )
+    figure = charts.lines(both, "n (log scale)", "shared", "task", label="Share in both")
+    figure.set_size_inches(6, 3.4)
+    figure.axes[0].set(xscale="log", ylim=(-0.03, 1.03))
     return figure

@@ -13,6 +13,7 @@ from typing import Any
 
 import filelock
 import matplotlib
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -29,6 +30,7 @@ _BOOKKEEPING = (
 _PATHS = re.compile(r".*model|settings\.(first|second|run_\d+)")  # Shown by their last names.
 _MOST_ROWS = 500
 _LEADING = 3
+_MISSING = "\N{EN DASH}"
 _DOTS_PER_INCH, _PIXELS_PER_INCH = 130, 96
 # The page's text is set by the browser, which has fonts for more scripts. The salt fixes the ids.
 _SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "circuitjax"}
@@ -136,15 +138,14 @@ def _replace_figures(folder: Path, sections: Sequence[Section]) -> list[dict[str
     parts: list[dict[str, Any]] = []
     for section, stem in zip(sections, stems, strict=True):
         table = None if section.table is None else _cells(section.table, section.headings)
-        chart = section.figure and _save_figure(
-            section.figure, folder / FIGURES, stem, section.graphs
-        )
-        if not (parts and section.graphs):
+        figure, is_replaced = section.figure, bool(section.graphs)
+        chart = figure and _save_figure(figure, folder / FIGURES, stem, is_replaced)
+        if not (parts and is_replaced):
             parts.append(vars(section) | {"table": table, "chart": chart})
     return parts
 
 
-def _save_figure(figure: Figure, folder: Path, stem: str, is_replaced: object) -> dict[str, Any]:
+def _save_figure(figure: Figure, folder: Path, stem: str, is_replaced: bool) -> dict[str, Any]:
     """Saves a PNG and a PDF. Returns the figure for the page, unless the viewer replaces it."""
     with warning_filters.catch_warnings():
         warning_filters.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently")
@@ -168,12 +169,11 @@ def _save_figure(figure: Figure, folder: Path, stem: str, is_replaced: object) -
 
 def _cells(table: pd.DataFrame, headings: Mapping[str, str]) -> dict[str, Any]:
     shown = table.head(_MOST_ROWS)
-    texts = shown.astype(object).where(shown.notna(), None).apply(lambda x: [*map(_cell, x)])
+    texts = {name: [*map(_cell, column.astype(object))] for name, column in shown.items()}
     for name in table:
         if {*(ends := [f"{name}_low", f"{name}_high"])} <= {*table}:
-            low, high = map(texts.pop, ends)
-            intervals = [f" ({a} to {b})" for a, b in zip(low, high, strict=True)]
-            texts[name] += pd.Series(intervals, shown.index, str).where(shown[ends[0]].notna(), "")
+            rows = zip(texts[name], *map(texts.pop, ends), strict=True)
+            texts[name] = [x if a == _MISSING else f"{x} ({a} to {b})" for x, a, b in rows]
     plain = {name: re.sub("^num_", "", str(name)).replace("_", " ") for name in texts}
     plain = {name: text[:1].upper() + text[1:] for name, text in plain.items()}
     cut = f"the first {len(shown)} of " if len(shown) < len(table) else ""
@@ -181,14 +181,14 @@ def _cells(table: pd.DataFrame, headings: Mapping[str, str]) -> dict[str, Any]:
         "summary": f"Table: {cut}{counted(len(table), 'row')}",
         "columns": [(plain | _HEADINGS | {**headings})[name] for name in texts],
         "numeric": [table[name].dtype.kind in "iuf" for name in texts],
-        "rows": texts.to_numpy().tolist(),
+        "rows": list(zip(*texts.values(), strict=True)),
     }
 
 
 def _cell(value: Any) -> str:
-    if value is None:
-        return "\N{EN DASH}"
-    if isinstance(value, bool):
+    if pd.isna(value) is True:
+        return _MISSING
+    if isinstance(value, bool | np.bool):
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"

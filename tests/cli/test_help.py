@@ -90,7 +90,7 @@ def test_a_new_row_of_methods_reaches_the_help():
         ("check", "--model.*is required"),
         ("check --model=m --model_shards=0", "--model_shards=0: .*positive"),
         ("report", "Missing a required argument: 'folder'"),
-        ("report a b c", r"Too many .* got \['a', 'b', 'c'\]"),
+        ("evaluate a b c", r"Too many .* got \['a', 'b', 'c'\]"),
     ],
 )
 def test_a_wrong_command_line_gets_one_line(words, message):

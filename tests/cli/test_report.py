@@ -72,7 +72,7 @@ def test_results_show_in_a_notebook_with_text_as_text(runs):
     model, scores = tiny.model("llama"), circuitjax.Scores.load(runs / "a")
     shown = scores._repr_html_()
     assert next(iter(scores.top(1))).replace("<", "&lt;").replace(">", "&gt;") in shown
-    assert shown.count("<rect") == 10
+    assert "<iframe" in shown and "<script" not in shown
     graphs = circuitjax.prune(model, "<b>", progress=False)
     assert "&lt;b&gt;" in graphs._repr_html_()
     found = circuitjax.evaluate(model, tiny.task(), scores, num_random=0)
@@ -106,3 +106,26 @@ def test_a_comparison_shows_only_the_last_names_of_its_folders(data, tmp_path):
     runs = data / "releases/6c20f17/finished"
     main(["report", str(runs / "edges"), str(runs / "learned"), f"--out={tmp_path}/both"])
     assert str(runs) not in (tmp_path / "both/report.html").read_text("utf-8")
+
+
+def test_the_curves_of_several_models_are_compared_by_the_share_of_their_parts(runs, capsys):
+    found = {}
+    for name, layers in ("nodes", 2), ("deeper", 3):
+        model, scores = tiny.model("llama", layers=layers), circuitjax.Scores.load(runs / name)
+        options = {"metric": "kl", "num_random": 0, "out": runs / f"{name}_test"}
+        found[f"{name}_test"] = circuitjax.evaluate(model, tiny.task(), scores, **options)
+    with pytest.warns(circuitjax.InputWarning, match="Only the curves are compared"):
+        tables = compare(runs, *found)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert tables.keys() == {"circuits", "curves"}
+    for name, curve in tables["curves"].groupby(tables["curves"]["run"]):
+        np.testing.assert_allclose(curve["faithfulness"], found[name].curve["faithfulness"])
+        assert f"{name} (" in printed and f"CPR is {found[name].cpr:.3f}" in printed
+    assert tables["curves"]["run"].nunique() == 2
+    folders = [str(runs / name) for name in (*found, "chosen")]
+    main(["report", *folders, f"--out={runs}/three"])
+    page = (runs / "three/report.html").read_text("utf-8")
+    assert "Faithfulness by size" in page and "chosen has no curve" in page
+    assert str(runs) not in page
+    with pytest.raises(SystemExit, match="Only runs of evaluate"):
+        main(["report", *folders, str(runs / "a")])

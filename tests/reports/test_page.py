@@ -25,14 +25,29 @@ def test_a_page_is_self_contained_and_text_stays_text(tmp_path):
     with open_run(tmp_path, "reuse", {"model": HOSTILE}):
         table = pd.DataFrame({HOSTILE: [HOSTILE, "b"], "x": [0.123456, None], "ok": [True, False]})
         sections = [Section(HOSTILE, HOSTILE, table, figure(), "one")]
-        page = write_page(tmp_path, HOSTILE, sections, findings=[HOSTILE], warnings=[HOSTILE])
+        page = write_page(tmp_path, HOSTILE, sections, findings=[HOSTILE], warnings=[f"{HOSTILE}!"])
     html = page.read_text(encoding="utf-8")
-    assert "<script" not in html and html.count("&lt;script&gt;") == 10
+    assert "<script>alert" not in html and html.count("&lt;script&gt;") == 11
     assert re.findall(r">([^<]*)</td>", html)[1:6] == ["0.123", "yes", "b", "\N{EN DASH}", "no"]
     [source] = re.findall(r'(?:src|href)="(?!data:,)([^"]*)"', html)
-    png = base64.b64decode(source.removeprefix("data:image/png;base64,"))
-    assert png == (tmp_path / "figures" / "one.png").read_bytes()
+    svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")).decode()
+    assert ">$\\frac$ 猫</text>" in svg
+    assert (tmp_path / "figures" / "one.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "figures" / "one.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_answer_comes_first_once_and_an_interval_shares_its_values_cell(tmp_path):
+    table = pd.DataFrame({"own_drop": [0.5, 1], "own_drop_low": [0.25, None]}).assign(
+        own_drop_high=2
+    )
+    with open_run(tmp_path, "reuse", {"model": "m"}):
+        sections = [Section("Evidence", table=table), Section("Nothing", table=table[:0])]
+        page = write_page(tmp_path, "t", sections, ["Unable.", "Detail."], ["Unable."], (), 1)
+    html = page.read_text(encoding="utf-8")
+    order = "Unable.", "Evidence", "Detail.", "<details><summary>What was run"
+    assert html.count("Unable.") == 1 and sorted(order, key=html.index) == list(order)
+    assert re.findall(r"<button>([^<]*)", html)[:2] == ["Own drop"] * 2
+    assert re.findall(r">([^<]*)</td>", html)[:2] == ["0.5 (0.25 to 2)", "1"]
 
 
 def test_old_figures_go_and_a_long_table_says_that_it_is_cut(tmp_path):

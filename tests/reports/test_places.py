@@ -48,6 +48,7 @@ def linked():
 
 def sections(scores):
     found = [*places.sections(scores, "Score"), *estimates.sections(scores)]
+    found += attribute._circuit(scores, RUNS / "nodes", None)
     return {section.name or "table": section for section in found}
 
 
@@ -128,6 +129,12 @@ def test_a_long_prompt_shows_its_strongest_positions_and_then_all():
     assert found["circuit_by_place"].figure.get_figwidth() < 16
 
 
+def test_the_page_says_why_the_first_places_are_blank():
+    said = sections(placed({"a1.h0@END": -3}))["layers_by_place"].text
+    assert "blank at the first 2 spans (IO to S2). Where the clean and the corrupted" in said
+    assert "blank" not in sections(placed(NODES))["layers_by_place"].text
+
+
 def test_any_text_stays_text(tmp_path):
     spans, texts = ("$^^$", "<b>", "終"), np.array(["$\\x$", "</td><script>\n", "東京"])
     scores = placed({"a0.h0@$^^$": -1, "a1.h0@終": 2}, spans=spans, span_texts=texts)
@@ -159,10 +166,15 @@ def test_the_circuit_follows_values_from_span_to_span_and_leaves_out_loose_edges
     lines = {x.get_gid(): x for x in axes.patches if isinstance(x, PathPatch)}
     query, value = lines["a1.h0<q>@IO->END"], lines["a1.h0<v>@S2->END"]
     assert [to_hex(x.get_edgecolor()) for x in (query, value)] == [style.RED, style.BLUE]
-    assert query.get_linestyle() != value.get_linestyle() and "A dashed line" in section.text
+    assert (
+        query.get_linestyle() != value.get_linestyle()
+        and "A dashed line" in section.graphs[0].about
+    )
     assert {"“ tIO”\nIO", "q", "v"} <= set(labels(axes.texts))
     loose = placed({"m0->m1@S2": -1}, "edge")
-    assert "No scored edge is on a path" in "".join(x.text for x in places.sections(loose, "Score"))
+    assert (
+        "No scored edge is on a path" in next(attribute._circuit(loose, RUNS / "nodes", None)).text
+    )
 
 
 def test_a_spot_check_tells_top_from_random_and_names_what_disagrees():
@@ -173,7 +185,7 @@ def test_a_spot_check_tells_top_from_random_and_names_what_disagrees():
         checked_is_top=np.array([True, True, False]),
     )
     axes = sections(scores)["spot_check"].figure.axes[0]
-    assert {x.get_label(): x.get_offsets().tolist() for x in axes.collections} == {
+    assert {x.get_label().strip(): x.get_offsets().tolist() for x in axes.collections} == {
         "Top parts": [[-2.5, -3], [1, -2]],
         "Random parts": [[0.2, 0.25]],
         "Disagrees": [[1, -2]],

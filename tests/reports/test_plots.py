@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.colors import to_hex
 from matplotlib.patches import PathPatch
@@ -10,6 +11,7 @@ from matplotlib.patches import PathPatch
 import circuitjax
 from circuitjax import Circuit, Graphs, InputError
 from circuitjax.figures.display import HELPS
+from circuitjax.figures.skill_figures import memory_graph
 from tests import tiny
 from tests.reports import drawn
 
@@ -59,15 +61,22 @@ def test_an_evaluation_plots_its_curve():
     found = circuitjax.evaluate(model, task, scores, top_n=3, metric="kl")
     curve = found.to_frame().query("ranking == 'absolute' and requested > 0")
     np.testing.assert_array_equal(found.plot().axes[0].lines[0].get_ydata(), curve["faithfulness"])
+    assert [0.9, 0.9] in [list(line.get_ydata()) for line in found.plot().axes[0].lines]
     assert f"3 nodes has faithfulness {found.summary['circuit']['faithfulness']:.3f}" in repr(found)
     with pytest.raises(InputError, match="no scores"):
         circuitjax.evaluate(model, task, Circuit.from_names(model, ["m*"]), metric="kl").plot()
 
 
-def test_a_pruned_graph_has_a_line_for_each_edge():
+def test_a_pruned_graph_draws_the_edges_on_the_most_paths():
     graphs = Graphs.load(RELEASED / "prune")
-    index = int(graphs.edges_kept.argmax())
-    assert len(graphs.plot(index).axes[0].collections[0].get_segments()) == graphs.edges_kept[index]
+    edges = graphs.edges(index := int(graphs.edges_kept.argmax()))
+    names = {name for name, _ in drawn.drawn(graphs.plot(index))[1]}
+    assert len(names) == min(30, len(edges)) and names <= set(edges["name"])
+    ends = [("m0", 0, "m1", 1), ("a0.h0", 0, "m1", 1), ("m1", 1, "m2", 2), ("m0", 0, "m2", 2)]
+    edges = pd.DataFrame(ends, columns=["sender", "sender_layer", "receiver", "receiver_layer"])
+    # The paths are the four edges, and the two ways through m1.
+    paths = {arc.name: 6 * arc.score for arc in memory_graph("", edges).edges}
+    assert paths == pytest.approx({"m1->m2": 3, "m0->m1": 2, "a0.h0->m1": 2, "m0->m2": 1})
 
 
 def test_a_prompt_graph_names_its_largest_neurons():

@@ -81,15 +81,17 @@ def test_a_finding_counts_the_empty_sets_among_the_others(monkeypatch):
 def test_the_figures_show_the_tables(monkeypatch, tmp_path):
     tables = run(monkeypatch, tmp_path, top_k=[30])
     drawn = sections(monkeypatch, tmp_path)
+    columns = drawn["necessity"].table.columns
+    assert columns[4] == "necessity" and "baseline_low" not in columns and len(columns) < 17
     panel = drawn["specificity"].figure.axes[0]
     heights = [[bar.get_height() for bar in bars] for bars in panel.containers]
     np.testing.assert_allclose(heights, tables["specificity"][["own_drop", "other_drop"]].T)
     names = [label.get_text() for label in panel.get_xticklabels()]
     assert names == ["sums", "names", "hard \N{DAGGER}"]
     drops = drawn["cross_task"].figure.axes[0].images[0].get_array()
-    np.testing.assert_allclose(drops, tables["cross_task"]["drop"].to_numpy().reshape(3, 3))
+    np.testing.assert_allclose(drops / 100, tables["cross_task"]["drop"].to_numpy().reshape(3, 3))
     observed, chance, by_kind = (a.images[0].get_array() for a in drawn["overlap"].figure.axes[:3])
-    assert observed[0, 1] == 0.5 and chance[0, 1] < 0.5 < by_kind[0, 1]
+    assert observed[0, 1] == 50 and chance[0, 1] < 50 < by_kind[0, 1]
 
 
 def test_a_legend_keeps_every_name(monkeypatch):

@@ -6,7 +6,8 @@ const withoutInput = (name) => name.replace(/<[kv]>/, ""); // A head's keys belo
 const wholeName = (name) => withoutInput(name).split("@")[0];
 
 function scoreText(graph, score) {
-  return score == null ? "" : (score > 0 && graph.helpful ? "+" : "") + score.toPrecision(3);
+  const sign = score > 0 && graph.helpful ? "+" : "";
+  return score == null ? "" : sign + (Number.isInteger(score) ? score : score.toPrecision(3));
 }
 
 function addLink(parent, name, text = name) {
@@ -28,9 +29,9 @@ function addList(graph, title, rows) {
 }
 
 function addEdges(graph, name) {
-  for (const [title, near, far] of [["Strongest edges in", "target", "source"], ["Strongest edges out", "source", "target"]]) {
+  for (const [way, near, far] of [["in", "target", "source"], ["out", "source", "target"]]) {
     const own = [...graph.edges.values()].filter((edge) => [edge[near], withoutInput(edge[near])].includes(name));
-    addList(graph, title, own.slice(0, MOST_LISTED).map((edge) => {
+    addList(graph, `Strongest edges ${way}`, own.slice(0, MOST_LISTED).map((edge) => {
       const input = edge.name.match(/<([qkv])>/)?.[1], detail = { q: "query", k: "key", v: "value" }[input];
       return { name: edge[far], detail: detail ?? graph.tokens[edge[far]], score: edge.score, edge: edge.name };
     }));
@@ -56,7 +57,8 @@ function addAttention(prompts, head) {
     column.append("p").text(title);
     const frame = column.append("div").attr("role", "application").attr("tabindex", 0);
     const svg = frame.attr("aria-label", `${title}: the pattern`).append("svg").attr("viewBox", [0, 0, size, size]);
-    pattern.forEach((row, y) => row.forEach((opacity, x) => opacity && set(svg.append("rect"), { x, y, width: 1, height: 1, opacity })));
+    const addCell = (x, y, opacity) => opacity && set(svg.append("rect"), { x, y, width: 1, height: 1, opacity });
+    pattern.forEach((row, y) => row.forEach((weight, x) => addCell(x, y, weight)));
     const [rows, columns] = ["From", "To"].map((word) => tokens.map((token) => `${word} “${visible(token)}”`));
     const grids = [{ corners: [[0, 0], [1, 1]], rows, columns, values: pattern }];
     explore(frame.node(), () => ({ grids }), (mark) => showQuery(size - mark.row));
@@ -98,11 +100,12 @@ function showPanel(graph, name) {
   header.append("button").attr("id", "pin").text(state.pins.includes(name) ? "Unpin" : "Pin").on("click", () => pin(name));
   header.append("button").text("Close").on("click", deselect);
   const edge = graph.edges.get(name), score = edge ? edge.score : graph.nodes.get(name);
-  const effect = score * graph.helpful ? `, which ${score * graph.helpful > 0 ? "helps" : "works against"} the answer` : "";
-  const said = score == null ? "" : `${edge ? graph.edge_unit : graph.unit}: ${scoreText(graph, score)}${effect}.`;
+  const effect = { 1: ", which helps", "-1": ", which works against the answer" }[Math.sign(score * graph.helpful)];
+  const said = score == null ? "" : `${edge ? graph.edge_unit : graph.unit}: ${scoreText(graph, score)}${effect ?? ""}.`;
   panel.append("p").attr("id", "score").text([said, graph.notes[name]].filter(Boolean).join("\n"));
   if (!sizesWith(graph, name).includes(sizeIn(graph))) panel.append("p").text("It is not in this drawing.");
-  if (edge) return addList(graph, "Its ends", [edge.source, edge.target].map((name) => ({ name, score: graph.nodes.get(name) })));
+  const end = (name) => ({ name, score: graph.nodes.get(name) });
+  if (edge) return addList(graph, "Its ends", [end(edge.source), end(edge.target)]);
   addActivity(graph, wholeName(name));
   addEdges(graph, name);
 }

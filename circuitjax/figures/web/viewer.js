@@ -2,12 +2,12 @@
 const byId = (id) => document.getElementById(id);
 const svg = d3.select("#drawing"), scene = svg.select("g");
 const LEGIBLE = 1.2, LARGEST = 1.7, CAPTION = 26; // Two scales in pixels a point, and a height in points.
-const zoom = d3.zoom().scaleExtent([0.1, 8]).clickDistance(4)
+const zoom = d3.zoom().scaleExtent([0.1, 8]).clickDistance(4).touchable(true)
   .filter(() => (d3.event.type === "wheel" ? d3.event.ctrlKey : !d3.event.button))
   .on("zoom", () => { scene.attr("transform", d3.event.transform); showTip(null); });
 const graphs = JSON.parse(byId("graphs")?.textContent ?? "[]").map((graph) => {
-  const edges = graph.edges.map(([source, target, score, name = `${source}->${target}`]) => [name, { source, target, score, name }]);
-  return { ...graph, nodes: new Map(Object.entries(graph.nodes)), edges: new Map(edges) };
+  const entry = ([source, target, score, name = `${source}->${target}`]) => [name, { source, target, score, name }];
+  return { ...graph, nodes: new Map(Object.entries(graph.nodes)), edges: new Map(graph.edges.map(entry)) };
 });
 let state, drawn;
 
@@ -77,8 +77,10 @@ function draw(graph, { bounds: [, bottom, , top], columns, lines, boxes }) {
   const about = ({ name }) => `${name} ${scoreText(graph, graph.edges.get(name)?.score ?? graph.nodes.get(name))}`;
   scene.selectAll("*").remove();
   columns.forEach(({ left, right, caption }, index) => {
-    if (index % 2 === 0) set(scene.append("rect"), { class: "band", x: left, y: -top, width: right - left, height: top - bottom + CAPTION });
-    caption.split("\n").forEach((text, row) => set(scene.append("text"), { x: (left + right) / 2, y: 5 + 11 * row - bottom }).text(text));
+    const band = { class: "band", x: left, y: -top, width: right - left, height: top - bottom + CAPTION };
+    const at = (row) => ({ x: (left + right) / 2, y: 5 + 11 * row - bottom });
+    if (index % 2 === 0) set(scene.append("rect"), band);
+    caption.split("\n").forEach((text, row) => set(scene.append("text"), at(row)).text(text));
   });
   const line = groups(lines, (each) => `line ${each.kind}`);
   set(line.append("path"), { class: "reach", d: (each) => each.path });
@@ -119,7 +121,8 @@ function show() {
   byId("count").value = byId("size").ariaValueText = drawing.title;
   byId("about").textContent = [graph.about, ...drawing.notes.map((note) => `${note}.`)].join(" ");
   svg.classed("dimmed", drawing.lines.some(isLit)).selectAll(".line").classed("lit", isLit);
-  svg.selectAll(".box").classed("selected", ({ name }) => name === state.part).classed("pinned", ({ name }) => state.pins.includes(name));
+  svg.selectAll(".box").classed("selected", ({ name }) => name === state.part)
+    .classed("pinned", ({ name }) => state.pins.includes(name));
   const pins = d3.select("#pins").text(state.pins.length ? "Pinned: " : "");
   state.pins.forEach((name) => addLink(pins, name).attr("type", "button"));
   boxOf(state.part).each(bringIntoView);
@@ -131,13 +134,15 @@ function search() {
   const field = byId("search"), typed = field.value.trim(), graph = graphs[state.graph];
   const bySize = [...graph.nodes].sort((a, b) => Math.abs(b[1]) - Math.abs(a[1])).map(([name]) => name);
   const fits = (name) => `${name} ${graph.notes[name] ?? ""}`.toLowerCase().includes(typed.toLowerCase());
-  const found = graphs.some((each) => has(each, typed)) ? typed : bySize.find((name) => wholeName(name) === typed) ?? bySize.find(fits);
+  const found = graphs.some((each) => has(each, typed)) ? typed
+    : bySize.find((name) => wholeName(name) === typed) ?? bySize.find(fits);
   field.setCustomValidity(found ? "" : "No part on this page matches.");
   if (typed && field.reportValidity()) select(found, false, true);
 }
 
 if (graphs.length) {
-  d3.select("#graph").property("hidden", graphs.length < 2).selectAll("option").data(graphs).enter().append("option").text((graph) => graph.title);
+  d3.select("#graph").property("hidden", graphs.length < 2)
+    .selectAll("option").data(graphs).enter().append("option").text((graph) => graph.title);
   svg.call(zoom).on("dblclick.zoom", null);
   byId("graph").onchange = ({ target }) => change({ graph: target.selectedIndex, part: "" });
   byId("size").oninput = ({ target }) => change({ size: target.valueAsNumber }, "replaceState");

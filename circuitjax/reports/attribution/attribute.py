@@ -28,7 +28,7 @@ _SUMS = {
     "edge": " The left map sums the scores of each node's outgoing edges. The right one shows its "
     "direct effect alone. They differ where later nodes amplify that effect or undo it.",
 }
-_MOST_POINTS, _MOST_NODES = 500, 100
+_MOST_POINTS, _MOST_NODES = 500, 20
 
 
 def write(folder: Path, survey: Path | None = None) -> None:
@@ -124,7 +124,7 @@ def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
         more = [*(features.findings(scores) if scores.dictionaries else []), *more]
         answer += (by_place := places.findings(scores))[:1]
         more = [*by_place[1:], *more]
-    return [*answer, *found, *more]
+    return [*found, *answer, *more] if audit["examples"] == 1 else [*answer, *found, *more]
 
 
 def _top(scores: Scores) -> str:

@@ -23,9 +23,12 @@ def write(folder: Path) -> None:
     manifest, tables = read_manifest(folder), read_tables(folder)
     summary = tables["skills"].set_index("skill").T.rename_axis("measure").reset_index()
     summary["measure"] = summary["measure"].str.removeprefix("num_").str.replace("_", " ")
+    typed = {name: name for name in tables["skills"]["skill"]}
     sections = [
         *_skill_graphs(tables, manifest["conventions"]),
-        Section("The skills", "Intervals are 95%, over resampled samples.", summary),
+        Section(
+            "The skills", "Intervals are 95%, over resampled samples.", summary, headings=typed
+        ),
         *_graphs(tables),
         *_validation(tables),
         *_samples(tables),
@@ -42,9 +45,7 @@ def write(folder: Path) -> None:
 def _skill_graphs(tables: Tables, sizes: dict[str, int]) -> Iterator[Section]:
     """The viewer, with the figure of each skill's graph."""
     if (edges := tables.get("edges", pd.DataFrame())).empty:
-        yield Section(
-            "The graphs", "No skill has an edge of its own, so there is no graph to draw."
-        )
+        yield Section("The graphs", "No skill has an edge of its own, so there is no graph.")
         return
     layout = MemoryEdges(sizes["n_layers"], sizes["n_heads"])
     for end in "sender", "receiver":
@@ -108,7 +109,7 @@ def _validation(tables: Tables) -> Iterator[Section]:
             "it, or as many random edges between the same layers. Where a skill has over half the "
             "edges between two layers, the random ones include some of its own, and so understate "
             "the difference. The changes are in the "
-            "probability of the model's token, and beyond random is the change less the random change."
+            "probability of the model's token, and beyond random is their difference."
         )
         yield Section("Removal from the full graph", text, table, figure, "full_removal")
     if (table := tables.get("removal")) is not None:

@@ -140,6 +140,8 @@ def _ablation(summary: pd.DataFrame) -> Figure:
     label, tests = "The target's probability", charts.stack(summary, "test", **_TESTS)
     if len(summary) <= MOST_GRAPHS:
         names = [f"{row.graph}: {ending(row.text, 22)}" for row in tests.itertuples()]
-        return charts.bars(tests.assign(text=names), "text", "value", "test", label=label)
+        figure = charts.bars(tests.assign(text=names), "text", "value", "test", label=label)
+        figure.set_figwidth(4.5 + 0.6 * len(summary))
+        return figure
     zeroed = dict(list(tests.groupby("test", sort=False))[:2])
     return charts.scatter(zeroed, "probability", "value", [label, "Its probability after zeroing"])

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from circuitjax.figures import style
+from circuitjax.figures import charts, style, values
 from circuitjax.reports.page import Section
 from circuitjax.reports.reuse import reuse_answer
 from circuitjax.runs.tables import Tables
@@ -21,7 +21,6 @@ MADE_OF = {
 }
 
 _MOST_LISTED = 200
-_MOST_COLUMNS = 4
 
 
 def section(
@@ -50,27 +49,23 @@ def _map(table: pd.DataFrame, sizes: dict[str, int] | None) -> Figure:
     sizes = sizes or {"n_layers": layers.max() + 1, "n_heads": heads.max() + 1}
     n_layers, n_heads = sizes["n_layers"], sizes["n_heads"]
     table = table.assign(layer=layers, column=np.where(heads < 0, n_heads + 0.5, heads))
-    tasks, columns = table["task"].unique(), min(table["task"].nunique(), _MOST_COLUMNS)
-    size = 1.3 + 0.13 * n_heads, 0.8 + 0.13 * n_layers
-    figure, panels = style.panels(-(-len(tasks) // columns), columns, size, sharey=True)
+    figure, panels = charts.grid(
+        table, None, "task", (1.3 + 0.13 * n_heads, 0.8 + 0.13 * n_layers), "Layer"
+    )
     looks = {
         "plain": {"color": style.BLUE, "marker": "s", "s": 26, "label": "In the task's shared set"},
         "unrelated": {"facecolors": "none", "edgecolors": style.ORANGE, "s": 70},
     }
     looks["unrelated"]["label"] = "Recurs when an unrelated word is corrupted"
     handles = {}
-    for axes, task in zip(panels.flat, tasks, strict=False):
-        for kind, part in table[table["task"] == task].groupby("circuits"):
+    for axes, own in panels:
+        for kind, part in own.groupby("circuits"):
             handles[kind] = axes.scatter(part["column"], part["layer"], **looks[kind])
+            values.name(handles[kind], part["component"])
         ticks = range(0, n_heads - 1, max(1, n_heads // 6))
         axes.set_xticks([*ticks, n_heads + 0.5], [*map(str, ticks), "MLP"])
         axes.set_yticks(range(0, n_layers, -(-n_layers // 12)))
         axes.axvline(n_heads - 0.3, **style.GUIDE)
         axes.set(xlim=(-0.8, n_heads + 1.4), ylim=(-0.8, n_layers - 0.2), xlabel="Head")
-        axes.set_title(style.plain(task), fontsize=9)
-    for axes in panels.flat[len(tasks) :]:
-        axes.remove()
-    for axes in panels[:, 0]:
-        axes.set_ylabel("Layer")
     figure.legend(handles=list(handles.values()), loc="outside lower center", **style.LEGEND)
     return figure

@@ -17,7 +17,7 @@ from circuitjax.results.attribution_graph import BIAS, LOGIT, REST, AttributionG
 
 _SIZES = 10, 20, 40, 80
 _MOST_TOKENS, _LAST_TOKENS, _EDGES_A_NODE = 16, 8, 2
-_MOST_OPENED = 300  # The edges of this many nodes are listed.
+_MOST_OPENED = 300  # The edges of this many neurons are listed.
 _TITLE_HEIGHT = 22  # In points.
 _ABOUT = {
     BIAS: "All biases and position embeddings.",
@@ -36,12 +36,9 @@ def for_viewer(
     """
     weights_RS, names = influence.merged(graph), _names(graph)
     drawings = {x["title"]: x for x in (drawing_of(graph, n, among) for n in _SIZES)}
-    is_merged = (graph.neuron >= 0) & ~graph.is_later_neuron
-    opened = largest(
-        np.where(graph.neuron < 0, np.inf, graph.attribution * ~is_merged),
-        _MOST_OPENED + len(graph.tokens),
-    )
-    opened = opened[~is_merged[opened]]
+    later = np.flatnonzero(graph.is_later_neuron)
+    others = np.flatnonzero(graph.neuron < 0)
+    opened = np.r_[others, later[largest(graph.attribution[later], _MOST_OPENED)]]
     ends = {(r, s) for r in opened for s in largest(weights_RS[r], MOST_LISTED)}
     ends |= {(r, s) for s in opened for r in largest(weights_RS[:, s], MOST_LISTED)}
     drawn = (line["ends"] for drawing in drawings.values() for line in drawing["lines"])

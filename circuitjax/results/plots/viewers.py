@@ -75,9 +75,10 @@ def _by_place(scores: Scores) -> Graph:
     sums_E = nodes_by_place(scores).ravel()
     nodes = at_places(Nodes(scored_parts(scores).graph).names, scores.spans.tolist())
     top = [i for i in largest(np.nan_to_num(sums_E), 10 * _MOST_PARTS) if np.isfinite(sums_E[i])]
-    return dataclasses.replace(
-        graph, nodes={str(nodes[i]): sums_E[i] for i in top} | {**graph.nodes}
-    )
+    sums = {str(nodes[i]): sums_E[i] for i in top}
+    said = "An edge from here is the effect of a head's query on its attention to this span."
+    notes = {f"{place_circuit.ATTENDED}@{place}": said for place in scores.spans}
+    return dataclasses.replace(graph, nodes={**sums, **graph.nodes}, notes={**notes, **graph.notes})
 
 
 def _graph(
