@@ -1,7 +1,8 @@
 """What a run's largest parts do on an example, recorded with its results for its page to show.
 
-The file has a list for each graph of the page, with an entry for each prompt: its `title`, its
-`tokens`, some heads' `attention` [queries, keys up to the query], and some `activations` [tokens].
+The file has a list for the task's pair or for each explained text, with an entry for each prompt:
+its `title`, its `tokens`, some heads' `attention` [queries, keys up to the query], and some
+`activations` [tokens].
 """
 
 import abc
@@ -20,7 +21,7 @@ from circuitjax.api.evaluation.evaluate import Evaluate
 from circuitjax.api.explain import Explain
 from circuitjax.api.explanations import Explanations
 from circuitjax.api.forward import forward
-from circuitjax.errors import InputError
+from circuitjax.errors import InputError, warn
 from circuitjax.figures.viewer import lower_triangle
 from circuitjax.models import token_text
 from circuitjax.models.dictionaries.load import Dictionary
@@ -52,14 +53,27 @@ class _Recording(Job[Result]):
 
     def save(self, run: Run, result: Result) -> Result:
         saved = super().save(run, result)  # type: ignore[safe-super]
+        if self._write(run, result):
+            run.result(ACTIVITY)
+        return saved
+
+    def load(self, run: Run) -> Result | None:
+        result = super().load(run)  # type: ignore[safe-super]
+        is_lost = ACTIVITY in run.manifest.get("files", ()) and not (run.path / ACTIVITY).exists()
+        if result is not None and is_lost:
+            self._write(run, result)
+        return result
+
+    def _write(self, run: Run, result: Result) -> bool:
         try:
             found = self.activity(result) if jax.process_count() == 1 else []
-        except InputError:  # The pass would not fit in memory, which must not cost the results.
-            found = []
+        except InputError as error:  # Such as too little memory, which must not cost the results.
+            warn(f"The page will not show what the parts do. {error}")
+            return False
         if found:
-            with storage.atomic(run.result(ACTIVITY)) as file:
+            with storage.atomic(run.path / ACTIVITY) as file:
                 file.write(storage.to_json(found, separators=(",", ":")).encode())
-        return saved
+        return bool(found)
 
 
 class RecordingAttribute(_Recording[Scores], Attribute):
@@ -100,7 +114,7 @@ def read(folder: Path) -> list[list[Prompt]]:
     except FileNotFoundError:
         return []
     except ValueError as error:
-        raise InputError(f"{folder / ACTIVITY} is damaged. Run its command again.") from error
+        raise InputError(f"{folder / ACTIVITY} is damaged. Remove it, and try again.") from error
 
 
 def of_pair(

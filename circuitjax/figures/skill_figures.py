@@ -34,7 +34,7 @@ def memory_graph(title: str, edges: pd.DataFrame) -> Graph:
     ends = edges["sender"], edges["receiver"]
     arcs = [Arc(*each) for each in zip(*ends, [""] * len(edges), strengths, strict=True)]
     arcs.sort(key=lambda arc: -arc.strength)
-    layers = {}
+    layers: dict[str, int] = {}
     for end in "sender", "receiver":
         layers |= dict(zip(edges[end], edges[f"{end}_layer"].tolist(), strict=True))
     drawings = []
@@ -45,7 +45,7 @@ def memory_graph(title: str, edges: pd.DataFrame) -> Graph:
         drawing = diagram_layout.of_edges(helping, dict(zip(nodes, rows, strict=True)))
         notes = [f"{size:,} of {len(arcs):,} edges are drawn"] if size < len(arcs) else []
         drawings.append(drawing | {"title": display.counted(size, "edge"), "notes": notes})
-    sent, received = map(Counter, ends)
+    sent, received = (Counter[str](end) for end in ends)
     return Graph(
         title,
         f"{about} Layers go up.",

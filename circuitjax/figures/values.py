@@ -36,7 +36,7 @@ def read(figure: Figure) -> dict[str, list[Any]]:
 
 
 def _grid(axes: Axes, image: AxesImage) -> dict[str, Any]:
-    cells_YX = np.ma.filled(np.ma.asarray(image.get_array(), float), np.nan)
+    cells_YX: np.ndarray = np.ma.filled(np.ma.asarray(image.get_array(), float), np.nan)
     left, right, first, last = image.get_extent()
     first, last = (first, last) if image.origin == "lower" else (last, first)
 
@@ -68,7 +68,7 @@ def _marks(axes: Axes) -> Iterator[list[Any]]:
         *((x, x.get_offsets()) for x in axes.collections if isinstance(x, PathCollection)),
     ]
     for artist, given in series:
-        points_X2 = np.ma.filled(np.ma.asarray(given, float), np.nan)
+        points_X2: np.ndarray = np.ma.filled(np.ma.asarray(given, float), np.nan)
         sizes_X = np.abs(points_X2).sum(1)
         kept = np.sort(np.argsort(-sizes_X)[: min(_MOST_POINTS, np.isfinite(sizes_X).sum())])
         names = _NAMES.get(artist, np.full(len(points_X2), "")).ravel()[kept].tolist()

@@ -52,7 +52,8 @@ class Graph:
     def to_json(self) -> dict[str, Any]:
         """Every end of a listed edge is among the nodes, so that it can be opened."""
         drawn = {x["name"]: x for each in self.drawings for x in each["lines"] if x["name"]}
-        edges, counts = [], Counter[tuple[str, str]]()
+        edges: list[list[Any]] = []
+        counts = Counter[tuple[str, str]]()
         for arc in self.edges:
             counts.update(ends := [("out", arc.source), ("in", arc.target)])
             if drawn.pop(arc.name, None) or min(counts[end] for end in ends) <= MOST_LISTED:

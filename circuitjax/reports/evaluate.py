@@ -1,6 +1,5 @@
 """The report of `circuitjax evaluate`."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from circuitjax import storage
-from circuitjax.api import activity
 from circuitjax.errors import InputError
 from circuitjax.figures import diagram_figure
 from circuitjax.figures.display import counted
 from circuitjax.intervals import describe
 from circuitjax.parts.kinds import Edges
-from circuitjax.reports import top_examples
+from circuitjax.reports import examples
 from circuitjax.reports.page import Section, write_page
 from circuitjax.results import evidence
 from circuitjax.results.circuit import Circuit
@@ -217,8 +215,7 @@ def _circuit_section(
         edges = Edges(circuit.shape._replace(n_kv_readers=n_kv_readers).graph)
         listed = Scores(circuit.level, names.astype(str), values.astype(float), parts=edges)
         circuit = Circuit.of(listed.with_details(kept=np.ones(len(names), bool)))
-    prompts = next(iter(activity.read(folder)), [])
-    graphs = [dataclasses.replace(x, activity=prompts) for x in viewers.of_circuit(circuit)]
+    graphs = examples.added(viewers.of_circuit(circuit), folder, survey)
     figure, parts = None, parts_in_words(summary, circuit.places)
     for graph in graphs:
         figure = diagram_figure.figure_of(graph.drawings[graph.first], signed=bool(graph.helpful))
@@ -226,5 +223,4 @@ def _circuit_section(
         f"The circuit keeps {summary['circuit']['kept']:,} of {summary['parts']:,} {parts}. "
         "circuit.json holds them all. In that file, a helpful part is positive."
     )
-    graphs = top_examples.added(graphs, folder, survey)
     return Section("The circuit", text, circuit.to_frame(), figure, "circuit", graphs)

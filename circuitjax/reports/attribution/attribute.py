@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.api import activity
 from circuitjax.api.audit import Audit
 from circuitjax.errors import InputError
 from circuitjax.figures import charts, diagram_figure, style, values
 from circuitjax.parts.ranking import largest
-from circuitjax.reports import top_examples
+from circuitjax.reports import examples
 from circuitjax.reports.attribution import estimates, features, places
 from circuitjax.reports.page import Section, write_page
 from circuitjax.requests.method import METHODS, is_share, is_signed
@@ -180,9 +179,7 @@ def _meaning(scores: Scores) -> str:
 
 def _circuit(scores: Scores, folder: Path, survey: Path | None) -> Iterator[Section]:
     """The viewer, with the figure of each of its graphs."""
-    prompts = next(iter(activity.read(folder)), [])
-    graphs = [dataclasses.replace(x, activity=prompts) for x in viewers.of_scores(scores)]
-    graphs = top_examples.added(graphs, folder, survey)
+    graphs = examples.added(viewers.of_scores(scores), folder, survey)
     if not graphs:
         yield Section("The circuit", "No scored edge is on a path from the input to the logits.")
     for graph in graphs:

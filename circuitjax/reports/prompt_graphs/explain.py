@@ -1,18 +1,16 @@
 """The report of `circuitjax explain`."""
 
-import dataclasses
 import json
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from circuitjax.api import activity
 from circuitjax.api.activity import MOST_GRAPHS
 from circuitjax.api.explain import GRAPH
 from circuitjax.figures import charts
 from circuitjax.figures.display import ending
-from circuitjax.reports import top_examples
+from circuitjax.reports import examples
 from circuitjax.reports.page import Section, write_page
 from circuitjax.results import influence
 from circuitjax.results.attribution_graph import AttributionGraph
@@ -38,11 +36,11 @@ def write(folder: Path, survey: Path | None = None) -> None:
         row.name: [json.loads(row.promotes), json.loads(row.suppresses)]
         for row in neurons[neurons.promotes != ""].itertuples()
     }
-    graphs, recorded = [], dict(enumerate(activity.read(folder)))
+    graphs = []
     for index in range(min(count, MOST_GRAPHS)):
         graph = AttributionGraph.load(folder / GRAPH.format(index))
         shown = prompt_graph.for_viewer(graph, influence.prune(graph, thresholds).nodes, promoted)
-        graphs.append(dataclasses.replace(shown, activity=recorded.get(index, [])))
+        graphs.append(shown)
         if index == 0:
             figure = prompt_graph.figure_of(graph, shown.drawings[shown.first])
     which = ""
@@ -54,7 +52,7 @@ def write(folder: Path, survey: Path | None = None) -> None:
     rows = summary.head(_MOST_ROWS)[["graph", "text", "target", "predicted", *_TESTS]]
     rows = rows.assign(text=[ending(text, 60) for text in rows.text])
     first = f" summary.csv has all {count:,} texts." if count > _MOST_ROWS else ""
-    graphs = top_examples.added(graphs, folder, survey)
+    graphs = examples.added(graphs, folder, survey)
     sections = [
         Section("The graph" if count == 1 else "The graphs", which, None, figure, "graph", graphs),
         Section(

@@ -1,6 +1,7 @@
 """The members of each shared set, as a list and as a map of the model."""
 
 import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -52,7 +53,7 @@ def _map(table: pd.DataFrame, sizes: dict[str, int] | None) -> Figure:
     figure, panels = charts.grid(
         table, None, "task", (1.3 + 0.13 * n_heads, 0.8 + 0.13 * n_layers), "Layer"
     )
-    looks = {
+    looks: dict[str, dict[str, Any]] = {
         "plain": {"color": style.BLUE, "marker": "s", "s": 26, "label": "In the task's shared set"},
         "unrelated": {"facecolors": "none", "edgecolors": style.ORANGE, "s": 70},
     }

@@ -1,10 +1,12 @@
-"""Adds a survey's top examples to the neurons and features of a page's graphs."""
+"""Adds to a page's graphs what their parts do on the run's examples, and on a survey's."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
 from circuitjax import storage
+from circuitjax.api import activity
 from circuitjax.errors import InputError, warn
 from circuitjax.figures.viewer import Graph
 from circuitjax.parts.names import split
@@ -14,9 +16,11 @@ _MOST_EXAMPLES, _MOST_CHARACTERS = 5, 100
 
 
 def added(graphs: Sequence[Graph], run: Path, survey: Path | None) -> list[Graph]:
-    """The graphs of `run`, with the rows of the survey's `top.csv` for their parts."""
+    """The graphs of `run`, with its `activity.json` and the rows of the survey's `top.csv`."""
+    recorded = itertools.cycle(activity.read(run) or [[]])  # A task's graphs share one pair.
+    graphs = [dataclasses.replace(graph, activity=next(recorded)) for graph in graphs]
     if survey is None:
-        return list(graphs)
+        return graphs
     if (survey / MANIFEST).exists():
         ours, theirs = (read_manifest(each)["settings"] for each in (run, survey))
         if theirs.get("model_commit") not in (None, ours["model_commit"]):
