@@ -31,5 +31,5 @@ def test_the_page_stops_growing_with_the_texts(tmp_path, monkeypatch):
         page = draw.write_report(out).read_text("utf-8")
         assert f"the first {MOST_GRAPHS} of {count} graphs" in page
         assert (out / "figures/graph.pdf").exists()
-        sizes.append(len(re.sub('base64,[^"]*', "", page)))  # Less the figures.
+        sizes.append(len(re.sub('base64,[^"]*|{"grids":.*', "", page)))  # Less the figures.
     assert sizes[1] < 1.02 * sizes[0]

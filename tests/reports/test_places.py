@@ -172,9 +172,7 @@ def test_the_circuit_follows_values_from_span_to_span_and_leaves_out_loose_edges
     )
     assert {"“ tIO”\nIO", "q", "v"} <= set(labels(axes.texts))
     loose = placed({"m0->m1@S2": -1}, "edge")
-    assert (
-        "No scored edge is on a path" in next(attribute._circuit(loose, RUNS / "nodes", None)).text
-    )
+    assert "circuit_by_place" not in sections(loose)
 
 
 def test_a_spot_check_tells_top_from_random_and_names_what_disagrees():
