@@ -13,6 +13,7 @@ from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import check_integer
 from circuitjax.figures import display
 from circuitjax.hardware import tuning
+from circuitjax.models.chat import Chat
 from circuitjax.models.model import ModelSource, as_model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.sites import parse_site
@@ -69,7 +70,7 @@ def logit_lens(
     position: int | None = None,
     edit: Edits | None = None,
     bos: str = "auto",
-    chat: bool = False,
+    chat: Chat = False,
     prefill: str = "",
     accept: Accept = (),
 ) -> LogitLens:
@@ -93,7 +94,9 @@ def logit_lens(
     starts_B, stops_B = parse_site(model.config, name).bounds(f"@{place}", list(map(len, ids)))
     targets_B = None
     if target is not None:
-        targets_B = read_targets(model, "target", target, ids, starts_answer=chat and not prefill)
+        targets_B = read_targets(
+            model, "target", target, ids, starts_answer=bool(chat) and not prefill
+        )
     seen = forward(model, ids, cache=name, edit=edit)
     check_logits(seen.logits)
     targets_B = np.asarray(seen.logits).argmax(-1) if targets_B is None else targets_B

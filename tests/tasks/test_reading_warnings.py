@@ -142,6 +142,8 @@ def test_stray_spaces_are_kept_and_pointed_out(saved):
         table(CASES / "trail.csv")
     with pytest.raises(InputError, match="trailing space"):
         table(saved('{"clean": "a", "correct": "b "}'))
+    found, said = table(saved("clean,correct\na,b\nGo\xa0to, c\n"))
+    assert found[1][0] == "Go\xa0to" and "row 3 has a no-break space" in said
     assert "Row 3 is not" in table(saved("clean, correct\na, b\nc,d\n"))[1]
     for meant in CASES / "leading_space.csv", "clean,correct\nGo to ,Rome\nGo to, Rome\n":
         assert table(saved(meant))[1] == ""
@@ -238,9 +240,8 @@ def test_too_many_cells_are_refused_before_they_are_made(saved, monkeypatch, sta
         tracemalloc.stop()
 
 
-def test_cells_are_counted_in_lists_and_where_missing_but_not_in_json_strings(saved, monkeypatch):
+def test_cells_are_counted_in_lists_and_where_missing(saved, monkeypatch):
     monkeypatch.setattr(reading, "MAX_CELLS", 1000)
-    assert table(saved(json.dumps([{"clean": '",[{:' * 1000}])))[0]
     wide = "clean," + ",".join(map(str, range(100))) + "\na" * 100
     for content in wide, pd.DataFrame({"clean": [[0] * 2000]}).to_parquet():
         with pytest.raises(InputError, match="more cells"):

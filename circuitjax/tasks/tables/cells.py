@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from circuitjax.models.chat import is_conversation
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.tasks.pairs import InvalidPairError
 from circuitjax.tasks.tables.reading import is_blank
@@ -34,9 +35,16 @@ def integer(value: Any, name: str) -> int:
 
 
 def token_ids(value: Any, name: str) -> Tokens:
-    """One id, or a list of them."""
+    """One id, a list of them, or a batch of one such list."""
     value = _nested(value)
+    value = _nested(value[0]) if is_batch(value) else value
     return tuple(integer(each, name) for each in (value if isinstance(value, list) else [value]))
+
+
+def is_batch(value: Any) -> bool:
+    """Whether it is like [[7, 8]], which a tokenizer gives for a batch of one text."""
+    value = _nested(value)
+    return isinstance(value, list) and len(value) == 1 and isinstance(_nested(value[0]), list)
 
 
 def texts(value: Any, name: str) -> list[str]:
@@ -45,6 +53,12 @@ def texts(value: Any, name: str) -> list[str]:
     if not isinstance(value, list):
         raise InvalidPairError(f'{name} is {value!r:.60}, not a list such as ["red", "blue"]')
     return [text(each, f"an entry of {name}") for each in value]
+
+
+def messages(value: Any) -> Any:
+    """The cell as a tuple of chat messages, or None if it is not a list of objects with a role."""
+    value = _nested(value) if not isinstance(value, str) or "role" in value else None
+    return tuple(value) if is_conversation(value) and "role" in value[0] else None
 
 
 def fields(value: Any) -> dict[str, Any] | None:

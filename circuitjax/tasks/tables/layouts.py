@@ -2,11 +2,13 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from circuitjax.errors import InputError, suggestion
 from circuitjax.tasks.tables import headers
+from circuitjax.tasks.tables.reading import is_blank
 
 # Each part of a problem, and the roles in which a column can give it. In a row the first one wins.
 PARTS = {
@@ -34,7 +36,6 @@ class Layout:
       metric: The metric that suits it.
       adds_space: Whether its answers are words that are stored without the space before them.
       is_published: Whether other people wrote its files, so that a faulty row is left out.
-      rank: Where several layouts fit a table, the lowest rank is taken. A tie is refused.
       declared: The roles that the user chose.
     """
 
@@ -44,13 +45,22 @@ class Layout:
     metric: str = "logit_diff"
     adds_space: bool = False
     is_published: bool = True
-    rank: int = 1
     declared: Collection[str] = ()
 
     @property
     def flag(self) -> str:
         """The flag that chooses this reading."""
         return "--columns=" + ",".join(f"{role}:{name}" for role, name in self.columns.items())
+
+    def has(self, part: str) -> bool:
+        """Whether one of its columns gives that part."""
+        return any(role in self.columns for role in PARTS[part])
+
+    def column(self, values: Mapping[str, Any], part: str) -> tuple[str, str]:
+        """The role and the column that give a part in a row. Text wins, as it suits any model."""
+        given = [(role, self.columns[role]) for role in PARTS[part] if role in self.columns]
+        filled = [each for each in given if not is_blank(values.get(each[1]))]
+        return (filled or [each for each in given if each[1] in values] or given)[0]
 
     def __str__(self) -> str:
         columns = (n if n == role else f"{n} as {role}" for role, n in self.columns.items())
@@ -64,11 +74,11 @@ def _own(*parts: str) -> dict[str, str]:
 _PROMPTS = {"clean": "clean", "corrupted": "corrupted"}
 _QUESTIONS = {"question": "question", "choices": "choices"}
 _NO_WRONG_ANSWER = _own("clean", "corrupted", "correct")
-_LAST = 2  # The rank from which a layout only takes tables that no other fits.
 
-LAYOUTS = (
-    # With correct_idx and incorrect_idx, this is also EAP-IG's layout for IOI and coloured objects.
-    Layout("pairs", "pairs", _NO_WRONG_ANSWER | _own("incorrect"), is_published=False, rank=0),
+# With correct_idx and incorrect_idx, this is also EAP-IG's layout for IOI and coloured objects.
+_PAIRS = Layout("pairs", "pairs", _NO_WRONG_ANSWER | _own("incorrect"), is_published=False)
+# A table that fits two of these is refused, and one that fits `_PAIRS` too is doubted.
+_DISTINCT = (
     Layout(
         "EAP-IG gender bias",
         "pairs",
@@ -113,49 +123,47 @@ LAYOUTS = (
     ),
     # MIB's corrupted prompts are in columns named *_counterfactual, chosen by --counterfactual.
     Layout("MIB", "mib", {"clean": "prompt", "choices": "choices", "answerkey": "answerkey"}),
+)
+# A table that fits no other layout takes the first of these that it fits.
+_FALLBACKS = (
     Layout(
         "multiple choice",
         "questions",
         _QUESTIONS | {role: role for role in ("answer_index", "answerkey", "answer_number")},
-        rank=_LAST,
     ),
-    Layout("MMLU", "questions", _QUESTIONS | {"answer": "answer"}, rank=_LAST + 1),
+    Layout("MMLU", "questions", _QUESTIONS | {"answer": "answer"}),
     # The choices go on from column A through B, C and any later letters.
     Layout(
         "MMLU with a column for each choice",
         "lettered",
         {"question": "question", "choices": "a", "answer": "answer"},
-        rank=_LAST + 2,
     ),
-    Layout(
-        "pairs with no wrong answer", "pairs", _NO_WRONG_ANSWER, is_published=False, rank=_LAST + 3
-    ),
+    Layout("pairs with no wrong answer", "pairs", _NO_WRONG_ANSWER, is_published=False),
     Layout(
         "EAP-IG greater-than",
         "years",
         _PROMPTS | {"year": "label"},
-        metric="prob_diff",
+        "prob_diff",
         is_published=False,
-        rank=_LAST + 4,
     ),
     # MIB's ARC rows have these columns too.
-    Layout("MIB arithmetic", "arithmetic", {"clean": "prompt", "correct": "label"}, rank=_LAST + 5),
+    Layout("MIB arithmetic", "arithmetic", {"clean": "prompt", "correct": "label"}),
     # The prompts are made from the template, and from a column for each of its slots.
-    Layout(
-        "templates",
-        "templates",
-        _own("template", "correct", "incorrect"),
-        is_published=False,
-        rank=_LAST + 6,
-    ),
+    Layout("templates", "templates", _own("template", "correct", "incorrect"), is_published=False),
     Layout(
         "templates with no wrong answer",
         "templates",
         _own("template", "correct"),
         is_published=False,
-        rank=_LAST + 7,
     ),
 )
+# These serve a `Readout`. They take a table only if none of its columns is named like an answer.
+_UNANSWERED = (
+    Layout("pairs with no answers", "pairs", _own("clean", "corrupted"), is_published=False),
+    Layout("templates with no answers", "templates", _own("template"), is_published=False),
+)
+_ANSWER_LIKE = re.compile("cor+ect|answer|label|target|plural")
+LAYOUTS = (_PAIRS, *_DISTINCT, *_FALLBACKS)
 
 # Published files that hold no pairs with answers, each known by one column.
 _UNUSABLE = {
@@ -169,35 +177,29 @@ COLUMNS = (
     *("clean", "corrupted", "correct", "incorrect", "prompt", "question", "choices", "answerkey"),
     *dict.fromkeys(name for each in LAYOUTS for name in each.columns.values() if "_" in name),
     "sentence_good",
+    "template",
 )
 
 
-def parse_columns(columns: Any) -> dict[str, str]:
+def parse_columns(columns: Any, roles: Collection[str] = tuple(_PART_OF)) -> dict[str, str]:
     """A user's `columns` as the column for each role. A name that ends in _idx holds token ids.
 
     >>> parse_columns("clean:My Text, correct_set:answers_idx")
     {'clean': 'my_text', 'correct_set_idx': 'answers_idx'}
     """
-    if columns is None:
-        return {}
-    if isinstance(columns, str):
-        items = [item.partition(":")[::2] for item in columns.split(",") if item.strip()]
+    if isinstance(columns, Mapping):
+        items = list(columns.items())
     else:
-        items = list(columns.items()) if isinstance(columns, Mapping) else [("", "")]
-    if not all(isinstance(each, str) and each.strip() for item in items for each in item):
-        raise InputError(
-            f"columns is {columns!r:.100}; write ROLE:COLUMN pairs, as in "
-            "clean:sentence,correct:answer."
-        )
+        items = [item.partition(":")[::2] for item in str(columns or "").split(",") if item.strip()]
     declared: dict[str, str] = {}
     for item in items:
-        role, name = headers.column_names(item, (), 0)
-        if role not in _PART_OF:
+        role, name = map(headers.column_name, item)
+        if role not in roles or not name:
             raise InputError(
-                f"columns has the role {role!r}.{suggestion(role, _PART_OF)} Write ROLE:COLUMN, "
-                f"with the roles {', '.join(_PART_OF)}."
+                f"columns is {columns!r:.100}.{suggestion(role, roles) if name else ''} Write "
+                f"ROLE:COLUMN pairs, with the roles {', '.join(roles)}."
             )
-        if name.endswith("_idx") and f"{role}_idx" in _PART_OF:
+        if name.endswith("_idx") and f"{role}_idx" in roles:
             role = f"{role}_idx"
         if role in declared:
             raise InputError(f"columns gives the role {role} twice. Keep one.")
@@ -213,18 +215,20 @@ def choose(columns: Sequence[str], declared: Mapping[str, str]) -> tuple[Layout,
                 f"--columns names {name}, but the columns are {', '.join(columns):.200}."
                 f"{suggestion(name, columns)}"
             )
-    fitting = [(each, found) for each in LAYOUTS if (found := _fit(each, columns, declared))]
+    offered = LAYOUTS + _UNANSWERED * (not any(map(_ANSWER_LIKE.search, columns)))
+    fitting = [(each, found) for each in offered if (found := _fit(each, columns, declared))]
     if not fitting:
         raise InputError(_why_none_fits(columns, declared))
     # Naming some of a layout's own columns chooses that layout.
     named = [found for each, found in fitting if declared.items() <= each.columns.items()]
     readings: dict[frozenset[tuple[str, str]], Layout] = {}
-    for found in sorted(named or [found for _, found in fitting], key=lambda each: each.rank):
+    for found in named or [found for _, found in fitting]:
         readings.setdefault(frozenset(found.columns.items()), found)
     first, *others = readings.values()
-    if others and others[0].rank == first.rank:
+    others = [other for other in others if any(other.name == each.name for each in _DISTINCT)]
+    if others and first.name != _PAIRS.name:
         raise InputError(two_readings(first, others[0]))
-    return first, [other for other in others if other.rank < _LAST]
+    return first, others
 
 
 def two_readings(first: Layout, second: Layout) -> str:
