@@ -24,7 +24,6 @@ from circuitjax.api.forward import forward
 from circuitjax.errors import InputError, warn
 from circuitjax.figures.viewer import lower_triangle
 from circuitjax.models import token_text
-from circuitjax.models.dictionaries.load import Dictionary
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.kinds import Nodes
@@ -84,7 +83,8 @@ class RecordingAttribute(_Recording[Scores], Attribute):
         if result.shape and not self.dictionaries:
             nodes = Nodes(result.shape.graph).names
             names += nodes[largest(by_node(result).ravel(), len(nodes))].tolist()
-        return [of_pair(self.model, self.task.examples[0], names, self.dictionaries)]
+        options = {"edit": self.request.edit, "dictionary": self._opened or None}
+        return [of_pair(self.model, self.task.examples[0], names, **options)]
 
 
 class RecordingEvaluate(_Recording[Evaluation], Evaluate):
@@ -93,7 +93,9 @@ class RecordingEvaluate(_Recording[Evaluation], Evaluate):
     def activity(self, result: Evaluation) -> list[list[Prompt]]:
         names = [*kept_scores(result.circuit).top(_MOST_UNITS)]
         names += [] if result.circuit.dictionaries else result.circuit.nodes
-        return [of_pair(self.model, self.split.tested[0], names, self.patcher.dictionaries)]
+        dictionary = self.patcher.dictionaries or self.request.dictionary
+        options = {"edit": self.request.edit, "dictionary": dictionary}
+        return [of_pair(self.model, self.split.tested[0], names, **options)]
 
 
 class RecordingExplain(_Recording[Explanations], Explain):
@@ -103,7 +105,9 @@ class RecordingExplain(_Recording[Explanations], Explain):
         found = []
         for index, tokens in enumerate(self.texts[:MOST_GRAPHS]):
             names = result[index].to_frame()["name"][:_MOST_UNITS]
-            found.append([of_prompt(self.model, "The prompt", tokens, names)])
+            found.append(
+                [of_prompt(self.model, "The prompt", tokens, names, edit=self.request.edit)]
+            )
         return found
 
 
@@ -117,24 +121,19 @@ def read(folder: Path) -> list[list[Prompt]]:
         raise InputError(f"{folder / ACTIVITY} is damaged. Remove it, and try again.") from error
 
 
-def of_pair(
-    model: Model, pair: Example, names: Sequence[str], dictionaries: Sequence[Dictionary] = ()
-) -> list[Prompt]:
+def of_pair(model: Model, pair: Example, names: Sequence[str], **options: Any) -> list[Prompt]:
     """`of_prompt` for the clean prompt and for the corrupted one."""
     prompts = {"Clean": pair.clean, "Corrupted": pair.corrupted}
-    return [of_prompt(model, *each, names, dictionaries) for each in prompts.items()]
+    return [of_prompt(model, *each, names, **options) for each in prompts.items()]
 
 
 def of_prompt(
-    model: Model,
-    title: str,
-    tokens: Tokens,
-    names: Iterable[str],
-    dictionaries: Sequence[Dictionary] = (),
+    model: Model, title: str, tokens: Tokens, names: Iterable[str], **options: Any
 ) -> Prompt:
     """The heads, neurons and features among `names`. Of a long prompt, only the end is kept.
 
     An ellipsis then stands for the earlier tokens, and gets all the attention that they do.
+    `options` are those of `forward`.
     """
     parts = dict.fromkeys(split(name).part for name in names)
     heads = [x for part in parts if (x := re.fullmatch(r"a(\d+)\.h(\d+)", part))][:_MOST_HEADS]
@@ -146,7 +145,7 @@ def of_prompt(
 
     sites = sorted({*map(site_of, units), *(["a*.pattern"] if heads else [])})
     cache = [f"{site}@{start}:" for site in sites]
-    seen = forward(model, list(tokens), cache=cache, dictionary=dictionaries or None)
+    seen = forward(model, list(tokens), cache=cache, **options)
     read = {site: np.asarray(seen[name], float) for site, name in zip(sites, cache, strict=True)}
 
     def pattern(head: re.Match[str]) -> list[list[float]]:

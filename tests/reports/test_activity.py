@@ -58,6 +58,19 @@ def test_a_features_activations_are_recorded_on_both_prompts(pair_of, tmp_path):
         np.testing.assert_allclose(prompt["activations"][name], seen[name][0], rtol=0.01)
 
 
+def test_an_edited_model_is_recorded_and_a_lost_record_is_made_again(pair_of, tmp_path):
+    model = pair_of("llama")[0]
+    (tmp_path / "pairs.csv").write_text("clean,corrupted,correct,incorrect\nRed,Rod, c, d\n")
+    (tmp_path / "edit.py").write_text("EDIT = {'a1.h0.q': lambda x: 0 * x}")
+    flags = [f"--data={tmp_path}/pairs.csv", f"--edit={tmp_path}/edit.py:EDIT"]
+    for _ in range(2):
+        main(["attribute", f"--model={model.name}", *flags, f"--out={tmp_path}/run"])
+        clean, _ = activity.read(tmp_path / "run")[0]
+        even = 1 / len(clean["tokens"])  # A head whose query is 0 attends to all tokens alike.
+        np.testing.assert_allclose(clean["attention"]["a1.h0"][-1], even, atol=0.006)
+        (tmp_path / "run" / activity.ACTIVITY).unlink()
+
+
 def test_a_token_reads_as_its_characters_or_else_as_its_bytes():
     tokenizer = byte_tokenizer()
     tokens = tokenizer.encode("ש 東")
