@@ -20,6 +20,7 @@ _WRITERS = {
     "prune": "memory.prune:write",
     "reuse": "reuse.sections:write",
     "skills": "memory.skills:write",
+    "survey": "survey:write",
 }
 
 
@@ -33,7 +34,7 @@ def write_report(folder: str | Path, survey: str | Path | None = None) -> Path:
     if not isinstance(command, str) or command not in _WRITERS:
         raise InputError(f"{folder} was made by {command!r}, which has no report.")
     if survey and command not in ("attribute", "evaluate", "explain"):
-        raise InputError(f"The page of {command} has no neuron or feature. Leave out --survey.")
+        raise InputError(f"The page of {command} has no circuit of neurons. Leave out --survey.")
     more = [Path(survey).expanduser()] if survey else []
     try:
         pkgutil.resolve_name(f"circuitjax.reports.{_WRITERS[command]}")(folder, *more)

@@ -10,6 +10,7 @@ from circuitjax.api import activity
 from circuitjax.errors import InputError, warn
 from circuitjax.figures.viewer import Graph
 from circuitjax.parts.names import split
+from circuitjax.results.survey import TOP
 from circuitjax.runs.folder import MANIFEST, read_manifest
 
 _MOST_EXAMPLES, _MOST_CHARACTERS = 5, 100
@@ -25,9 +26,9 @@ def added(graphs: Sequence[Graph], run: Path, survey: Path | None) -> list[Graph
         ours, theirs = (read_manifest(each)["settings"] for each in (run, survey))
         if theirs.get("model_commit") not in (None, ours["model_commit"]):
             raise InputError(f"{survey} surveyed other weights than those of {run}.")
-    table = storage.read_table(survey / "top.csv", ["part", "context"])
+    table = storage.read_table(survey / TOP, ["part", "context"])
     if lacking := sorted({"part", "activation", "context"} - {*table}):
-        raise InputError(f"{survey / 'top.csv'} is not a survey's: it lacks {', '.join(lacking)}.")
+        raise InputError(f"{survey / TOP} is not a survey's: it lacks {', '.join(lacking)}.")
     table = table.groupby("part").head(_MOST_EXAMPLES)
     table = table.assign(context=table["context"].str[-_MOST_CHARACTERS:])
     found = []

@@ -1,6 +1,7 @@
 """What a run records of its parts for its page, and how tokens of any script read there."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -77,6 +78,23 @@ def test_a_token_reads_as_its_characters_or_else_as_its_bytes():
     assert token_text.in_context(tokenizer, tokens) == [*"שש 東東東"]
     assert token_text.in_context(tokenizer, tokens[:-1]) == [*"שש ", r"\xe6", r"\x9d"]
     assert token_text.alone(tokenizer, tokens[2:]) == [" ", r"\xe6", r"\x9d", r"\xb1"]
+
+
+@pytest.mark.parametrize("sites", ["m0.neurons,m1.neurons", "resid.1"])
+def test_a_survey_has_a_page_and_gives_a_graph_its_top_examples(pair_of, tmp_path, sites):
+    model, texts = pair_of("llama")[0], ["--text=<b>old", "--text=Red fox"]
+    main(["survey", f"--model={model.name}", *texts, f"--sites={sites}", f"--out={tmp_path}/s"])
+    found, page = (
+        circuitjax.Survey.load(tmp_path / "s"),
+        (tmp_path / "s/report.html").read_text("utf-8"),
+    )
+    assert f"The loss is {found.loss:.4f} nats" in page and "<b>old" not in page
+    if "neurons" in sites:
+        (name,) = circuitjax.explain(model, "abc", top_n=9, out=tmp_path / "run")[0].top(1)
+        page = draw.write_report(tmp_path / "run", tmp_path / "s").read_text("utf-8")
+        (graph,) = json.loads(re.search('id="graphs"[^>]*>(.*?)</script>', page)[1])
+        top = found.top(neuron := name.partition("@")[0])
+        assert graph["examples"][neuron] == top[["activation", "context"]].to_numpy().tolist()
 
 
 def test_a_survey_that_does_not_fit_the_page_is_named(tmp_path):

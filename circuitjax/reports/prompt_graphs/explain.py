@@ -10,6 +10,7 @@ from circuitjax.api.activity import MOST_GRAPHS
 from circuitjax.api.explain import GRAPH
 from circuitjax.figures import charts
 from circuitjax.figures.display import ending
+from circuitjax.figures.place_labels import quoted
 from circuitjax.reports import examples
 from circuitjax.reports.page import Section, write_page
 from circuitjax.results import influence
@@ -84,7 +85,7 @@ def write(folder: Path, survey: Path | None = None) -> None:
                 table=recurring.drop(columns=["layer", "neuron"]) if len(recurring) else None,
             ),
         ]
-    example = f"{ending(summary.text[0], 400)!r} -> {summary.target[0]!r}"
+    example = f"{ending(summary.text[0], 400)!r} -> {quoted(summary.target[0])}"
     title = f"Attribution graphs of {manifest['settings']['model']}"
     write_page(folder, title, sections, findings(summary, neurons, reuse), (), [example], 2)
 
