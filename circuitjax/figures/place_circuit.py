@@ -12,7 +12,7 @@ from circuitjax.parts.names import Placed, ends_of, is_position, may_overlap, sp
 
 MOST_PLACES = 12
 
-_ATTENDED = "attended"  # Stands for a whole span, and has no box.
+ATTENDED = "attended"  # Stands for a whole span, and has no box.
 _QUERY_SHARE = 5  # One in so many lines is kept free for a query's attention to a span.
 
 
@@ -49,8 +49,8 @@ def drawing_of(
     drawing = diagram_layout.of_edges(arcs, columns=columns(used))
     boxes = [x | {"dotted": _is_reader(x["name"])} for x in drawing["boxes"]]
     return drawing | {
-        "boxes": [box for box in boxes if not box["name"].startswith(_ATTENDED)],
-        "lines": [x | {"dashed": x["ends"][0].startswith(_ATTENDED)} for x in drawing["lines"]],
+        "boxes": [box for box in boxes if not box["name"].startswith(ATTENDED)],
+        "lines": [x | {"dashed": x["ends"][0].startswith(ATTENDED)} for x in drawing["lines"]],
         "count": sum(arc.score is not None for arc in arcs),
     }
 
@@ -107,9 +107,9 @@ def _joined(parts: Sequence[Placed], shape: Shape, order: Sequence[str], count: 
     A head attends to no later place in `order`, which is empty if the order is not known.
     """
     has_links = any(part.origin for part in parts)
-    queries = [_arc(x) for x in parts[:count] if x.origin and x.part.endswith("<q>")]
+    queries = [arc_of(x) for x in parts[:count] if x.origin and x.part.endswith("<q>")]
     reserved = min(len(queries), count // _QUERY_SHARE)
-    arcs = [_arc(x) for x in parts if not (x.origin and x.part.endswith("<q>"))]
+    arcs = [arc_of(x) for x in parts if not (x.origin and x.part.endswith("<q>"))]
     arcs = _through_shared_heads(arcs, shape)
     arcs += _attention(arcs, shape, order, has_links)
     for chosen in backbone.subgraphs(arcs, [count - reserved]):
@@ -119,14 +119,14 @@ def _joined(parts: Sequence[Placed], shape: Shape, order: Sequence[str], count: 
     return []
 
 
-def _arc(placed: Placed) -> Arc:
+def arc_of(placed: Placed) -> Arc:
     """Keys and values are nodes of their own, since a head reads them from other places."""
     if placed.origin is None:
         source, target, kind = ends_of(placed.part)
         target += f"<{kind}>" if kind in ("k", "v") else ""
     else:
         target, kind = backbone.label(placed.part), placed.part[-2]
-        source = _ATTENDED if kind == "q" else placed.part
+        source = ATTENDED if kind == "q" else placed.part
     source, target = f"{source}@{placed.origin or placed.place}", f"{target}@{placed.place}"
     return Arc(source, target, kind, placed.score, placed.name)
 
