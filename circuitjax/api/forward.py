@@ -13,6 +13,7 @@ from circuitjax.api.circuited import Circuited
 from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, suggestion
+from circuitjax.models import token_text
 from circuitjax.models.chat import Chat
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model
@@ -101,7 +102,8 @@ class Activations:
         """
         from circuitjax.figures import readings as figures
 
-        tokens = self.tokens[check_integer("text", text, least=0, most=len(self.ids) - 1)]
+        ids = self.ids[check_integer("text", text, least=0, most=len(self.ids) - 1)]
+        tokens = token_text.in_context(self._tokenizer, ids)
         if heads is None:
             heads = [name for name in self.sites if name.endswith(".pattern")]
         names = []

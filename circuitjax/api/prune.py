@@ -18,6 +18,7 @@ from circuitjax.memory.masking import last_logits
 from circuitjax.memory.search import plan, rivals, search
 from circuitjax.memory.search.batch import Batch
 from circuitjax.memory.search.criteria import Criterion
+from circuitjax.models import token_text
 from circuitjax.models.model import Model, ModelSource, as_model, hardware_of, model_settings
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes.loop import State
@@ -167,7 +168,9 @@ class Prune(Job[Graphs]):
         return Graphs(
             token_ids=padded(self.texts, (len(rows), max(map(len, self.texts))), fill=-1),
             text=np.array([tokenizer.decode(text) for text in self.texts]),
-            predicted_text=np.array(tokenizer.pieces(columns["predicted"][rows].tolist())),
+            predicted_text=np.array(
+                token_text.alone(tokenizer, columns["predicted"][rows].tolist())
+            ),
             **dataclasses.asdict(MemoryEdges.of(self.model.config)),
             **dataclasses.asdict(self.strategy.convention),
             **{name: column[rows] for name, column in columns.items()},

@@ -14,7 +14,7 @@ from circuitjax.figures.viewer import Graph
 _SIZES = 15, 30, 60, 120
 
 
-def skill_graph(edges: pd.DataFrame, *_: int) -> Figure:
+def skill_graph(edges: pd.DataFrame) -> Figure:
     """The drawing that `memory_graph` opens at."""
     return graph_figure(memory_graph("", edges))
 

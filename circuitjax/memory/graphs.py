@@ -107,14 +107,14 @@ class Graphs:
         return table
 
     def plot(self, text: int = 0) -> "Figure":
-        """Draws the kept edges of the `text` with that index, by layer and memory circuit."""
+        """Draws, of the `text` with that index, the 30 kept edges that are on the most paths."""
         from circuitjax.figures.skill_figures import skill_graph  # It imports matplotlib.
 
         if (edges := self.edges(text)).empty:
             raise InputError(
                 f"The graph of text {text} keeps no edge, so there is nothing to draw."
             )
-        return skill_graph(edges, self.n_layers, self.n_heads)
+        return skill_graph(edges)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.npz` with an entry for each attribute."""

@@ -1,5 +1,6 @@
 """The tokens that top features fire on in a task, and those that they promote."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from circuitjax.hardware import sharding, tuning
 from circuitjax.methods.neuron_graphs import promotion
-from circuitjax.models import layers
+from circuitjax.models import layers, token_text
 from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
 from circuitjax.models.model import Model
@@ -54,7 +55,7 @@ def describe(
         for owner, number in zip(owners_C, numbers_C, strict=True)
     ]
     promoted_CX = promotion.direct_extremes(model, np.stack(sharding.fetch(written)))[:, 0]
-    pieces = model.tokenizer.pieces
+    pieces = functools.partial(token_text.alone, model.tokenizer)
     return {
         "described": scores.names[top],
         "fires_on": np.where(peaks_CX > 0, np.array([*map(pieces, tokens_CX.tolist())]), ""),

@@ -10,6 +10,7 @@ import numpy as np
 
 from circuitjax.choices import ANSWER, BOS, BY, END, OTHER
 from circuitjax.errors import InputError, one_of
+from circuitjax.models import token_text
 from circuitjax.models.tokenizer import Tokenizer
 from circuitjax.parts.kinds import unknown_place
 from circuitjax.parts.names import is_span, positions
@@ -133,13 +134,14 @@ def sample_texts(places: Places, examples: Sequence[Example], tokenizer: Tokeniz
         return places.cells_of(example, len(example.clean + example.correct[:-1]))
 
     example = max(examples, key=lambda each: len(set(cells(each))))
-    tokens: list[list[int]] = [[] for _ in places.names]
-    fed = example.correct if ANSWER in places.names else ()
-    for cell, token in zip(cells(example), example.clean + fed, strict=False):
-        tokens[cell].append(token)
+    ids = example.clean + (example.correct if ANSWER in places.names else ())
+    at: list[list[int]] = [[] for _ in places.names]
+    for position, cell in enumerate(cells(example)[: len(ids)]):
+        at[cell].append(position)
     if not tokenizer.has_text:
-        return [" ".join(map(str, each)) for each in tokens]
-    return [tokenizer.decode(tuple(each)) for each in tokens]
+        return [" ".join(str(ids[t]) for t in each) for each in at]
+    pieces = token_text.in_context(tokenizer, ids)
+    return [pieces[x[0]] if len(x) == 1 else tokenizer.decode([ids[t] for t in x]) for x in at]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -97,6 +97,14 @@ def test_a_survey_has_a_page_and_gives_a_graph_its_top_examples(pair_of, tmp_pat
         assert graph["examples"][neuron] == top[["activation", "context"]].to_numpy().tolist()
 
 
+def test_a_graph_and_scores_by_position_name_the_characters_of_their_tokens():
+    model = tiny.model("llama")
+    assert circuitjax.explain(model, "a東", top_n=5)[0].tokens[-4:].tolist() == [*"a東東東"]
+    pair = {"clean": "東a", "corrupted": "東b", "correct": " c", "incorrect": " d"}
+    scores = circuitjax.attribute(model, circuitjax.load_task(model, [pair]), by="position")
+    assert "東東東a" in "".join(scores.span_texts)
+
+
 def test_a_survey_that_does_not_fit_the_page_is_named(tmp_path):
     circuitjax.explain(tiny.model("gpt2"), "abc", top_n=9, out=tmp_path / "run")
     with pytest.raises(InputError, match=r"Cannot read .*top\.csv"):

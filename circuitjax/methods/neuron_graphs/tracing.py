@@ -14,6 +14,7 @@ from circuitjax.methods.neuron_graphs.edges import Carried, Chunk
 from circuitjax.methods.neuron_graphs.linear import Linearized
 from circuitjax.methods.neuron_graphs.nodes import Nodes, PromptBatch, find_nodes
 from circuitjax.methods.neuron_graphs.plan import Bucket
+from circuitjax.models import token_text
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.config import Config
@@ -146,10 +147,10 @@ class Tracer:
             n_layers=self.model.config.n_layers,
             text=tokenizer.decode(prompt.tokens),
             token_ids=np.array(prompt.tokens, np.int32),
-            tokens=np.array(tokenizer.pieces(prompt.tokens)),
+            tokens=np.array(token_text.in_context(tokenizer, prompt.tokens)),
             target_id=int(nodes.target),
-            target_text=tokenizer.pieces([nodes.target])[0],
-            predicted_text=tokenizer.pieces([nodes.predicted])[0],
+            target_text=token_text.alone(tokenizer, [nodes.target])[0],
+            predicted_text=token_text.alone(tokenizer, [nodes.predicted])[0],
             probability=float(nodes.probability),
             ablated=attribution_graph.neuron_names(top_E3),
             ablated_probability=float(probability_M[0]),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from circuitjax.figures.display import counted
 from circuitjax.intervals import Row, binomial_interval, describe
 from circuitjax.runs.tables import Tables
 
@@ -81,9 +82,10 @@ def _emptiness(reuse: pd.DataFrame) -> Iterator[str]:
         if rows["empty"].any():
             by_task = rows.groupby("task", sort=False)["empty"].sum()
             counts = ", ".join(f"{task} {count}" for task, count in by_task.items() if count)
-            sets = "shared sets" if kind == "plain" else f"shared sets of the kind {kind}"
+            sets = counted(len(rows) // len(by_task), "shared set")
+            sets += "" if kind == "plain" else f" of the kind {kind}"
             yield (
-                f"Each task has {len(rows) // len(by_task)} {sets}, one for each K and P. This "
+                f"Each task has {sets}, one for each K and P. This "
                 f"many are empty, so that ablating them changes nothing: {counts}."
             )
 
