@@ -10,7 +10,7 @@ SITE = "resid.16@-1"
 THINGS = "film", "book", "meal", "hotel", "concert", "game", "trip", "class"
 WORDS = ("great", "awful"), ("wonderful", "terrible"), ("good", "bad"), ("excellent", "poor")
 TEMPLATE = "The {thing} was {word}. How did I feel about it?"
-CHAT = {"chat": [{"role": "system", "content": "Answer briefly."}], "prefill": "You felt very"}
+SYSTEM, PREFILL = [{"role": "system", "content": "Answer briefly."}], "You felt very"
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> circuitjax.Evaluation:
@@ -19,7 +19,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> circuitjax.Evalua
         {"template": TEMPLATE, "thing": thing, "word": good, "corrupted_word": bad}
         for thing, (good, bad) in itertools.product(THINGS, WORDS)
     ]
-    task = circuitjax.load_task(model, rows, num_eval=8, **CHAT)  # The pairs have no answers.
+    task = circuitjax.load_task(model, rows, num_eval=8, chat=SYSTEM, prefill=PREFILL)
     pairs = next(task.batches(len(task.examples)))
     good, bad = (circuitjax.forward(model, x, cache=SITE)[SITE] for x in pairs[:2])
     difference = (good - bad).mean(0)
@@ -27,7 +27,8 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> circuitjax.Evalua
     question = TEMPLATE.format(thing="party", word="on Friday")
     for strength in -2, 0, 2:
         edit = {f"{SITE}:": lambda x, strength=strength: x + strength * difference}
-        print(f"{strength:+}:", circuitjax.generate(model, question, 6, edit=edit, **CHAT))
+        text = circuitjax.generate(model, question, 6, edit=edit, chat=SYSTEM, prefill=PREFILL)
+        print(f"Steered by {strength:+}: {PREFILL}{text}")
 
     readout = circuitjax.Readout(SITE, lambda x: x @ difference / jnp.linalg.norm(difference))
     scores = circuitjax.attribute(model, task, level="edge", metric=readout)

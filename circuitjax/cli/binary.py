@@ -34,6 +34,7 @@ _RARE_FLAGS = (
     *("accept", "per_example", "contrastive", "unrelated_control"),
     *("senders", "receivers", "mlp_norms", "loss_bound"),
     *("background", "skill_graph", "num_strategy_texts", "num_errors", "num_random", "checks"),
+    *("edit", "messages", "sizes", "max_tokens"),
 )
 
 

@@ -92,8 +92,7 @@ METHOD_OPTIONS = flags_of(Method, without=["name"])  # Its flag is --method.
 _AS_TEXT = {
     "metric": Flag(
         str,
-        f"One of {', '.join(METRICS)} or FILE.py:NAME, for a function or a Readout. By "
-        "default the task's.",
+        f"One of {', '.join(METRICS)}, or FILE.py:NAME for your own. By default the task's.",
     ),
     "edit": Flag(
         str, "FILE.py:NAME of a dict of edits, as `forward` takes, to build into the model."

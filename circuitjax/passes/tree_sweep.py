@@ -44,6 +44,7 @@ class TreeSweep:
     @functools.cached_property
     def batcher(self) -> LabelBatcher:
         pairs, is_paired = self.patcher.pairs, self.patcher.ablation == "counterfactual"
+        assert pairs.metric.reads_answer and not pairs.steering
         return LabelBatcher(pairs.examples, pairs.metric, is_paired, pairs.places, pairs.groups)
 
     @functools.cached_property

@@ -17,8 +17,7 @@ class Prompting(Call):
     Attributes:
       bos: Whether a prompt starts with a beginning-of-sequence (BOS) token: `always`, `never`, or
         `auto` to follow the tokenizer or the chat template.
-      chat: Put each prompt in the model's chat template. It is a user's message, or a list of
-        messages. In Python, this may be the messages that come before each prompt.
+      chat: Put each prompt, a user's message or a list of messages, in the chat template.
       prefill: With `chat`, the text that starts the model's answer.
     """
 

@@ -192,9 +192,8 @@ class Method(Request):
       seed: For `learned`, the seed of the order of batches and of circuit sizes.
       senders: For `path`, the heads and MLPs to patch one at a time, with commas. `*` is any text.
       receivers: For `path`, the readers that see them patched, such as `a9.h9<q>@END,m10`.
-      ablation: For methods that remove parts, what replaces one: its `counterfactual`,
-        `zero`, its `mean`, its `span_mean` or `corrupted_span_mean`, or its mean in a survey or
-        in a survey's folder.
+      ablation: For methods that remove parts, what replaces one: `counterfactual`, `zero`,
+        `mean`, `span_mean`, `corrupted_span_mean`, or a survey or its folder.
 
     >>> Method("eap_ig", ig_steps=10).settings()
     {'method': 'eap_ig', 'ig_steps': 10, 'ig_over': 'inputs'}

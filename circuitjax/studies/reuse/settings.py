@@ -39,7 +39,7 @@ _NO_PRESET = PRESETS["paper"] | {"method": Method.name}
 CHOICES: dict[str, tuple[str, ...]] = {
     "preset": tuple(PRESETS),
     "score": ("node", "outgoing"),
-    "metric": tuple(name for name in METRICS if name != "kl"),
+    "metric": tuple(name for name in METRICS if name not in ("kl", "logprob_diff")),
     "method": tuple(name for name, row in METHODS.items() if row.scores_examples),
     "reuse_formula": ("overlap", "size_ratio"),
     "accuracy": ("top_token", "best_label", "by_task"),
