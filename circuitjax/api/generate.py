@@ -14,10 +14,10 @@ from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.api.forward import located, read_sites
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
-from circuitjax.models.chat import Chat, is_conversation
+from circuitjax.models.chat import Chat
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model, end_tokens
-from circuitjax.models.tokenizer import Tokenizer, Tokens
+from circuitjax.models.tokenizer import Tokenizer, Tokens, is_conversation
 from circuitjax.parts.sites import parse_site
 from circuitjax.passes.inside.edits import (
     Edits,

@@ -106,8 +106,8 @@ def _evaluate(
     else:
         task = loading.load_task(values, source, name)
     metric = loading.load_metric(values)
-    if scored and callable(metric):
-        scored.check_metric(resolve(metric, task), source)
+    if scored and not isinstance(metric, str | None):
+        scored.check_metric(resolve(metric, task).fitted(source.config, task), source)
     request = options.request_of(
         values,
         EvaluateRequest,

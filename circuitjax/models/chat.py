@@ -8,6 +8,7 @@ from circuitjax.choices import BOS_MODES
 from circuitjax.errors import InputError, one_of
 from circuitjax.models.loading.tokenizer_files import TokenizerFiles, chat_template
 from circuitjax.models.model import Model, settings_folders, tokenizer_files_of
+from circuitjax.models.tokenizer import is_conversation
 
 OPEN_THINKING = (
     "would be read as a token of the model's reasoning, since the prompt ends inside a "
@@ -20,11 +21,6 @@ _ANSWER = "\ue001"  # A character for private use, which no template holds.
 Messages = Sequence[Mapping[str, Any]]
 # Whether texts are put in the template, or the messages that come before each text there.
 Chat = bool | Messages
-
-
-def is_conversation(prompt: Any) -> bool:
-    """Whether it is a list of messages."""
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def chat_text(

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -167,6 +168,11 @@ class Tokenizer:
             return None
         tokens = range(self.backend.get_vocab_size())
         return next((t for t in tokens if (self.spelling(t) or "").lstrip("▁").isalnum()), None)
+
+
+def is_conversation(prompt: Any) -> bool:
+    """Whether it is a list of messages."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def byte_tokenizer() -> Tokenizer:

@@ -6,14 +6,9 @@ from typing import Any
 
 from circuitjax.choices import END
 from circuitjax.errors import InputError
-from circuitjax.models.chat import (
-    OPEN_THINKING,
-    chat_text,
-    check_chat,
-    is_conversation,
-    is_thinking,
-)
+from circuitjax.models.chat import OPEN_THINKING, chat_text, check_chat, is_thinking
 from circuitjax.models.model import Model
+from circuitjax.models.tokenizer import is_conversation
 from circuitjax.tasks.pairs import AnswerSet, InvalidPairError, Pair, check_characters
 from circuitjax.tasks.spans import Marked, Span
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from circuitjax.errors import InputError
-from circuitjax.models.chat import is_conversation
+from circuitjax.models.tokenizer import is_conversation
 from circuitjax.tasks.tables.layouts import parse_columns
 from circuitjax.tasks.tables.texts import read_texts
 

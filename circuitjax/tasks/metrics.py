@@ -93,8 +93,8 @@ class Metric(abc.ABC):
         if not all(example.correct for example in task.examples):
             raise InputError(
                 f"The metric {self.name} needs an answer, and the task {task.name} has no column "
-                "correct. Add it, or name it with --columns=correct:COLUMN. Only a Readout "
-                "needs none."
+                "correct. Add one, apart from the prompts and their tags, or name it with "
+                "--columns=correct:COLUMN. Only a Readout needs none."
             )
         if self.needs_wrong_answer and not self.has_wrong_answers:
             raise InputError(_NO_WRONG_ANSWER.format(self.name))

@@ -11,9 +11,9 @@ import jax
 from circuitjax.choices import BOS_MODES
 from circuitjax.doubts import doubt
 from circuitjax.errors import InputError, one_of
-from circuitjax.models.chat import Chat, Messages, chat_bos, chat_text, check_chat, is_conversation
+from circuitjax.models.chat import Chat, Messages, chat_bos, chat_text, check_chat
 from circuitjax.models.model import Model
-from circuitjax.models.tokenizer import Tokens
+from circuitjax.models.tokenizer import Tokens, is_conversation
 from circuitjax.tasks.pairs import InvalidPairError, check_characters
 from circuitjax.tasks.tables import cells
 

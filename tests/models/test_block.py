@@ -14,7 +14,7 @@ from circuitjax.passes import packing
 from circuitjax.passes.tree import Tree
 from tests import numpy_model, tiny
 
-LAYER_SITES = "resid q k v pattern z attn attn_out mid mlp_in neurons mlp out".split()  # noqa: SIM905
+LAYER_SITES = "resid q k v pattern z heads attn attn_out mid mlp_in neurons mlp out".split()  # noqa: SIM905
 TOKENS = np.array([5, 77, 130, 9])
 PACKED = jax.device_put(packing.pack([tuple(TOKENS)], (4, 1, 4)))
 

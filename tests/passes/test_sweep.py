@@ -75,7 +75,9 @@ def test_zero_ablation_matches_transformer_lens(gpt2, data):
 
 
 def test_one_compilation_for_each_length_bucket_whatever_the_masks(monkeypatch):
-    monkeypatch.setattr(Function, "check", lambda *_: None)  # It traces the metric alone.
+    monkeypatch.setattr(
+        Function, "fitted", lambda metric, *_: metric
+    )  # It traces the metric alone.
     model, traces = tiny.model("llama"), []
 
     def counted(logits, correct, incorrect):
@@ -110,7 +112,7 @@ def test_the_first_position_has_a_mean_of_its_own_and_padding_has_none():
     examples = Example((1, 3, 7), (1, 4, 7), (9, 9), (8,)), Example((5,), (6,), (9,), (8,))
     model = tiny.model("gpt2")
     pairs = Pairs(examples, built_in("logit_diff")).under("mean")
-    found = means.constants(model, pairs, Nodes(graph_of(model.config)), 2)["mlp"]
+    found = means.constants(model, pairs, Nodes(graph_of(model.config)), "mean", 2)["mlp"]
     long, short = (circuitjax.forward(model, e.clean, cache="m*")["m*"][:, 0] for e in examples)
     np.testing.assert_allclose(found[:, 0], (long[:, 0] + short[:, 0]) / 2, atol=1e-5)
     np.testing.assert_allclose(found[:, 1], long[:, 1:].mean(1), atol=1e-5)
@@ -154,7 +156,7 @@ def test_a_labels_tokens_take_the_later_tokens_mean_where_no_pair_feeds_an_answe
     )
     nodes = parts_of(graph_of(model.config), "node")
     by_span, whole = (
-        means.constants(model, pairs.under(x), nodes, 1) for x in ("span_mean", "mean")
+        means.constants(model, pairs.under(x), nodes, x, 1) for x in ("span_mean", "mean")
     )
     assert np.abs(whole["mlp"][:, 1]).min() > 0
     np.testing.assert_allclose(by_span["mlp"][:, -1], whole["mlp"][:, 1], atol=1e-6)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import circuitjax
+from circuitjax.models import families
 from circuitjax.models.loading import edits
 from circuitjax.runs.folder import open_run
 from circuitjax.tasks.metric_identity import metric_settings
@@ -44,7 +45,9 @@ def one_changed(index):
     ids=["number", "array", "array inside jit", "gradient alone", "other answer"],
 )
 def test_a_metric_is_known_by_what_it_computes(make):
-    first, again, other = (metric_settings(resolve(make(k), TASK), 5000) for k in (0, 0, 1))
+    config = families.read_config(tiny.settings("gpt2", vocab_size=5000))
+    metrics = (resolve(make(k), TASK).fitted(config, TASK) for k in (0, 0, 1))
+    first, again, other = (metric_settings(metric, 5000) for metric in metrics)
     assert first == again != other
 
 

@@ -10,6 +10,7 @@ import pytest
 import circuitjax
 from circuitjax.api.audit import Auditor
 from circuitjax.errors import InputError
+from circuitjax.models import families
 from circuitjax.tasks import metrics
 from circuitjax.tasks.metrics import built_in
 from tests import tiny
@@ -28,7 +29,7 @@ def model():
 def values(task, name):
     """The metric of each example and of one row of padding, with LOGITS at every position."""
     metric, size = metrics.resolve(name, task), len(task.examples) + 1
-    metric.check(tiny.VOCAB)
+    metric = metric.fitted(families.read_config(tiny.settings("gpt2")), task)
     targets = metric.targets(task.examples, size, metric.widths(task.examples))
     everywhere = jax.numpy.broadcast_to(LOGITS, (*targets.valid.shape, tiny.VOCAB))
     return metric(lambda tokens: everywhere if tokens is None else LOGITS[tokens], targets)

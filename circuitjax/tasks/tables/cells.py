@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from circuitjax.models.chat import is_conversation
-from circuitjax.models.tokenizer import Tokens
+from circuitjax.models.tokenizer import Tokens, is_conversation
 from circuitjax.tasks.pairs import InvalidPairError
 from circuitjax.tasks.tables.reading import is_blank
 

@@ -215,7 +215,8 @@ def choose(columns: Sequence[str], declared: Mapping[str, str]) -> tuple[Layout,
                 f"--columns names {name}, but the columns are {', '.join(columns):.200}."
                 f"{suggestion(name, columns)}"
             )
-    offered = LAYOUTS + _UNANSWERED * (not any(map(_ANSWER_LIKE.search, columns)))
+    has_pairs = "corrupted" in declared or any(name.startswith("corrupted") for name in columns)
+    offered = LAYOUTS + _UNANSWERED * (has_pairs and not any(map(_ANSWER_LIKE.search, columns)))
     fitting = [(each, found) for each in offered if (found := _fit(each, columns, declared))]
     if not fitting:
         raise InputError(_why_none_fits(columns, declared))
