@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 import circuitjax
 
-SITE = "resid.16@-1"
+SITE = "resid.24@-1"
 THINGS = "film", "book", "meal", "hotel", "concert", "game", "trip", "class"
 WORDS = ("great", "awful"), ("wonderful", "terrible"), ("good", "bad"), ("excellent", "poor")
 TEMPLATE = "The {thing} was {word}. How did I feel about it?"

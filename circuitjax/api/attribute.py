@@ -260,8 +260,9 @@ class Attribute(RequestedJob[Scores]):
         is_users = not isinstance(self.request.metric, str)
         settings["metric_function"] = self.request.metric if is_users else None
         # What a folder cannot store, and `evaluate` takes by default.
-        settings["given"] = {"edit": self.request.edit, "ablation": self.method.ablation}
+        settings["given"] = {"edit": self.scorer.pairs.steering, "ablation": self.method.ablation}
         settings |= self.scorer.pairs.steering.settings()
+        settings["metric_program"] = self.scorer.pairs.metric.program or None
         return dataclasses.replace(
             scores, settings=settings | self.method.settings() | {"task": task_settings(self.task)}
         )

@@ -13,7 +13,7 @@ from circuitjax.methods.gradients.batch import BatchScores
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Nodes
+from circuitjax.parts.kinds import Nodes, Stream
 from circuitjax.passes import verdicts
 from circuitjax.passes.loop import State
 from circuitjax.passes.pairs import Pairs
@@ -115,7 +115,8 @@ class Auditor:
         if metric is None and not all(example.incorrect for example in task.examples):
             metric = "logprob"  # The run's own metric is KL, or its method takes none.
         self._model, self._task, self._batch_size = model, task, batch_size
-        self._metric, self._steering = metrics.resolve(metric, task), steering or Steering()
+        self._metric = metrics.resolve(metric, task).fitted(model.config, task)
+        self._steering = steering or Steering()
         self._has_verdicts = not isinstance(self._metric, Readout)
         count = len(task.examples)
         self._places = np.linspace(0, count - 1, min(count, SAMPLE)).round().astype(int).tolist()
@@ -190,10 +191,21 @@ class Auditor:
 
     def _from_own_pass(self) -> tuple[np.ndarray, ...]:
         sample, count = self._sample, len(self._sample)
+        if not self._has_verdicts:  # With no layer's stream kept, a site has its corrupted value.
+            pairs = Pairs(
+                sample, self._metric, not self._metric.counts_keys, steering=self._steering
+            )
+            stream = Stream(graph_of(self._model.config))
+            patcher = Patcher(self._model, pairs, stream, "counterfactual", self._batch_size)
+            keep_2L = np.array([[True], [False]]).repeat(stream.size, axis=1)
+            return (
+                *verdicts.outcomes(patcher, keep_2L, Workspace())["metric"],
+                np.zeros(1),
+                np.zeros(1),
+            )
         alone = [_alone(e, e.clean, e.spans) for e in sample]
         alone += [_alone(e, e.corrupted, e.corrupted_spans) for e in sample]
-        task = dataclasses.replace(self._task, examples=tuple(alone), held_out=())
-        found = self._run(alone, self._metric.fitted(self._model.config, task))
+        found = self._run(alone, self._metric)
         clean_B, corrupted_B = found["metric"][0].reshape(2, count)
         return clean_B, corrupted_B, found["top_token"][0, :count], found["best_label"][0, :count]
 

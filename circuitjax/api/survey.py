@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import math
+import os
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -26,14 +27,14 @@ from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.features import Features, dictionary_settings
 from circuitjax.parts.names import parse_all
 from circuitjax.parts.sites import BY_KEY, Site, expanded, parse_site
-from circuitjax.passes import batching, corpus, means
+from circuitjax.passes import ablated, batching, corpus, means
 from circuitjax.passes.corpus import Piece
 from circuitjax.passes.loop import Loop, State, Step
 from circuitjax.passes.planner import Planner
 from circuitjax.passes.steering import Steering
 from circuitjax.requests.calls import SurveyRequest
 from circuitjax.requests.request import takes
-from circuitjax.results.circuit import Circuit
+from circuitjax.results.circuit import Circuit, parts_for
 from circuitjax.results.survey import ARRAYS, TOP, Survey
 from circuitjax.runs.folder import STATE, Run
 from circuitjax.runs.protocol import RequestedJob, run_job
@@ -107,7 +108,7 @@ class Surveying(RequestedJob[Survey]):
     @functools.cached_property
     def circuit(self) -> Circuit | None:
         circuit = self.request.circuit
-        circuit = Circuit.load(circuit) if isinstance(circuit, str) else circuit
+        circuit = Circuit.load(circuit) if isinstance(circuit, str | os.PathLike) else circuit
         if getattr(circuit, "places", ()):
             raise InputError("A corpus has no places, and this circuit's parts are at places.")
         return circuit
@@ -178,11 +179,7 @@ class Surveying(RequestedJob[Survey]):
             4 * planner.layer(length, length) + 8 * length * followed + 4 * planner.features(length)
         )
         if isinstance(self.circuit, Circuit):
-            streams = self.circuit.parts.graph.n_sources + 5 * config.n_heads
-            each += (
-                planner.recorded(length, self.totals.wanted.kinds)
-                + 6 * length * config.d_model * streams
-            )
+            each += ablated.memory(planner, parts_for(self.circuit, config), length)
         return planner.fit(
             f"a survey in rows of {length} tokens",
             max(1, planner.hardware.tuning.batch_rows // length),
@@ -198,9 +195,10 @@ class Surveying(RequestedJob[Survey]):
             if is_blank(text) or (isinstance(text, Sized) and not len(text)):
                 return ()
             if isinstance(text, str) and self.model.tokenizer.has_text and not self.request.chat:
+                text.encode()  # Half of a character would fail in the tokenizer.
                 return self.model.tokenizer.encode_prompt(text, self.request.bos)
             return encode_prompt(self.model, text, **self.request.prompting, any_length=True)
-        except InputError as error:
+        except (InputError, UnicodeError) as error:
             raise InputError(f"Text {index + 1:,}: {error}") from error
 
     def _window(self, texts: Iterator[tuple[int, Any]], size: float) -> tuple[int, list[Piece]]:
@@ -209,7 +207,11 @@ class Surveying(RequestedJob[Survey]):
         for index, text in texts:
             tokens = self._encoded(index, text)
             tokens, count = self.steering.marked(tokens, len(tokens)), count + 1
-            pieces += [Piece(index, i, tokens[i : i + most]) for i in range(0, len(tokens), most)]
+            bos = (
+                tokens[:1] if tokens and unmarked(tokens[0]) == self.model.tokenizer.bos_id else ()
+            )
+            for at in range(len(bos), len(tokens), step := most - len(bos)):  # Each has any BOS.
+                pieces.append(Piece(index, at - len(bos), bos + tokens[at : at + step]))
             if (size := size - len(tokens)) <= 0:
                 break
         return count, pieces

@@ -62,7 +62,7 @@ REQUIRED_OUT = {"out": OUT["out"]._replace(required=True)}
 DICTIONARY = Flag(str, flags_of(Measuring)["dictionary"].help, repeated=True)
 
 PAIRS = flags_of(TaskRequest, without=("accept", "split"))
-_MESSAGES = {
+MESSAGES = {
     "messages": Flag(
         str,
         "A JSON file of chat messages, such as a system prompt, that come before "
@@ -70,7 +70,7 @@ _MESSAGES = {
     )
 }
 TASK = {
-    **_MESSAGES,
+    **MESSAGES,
     "task": Flag(
         str, "A built-in task, such as ioi (indirect object identification) or greater_than."
     ),
@@ -78,7 +78,7 @@ TASK = {
     **PAIRS,
 }
 TEXTS = {
-    **_MESSAGES,
+    **MESSAGES,
     "text": Flag(str, "A text. Give the flag again for more texts.", repeated=True),
     "data": Flag(str, "A file with a text column, instead of --text."),
     "lines": Flag(False, "Every line of --data is a text, even one that looks like a header."),

@@ -36,6 +36,7 @@ _SETTINGS = flags_of(ReuseSettings) | {
 STUDY_FLAGS = {
     "tasks": Flag(list, "Built-in tasks, hub data sets, pair files or NAME=FILE.", required=True),
     **options.OUT,
+    **options.MESSAGES,
     **_SETTINGS,
 }
 define = definer(options.MODEL | STUDY_FLAGS)

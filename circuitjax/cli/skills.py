@@ -17,6 +17,7 @@ from circuitjax.studies.skills.settings import SkillSettings
 _SETTINGS = flags_of(SkillSettings)
 FLAGS = {
     **options.MODEL,
+    **options.MESSAGES,
     "model": options.MODEL["model"]._replace(required=False),  # --graphs needs no model.
     "skills": Flag(
         [],

@@ -172,7 +172,8 @@ class Tokenizer:
 
 def is_conversation(prompt: Any) -> bool:
     """Whether it is a list of messages."""
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Mapping) and "role" in first
 
 
 def byte_tokenizer() -> Tokenizer:

@@ -59,12 +59,6 @@ class Ablation(struct.PyTreeNode):
             own = pass_of(parts).unchanging(model, None, parts, ablation, dictionaries, 0)
         return cls(keep_E[None], *own, parts, places, ablation != "zero")
 
-    def memory(self, planner: Planner, length: int) -> float:
-        """The bytes that it adds to a text of that many tokens."""
-        sizes = Sizes(0, length, self.places.n_cells if self.places else 1, False)
-        own = pass_of(self.parts).memory(planner, self.parts, sizes)[0]
-        return own + planner.recorded(length, ("z", "attn", "mlp"))
-
     def on(
         self, net: Transformer, tokens_BT: Array, positions_BT: Array, cells_BT: Array = None
     ) -> tuple[PairPass, Any]:
@@ -74,3 +68,9 @@ class Ablation(struct.PyTreeNode):
         other = means.at_tokens(net, batch, net.embed(tokens_BT, positions_BT), self.constants)
         masked = pass_of(self.parts)(net, batch, None, other, self.parts, self.places, self.shared)
         return masked, masked.dense(self.keep)
+
+
+def memory(planner: Planner, parts: Parts, length: int) -> float:
+    """The bytes that a circuit of these parts adds to a text of that many tokens."""
+    own = pass_of(parts).memory(planner, parts, Sizes(0, length, len(parts.places) or 1, False))[0]
+    return own + planner.recorded(length, ("z", "attn", "mlp"))

@@ -134,10 +134,12 @@ class Steering(NamedTuple):
     def of(
         cls,
         model: Model,
-        edit: Edits | None,
+        edit: "Edits | Steering | None",
         spans: Sequence[str] = (),
         dictionaries: Sequence[load.Dictionary] = (),
     ) -> "Steering":
+        if isinstance(edit, Steering):  # As scores hold it, whatever its functions read by now.
+            return edit
         records = load.features_of(model, dictionaries).dictionaries
         parsed = parsed_edits(model.config, edit, records, spans)
         places = tuple(dict.fromkeys(site.place for _, site, _ in parsed if site.place != ":"))
@@ -204,7 +206,10 @@ class Steering(NamedTuple):
         digest = hashlib.sha256(str([x.function.program.jaxpr for x in self.layers.edits]).encode())
         for numbers in jax.tree.leaves(self.layers):
             digest.update(np.asarray(numbers).tobytes())
-        return {"edit": [*dict.fromkeys(self.names)], "edit_digest": digest.hexdigest()[:16]}
+        return {
+            "edit": ", ".join(dict.fromkeys(self.names)),
+            "edit_digest": digest.hexdigest()[:16],
+        }
 
 
 def edits_features(edit: Any) -> bool:

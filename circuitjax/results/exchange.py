@@ -26,7 +26,7 @@ MAX_BYTES = 10**9
 MAX_EDGES = 20_000_000
 
 # How the scores were made, so that the circuit is tested in the same way.
-_SETTINGS = "method", "metric", "ablation"
+_SETTINGS = "method", "metric", "ablation", "edit", "edit_digest"
 
 # No part's entry is shorter. Empty objects would take 25 times their text's size once parsed.
 _LEAST_ENTRY_BYTES = 16

@@ -37,6 +37,10 @@ def _detail(name: str, about: str) -> Any:
     return property(lambda scores: scores.details.get(name), doc=about)
 
 
+# The settings that a file keeps, so that scores of an edited model are not taken for the model's.
+_EDIT = "edit", "edit_digest"
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Scores:
     """A score for each node, edge, neuron or feature. A part that helps the task is negative.
@@ -268,6 +272,7 @@ class Scores:
         own = "level", "names", "mean", "per_example", "metric", "method"
         entries = {name: getattr(self, name) for name in (*own, "shape", "num_parts", "spans")}
         entries["dictionaries"] = self.dictionaries and to_text(self.dictionaries)
+        entries |= {name: (self.settings or {}).get(name) for name in _EDIT}
         entries = {name: x for name, x in entries.items() if x is not None}
         storage.write_arrays(storage.local_path(path), **entries, **self.details)
 
@@ -371,6 +376,7 @@ def scores_of(arrays: Mapping[str, np.ndarray]) -> Scores:
     }
     count, records = entries.pop("num_parts", len(names)), entries.pop("dictionaries", None)
     places = tuple(map(str, entries.pop("spans", ())))
+    own["settings"] = {name: entries.pop(name) for name in _EDIT if name in entries} or None
     if "shape" in entries:
         own["parts"] = stored_parts(
             Shape(*entries.pop("shape").tolist()).graph,

@@ -1,10 +1,12 @@
 """A corpus of any length, which is read as it is needed."""
 
 import dataclasses
+import functools
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from circuitjax.tasks.tables.layouts import parse_columns
 from circuitjax.tasks.tables.texts import read_texts
 
 # A file up to this size is read whole, in any layout that `read_texts` takes.
-_WHOLE_BYTES = 2**24
+_WHOLE_BYTES = 2_000_000
 _STREAMED = {".parquet": "parquet", ".jsonl": "json", ".csv": "csv", ".txt": "lines"}
 
 
@@ -32,9 +34,9 @@ class TextFile:
         path = self.path.expanduser()
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
         kind = "lines" if self.lines else _STREAMED.get(suffix)
-        if not (kind and path.is_file() and path.stat().st_size > _WHOLE_BYTES):
-            options = {name: x for name, x in vars(self).items() if name != "path"}
-            yield from read_texts(self.path, **options).prompts
+        least = 0 if kind == "parquet" else _WHOLE_BYTES
+        if not (kind and path.is_file() and path.stat().st_size > least):
+            yield from self._whole
             return
         import pyarrow
 
@@ -43,6 +45,11 @@ class TextFile:
             yield from (text for text, _ in zip(texts, range(self.count or 2**62), strict=False))
         except (pyarrow.ArrowException, UnicodeError, LookupError) as error:
             raise InputError(f"Cannot read {self.path}: {error}") from error
+
+    @functools.cached_property
+    def _whole(self) -> Sequence[Any]:
+        how: dict[str, Any] = {"encoding": self.encoding, "lines": self.lines, "count": self.count}
+        return read_texts(self.path, columns=self.columns, **how).prompts
 
     def _column(self, path: Path, kind: str) -> Iterator[Any]:
         from pyarrow import csv, dataset, string
@@ -76,19 +83,24 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 def corpus_of(texts: Any) -> Iterable[Any]:
     """A user's corpus: a file's path, or texts in anything that can be iterated."""
-    if isinstance(texts, os.PathLike):
+    if _is_path(texts):
         return TextFile(Path(texts))
-    if isinstance(texts, str):
-        is_file = os.path.isfile(os.path.expanduser(texts))  # noqa: PTH111, PTH113  A text may be no path.
-        if not is_file and Path(texts).suffix in _STREAMED and " " not in texts:
-            raise InputError(f"There is no file {texts}.")
-        return TextFile(Path(texts)) if is_file else [texts]
     if isinstance(texts, Mapping) or hasattr(texts, "columns") or not isinstance(texts, Iterable):
         raise InputError(
             f"texts is a {type(texts).__name__}. Give a file's path, or the texts themselves, as "
             'in frame["text"].'
         )
-    return [texts] if is_conversation(texts) else texts
+    if isinstance(texts, list | tuple) and texts and all(map(_is_path, texts)):
+        raise InputError("These texts are paths. Give one file's path, or the texts themselves.")
+    return [texts] if isinstance(texts, str) or is_conversation(texts) else texts
+
+
+def _is_path(given: Any) -> bool:
+    """A text is one if it ends as a file's name does, or names something that exists."""
+    if not isinstance(given, str):
+        return isinstance(given, os.PathLike)
+    is_named = re.search(r"\w\.(txt|[ct]sv|jsonl?|parquet|xlsx|gz)$", given, re.IGNORECASE)
+    return bool(is_named) or os.path.exists(os.path.expanduser(given))  # noqa: PTH110, PTH111
 
 
 def identity(texts: Iterable[Any]) -> tuple[int, str]:

@@ -57,6 +57,11 @@ class Readout(Metric):
         return f"Readout({self.site!r}, {self.function!r})"
 
     def fitted(self, config: Config, task: Task) -> Self:
+        if names.parse(self.site).is_feature:
+            raise InputError(
+                f"A Readout takes no dictionary, and so cannot read {self.site}. Read the "
+                "dictionary's site, with a function that computes the feature."
+            )
         site = parse_site(config, self.site, spans=task.spans)
         if site.layer is None:
             raise InputError(f"A Readout reads one layer, and {self.site} is in all of them.")

@@ -112,6 +112,16 @@ def test_features_and_texts_in_pieces(tmp_path):
         ]
 
 
+def test_each_piece_of_a_long_text_starts_with_its_bos():
+    model, ids = tiny.model("gpt_neox"), TEXTS[-1][:18]
+    with pytest.warns(InputWarning, match="were cut"):
+        found = circuitjax.survey(model, [[256, *ids]], sites="m1.n0", max_tokens=10)
+    apart = circuitjax.survey(model, [[256, *ids[:9]], [256, *ids[9:]]], sites="m1.n0")
+    assert found.num_tokens == 18 and found.loss == pytest.approx(apart.loss)
+    best = apart.top("m1.n0").iloc[0]
+    assert found.top("m1.n0").position.tolist() == [9 * best.text + best.position]
+
+
 def test_a_stopped_survey_carries_on_and_its_folder_is_an_ablation(tmp_path, monkeypatch):
     model, how = tiny.model("gpt_neox"), {"sites": ["m1.neurons"], "batch_size": 1}
     monkeypatch.setattr(survey, "_WINDOW_BATCHES", 3)
@@ -167,7 +177,9 @@ def test_small_and_large_files_give_the_same_texts(tmp_path, monkeypatch, name, 
     "texts, how, message",
     [
         ([[1], ""], {}, "No text has two tokens"),
-        ("missing.txt", {}, "There is no file"),
+        ("my data/missing.jsonl.gz", {}, "No such file"),
+        (["a.txt", "b.txt"], {}, "These texts are paths"),
+        (["ab\ud800"], {}, "Text 1: .* surrogates"),
         ([[1, 2], [1, 999]], {}, "Text 2: 999 is not a token id"),
         (LINES, {"sites": "m0@-1"}, "has no @"),
         (iter(LINES), {"out": "unused"}, "give a file or a list"),

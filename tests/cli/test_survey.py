@@ -42,6 +42,12 @@ def test_the_commands_give_what_python_does(tmp_path, monkeypatch, capsys):
     assert [*circuitjax.Survey.load("corpus").top("m1.n2").context] == [*found.top("m1.n2").context]
     assert "<b>sky" not in (tmp_path / "corpus/report.html").read_text()
 
+    studied = "--tasks=ioi", "--num_examples=2", "--num_eval=2", "--num_controls=1", "--top_k=30"
+    earlier = "--messages=system.json", "--nounrelated_control", "--parts=necessity"
+    main(["reuse", "--model=model", *studied, *earlier, "--ablation=corpus", "--out=reuse"])
+    assert [*tmp_path.glob("reuse/ioi/survey_*_ablations/*.npz")]
+    assert '"content": "Hm"' in (tmp_path / "reuse/run.json").read_text()
+
     given = "--data=pairs.csv", "--metric=mine.py:readout", "--edit=mine.py:edit"
     scoring = "--method=exact", "--ablation=corpus", "--messages=system.json", "--num_eval=1"
     main(["attribute", "--model=model", *given, *scoring, "--out=scores"])

@@ -1,6 +1,7 @@
 """Metrics on any site, and on both whole answers."""
 
 import dataclasses
+import json
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import torch
 import circuitjax
 from circuitjax import Circuit, InputError, Method, Readout
 from circuitjax.tasks.task import Example, Task
-from tests import hook_patching, numpy_model, tiny
+from tests import hook_patching, numpy_model, span_task, tiny
 
 SPANS = ("start", "A", "END")
 TASK = Task(
@@ -149,6 +150,17 @@ def test_a_readout_is_a_receiver_and_a_direct_target():
     other = circuitjax.forward(model, TASK.examples[0].corrupted, cache="a0.h1@-1")["a0.h1@-1"]
     assert paths.per_example[0, 0] == pytest.approx(
         ((other - seen["a0.h1@-1"]) @ direction)[0].item(), abs=1e-4
+    )
+
+
+def test_the_audit_reads_a_corrupted_prompt_at_the_partners(tmp_path):
+    model, readout = tiny.model("gpt_neox"), Readout("resid.1@A", wavy)
+    task = span_task.task()
+    scores = circuitjax.attribute(model, task, metric=readout)
+    circuitjax.attribute(model, task, metric=readout, method="exact", out=tmp_path)
+    audit = json.loads((tmp_path / "run.json").read_text())["audit"]
+    assert [audit["clean"], audit["corrupted"]] == pytest.approx(
+        [scores.clean.mean(), scores.corrupted.mean()], abs=1e-4
     )
 
 

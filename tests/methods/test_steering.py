@@ -120,6 +120,18 @@ def test_evaluate_takes_the_scores_edit_and_a_folder_knows_it(tmp_path):
     )
     with pytest.raises(InputError, match=r"made with an edit of resid\.1\. Give it"):
         circuitjax.evaluate(model, task, circuitjax.Scores.load(tmp_path))
+    scores.save(tmp_path / "alone.npz")
+    found.circuit.save(tmp_path / "circuit.json")
+    for given in (
+        circuitjax.Scores.load(tmp_path / "alone.npz"),
+        Circuit.load(tmp_path / "circuit.json"),
+    ):
+        with pytest.raises(InputError, match="made with an edit"):
+            circuitjax.evaluate(model, task, given)
+    with pytest.warns(circuitjax.InputWarning, match="made with another edit"):
+        circuitjax.evaluate(
+            model, task, scores, top_n=4, num_random=0, edit={"resid.1": lambda x: x + 2 * V}
+        )
     with pytest.raises(InputError, match="other settings: edit_digest"):
         circuitjax.attribute(model, task, edit={"resid.1": lambda x: x + 2 * V}, out=tmp_path)
 

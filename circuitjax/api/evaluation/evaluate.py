@@ -128,7 +128,7 @@ class Evaluate(RequestedJob[Evaluation]):
         )
         if edit is None and before.get("edit"):
             raise InputError(
-                f"The scores were made with an edit of {', '.join(before['edit'])}. Give it as "
+                f"The scores were made with an edit of {before['edit']}. Give it as "
                 "--edit (in Python, edit=), or an empty dict to test the model without it."
             )
         given = self.request.dictionary if edit else None
@@ -178,7 +178,8 @@ class Evaluate(RequestedJob[Evaluation]):
         return (*self.task.warnings, *self.split.notes)
 
     def compute(self, run: Run) -> Evaluation:
-        if "model_commit" in (scored_with := self.asked.circuit.settings):
+        self._warn_of_changes(scored_with := self.asked.circuit.settings)
+        if "model_commit" in scored_with:
             self._warn_of_mismatches(scored_with)
         if self.patcher.dictionaries:
             prompts = [example.clean for example in self.split.tested]
@@ -234,6 +235,22 @@ class Evaluate(RequestedJob[Evaluation]):
             summary,
             table(CHECKS_FILE) if has_checks(summary) else None,
         )
+
+    def _warn_of_changes(self, before: Mapping[str, Any]) -> None:
+        """An edit, a user's metric and a survey may keep their names, and be others by now."""
+        now = self.pairs.steering.settings() | means.settings(self.patcher.ablation, self.model)
+        is_same_task = (
+            before.get("task", {}).get("tokens_digest") == task_settings(self.task)["tokens_digest"]
+        )
+        if self.request.metric is None and is_same_task:
+            now["metric_program"] = self.pairs.metric.program
+        for name, what in (
+            ("edit_digest", "edit"),
+            ("metric_program", "metric"),
+            ("means", "set of means"),
+        ):
+            if before.get(name) and now.get(name) and before[name] != now[name]:
+                warn(f"The scores were made with another {what} than this run has.")
 
     def _warn_of_mismatches(self, before: Mapping[str, Any]) -> None:
         """Compares this evaluation with the settings that its scores were made with."""

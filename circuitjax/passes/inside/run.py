@@ -23,7 +23,7 @@ from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
-from circuitjax.passes.ablated import Ablation
+from circuitjax.passes.ablated import Ablation, memory
 from circuitjax.passes.inside.edits import Write
 from circuitjax.passes.inside.hooks import Autoencoders, Hooks
 from circuitjax.passes.inside.selection import Selection, form_of, stacked, width_for
@@ -336,11 +336,11 @@ def check_memory(
     streams = 6 + config.n_heads * ("heads" in kinds)
     each = 2 * planner.layer(width, width) + 3 * planner.features(width)
     each += 4 * width * streams * config.d_model + planner.logits(1 + width * ("logits" in kinds))
-    each += ablation.memory(planner, width) if ablation else 0
+    each += memory(planner, ablation.parts, width) if ablation else 0
     needed = count * each + 4 * sum(map(math.prod, kept))
-    if needed > (memory := total_memory()):
+    if needed > (present := total_memory()):
         raise InputError(
             f"A batch of {count:,} x {width:,} tokens needs about {needed / 1e9:.1f} GB "
-            f"beside the weights, and the device has {memory / 1e9:.1f}. Give fewer texts at a "
+            f"beside the weights, and the device has {present / 1e9:.1f}. Give fewer texts at a "
             "time, or ask for less of each."
         )

@@ -86,15 +86,16 @@ def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
     if scores.clean is not None and scores.corrupted is not None and scores.metric == metric:
         count, ends = len(scores.clean), (scores.clean.mean(), scores.corrupted.mean())
     top_token, best_label = audit["top_token_accuracy"], audit["best_label_accuracy"]
-    by_label = f", and beats the wrong answers in {best_label:.0%}"
-    if not audit.get("has_wrong_answers", True):
-        by_label = ""
     found = [
         f"Over {count:,} examples, {metric} is {ends[0]:.3g} on the clean prompts and "
-        f"{ends[1]:.3g} on the corrupted ones.",
-        f"In a sample of {audit['sampled']}, the correct answer is the model's top prediction in "
-        f"{top_token:.0%}{by_label}.",
+        f"{ends[1]:.3g} on the corrupted ones."
     ]
+    if top_token is not None:  # A `Readout` has none.
+        by_label = f", and beats the wrong answers in {best_label:.0%}"
+        found.append(
+            f"In a sample of {audit['sampled']}, the correct answer is the model's top prediction "
+            f"in {top_token:.0%}{by_label if audit.get('has_wrong_answers', True) else ''}."
+        )
     if audit["examples"] == 1:
         found = [
             f"On the one example, {metric} is {ends[0]:.3g} on the clean prompt and {ends[1]:.3g} "

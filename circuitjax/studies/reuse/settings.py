@@ -1,7 +1,7 @@
 """The settings of the reuse study, and its two presets."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from circuitjax.choices import ALIGNMENTS, BOS_MODES, METRICS
@@ -47,7 +47,6 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "bos": BOS_MODES,
     "level": ("node", "neuron", "feature"),
     "by": ("span",),
-    "ablation": ("zero", "mean", "counterfactual"),
     "align": ALIGNMENTS,
 }
 
@@ -94,7 +93,7 @@ class ReuseSettings(Request):
       parts: The analyses to do. Reuse is always measured.
       ablation_top_k: The sizes K at which to ablate. By default all of `top_k`.
       ablation_thresholds: The percentages P at which to ablate. By default all of `thresholds`.
-      ablation: What replaces an ablated output: `zero`, its `mean` or its `counterfactual`.
+      ablation: What replaces a part: `zero`, `mean`, `counterfactual` or a survey's folder.
       num_controls: How many random sets are drawn as controls for each ablated set.
       only_capable: Whether to ablate only on the tasks that the model can do.
       seed: The seed of generated pairs, random controls and the bootstrap.
@@ -123,7 +122,7 @@ class ReuseSettings(Request):
     num_eval: int | None = None
     counterfactual: str | None = None
     align: str = "refuse"
-    chat: bool = False
+    chat: bool | Sequence[Mapping[str, str]] = False
     prefill: str = ""
     skip_invalid: bool = False
     columns: str | None = None

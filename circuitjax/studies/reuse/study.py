@@ -13,6 +13,7 @@ from circuitjax.errors import Caution, InputError, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods import dictionary_quality
 from circuitjax.models.model import Model, ModelSource, as_model, model_settings
+from circuitjax.passes import means
 from circuitjax.runs.folder import Run
 from circuitjax.runs.protocol import run_job
 from circuitjax.runs.tables import Tables, TablesJob
@@ -145,7 +146,9 @@ class ReuseStudy(TablesJob):
 
     def compute(self, run: Run) -> Tables:
         options, names, worker = self.options, list(self.tasks), self.worker
-        stores = {name: TaskStore(run / name, options.ablation) for name in names}
+        baseline = means.opened(options.ablation, self.model)
+        label = baseline if isinstance(baseline, str) else f"survey_{baseline.digest}"
+        stores = {name: TaskStore(run / name, label) for name in names}
         evaluated = worker.held_out if worker.most_masks else {}
         if worker.most_masks and (lacking := [name for name in names if name not in evaluated]):
             message = f"No accuracy or ablation for {', '.join(lacking)}: no examples are held out."

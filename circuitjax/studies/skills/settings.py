@@ -55,7 +55,7 @@ class SkillSettings(Request):
     num_errors: int = 5
     background: str = "replace_last"
     bos: str = "auto"
-    chat: bool = False
+    chat: bool | Sequence[Mapping[str, str]] = False
     prefill: str = ""
     delta: float | None = None
     cluster: bool = True

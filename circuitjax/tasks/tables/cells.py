@@ -57,7 +57,7 @@ def texts(value: Any, name: str) -> list[str]:
 def messages(value: Any) -> Any:
     """The cell as a tuple of chat messages, or None if it is not a list of objects with a role."""
     value = _nested(value) if not isinstance(value, str) or "role" in value else None
-    return tuple(value) if is_conversation(value) and "role" in value[0] else None
+    return tuple(value) if is_conversation(value) else None
 
 
 def fields(value: Any) -> dict[str, Any] | None:
