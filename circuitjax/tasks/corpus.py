@@ -44,7 +44,10 @@ class TextFile:
             texts = _lines(path, self.encoding) if kind == "lines" else self._column(path, kind)
             yield from (text for text, _ in zip(texts, range(self.count or 2**62), strict=False))
         except (pyarrow.ArrowException, UnicodeError, LookupError) as error:
-            raise InputError(f"Cannot read {self.path}: {error}") from error
+            raise InputError(
+                f"Cannot read {self.path}: {error}\nA large file is streamed, so it must be "
+                "Parquet, JSON Lines, plain lines, or a CSV with commas and its header first."
+            ) from error
 
     @functools.cached_property
     def _whole(self) -> Sequence[Any]:

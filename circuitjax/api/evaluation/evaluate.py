@@ -37,7 +37,7 @@ from circuitjax.requests.method import METHODS, Method
 from circuitjax.requests.request import ablation_name, takes
 from circuitjax.results.circuit import Circuit
 from circuitjax.results.evaluation import CHECKS_FILE, Evaluation, has_checks
-from circuitjax.runs import migrate
+from circuitjax.runs import migrate, saved
 from circuitjax.runs.folder import Run
 from circuitjax.runs.protocol import RequestedJob, run_job
 from circuitjax.tasks import previews
@@ -201,6 +201,8 @@ class Evaluate(RequestedJob[Evaluation]):
         result.circuit.save(run.result("circuit.dot"))
         if result.checks is not None:
             storage.write_table(run.result(CHECKS_FILE), result.checks)
+        else:  # An earlier run in this folder may have had other checks.
+            saved.remove(run.path / CHECKS_FILE)
         run.record(
             conventions=_CONVENTIONS,
             task=self.task.name,

@@ -72,6 +72,8 @@ class Asked(EvaluateRequest):
         """The parts that the circuits are made of. Refuses what cannot be done on this model."""
         circuit, parts = self.circuit, parts_for(self.circuit, config)
         count = parts.size
+        if self.sizes and self.has_circuit and not circuit.scores.any():
+            raise InputError("sizes are points of a curve, and a circuit with no scores has none.")
         for size in self.sizes:
             if check_integer("A size", size, least=0) > count:
                 raise InputError(f"sizes has {size:,}, and there are {count:,} {circuit.level}s.")
