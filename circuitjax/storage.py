@@ -169,6 +169,11 @@ def _member(path: Path, stored: Any, name: str) -> np.ndarray:
     entry = stored.zip.getinfo(f"{name}.npy")
     if not name.startswith("per_example") or entry.compress_type or entry.file_size < _MAPPED_BYTES:
         return stored[name]
+    return mapped_member(path, entry)
+
+
+def mapped_member(path: Path, entry: zipfile.ZipInfo) -> np.memmap:
+    """An uncompressed array of an `.npz`, which is read from disk as it is used."""
     with path.open("rb") as file:
         file.seek(entry.header_offset + 26)  # A zip's local header ends with two lengths to skip.
         file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)

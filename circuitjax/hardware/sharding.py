@@ -25,7 +25,7 @@ REPLICAS, SHARDS = "replicas", "shards"
 _BY_OUTPUT, _BY_INPUT = (-1, -2), (-2, -1)
 _WEIGHT_AXES = {
     **{f"{name}.weight": _BY_OUTPUT for name in ("q", "k", "v", "up", "gate")},
-    **dict.fromkeys(("out.weight", "down.weight", "embedding", "head"), _BY_INPUT),
+    **dict.fromkeys(("out.weight", "down.weight", "embedding", "head", "encoder"), _BY_INPUT),
 }
 
 

@@ -26,12 +26,14 @@ class Tokenizer:
       bos_id: The beginning-of-text token, or the end token where there is none (Qwen).
       unknown_id: The token that stands for any word outside the vocabulary, if there is one.
       has_text: False for a model that came with no tokenizer, whose prompts must be token ids.
+      pad_start: For a tokenizer with no beginning-of-text token, its padding token.
     """
 
     backend: tokenizers.Tokenizer
     bos_id: int | None
     unknown_id: int | None = None
     has_text: bool = True
+    pad_start: int | None = None
 
     @classmethod
     def from_folder(cls, folder: Path, model_folder: Path | None = None) -> "Tokenizer":
@@ -49,7 +51,8 @@ class Tokenizer:
         starts = _added_start(backend), found.bos_token_id, found.eos_token_id
         unnamed = backend.token_to_id("<|endoftext|>")  # A toy model's files may name none.
         start = next((token for token in starts if token is not None), unnamed)
-        return cls(backend, start, _unknown_id(backend))
+        pad_start = found.pad_token_id if starts[:2] == (None, None) else None
+        return cls(backend, start, _unknown_id(backend), pad_start=pad_start)
 
     @functools.cached_property
     def adds_bos(self) -> bool:
