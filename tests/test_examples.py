@@ -31,3 +31,11 @@ def test_the_trained_dictionaries_load_and_reconstruct_other_prompts(tmp_path):
     scores = circuitjax.attribute(model, task, level="feature", dictionary=tmp_path / "saes")
     assert [record.site for record in scores.dictionaries] == ["m0", "m1"]
     assert scores.variance_explained.min() > 0.8 and scores.active_features.max() <= 8
+
+
+def test_the_trained_transcoders_load_and_predict_other_prompts(tmp_path):
+    model, sizes = tiny.save(tiny.hugging_face("gpt2"), tmp_path / "model"), {"size": 64, "k": 8}
+    train_dictionaries.main(tmp_path / "set", str(model), 8, **sizes, steps=200, transcoders=True)
+    task = circuitjax.load_task(model, "ioi", num_examples=4)
+    scores = circuitjax.attribute(model, task, level="feature", dictionary=tmp_path / "set")
+    assert scores.variance_explained.min() > 0.5 and scores.active_features.tolist() == [8, 8]

@@ -2,7 +2,7 @@
 
 The file has a list for the task's pair or for each explained text, with an entry for each prompt:
 its `title`, its `tokens`, some heads' `attention` [queries, keys up to the query], and some
-`activations` [tokens].
+`activations` [tokens]. Over transcoders, it also has the `examples` that their set publishes.
 """
 
 import abc
@@ -24,6 +24,7 @@ from circuitjax.api.forward import forward
 from circuitjax.errors import InputError, warn
 from circuitjax.figures.viewer import lower_triangle
 from circuitjax.models import token_text
+from circuitjax.models.dictionaries.feature_examples import top_examples
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.kinds import Nodes
@@ -39,6 +40,7 @@ from circuitjax.tasks.task import Example
 ACTIVITY = "activity.json"
 MOST_GRAPHS = 12
 _MOST_TOKENS, _MOST_HEADS, _MOST_UNITS = 40, 160, 300
+_MOST_LOOKED_UP = 80  # A graph's nodes whose published examples are read, each by one request.
 
 Prompt = dict[str, Any]
 
@@ -104,10 +106,17 @@ class RecordingExplain(_Recording[Explanations], Explain):
     def activity(self, result: Explanations) -> list[list[Prompt]]:
         found = []
         for index, tokens in enumerate(self.texts[:MOST_GRAPHS]):
-            names = result[index].to_frame()["name"][:_MOST_UNITS]
-            found.append(
-                [of_prompt(self.model, "The prompt", tokens, names, edit=self.request.edit)]
-            )
+            graph = result[index]
+            names = graph.to_frame()["name"][:_MOST_UNITS]
+            options = {"edit": self.request.edit, "dictionary": self.dictionaries or None}
+            prompt = of_prompt(self.model, "The prompt", tokens, names, **options)
+            if records := self.features.dictionaries:
+                top = [i for i in names.index[:_MOST_LOOKED_UP] if graph.neuron[i] >= 0]
+                features = {
+                    *zip(graph.layer[top].tolist(), graph.neuron[top].tolist(), strict=True)
+                }
+                prompt["examples"] = top_examples(records[0].source, sorted(features))
+            found.append([prompt])
         return found
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from circuitjax.errors import InputError
 from circuitjax.methods import dictionary_quality
@@ -21,8 +22,10 @@ def load_dictionary(
     centre: bool | None = None,
     scale: float | None = None,
     normalize: str | None = None,
-) -> Dictionary:
+) -> Any:
     """Opens a sparse autoencoder of SAELens, Gemma Scope or Gemma Scope 2, to use many times.
+
+    A set of transcoders gives a list, with a `Dictionary` for each layer.
 
     Its matrices are read on first use. That also prints the variance that it explains on those
     prompts, and stops if that suggests the wrong site, model or centring.
@@ -44,6 +47,8 @@ def load_dictionary(
     options = {"site": site, "centre": centre, "scale": scale, "normalize": normalize}
     given = {name: value for name, value in options.items() if value is not None}
     found = load.open_dictionaries(as_model(model), source, **given)
+    if load.transcoders_in(found):
+        return found
     if len(found) > 1:
         raise InputError(
             f"{source} holds {len(found)} dictionaries. Load each of its folders, or give the "
@@ -66,6 +71,7 @@ def dictionaries_for(
     else:
         found = [] if given is None else load.open_dictionaries(model, given)
     if prompts and (new := [each for each in found if each not in dictionary_quality.TESTED]):
+        new = found if load.transcoders_in(new) else new  # A set is tested as a whole.
         for quality in dictionary_quality.measure(model, new, prompts):
             announce(str(quality), show)
     return found

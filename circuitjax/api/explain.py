@@ -7,28 +7,34 @@ from pathlib import Path
 from typing import Any
 
 from circuitjax import storage
+from circuitjax.api.dictionaries import dictionaries_for
 from circuitjax.api.explanations import Explanations, Tally, with_promoted_tokens
-from circuitjax.errors import noting, warn
+from circuitjax.errors import InputError, noting, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.neuron_graphs import plan
+from circuitjax.methods.neuron_graphs.feature_tracing import FeatureTracer, started
 from circuitjax.methods.neuron_graphs.nodes import TOP_TOKEN
 from circuitjax.methods.neuron_graphs.tracing import Tracer
+from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model, model_settings
 from circuitjax.models.tokenizer import Tokens
+from circuitjax.parts.features import Features, dictionary_settings
 from circuitjax.passes.loop import Loop, State, Step
+from circuitjax.passes.planner import Planner
 from circuitjax.passes.steering import Steering
 from circuitjax.requests.calls import ExplainRequest
 from circuitjax.requests.request import takes
 from circuitjax.results import influence, neuronpedia
-from circuitjax.results.attribution_graph import AttributionGraph
+from circuitjax.results.attribution_graph import AttributionGraph, kind_of
 from circuitjax.results.influence import Thresholds
 from circuitjax.runs import tables
 from circuitjax.runs.folder import Run, digest
 from circuitjax.runs.protocol import RequestedJob, run_job
-from circuitjax.tasks.prompts import Prompts, Texts, encode_prompts
+from circuitjax.tasks.prompts import Prompts, Texts, encode_prompt, encode_prompts
 from circuitjax.tasks.targets import read_targets
 
 GRAPH, EXPORT = "graphs/{}.npz", "neuronpedia/{}.json"
+_NEURONS, _FEATURES = 300, 7_500  # The defaults of top_n.
 _MOST_UPLOADED_BYTES = 100 * 2**20
 
 
@@ -39,6 +45,7 @@ def explain(model: ModelSource, texts: Prompts, request: ExplainRequest) -> Expl
     The target f is that token's logit minus the mean logit. A node's attribution is a ∂f/∂a, so a
     helpful one is positive. The edge from s to t is a_s ∂a_t/∂a_s, through no MLP in between.
     As in Transluce's neuron graphs, gradients follow RelP's rules and patterns are constants.
+    With a `dictionary` of transcoders, it is circuit-tracer's graph of their features.
 
     Args:
       model: From `load_model`, or what it takes.
@@ -73,6 +80,8 @@ class Explain(RequestedJob[Explanations]):
         given = texts if isinstance(texts, Texts) else Texts(())
         with noting() as warnings:
             tokens = encode_prompts(model, texts, **request.prompting)
+            if request.dictionary is not None and request.bos == "auto":
+                tokens = [encode_prompt(model, started(model, each)) for each in tokens]
             target, is_first = (
                 given.targets or request.target,
                 bool(request.chat) and not request.prefill,
@@ -90,12 +99,34 @@ class Explain(RequestedJob[Explanations]):
         return cls(model, tokens, targets.tolist(), request, thresholds, warnings)
 
     @functools.cached_property
+    def dictionaries(self) -> list[load.Dictionary]:
+        given = self.request.dictionary
+        found = [] if given is None else load.open_dictionaries(self.model, given)
+        if found and not load.transcoders_in(found):
+            raise InputError(
+                "A prompt's graph needs a set of transcoders, and this dictionary is an "
+                "autoencoder. Use `attribute` with level=feature for that."
+            )
+        return found
+
+    @property
+    def features(self) -> Features:
+        return load.features_of(self.model, self.dictionaries)
+
+    @property
+    def top_n(self) -> int:
+        return self.request.top_n or (_FEATURES if self.dictionaries else _NEURONS)
+
+    @functools.cached_property
     def buckets(self) -> list[plan.Bucket]:
-        return plan.plan(self.model, [*map(len, self.texts)], self.request.top_n, self.batch_size)
+        lengths, records = [*map(len, self.texts)], self.features.dictionaries
+        if records:
+            return plan.feature_plan(Planner(self.model, records), lengths, self.top_n)
+        return plan.plan(self.model, lengths, self.top_n, self.batch_size)
 
     @functools.cached_property
     def steering(self) -> Steering:
-        steering = Steering.of(self.model, self.request.edit)
+        steering = Steering.of(self.model, self.request.edit, (), self.dictionaries)
         steering.check_additive("a prompt's graph", scales_only=True)
         steering.check_places([(len(text), ()) for text in self.texts])
         return steering
@@ -105,9 +136,13 @@ class Explain(RequestedJob[Explanations]):
 
     def settings(self) -> dict[str, Any]:
         inputs = {"texts": digest(self.texts), "targets": digest(self.targets)}
-        sizes = {name: getattr(self.request, name) for name in ("top_n", "num_ablated", "seed")}
+        sizes = {
+            "top_n": self.top_n,
+            "num_ablated": self.request.num_ablated,
+            "seed": self.request.seed,
+        }
         model = model_settings(self.model) | self.steering.settings()
-        return model | self.request.prompting | inputs | sizes
+        return model | self.request.prompting | inputs | sizes | dictionary_settings(self.features)
 
     def analysis(self) -> dict[str, Any]:
         return {"pruning": vars(self.thresholds)}
@@ -117,27 +152,33 @@ class Explain(RequestedJob[Explanations]):
 
     def compute(self, run: Run) -> Explanations:
         tally, graphs = Tally(), dict[int, AttributionGraph | Path]()
-        tracer = Tracer(
+        request, records = self.request, self.features.dictionaries
+        given = (
             self.model,
             self.texts,
             self.targets,
-            self.request.num_ablated,
-            self.request.seed,
+            request.num_ablated,
+            request.seed,
             self.steering,
         )
+        dictionaries = dictionaries_for(
+            self.model, self.dictionaries or None, self.texts, show=False
+        )
+        tracer = FeatureTracer(*given, dictionaries) if dictionaries else Tracer(*given)
+        scan = records[0].source if records else None
 
         def take(index: int, graph: AttributionGraph) -> None:
             pruned = influence.prune(graph, self.thresholds)
             tally.add(index, graph, pruned)
             graphs[index] = graph if run.folder is None else run.folder / GRAPH.format(index)
             if run.folder is not None:
-                value = neuronpedia.export(graph, pruned, self.thresholds, self.model.name)
+                value = neuronpedia.export(graph, pruned, self.thresholds, self.model.name, scan)
                 _write_export(run.folder / EXPORT.format(index), value)
 
         def steps(_: State | None) -> Iterator[Step]:
             for index in range(len(self.texts)):
                 if arrays := run.read(GRAPH.format(index)):
-                    take(index, AttributionGraph(**storage.unwrapped(arrays)))
+                    take(index, kind_of(arrays)(**storage.unwrapped(arrays)))
             yield Step(len(graphs), dict)
             for bucket in self.buckets:
                 # A batch runs whole again, so that its graphs round as an unbroken run's do.
@@ -153,7 +194,7 @@ class Explain(RequestedJob[Explanations]):
         run.run(Loop(None, "explain", len(self.texts), "text", steps))
         found = tally.tables()
         if run.folder is not None:
-            found["neurons"] = with_promoted_tokens(self.model, found["neurons"])
+            found["neurons"] = with_promoted_tokens(self.model, found["neurons"], dictionaries)
         result = Explanations(**found, _graphs=[graphs[i] for i in range(len(self.texts))])
         self._warn(result)
         return result

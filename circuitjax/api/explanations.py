@@ -13,9 +13,10 @@ from circuitjax.errors import check_integer
 from circuitjax.figures import display
 from circuitjax.methods.neuron_graphs import promotion
 from circuitjax.models import token_text
+from circuitjax.models.dictionaries.load import Dictionary, transcoders_in
 from circuitjax.models.model import Model
 from circuitjax.results import influence
-from circuitjax.results.attribution_graph import AttributionGraph
+from circuitjax.results.attribution_graph import AttributionGraph, FeatureGraph
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,6 +27,8 @@ REUSE_PERCENTS = (50, 75, 90, 95, 96, 97, 98, 99, 100)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Explanations:
     """One attribution graph for each text, in input order: index it, or iterate over it.
+
+    Over transcoders, features take the place of neurons in every table.
 
     Attributes:
       summary: A row for each text: its target, the shares of the target's value, and the target's
@@ -72,6 +75,7 @@ class Tally:
     """Takes graphs one by one, and keeps only what the tables need. Axes: E neuron, X percent."""
 
     def __init__(self) -> None:
+        self._letter = "n"
         self._rows: dict[int, dict[str, Any]] = {}
         self._circuits: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
@@ -98,6 +102,9 @@ class Tally:
             "neurons_drawn": int((is_later & is_drawn).sum()),
             "edges_drawn": len(pruned.weight),
         }
+        if isinstance(graph, FeatureGraph):
+            self._letter, scores = "f", ("replacement_score", "completeness_score")
+            self._rows[index] |= {name: getattr(graph, name) for name in scores}
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """The fields of `Explanations`."""
@@ -107,7 +114,9 @@ class Tally:
         graphs_E = np.bincount(inverse)
         neurons = pd.DataFrame(
             {
-                "name": [f"m{key >> 32}.n{key & 2**32 - 1}" for key in keys_E.tolist()],
+                "name": [
+                    f"m{key >> 32}.{self._letter}{key & 2**32 - 1}" for key in keys_E.tolist()
+                ],
                 "layer": keys_E >> 32,
                 "neuron": keys_E & 2**32 - 1,
                 "graphs": graphs_E,
@@ -128,14 +137,20 @@ class Tally:
         return {"summary": summary, "neurons": neurons, "reuse": pd.DataFrame(reuse)}
 
 
-def with_promoted_tokens(model: Model, neurons: pd.DataFrame) -> pd.DataFrame:
+def with_promoted_tokens(
+    model: Model, neurons: pd.DataFrame, dictionaries: Sequence[Dictionary] = ()
+) -> pd.DataFrame:
     """Adds the tokens that each neuron raises and lowers when it is positive, as JSON lists.
 
     Each takes a product with the whole unembedding, so a neuron that is never drawn and does not
     recur in half of several graphs gets none.
     """
     is_wanted = (neurons.drawn_in > 0) | ((neurons.graphs > 1) & (neurons.share_of_graphs >= 0.5))
-    tokens_E2C = promotion.extreme_tokens(model, neurons[is_wanted][["layer", "neuron"]].to_numpy())
+    units_E2 = neurons[is_wanted][["layer", "neuron"]].to_numpy()
+    if files := transcoders_in(dictionaries):
+        tokens_E2C = promotion.feature_extremes(model, files, units_E2)
+    else:
+        tokens_E2C = promotion.extreme_tokens(model, units_E2)
     neurons = neurons.assign(promotes="", suppresses="")
     for column, tokens_EC in zip(
         ("promotes", "suppresses"), tokens_E2C.swapaxes(0, 1), strict=True

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import jax
@@ -178,6 +178,7 @@ def forward(
     chat: Chat = False,
     prefill: str = "",
     dictionary: load.Sources | None = None,
+    freeze_attention: bool = False,
     accept: Accept = (),
 ) -> Activations:
     """Runs the model on one batch of texts, and reads or changes any of its sites.
@@ -205,6 +206,7 @@ def forward(
       prefill: With `chat`, the start of the model's answer.
       dictionary: As in `attribute`. It adds sites: a feature `m3.f120`, all of them `m3.f*`, and
         the error `m3.error`. The output changes only if one of those is edited.
+      freeze_attention: Whether attention patterns keep their values from a run with no edit.
       accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> seen = forward("openai-community/gpt2", "One, two, three,", cache=["a9.h9.pattern"])
@@ -236,6 +238,7 @@ def forward(
     names = tuple(each for name in names for each in expanded(config, name, records))
     sites = [(name, parse_site(config, name, records, spans)) for name in names]
     circuited = Circuited.of(model, prompts, circuit, ablation, edit, dictionaries)
+    edit = with_patterns(model, given or ids, edit, circuit) if freeze_attention else edit
     edit = None if circuited else edit
     if given:
         batch, reads = Batch(given.tokens, given.ends), [given.located(*each) for each in sites]
@@ -248,6 +251,17 @@ def forward(
     return Activations(
         logits_BV, cached, tuple(ids), names, config, model.tokenizer, records, spans
     )
+
+
+def with_patterns(
+    model: Model, prompts: Sequence[Tokens] | Padded, edit: Edits | None, circuit: Circuit | None
+) -> Edits | None:
+    """The edits, after one that holds the prompts' attention patterns at their unedited values."""
+    if circuit is not None:
+        raise InputError("freeze_attention cannot be used with a circuit.")
+    name = "a*.pattern@prompt"
+    held = forward(model, prompts, cache=name, accept="padding")[name]  # The ids are checked.
+    return {name: held, **edit} if isinstance(edit, Mapping) else edit
 
 
 def located(site: Site, bounds_2B: np.ndarray) -> Located:
@@ -290,7 +304,7 @@ def read_sites(
     kinds = [each.kind for each in reads + [write.where for write in writes]]
     records = load.features_of(model, dictionaries).dictionaries
     check_memory(Planner(model, records), n_texts, longest, kinds, shapes, ablation)
-    used = used_weights(model, dictionaries, kinds)
+    used = used_weights(model, dictionaries, kinds, writes)
     logits_BV, cached, _ = run(net, batch, writes, reads, shapes, used, ablation=ablation)
     check_texts_apart(writes, (logits_BV, cached))
     return logits_BV, tuple(map(_cut, cached, cuts))

@@ -11,7 +11,7 @@ import numpy as np
 
 from circuitjax.api.circuited import Circuited
 from circuitjax.api.dictionaries import dictionaries_for
-from circuitjax.api.forward import located, read_sites
+from circuitjax.api.forward import located, read_sites, with_patterns
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
 from circuitjax.models.chat import Chat
@@ -62,6 +62,7 @@ def generate(
     chat: Chat = False,
     prefill: str = "",
     dictionary: load.Sources | None = None,
+    freeze_attention: bool = False,
     accept: Accept = (),
 ) -> Any:
     """Continues each text until the model's end token, or for `max_new_tokens` tokens.
@@ -83,6 +84,7 @@ def generate(
       seed: The same seed and texts give the same samples.
       return_ids: Whether to give lists of token ids, with any end token, in place of text.
       bos, chat, prefill, dictionary: As in `forward`.
+      freeze_attention: As in `forward`, for the prompt. New tokens attend freely.
       accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     Returns:
@@ -106,6 +108,7 @@ def generate(
     dictionaries = dictionaries_for(model, dictionary, ids)
     records = load.features_of(model, dictionaries).dictionaries
     circuited = Circuited.of(model, Task.of_prompts(ids), circuit, ablation, edit, dictionaries)
+    edit = with_patterns(model, ids, edit, circuit) if freeze_attention else edit
     first, later, unproven = generation_edits(
         config, None if circuited else edit, lengths, more, records
     )
@@ -127,7 +130,7 @@ def generate(
     check_memory(
         Planner(model, records), len(ids), max(lengths), kinds[: len(first)], [slots], masking
     )
-    used = used_weights(model, dictionaries, kinds)
+    used = used_weights(model, dictionaries, kinds, first + later)
 
     ends, lengths_B = end_tokens(model), np.array(lengths, np.int32)
     cache = empty_cache(net, len(ids), heads, room)

@@ -1,4 +1,4 @@
-"""Find, for each text, the graph of MLP neurons that gives the next token its logit.
+"""Find, for each text, the graph of neurons or features that gives the next token its logit.
 
 circuitjax explain --model=openai-community/gpt2 --text="Rome is the capital of" --out=runs/rome
 """

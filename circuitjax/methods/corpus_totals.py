@@ -33,7 +33,7 @@ class Totals:
         config, sites = self.model.config, self.sites.values()
         kinds = {*_ABLATED, *(site.kind for site in sites if not site.width)}
         neurons = {i for site in sites if site.kind == "neurons" for i in site.layers(config)}
-        return Wanted(tuple(sorted(kinds)), tuple(sorted(neurons)), tuple(self.features.locations))
+        return Wanted(tuple(sorted(kinds)), tuple(sorted(neurons)), tuple(self.features.inputs))
 
     def add(
         self, state: State, pieces: Sequence[Piece], sums: State, firing: Sequence[Any]
@@ -64,7 +64,7 @@ class Totals:
         found |= {"num_tokens": count_2[1].astype(np.int64)}
         tensors["resid"] = np.vstack([tensors["resid"], mean("final")[None]])
         for number, record in enumerate(records):
-            for kind in "features", "error":
+            for kind in ["features"] if record.reads else ["features", "error"]:
                 found[f"dictionary/{record.site}/{record.digest}/{kind}"] = x_2 = mean(
                     f"{kind}/{number}"
                 )

@@ -16,11 +16,13 @@ from circuitjax.models.dictionaries.autoencoder import Autoencoder, centre
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.sites import DICTIONARY_SITES, dictionary_sites, locate
+from circuitjax.passes import transcoding
 from circuitjax.passes.site_reader import TokenRows, read_sites
 
 # The tokens that quality is measured on, and those that other sites and centrings are tried on.
 _SAMPLE, _TRIAL = 512, 96
 _LEAST_EXPLAINED = 0.5
+_LEAST_PREDICTED = 0.25  # A transcoder does not see what it predicts, and so explains less.
 # Another centring is suggested if it leaves less than this share of the error.
 _BETTER = 0.7
 _MOST_SEARCHED = 3
@@ -54,6 +56,9 @@ def measure(
     First tokens are left out. Their norm is huge in most models, and would be all the variance.
     """
     parts, found, searched = load.features_of(model, dictionaries), [], 0
+    if parts.are_transcoders:
+        with jax.core.eval_context():  # A user's jit may be tracing.
+            return _of_transcoders(model, dictionaries, parts.inputs[0][1], prompts)
     has_bos, longest = prompts[0][0] == model.tokenizer.bos_id, max(map(len, prompts))
     with jax.core.eval_context():  # A user's jit may be tracing.
         rows, used_N = _sample(model, prompts, parts.sites, _SAMPLE)
@@ -75,6 +80,38 @@ def measure(
                 doubt("poor_dictionary", " ".join([str(found[-1]), *hints]))
             TESTED.add(dictionary)
     return found
+
+
+def _of_transcoders(
+    model: Model, dictionaries: Sequence[load.Dictionary], reads: str, prompts: Sequence[Tokens]
+) -> list[Quality]:
+    """A set is judged as a whole, since even a good one has layers that it predicts badly."""
+    rows, used_N = _sample(model, prompts, (reads, "mlp"), _SAMPLE)
+    inputs_LND, outputs_LND = sharding.fetch((rows.sites[reads], rows.sites["mlp"]))
+    files, count = load.transcoders_in(dictionaries), int(used_N.sum())
+    each = zip(load.weights_of(model, dictionaries), inputs_LND, strict=True)
+    features = [transcoding.encode(weights, x_ND, used_N) for weights, x_ND in each]
+    explained_L = np.full(len(files), np.nan)
+    if count > 1:
+        errors_LND = transcoding.errors(files, features, inputs_LND, outputs_LND)[:, used_N]
+        variance_L = outputs_LND[:, used_N].var(1, ddof=1).sum(-1)
+        np.divide(
+            np.square(errors_LND).mean(1).sum(-1), variance_L, explained_L, where=variance_L > 0
+        )
+        explained_L = 1 - explained_L
+    if (typical := np.median(explained_L)) < _LEAST_PREDICTED:
+        trained_on = f" Its files name {files[0].model_name}." if files[0].model_name else ""
+        doubt(
+            "poor_dictionary",
+            f"In the median layer, the transcoders explain {typical:.0%} of the variance of the "
+            f"MLP's output in {count:,} tokens. That is poor, so the set's model or its "
+            f"feature_input_hook may be wrong.{trained_on}",
+        )
+    TESTED.update(dictionaries)
+    return [
+        Quality(dictionary.site, float(explained), own.nnz / max(count, 1), count)
+        for dictionary, explained, own in zip(dictionaries, explained_L, features, strict=True)
+    ]
 
 
 def _sample(

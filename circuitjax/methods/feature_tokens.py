@@ -50,8 +50,11 @@ def describe(
     peaks_CV = _peaks(model, parts, weights, sample, owners_C, numbers_C)
     tokens_CX = np.argsort(-peaks_CV, axis=1, kind="stable")[:, : promotion.COUNT]
     peaks_CX = np.take_along_axis(peaks_CV, tokens_CX, axis=1)
+    files = load.transcoders_in(dictionaries)
     written = [
-        _written(model.transformer, weights[owner], number, *parts.locations[owner])
+        files[owner].decoder_rows(number).sum(0)
+        if files
+        else _written(model.transformer, weights[owner], number, *parts.locations[owner])
         for owner, number in zip(owners_C, numbers_C, strict=True)
     ]
     promoted_CX = promotion.direct_extremes(model, np.stack(sharding.fetch(written)))[:, 0]
@@ -79,19 +82,19 @@ def _peaks(
     texts = [text for each in examples for text in (each.clean, each.corrupted)]
     starts = np.repeat([each.clean[0] == each.corrupted[0] for each in examples], 2)
     peaks_VC = np.zeros((model.config.vocab_size, len(owners_C)), np.float32)
-    for rows in read_sites(model.transformer, texts, parts.sites):
+    for rows in read_sites(model.transformer, texts, {site for _, site in parts.inputs}):
         read = np.flatnonzero((rows.texts >= 0) & (rows.positions >= starts[rows.texts]))
         tokens = [texts[rows.texts[row]][rows.positions[row]] for row in read]
         for owner in np.unique(owners_C):
             own_C = np.where(owners_C == owner, numbers_C, 0)
-            found_NC = _activations(weights[owner], rows.at(parts.locations[owner]), own_C)
+            found_NC = _activations(weights[owner], rows.at(parts.inputs[owner]), own_C)
             np.maximum.at(peaks_VC, tokens, sharding.fetch(found_NC)[read] * (owners_C == owner))
     return peaks_VC.T
 
 
 @tuning.jit
-def _activations(weights: Autoencoder, x_ND: jax.Array, numbers_C: jax.Array) -> jax.Array:
-    return weights.encode(x_ND).features[:, numbers_C]
+def _activations(weights: Any, x_ND: jax.Array, numbers_C: jax.Array) -> jax.Array:
+    return weights.features(x_ND)[:, numbers_C]
 
 
 def _written(

@@ -16,6 +16,7 @@ class DictionaryRecord(NamedTuple):
       centred: Whether the activation's mean over the width is taken away before encoding.
       scale: What the activation is multiplied by before encoding.
       source: Its folder, or its place on the hub.
+      reads: For a transcoder, which form of the MLP's input it encodes. It predicts `site`.
     """
 
     site: str
@@ -24,11 +25,12 @@ class DictionaryRecord(NamedTuple):
     centred: bool
     scale: float
     source: str
+    reads: str = ""
 
     @property
     def identity(self) -> dict[str, Any]:
         """All but where it is kept, as JSON values."""
-        return {name: value for name, value in self._asdict().items() if name != "source"}
+        return {name: x for name, x in self._asdict().items() if name != "source" and x != ""}
 
 
 Records = tuple[DictionaryRecord, ...]
@@ -40,9 +42,10 @@ def to_text(records: Records) -> str:
 
 def records_of(listed: Any) -> Records:
     """The records in a file's JSON."""
-    kinds = DictionaryRecord.__annotations__
+    kinds = {name: x for name, x in DictionaryRecord.__annotations__.items() if name != "reads"}
     is_list = isinstance(listed, list) and listed and all(isinstance(x, dict) for x in listed)
-    if not is_list or any({k: type(v) for k, v in x.items()} != kinds for x in listed):
+    allowed = kinds, DictionaryRecord.__annotations__
+    if not is_list or any({k: type(v) for k, v in x.items()} not in allowed for x in listed):
         raise InputError(f"its dictionaries must be a list, each with {', '.join(kinds)}.")
     if min(x["size"] for x in listed) < 1 or len({x["site"] for x in listed}) < len(listed):
         raise InputError("its dictionaries must have different sites, and a size of 1 or more.")

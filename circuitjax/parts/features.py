@@ -1,4 +1,4 @@
-"""The features of sparse autoencoders as a kind of part, and what identifies a dictionary."""
+"""The features of dictionaries as a kind of part, and what identifies a dictionary."""
 
 import dataclasses
 import functools
@@ -40,6 +40,16 @@ class Features(Parts):
     def locations(self) -> list[tuple[int, str]]:
         """Each dictionary's layer, and its site in that layer."""
         return [locate(each.site, self.graph.n_layers) for each in self.dictionaries]
+
+    @property
+    def inputs(self) -> list[tuple[int, str]]:
+        """The same for what each one encodes, which for a transcoder is the MLP's input."""
+        both = zip(self.locations, self.dictionaries, strict=True)
+        return [(layer, record.reads or site) for (layer, site), record in both]
+
+    @property
+    def are_transcoders(self) -> bool:
+        return any(record.reads for record in self.dictionaries)
 
     @functools.cached_property
     def starts(self) -> np.ndarray:

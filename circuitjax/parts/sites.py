@@ -216,6 +216,10 @@ def _dictionary_site(config: Config, part: str, place: str, dictionaries: Record
             + (f"Those given are of {listed}." if listed else "Give one as `dictionary`.")
         )
     layer = locate(site, config.n_layers)[0] + (site == f"resid.{config.n_layers}")
+    if own == "error" and record.reads:
+        raise InputError(
+            f"{part} is a transcoder's error, which only `explain` and `attribute` have."
+        )
     if own == "error":
         return Site(f"{site}.error", layer, None, place, site_width(config, site))
     is_all = own in ("f*", "features")

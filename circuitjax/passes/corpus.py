@@ -12,6 +12,7 @@ from circuitjax.hardware.sharding import on_each_replica
 from circuitjax.models import layers
 from circuitjax.models.block import MARK, Block, Function, Qkv, Sites, unmarked
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
+from circuitjax.models.dictionaries.transcoder import Transcoder
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.sites import token_shape
@@ -89,7 +90,7 @@ class Wanted(NamedTuple):
     Attributes:
       kinds: The tensors whose sums are taken in every layer.
       neurons: The layers whose neurons' firing is followed.
-      locations: The layer and the site of each dictionary.
+      locations: The layer and the site that each dictionary reads.
     """
 
     kinds: tuple[str, ...]
@@ -102,7 +103,7 @@ def summarise(
     net: Transformer,
     rows: Rows,
     ablation: Ablation | None,
-    dictionaries: Sequence[Autoencoder],
+    dictionaries: Sequence[Autoencoder | Transcoder],
     *,
     wanted: Wanted,
 ) -> tuple[dict[str, jax.Array], list[tuple[jax.Array, ...]]]:
@@ -154,8 +155,12 @@ def summarise(
     values = [held[site][layers_of[site].index(layer)] for layer, site in followed]
     for number, weights in enumerate(dictionaries):
         place = len(wanted.neurons) + number
-        values[place], error_BTD = weights.split(jax.lax.collapse(values[place], 2))
-        sums |= {f"features/{number}": summed(values[place]), f"error/{number}": summed(error_BTD)}
+        if isinstance(weights, Transcoder):  # Its error would need its whole decoder.
+            values[place] = weights.features(values[place])
+        else:
+            values[place], error_BTD = weights.split(jax.lax.collapse(values[place], 2))
+            sums[f"error/{number}"] = summed(error_BTD)
+        sums[f"features/{number}"] = summed(values[place])
     return sums, [_firing(rows, x_BTX) for x_BTX in values]
 
 

@@ -13,7 +13,7 @@ from circuitjax.hardware import sharding
 from circuitjax.models import layers
 from circuitjax.models.block import Block, Function
 from circuitjax.models.dictionaries.autoencoder import Autoencoder
-from circuitjax.models.dictionaries.load import Dictionary, weights_of
+from circuitjax.models.dictionaries.load import Dictionary, refuse_transcoders, weights_of
 from circuitjax.models.model import Model
 from circuitjax.parts.features import Features
 from circuitjax.parts.kinds import Parts
@@ -107,6 +107,7 @@ class FeaturePass(PairPass):
         batch_size: int,
     ) -> tuple[State | None, Swapper]:
         """The zeros or means are the `Swapper`'s, and not at the sites."""
+        refuse_transcoders(parts.dictionaries)
         weights, parts = weights_of(model, dictionaries), parts.whole
         if ablation == "counterfactual":
             return None, Swapper(weights, None, parts)
@@ -122,6 +123,7 @@ class FeaturePass(PairPass):
     @classmethod
     def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
         """The corrupted sites, and one dictionary's work."""
+        refuse_transcoders(parts.dictionaries)
         work = (12 if sizes.gradient else 5) * planner.features(sizes.suffix)
         sites = 2 * planner.recorded(sizes.suffix, parts.sites)
         return sites + work, sizes.n_cells * parts.per_place

@@ -34,7 +34,10 @@ class Planner:
         """The model's and the dictionaries' weights, on each device."""
         config = self.model.config
         own = cost.weight_bytes(config, self.model.dtype, self.hardware.shards)
-        return own + sum(8 * x.size * site_width(config, x.site) for x in self.dictionaries)
+        for x in self.dictionaries:  # A transcoder has only a shard of its encoder there.
+            matrix = 4 * x.size * site_width(config, x.site)
+            own += matrix // self.hardware.shards if x.reads else 2 * matrix
+        return own
 
     def recorded(self, tokens: float, sites: Iterable[str]) -> float:
         """These sites of every layer."""

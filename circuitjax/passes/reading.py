@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from circuitjax.models.block import MASKED, Block, Function, Sites
+from circuitjax.models.dictionaries.transcoder import NORMED, SCALED, input_of
 
 # The sites of `Block.run` that each of the others is computed from.
 _SOURCES = {
-    "pre": ("mlp_in",),
+    **dict.fromkeys(("pre", SCALED, NORMED), ("mlp_in",)),
     **dict.fromkeys(("q_rot", "k_rot", "head_k_rot", "attn_logits", "pattern"), ("q", "k", "v")),
     **{f"head_{site}": (site,) for site in "kv"},
 }
@@ -43,6 +44,8 @@ def read(
             return x_HK.reshape(*x_HK.shape[:-2], n_kv_heads, -1, x_HK.shape[-1]).mean(-2)
         if kind == "pre":
             return block.pre_activations(seen["mlp_in"])
+        if kind in (SCALED, NORMED):
+            return input_of(block.mlp_in_norm, kind, seen["mlp_in"])
         if kind not in _SOURCES:
             return seen[kind]
         (q, k, _), *positions = attender.finished(block, (seen["q"], seen["k"], seen["v"]))

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from circuitjax.hardware import sharding, tuning
-from circuitjax.models.block import Causal, Sites
+from circuitjax.models.block import Block, Causal, Sites
+from circuitjax.models.dictionaries.transcoder import INPUTS, NORMED, SCALED, STREAM, input_of
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes import batching
@@ -43,5 +44,12 @@ def read_sites(
 
 @functools.partial(tuning.jit, static_argnames="sites")
 def _record(net: Transformer, tokens_BT: jax.Array, sites: tuple[str, ...]) -> Sites:
-    found = net.record(net.embed(tokens_BT), Causal(), sites)
+    def keep(block: Block, seen: Sites) -> Sites:
+        norm = block.mlp_in_norm
+        return {
+            site: input_of(norm, site, seen[STREAM]) if site in INPUTS else seen[site]
+            for site in sites
+        }
+
+    found = net.record(net.embed(tokens_BT), Causal(), {STREAM, *sites} - {SCALED, NORMED}, keep)
     return {site: x_LBT.reshape(len(x_LBT), tokens_BT.size, -1) for site, x_LBT in found.items()}

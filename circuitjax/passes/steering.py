@@ -241,6 +241,7 @@ def _token_edits(
             "token of every text, as x + v and 0 * x do. Choose its positions with @."
         )
     used = [each for each in dictionaries if each.site == owner]
+    load.refuse_transcoders(load.features_of(model, used).dictionaries, "edits that are built in")
     edit = TokenEdit(
         function,
         np.array([layers[0], layers[-1] + 1], np.int32) - (own == "out"),

@@ -20,6 +20,7 @@ def added(graphs: Sequence[Graph], run: Path, survey: Path | None) -> list[Graph
     """The graphs of `run`, with its `activity.json` and the rows of the survey's `top.csv`."""
     recorded = itertools.cycle(activity.read(run) or [[]])  # A task's graphs share one pair.
     graphs = [dataclasses.replace(graph, activity=next(recorded)) for graph in graphs]
+    graphs = [*map(_with_published, graphs)]
     if survey is None:
         return graphs
     if (survey / MANIFEST).exists():
@@ -35,7 +36,14 @@ def added(graphs: Sequence[Graph], run: Path, survey: Path | None) -> list[Graph
     for graph in graphs:
         own = table[table["part"].isin({split(name).part for name in graph.nodes})].groupby("part")
         examples = {part: x[["activation", "context"]].to_numpy().tolist() for part, x in own}
-        found.append(dataclasses.replace(graph, examples=examples))
+        found.append(dataclasses.replace(graph, examples={**graph.examples, **examples}))
     if not any(graph.examples for graph in found):
         warn(f"{survey} has no example of a neuron or feature on this page. Check its --sites.")
     return found
+
+
+def _with_published(graph: Graph) -> Graph:
+    """Moves any examples that a set of transcoders publishes to where the viewer shows them."""
+    examples = {k: x for prompt in graph.activity for k, x in prompt.get("examples", {}).items()}
+    prompts = [{k: x for k, x in prompt.items() if k != "examples"} for prompt in graph.activity]
+    return dataclasses.replace(graph, activity=prompts, examples=examples)

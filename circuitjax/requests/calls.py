@@ -109,8 +109,8 @@ class Measuring(Running, Steered):
       metric: `logit_diff`, `logprob`, `logprob_diff`, `prob_diff`, `kl`, a `Readout`, or a JAX
         function of `(logits [V], correct_id, incorrect_id)`. By default that of any scores, or the
         task's.
-      dictionary: A sparse autoencoder's folder, here or on the hub, or a local folder of several.
-        Give one for each site. Options follow the path, as in `PATH,site=m3,centre=true`.
+      dictionary: The folder of transcoders or of each autoencoder, here or on the hub. A local one
+        may hold several. Options follow the path, as in `PATH,site=m3,centre=true`.
     """
 
     metric: str | Callable[..., Any] | None = None
@@ -197,8 +197,11 @@ class ExplainRequest(Running, Steered, Prompting):
     """The options of `explain`.
 
     Attributes:
-      target: The one token to explain, with any space before it. By default the predicted one.
-      top_n: How many neurons a graph holds: those of largest absolute attribution.
+      target: The one token to explain, with any space before it. By default the predicted one, or
+        with a `dictionary` the likeliest ones.
+      dictionary: A set of transcoders, here or on the hub. Its features take the neurons' place.
+      top_n: How many neurons (by default 300) or features (7,500) a graph holds: those of largest
+        absolute attribution.
       num_ablated: How many of the most helpful neurons are zeroed in the real model, as a test.
       node_threshold: The share of all influence that the drawn nodes must reach.
       edge_threshold: The share that the drawn edges must reach.
@@ -206,7 +209,8 @@ class ExplainRequest(Running, Steered, Prompting):
     """
 
     target: str | int | Iterable[str | int | None] | None = None
-    top_n: int = 300
+    dictionary: Any = None
+    top_n: int | None = None
     num_ablated: int = 20
     node_threshold: float = 0.8
     edge_threshold: float = 0.98

@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Container
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -73,10 +74,12 @@ class AttributionGraph:
     random: np.ndarray
     random_probability: float
 
+    unit: ClassVar[str] = "neuron"
+
     def __repr__(self) -> str:
         return (
             f"AttributionGraph({self.text[-60:]!r} -> {self.target_text!r}, "
-            f"neurons={(self.neuron >= 0).sum():,}, edges={len(self.weight):,})"
+            f"{self.unit}s={(self.neuron >= 0).sum():,}, edges={len(self.weight):,})"
         )
 
     def _repr_html_(self) -> str:
@@ -84,6 +87,21 @@ class AttributionGraph:
         from circuitjax.results.plots.prompt_graph import for_viewer
 
         return display.table(repr(self), self.to_frame()) + viewer.inline([for_viewer(self)])
+
+    @property
+    def logit_weights(self) -> np.ndarray:
+        """How much each of the logits counts in influence. They are the last nodes."""
+        return np.ones(1)
+
+    @property
+    def logit(self) -> int:
+        """The index of the target's node."""
+        return len(self.names) - len(self.logit_weights)
+
+    @property
+    def is_error(self) -> np.ndarray:
+        """[nodes], true for transcoders' errors."""
+        return (self.neuron < 0) & (self.layer >= 0) & (self.layer < self.layer[-1])
 
     @property
     def is_later_neuron(self) -> np.ndarray:
@@ -124,10 +142,61 @@ class AttributionGraph:
     def load(cls, path: str | os.PathLike[str]) -> "AttributionGraph":
         """Reads one of a run's `graphs/0.npz`, `graphs/1.npz` ..."""
         arrays = storage.read_arrays(storage.local_path(path))
-        names = [field.name for field in dataclasses.fields(cls)]
+        kind = kind_of(arrays)
+        names = [field.name for field in dataclasses.fields(kind)]
         if lacking := [name for name in names if name not in arrays]:
             raise InputError(f"{path} was not made by explain: it lacks {', '.join(lacking)}.")
-        return cls(**storage.unwrapped({name: arrays[name] for name in names}))
+        return kind(**storage.unwrapped({name: arrays[name] for name in names}))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FeatureGraph(AttributionGraph):
+    """An `AttributionGraph` whose units are transcoders' features, as circuit-tracer's are.
+
+    The nodes are `input@0` ...; `rest` for the features beyond `top_n`, if there are any; errors
+    such as `m9.error@4`; features such as `m9.f120@4`, whose index is in `neuron`; and the
+    likeliest logits such as `logit.464`. The first of those is the target.
+
+    Attributes:
+      constant: [nodes], the part of a feature's or a logit's activation that no node carries. It
+        comes from biases, position embeddings and the first position's MLPs. With the weights into
+        the node, it sums to the activation.
+      logit_ids: [logits], their tokens.
+      logit_texts: [logits].
+      logit_probabilities: [logits].
+      replacement_score: The tokens' share of the influence of tokens, errors and `rest`.
+      completeness_score: The share of each node's incoming weight that is from neither an error nor
+        `rest`, averaged by the nodes' influence.
+    """
+
+    constant: np.ndarray
+    logit_ids: np.ndarray
+    logit_texts: np.ndarray
+    logit_probabilities: np.ndarray
+    replacement_score: float = np.nan
+    completeness_score: float = np.nan
+
+    unit: ClassVar[str] = "feature"
+
+    @property
+    def logit_weights(self) -> np.ndarray:
+        return self.logit_probabilities
+
+
+def kind_of(arrays: Container[str]) -> type[AttributionGraph]:
+    """The class of the graph that a file with these arrays holds."""
+    return FeatureGraph if "logit_ids" in arrays else AttributionGraph
+
+
+def excerpt(graph: AttributionGraph, nodes: np.ndarray) -> AttributionGraph:
+    """Some of a graph's nodes, in their order and with the edges among them."""
+    index = np.full(len(graph.names), -1, np.int32)
+    index[nodes] = range(len(nodes))
+    is_kept = (index >= 0)[graph.source] & (index >= 0)[graph.target]
+    by_node = "names", "layer", "position", "neuron", "activation", "attribution", "constant"
+    fields = {name: x[nodes] for name, x in vars(graph).items() if name in by_node}
+    fields |= {end: index[getattr(graph, end)[is_kept]] for end in ("source", "target")}
+    return dataclasses.replace(graph, **fields, weight=graph.weight[is_kept])
 
 
 def is_first(position: np.ndarray, length: int) -> np.ndarray:
@@ -135,13 +204,15 @@ def is_first(position: np.ndarray, length: int) -> np.ndarray:
     return (position == 0) & (length > 1)
 
 
-def neuron_names(neurons_E3: np.ndarray) -> np.ndarray:
+def neuron_names(neurons_E3: np.ndarray, letter: str = "n") -> np.ndarray:
     """The names of rows of (layer, position, index).
 
     >>> neuron_names(np.array([[9, 4, 3026]])).tolist()
     ['m9.n3026@4']
     """
-    return np.array([f"m{layer}.n{index}@{at}" for layer, at, index in neurons_E3.tolist()], str)
+    return np.array(
+        [f"m{layer}.{letter}{index}@{at}" for layer, at, index in neurons_E3.tolist()], str
+    )
 
 
 def assemble(

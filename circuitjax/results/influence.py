@@ -1,12 +1,19 @@
 """Prunes an attribution graph by influence, as circuit-tracer does. Axes: S source, R target."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from circuitjax.errors import InputError, check_number
-from circuitjax.results.attribution_graph import BIAS, REST, AttributionGraph, is_first
+from circuitjax.results.attribution_graph import (
+    BIAS,
+    REST,
+    AttributionGraph,
+    FeatureGraph,
+    is_first,
+)
 
 _LEAST_ROW_SUM = 1e-10
 
@@ -45,63 +52,86 @@ class Pruned(NamedTuple):
 
 
 def prune(graph: AttributionGraph, thresholds: Thresholds) -> Pruned:
-    """The nodes and edges with the most influence on the logit."""
-    weights_RS = merged(graph)
-    is_fixed = graph.neuron < 0  # Only neurons are pruned.
-    influence_S = _influence(weights_RS, graph.layer)[1]
-    influence_S[-1] = 0  # The logit has none on itself.
-    kept = is_fixed | _reaching(influence_S, thresholds.node_threshold)
+    """The nodes and edges with the most influence on the logits. Only edges that exist are held."""
+    weights_RS, count, is_error = merged(graph), len(graph.names), graph.is_error
+    is_fixed = (graph.neuron < 0) & ~is_error
+    influence_S = _influence(weights_RS, graph.layer, graph.logit_weights)[1]
+    influence_S[graph.logit :] = 0  # A logit has none on itself.
+    nodes = np.flatnonzero(is_fixed | _reaching(influence_S, thresholds.node_threshold))
 
-    nodes = np.flatnonzero(kept)
-    among_RS = weights_RS[np.ix_(nodes, nodes)]
-    shares_RS, reach_R = _influence(among_RS, graph.layer[nodes])
-    scores_RS = shares_RS * reach_R[:, None]
-    is_edge_RS = _reaching(scores_RS, thresholds.edge_threshold)
+    among_RS = weights_RS[nodes][:, nodes]
+    shares_RS, reach_R = _influence(among_RS, graph.layer[nodes], graph.logit_weights)
+    rows = np.arange(len(nodes), dtype=np.int32).repeat(np.diff(among_RS.indptr))
+    score = shares_RS.data * reach_R[rows]
+    edges = np.flatnonzero(_reaching(score, thresholds.edge_threshold))
     while True:
-        stays = is_fixed[nodes] | (is_edge_RS.any(0) & is_edge_RS.any(1))
-        if not (is_edge_RS[~stays].any() or is_edge_RS[:, ~stays].any()):
+        source, target = nodes[among_RS.indices[edges]], nodes[rows[edges]]
+        has_out, has_in = (np.bincount(ends, minlength=count) > 0 for ends in (source, target))
+        stays = is_fixed | (has_out & (has_in | is_error))
+        if (is_kept := stays[source] & stays[target]).all():
             break
-        is_edge_RS &= stays & stays[:, None]
+        edges = edges[is_kept]
 
     order = np.argsort(-influence_S, kind="stable")
     cumulative = np.empty(len(order))
     cumulative[order] = np.cumsum(influence_S[order]) / max(influence_S.sum(), _LEAST_ROW_SUM)
-    target, source = (nodes[ends] for ends in np.nonzero(is_edge_RS))
-    nodes = nodes[stays]
-    direct = weights_RS[-1, nodes[graph.position[nodes] >= 0]].sum(dtype=np.float64)
-    edges = source, target, weights_RS[target, source], scores_RS[is_edge_RS]
-    return Pruned(nodes, cumulative[nodes].clip(max=1), *edges, _share(direct, graph))
+    nodes = np.flatnonzero(stays)
+    is_direct = stays & (graph.position >= 0) & ~is_error
+    direct = weights_RS[[graph.logit]].toarray()[0, is_direct].sum(dtype=np.float64)
+    kept = source, target, among_RS.data[edges], score[edges]
+    return Pruned(nodes, cumulative[nodes].clip(max=1), *kept, _share(direct, graph))
 
 
-def merged(graph: AttributionGraph) -> np.ndarray:
+def merged(graph: AttributionGraph) -> sparse.csr_array:
     """The weights [target, source], where all edges from the first position leave its token."""
-    weights_RS = graph.matrix()
-    is_sink = (graph.neuron >= 0) & is_first(graph.position, len(graph.tokens))
-    weights_RS[:, 0] += weights_RS[:, is_sink].sum(1)
-    weights_RS[is_sink], weights_RS[:, is_sink] = 0, 0
+    weight, source, target = graph.weight, graph.source, graph.target
+    if (is_sink := (graph.neuron >= 0) & is_first(graph.position, len(graph.tokens))).any():
+        weight, source = weight * ~is_sink[target], source * ~is_sink[source]
+    weights_RS = sparse.csr_array((weight, (target, source)), (len(graph.names),) * 2)
+    weights_RS.eliminate_zeros()
     return weights_RS
 
 
+def scores(graph: AttributionGraph) -> dict[str, Any]:
+    """The replacement score and the completeness score of a whole graph."""
+    shares_RS, influence_S = _influence(merged(graph), graph.layer, graph.logit_weights)
+    is_unexplained = graph.is_error | (graph.names == REST)
+    tokens, unexplained = influence_S[: len(graph.tokens)].sum(), influence_S[is_unexplained].sum()
+    explained_R = 1 - shares_RS @ is_unexplained
+    return {
+        "replacement_score": float(tokens / max(tokens + unexplained, _LEAST_ROW_SUM)),
+        "completeness_score": float(influence_S @ explained_R / influence_S.sum()),
+    }
+
+
 def shares(graph: AttributionGraph) -> dict[str, float]:
-    """The target's value by where it comes from directly. The three shares sum to 1."""
-    is_direct = graph.target == len(graph.names) - 1
-    names, weight = graph.names[graph.source[is_direct]], graph.weight[is_direct].astype(float)
+    """The target's value by where it comes from directly. The shares sum to 1."""
+    is_direct = graph.target == graph.logit
+    source, weight = graph.source[is_direct], graph.weight[is_direct].astype(float)
+    names, is_error = graph.names[source], graph.is_error[source]
     kinds = {"graph": ~np.isin(names, [BIAS, REST]), "bias": names == BIAS, "rest": names == REST}
-    return {f"share_{kind}": _share(weight[mask].sum(), graph) for kind, mask in kinds.items()}
+    parts = {kind: weight[mask & ~is_error].sum() for kind, mask in kinds.items()}
+    if isinstance(graph, FeatureGraph):
+        parts |= {"bias": graph.constant[graph.logit], "error": weight[is_error].sum()}
+    return {f"share_{kind}": _share(part, graph) for kind, part in parts.items()}
 
 
 def _share(part: float, graph: AttributionGraph) -> float:
     return float(part / graph.target_value) if graph.target_value else np.nan
 
 
-def _influence(weights_RS: np.ndarray, layer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """|W| with rows that sum to 1, and each node's influence on the last node, whose own is 1."""
-    shares_RS = np.abs(weights_RS, dtype=np.float64)
-    shares_RS /= np.maximum(shares_RS.sum(1, keepdims=True), _LEAST_ROW_SUM)
+def _influence(
+    weights_RS: sparse.csr_array, layer: np.ndarray, logit_weights: np.ndarray
+) -> tuple[sparse.csr_array, np.ndarray]:
+    """|W| with rows that sum to 1, and each node's influence. A logit's own is its weight."""
+    entries = np.abs(weights_RS.data, dtype=np.float64), weights_RS.indices, weights_RS.indptr
+    shares_RS = sparse.csr_array(entries, weights_RS.shape)
+    shares_RS.data /= np.maximum(shares_RS.sum(1), _LEAST_ROW_SUM).repeat(np.diff(shares_RS.indptr))
     influence_S = np.zeros(len(layer))
-    influence_S[-1] = 1
+    influence_S[-len(logit_weights) :] = logit_weights
     for each in np.unique(layer[layer >= 0])[::-1]:  # No edge stays within a layer.
-        influence_S += (influence_S[layer == each, None] * shares_RS[layer == each]).sum(0)
+        own = np.flatnonzero(layer == each)
+        influence_S += influence_S[own] @ shares_RS[own]
     return shares_RS, influence_S
 
 

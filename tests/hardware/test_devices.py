@@ -143,3 +143,24 @@ def test_every_product_has_the_stated_precision():
         assert precisions() == {"HIGH"}
         with pytest.raises(circuitjax.InputError, match="precision highest"):
             circuitjax.prune(model, "a")
+
+
+def test_sharded_transcoders_on_two_processes_give_circuit_tracers_graph(data, tmp_path):
+    case = data / "transcoders/llama_per_layer"
+    program = (
+        "-c",
+        "from circuitjax.cli.main import main; main()",
+        "explain",
+        f"--model={case}/model",
+    )
+    flags = f"--dictionary={case}/transcoders", "--text=the capital of France is Paris", "--out=out"
+    flags += "--accept=poor_dictionary", "--model_shards=2", "--num_processes=2"
+    flags += (f"--coordinator=127.0.0.1:{free_port()}",)
+    each = [start(2, *program, *flags, f"--process_id={i}", cwd=tmp_path) for i in (0, 1)]
+    for _, errors, status in finish(*each):
+        assert status == 0, errors
+    found, expected = np.load(tmp_path / "out/graphs/0.npz"), np.load(case / "expected.npz")
+    for score in "replacement_score", "completeness_score":
+        assert found[score] == pytest.approx(expected[score], abs=1e-4)
+    into_features = found["constant"][found["neuron"] >= 0]
+    np.testing.assert_allclose(into_features, expected["constant"][: len(into_features)], atol=1e-4)

@@ -10,6 +10,7 @@ import jax
 from circuitjax.methods.gradients.basis import Backward, Basis, Found
 from circuitjax.methods.gradients.edge_basis import EdgeBasis
 from circuitjax.methods.gradients.feature_basis import FeatureBasis
+from circuitjax.methods.gradients.transcoder_basis import TranscoderBasis
 from circuitjax.models import layers
 from circuitjax.models.block import Sites
 from circuitjax.models.rules import GRADIENT, Rule, Steps, recorder
@@ -24,7 +25,11 @@ _BASES = {"edge": EdgeBasis, "feature": FeatureBasis}
 
 def basis_of(parts: Parts, rule: Rule, tile_tokens: int | None, summed: bool = False) -> Basis:
     """How these parts are scored."""
-    kind = _BASES.get(parts.level, Basis)
+    kind = (
+        TranscoderBasis
+        if any(x.reads for x in parts.dictionaries)
+        else _BASES.get(parts.level, Basis)
+    )
     return kind(parts, rule, summed and not kind.is_sparse, tile_tokens if kind.has_tiles else None)
 
 

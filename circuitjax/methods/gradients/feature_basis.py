@@ -25,6 +25,8 @@ from circuitjax.parts.sites import token_shape
 from circuitjax.passes.edits import Edit, Gradient
 from circuitjax.passes.suffix import SuffixPass
 
+Entries = tuple[np.ndarray, ...]  # Values, their examples and their columns.
+
 
 class AtSites(NamedTuple):
     """What a kernel gives in place of scores of features."""
@@ -71,21 +73,25 @@ class FeatureBasis(Basis):
         return AtSites(sites, places_BTP, stream_BPL)
 
     def sparse_rows(
-        self, found: AtSites, weights: Sequence[Autoencoder], mesh: Mesh, ahead: int
+        self, found: AtSites, weights: Sequence[Any], mesh: Mesh, ahead: int
     ) -> list[sparse.csr_array]:
         """`ahead` calls wait on the device."""
         parts, count = self.parts, len(found.places)
-        calls = (
-            (start, _scores(own, site, found.places))
-            for start, own, site in zip(parts.starts, weights, found.sites, strict=False)
-        )
-        entries = [_entries(x, at, parts.per_place) for at, x in threads.queued(calls, ahead)]
+        entries = self.entries(found, weights, ahead)
         if found.stream is not None:
             entries.append(_entries(sharding.fetch(found.stream), parts.size, parts.graph.n_layers))
         values, *coords = map(np.concatenate, zip(*entries, strict=True))
         rows = sparse.csr_array((values, tuple(coords)), (count, row_size(parts)))
         size = count // mesh.shape[sharding.REPLICAS]
         return [rows[start : start + size] for start in range(0, count, size)]
+
+    def entries(self, found: AtSites, weights: Sequence[Any], ahead: int) -> list[Entries]:
+        """Each dictionary's scores that are not 0."""
+        calls = (
+            (start, _scores(own, site, found.places))
+            for start, own, site in zip(self.parts.starts, weights, found.sites, strict=False)
+        )
+        return [_entries(x, at, self.parts.per_place) for at, x in threads.queued(calls, ahead)]
 
     def movers(self, numbers: Mapping[str, np.ndarray]) -> Any:
         return [numbers[site][layer] for layer, site in self.parts.locations]
@@ -104,7 +110,7 @@ class FeatureBasis(Basis):
         return 0, 6 * stream * (len(parts.sites) + bool(parts.places)) + work
 
 
-def _entries(x_BPX: np.ndarray, start: int, stride: int) -> tuple[np.ndarray, ...]:
+def _entries(x_BPX: np.ndarray, start: int, stride: int) -> Entries:
     """The values that are not 0, with their rows and columns."""
     examples, places, own = np.unravel_index(np.flatnonzero(x_BPX != 0), x_BPX.shape)
     columns = start + stride * places + own

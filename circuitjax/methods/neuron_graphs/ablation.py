@@ -1,5 +1,7 @@
 """A graph's test in the real model: its most helpful neurons are zeroed, and then random ones."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,21 +10,39 @@ from circuitjax.hardware import sharding
 from circuitjax.methods.neuron_graphs.nodes import PromptBatch
 from circuitjax.models.block import Block, Causal
 from circuitjax.models.transformer import Transformer
+from circuitjax.results.attribution_graph import neuron_names
 
 NO_NEURON = -1  # As a layer, it pads a list of neurons.
 
 
-def matched_random(neurons_E3: np.ndarray, d_mlp: int, rng: np.random.Generator) -> np.ndarray:
-    """As many other neurons at each layer and position. Rows are (layer, position, index).
+def matched_random(
+    neurons_E3: np.ndarray, among: int | np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """As many other units at each layer and position. Rows are (layer, position, index).
 
-    Only where too few others are left does it take some of those given.
+    They are drawn `among` that many neurons, or among those rows. Only where too few others are
+    left does it take some of those given.
     """
     drawn_E3 = neurons_E3.copy()
     for place in np.unique(neurons_E3[:, :2], axis=0):
         here_E = (neurons_E3[:, :2] == place).all(1)
-        order_F = np.argsort(rng.random(d_mlp) + np.isin(np.arange(d_mlp), neurons_E3[here_E, 2]))
-        drawn_E3[here_E, 2] = order_F[: here_E.sum()]
+        units_F = (
+            np.arange(among) if isinstance(among, int) else among[(among[:, :2] == place).all(1), 2]
+        )
+        order_F = np.argsort(rng.random(len(units_F)) + np.isin(units_F, neurons_E3[here_E, 2]))
+        drawn_E3[here_E, 2] = units_F[order_F[: here_E.sum()]]
     return drawn_E3
+
+
+def results(units_ME3: np.ndarray, probability_M: np.ndarray, letter: str) -> dict[str, Any]:
+    """A graph's fields about its test. The letter is `n` for neurons and `f` for features."""
+    top_E3, random_E3 = units_ME3[:, units_ME3[0, :, 0] != NO_NEURON]
+    return {
+        "ablated": neuron_names(top_E3, letter),
+        "ablated_probability": float(probability_M[0]),
+        "random": neuron_names(random_E3, letter),
+        "random_probability": float(probability_M[1]),
+    }
 
 
 @sharding.on_each_replica("prompts", "neurons_BME3")

@@ -10,14 +10,15 @@ those rows, X is a node that uses the span, and R is a node at the edges' other 
 """
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.hardware import sharding
+from circuitjax.hardware import sharding, threads
 from circuitjax.methods.neuron_graphs import linear
 from circuitjax.methods.neuron_graphs.linear import Ends, Frozen, Linearized
 from circuitjax.models import layers
@@ -26,6 +27,7 @@ from circuitjax.passes.batching import chunks
 from circuitjax.tasks.tokens import Array
 
 _MET_AT_ONCE = 32  # Nodes of one depth whose products with a group are taken together.
+_ROWS_A_SPAN = 32  # With more, picking each span's one row costs less than a product with all.
 _OPEN_GROUPS = 3  # A span goes into one of the latest groups, if it has room.
 
 
@@ -103,9 +105,19 @@ def _packed(widths: Sequence[int], shape: Shape) -> list[list[int]]:
 
 @sharding.on_each_replica("linearized", "chunk", static=("rows", "upward"))
 def edge_weights(
-    net: Transformer, linearized: Linearized, chunk: Chunk, *, rows: int, upward: bool
-) -> jax.Array:
+    net: Transformer,
+    linearized: Linearized,
+    chunk: Chunk,
+    until: jax.Array | None = None,
+    skips: jax.Array | None = None,
+    *,
+    rows: int,
+    upward: bool,
+) -> tuple[jax.Array, jax.Array | None]:
     """[Y, R, Z, X]: each member's edge with every node of the other kind.
+
+    Members that go only `until` some depth meet no node beyond it, and their rows [Y, N, X, D]
+    there are the second result. `skips` [L, D, D] are the matrices of any skip terms.
 
     Two neurons of one layer may get a weight too. They have no edge, and the caller drops it.
     """
@@ -129,20 +141,52 @@ def edge_weights(
         return parts_YNXD, _meet(others, chunk, depth, parts_YNXD, weights_YRZX)
 
     def step(left: jax.Array, state: tuple) -> tuple:
-        """`left` counts up to 0, from minus the number of layers to pass."""
-        depth = n_layers + left if upward else -left
+        """`left` counts up to 0, from minus the depth that is still to pass."""
+        depth = end + left if upward else end - left
         parts_YNXD, weights_YRZX = arrive(depth, *state)
-        layer = depth if upward else depth - 1
+        layer, stage = jnp.divmod(depth if upward else depth - 1, stages)
         packed = _at_rows(frozen, layer, chunk.prompt, position_YN, span_YN)
-        attend = functools.partial(linear.attend, net.layer(layer), packed, biased=False)
-        added_YNXD = attend(parts_YNXD) if upward else jax.vjp(attend, parts_YNXD)[1](parts_YNXD)[0]
-        return parts_YNXD + added_YNXD, weights_YRZX
 
-    farthest = sharding.max_over_replicas((n_layers - own.depth if upward else own.depth).max())
+        def attend(x_YNXD: jax.Array) -> jax.Array:
+            return linear.attend(net.layer(layer), packed, x_YNXD, biased=False)
+
+        def through(linear_map: Callable[[jax.Array], jax.Array]) -> jax.Array:
+            if upward:
+                return linear_map(parts_YNXD)
+            return jax.vjp(linear_map, parts_YNXD)[1](parts_YNXD)[0]
+
+        maps = [attend]
+        if skips is not None:
+            maps.append(lambda x_YNXD: linear.skip(skips[layer], packed, x_YNXD))
+        if stages == 1:
+            return parts_YNXD + sum(map(through, maps)), weights_YRZX
+        branches = [functools.partial(through, each) for each in maps]
+        return parts_YNXD + jax.lax.switch(stage, branches), weights_YRZX
+
+    stages = linear.stages(net.config, skips)
+    end = jnp.array(stages * n_layers * upward) if until is None else until
+    farthest = sharding.max_over_replicas((end - own.depth if upward else own.depth - end).max())
     shape = len(groups_Y1), others.depth.shape[1], *chunk.members.shape[1:]
     state = jnp.zeros_like(own.vector), jnp.zeros(shape, own.vector.dtype)
-    state = jax.lax.fori_loop(-farthest, 0, step, state)
-    return arrive(jnp.array(n_layers if upward else 0), *state)[1]
+    parts_YNXD, weights_YRZX = arrive(end, *jax.lax.fori_loop(-farthest, 0, step, state))
+    return weights_YRZX, None if until is None else parts_YNXD
+
+
+def run_chunks(
+    net: Transformer, linearized: Linearized, made: Sequence[list[Chunk]], *rest: Any, **how: Any
+) -> Iterator[tuple[int, Chunk, Any]]:
+    """`edge_weights` of each replica's chunks: the replica, the chunk and its fetched result."""
+    mesh = sharding.mesh_of(net)
+
+    def calls() -> Iterator[tuple[Sequence[Chunk | None], Any]]:
+        for parts in itertools.zip_longest(*made):  # One chunk, or none, for each replica.
+            spare = next(filter(None, parts))
+            chunk = sharding.scatter(mesh, [part or spare for part in parts])
+            yield parts, edge_weights(net, linearized, chunk, *rest, **how)
+
+    for parts, outputs in threads.queued(calls(), net.tuning.queued_calls):
+        each = enumerate(zip(parts, sharding.gather(mesh, outputs), strict=False))
+        yield from ((replica, part, found) for replica, (part, found) in each if part)
 
 
 def _at_rows(
@@ -155,9 +199,9 @@ def _at_rows(
     """One layer's constants for packed rows, each of which attends only within its span."""
 
     def of_group(prompt: jax.Array, position_N: jax.Array, span_N: jax.Array) -> Frozen:
-        pattern_HTT, *scales = (x_LB[layer, prompt] for x_LB in frozen)
+        pattern_HTT, *scales = jax.tree.map(lambda x_LB: x_LB[layer, prompt], frozen)
         pattern_HNN = pattern_HTT[:, position_N][:, :, position_N] * (span_N[:, None] == span_N)
-        return Frozen(pattern_HNN, *(scale_T1[position_N] for scale_T1 in scales))
+        return Frozen(pattern_HNN, *jax.tree.map(lambda x_T1: x_T1[position_N], scales))
 
     return jax.vmap(of_group)(prompt_Y, position_YN, span_YN)
 
@@ -177,11 +221,16 @@ def _meet(
         rank_R = turn * _MET_AT_ONCE + jnp.arange(_MET_AT_ONCE)
         index_YR = jnp.where(rank_R < count_Y1, first_Y1 + rank_R, beyond)
         places = chunk.prompt[:, None], jnp.minimum(index_YR, beyond - 1)
-        products_YRNX = layers.einsum("yrd,ynxd->yrnx", others.vector[places], parts_YNXD)
         offset_YRZ = others.position[places][..., None] - chunk.start[:, None]
         is_met_YRZ = (offset_YRZ >= 0) & (offset_YRZ < chunk.width[:, None])
         row_YRZ1 = (is_met_YRZ * (first_row_Y1Z + offset_YRZ))[..., None]
-        found_YRZX = jnp.take_along_axis(products_YRNX, row_YRZ1, axis=2) * is_met_YRZ[..., None]
+        if parts_YNXD.shape[1] > _ROWS_A_SPAN * chunk.width.shape[1]:
+            met_YRZXD = parts_YNXD[groups_Y1[..., None], row_YRZ1[..., 0]]
+            found_YRZX = (met_YRZXD * others.vector[places][:, :, None, None]).sum(-1)
+        else:
+            products_YRNX = layers.einsum("yrd,ynxd->yrnx", others.vector[places], parts_YNXD)
+            found_YRZX = jnp.take_along_axis(products_YRNX, row_YRZ1, axis=2)
+        found_YRZX *= is_met_YRZ[..., None]
         return weights_YRZX.at[groups_Y1, index_YR].set(found_YRZX, mode="drop")
 
     turns = sharding.max_over_replicas(-(-count_Y1.max() // _MET_AT_ONCE))

@@ -1,7 +1,8 @@
 """The model as a linear map, with attention patterns and norms' divisors held at a prompt's values.
 
 An edge passes through no MLP, so only attention lies between its ends. A node's depth is the number
-of attention layers below the place where it writes to the stream, or reads from it.
+of attention layers below the place where it writes to the stream, or reads from it. Transcoders'
+skip terms lie between the ends too, and count toward the depth where they follow attention.
 """
 
 import dataclasses
@@ -12,13 +13,15 @@ import jax.numpy as jnp
 
 from circuitjax.methods.relp import Relp
 from circuitjax.models import layers
-from circuitjax.models.block import Block, Causal
+from circuitjax.models.block import Block, Causal, Sites
 from circuitjax.models.layers import Norm
 from circuitjax.models.rules import constant
+from circuitjax.parts.config import Config
 from circuitjax.parts.sites import token_shape
 from circuitjax.tasks.tokens import Array
 
 RULE = dataclasses.replace(Relp.rule, softmax=constant)
+SITES = "resid", "pattern", "attn"  # What `frozen_of` needs.
 
 
 class Frozen(NamedTuple):
@@ -28,14 +31,21 @@ class Frozen(NamedTuple):
     in_scale: jax.Array  # [B, T, 1]: one over the divisor of the norm before attention.
     out_scale: jax.Array  # [B, T, 1]: the same for the norm after it.
     z_gain: jax.Array  # [B, T, H x K]: the factors of a user's edit of z. Without one, [B, T, 1].
+    skip_scale: jax.Array | None = None  # [B, T, 1]: one over the divisor before a skip term.
+
+
+def frozen_of(block: Block, tokens_BT: jax.Array, sites: Sites) -> Frozen:
+    scales = block.attn_in_norm.scale(sites["resid"]), block.attn_out_norm.scale(sites["attn"])
+    pattern_BHTT = sites["pattern"].astype(block.activation_dtype)
+    return Frozen(pattern_BHTT, *scales, edit_at(block, tokens_BT, "z")[0])
 
 
 class Ends(NamedTuple):
     """The sources or the targets of each prompt's edges, in the order of their depth."""
 
-    vector: jax.Array  # [B, E, D]: what a source adds to the stream, or a target's gradient there.
-    depth: jax.Array  # [B, E]
-    position: jax.Array  # [B, E]
+    vector: Array  # [B, E, D]: what a source adds to the stream, or a target's gradient there.
+    depth: Array  # [B, E]
+    position: Array  # [B, E]
 
 
 class Linearized(NamedTuple):
@@ -61,6 +71,17 @@ def attend(
     z_BTXY = z_BTXGJK.reshape(*parts_BTXD.shape[:3], -1) * frozen.z_gain[:, :, None]
     attn_BTXD = block.out(z_BTXY + z_shift_BT1Y, biased=biased)
     return _scaled(block.attn_out_norm, attn_BTXD, frozen.out_scale)
+
+
+def stages(config: Config, skips: jax.Array | None) -> int:
+    """How much one layer adds to the depth."""
+    return 1 if skips is None or config.parallel else 2
+
+
+def skip(skip_DD: jax.Array, frozen: Frozen, parts_BTXD: jax.Array) -> jax.Array:
+    """What a skip term adds. Its matrix has the gains and the centring of any norm before it."""
+    assert frozen.skip_scale is not None
+    return layers.einsum("btxd,dy->btxy", parts_BTXD, skip_DD) * frozen.skip_scale[..., None]
 
 
 def _scaled(norm: Norm, parts_BTXD: jax.Array, scale_BT1: jax.Array) -> jax.Array:

@@ -125,14 +125,11 @@ def _run(
     """The stream at each prompt's last position, and what was recorded on the way."""
 
     def step(block: Block, resid_BTD: jax.Array, tap: Gradient) -> tuple[jax.Array, _Recorded]:
-        record, dtype = ("resid", "pattern", "attn", "mlp_in", "neurons"), block.activation_dtype
+        record, dtype = (*linear.SITES, "mlp_in", "neurons"), block.activation_dtype
         after_BTD, sites = block.run(
             resid_BTD, Causal(tokens=prompts.tokens), {"neurons": tap}, record
         )
-        scales = block.attn_in_norm.scale(sites["resid"]), block.attn_out_norm.scale(sites["attn"])
-        frozen = Frozen(
-            sites["pattern"].astype(dtype), *scales, linear.edit_at(block, prompts.tokens, "z")[0]
-        )
+        frozen = linear.frozen_of(block, prompts.tokens, sites)
         raw_mlp_BTD = block.down(sites["neurons"].astype(dtype))  # Compiled only for its norm.
         edits = {site: linear.edit_at(block, prompts.tokens, site) for site in ("neurons", "mlp")}
         return after_BTD, _Recorded(frozen, sites["mlp_in"], sites["neurons"], raw_mlp_BTD, edits)

@@ -13,12 +13,14 @@ from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.parts.config import Config
 from circuitjax.passes.batching import even_batches, length_buckets
+from circuitjax.passes.inside.selection import width_for
 from circuitjax.passes.planner import Planner
 
 _MOST_PROMPTS = 256  # Their graphs wait on the host until the batch ends.
 _GROUP_ROWS = 64
 # In a long prompt, several nodes share a span, so that its large pattern is gathered less often.
 _LONG_TOKENS, _LONG_MEMBERS = 128, 4
+_FEATURE_ROWS, _FEATURE_SPANS, _FEATURE_MEMBERS = 32, 8, 4
 _HOST_BYTES_PER_PAIR = 48  # A pair of nodes, in the matrices that build and prune one graph.
 
 
@@ -47,13 +49,35 @@ def plan(model: Model, lengths: Sequence[int], top_n: int, batch_size: int | Non
     for indices in length_buckets(lengths, 2 * hardware.tuning.compile_flops / token_flops):
         length = max(lengths[index] for index in indices)
         chosen = min(top_n, config.n_layers * length * config.d_mlp)
-        _check_host(length + chosen)
+        check_host(length + chosen)
         wanted = min(len(indices), _MOST_PROMPTS, max(1, hardware.tuning.batch_rows // length // 2))
         memory = _fit(Planner(model), length, chosen, wanted, batch_size)
         batches = even_batches(indices, memory.batch, hardware.replicas)
         shape = _shape(hardware, length, len(batches[0]) * (length + chosen))
         memory = memory._replace(batch=len(batches[0]))
         buckets.append(Bucket(length, chosen, batches, shape, memory))
+    return buckets
+
+
+def feature_plan(planner: Planner, lengths: Sequence[int], top_n: int) -> list[Bucket]:
+    """The same for transcoders. One prompt's nodes fill the devices, so each is a batch."""
+    config, hardware = planner.model.config, planner.hardware
+    widths = [min(width_for(length), config.max_positions) for length in lengths]
+    buckets = []
+    for length in sorted(set(widths), reverse=True):
+        rows, sites = max(_FEATURE_ROWS, length), config.n_layers * length
+        members = _FEATURE_MEMBERS * (2 if length > _LONG_TOKENS else 1)
+        groups = max(1, hardware.tuning.batch_rows // (rows * members))
+        shape = Shape(groups, rows, _FEATURE_SPANS, members)
+        nodes = min(top_n, sites * planner.dictionaries[0].size)
+        patterns = (config.n_layers + 3) * config.n_heads * rows**2
+        vectors = 12 * sites + 4 * nodes + 8 * groups * rows * members
+        each = 4 * (patterns + vectors * config.d_model) + 3 * planner.features(min(length, 256))
+        at_once = hardware.host_threads if length <= hardware.tuning.batch_rows // 2 else 1
+        what = f"prompts of up to {length:,} tokens and {nodes:,} features"
+        batches = [[index] for index, width in enumerate(widths) if width == length]
+        memory = planner.fit(what, 1, each, at_once=at_once)
+        buckets.append(Bucket(length, top_n, batches, shape, memory))
     return buckets
 
 
@@ -89,8 +113,9 @@ def _fit(
     return planner.fit(what, wanted, each, fixed=fixed, at_once=at_once, asked=asked)
 
 
-def _check_host(nodes: int) -> None:
-    if (needed := _HOST_BYTES_PER_PAIR * nodes**2) > devices.host_memory() / 2:
+def check_host(nodes: int, density: float = 1) -> None:
+    """Refuses a graph too large for the host, if that share of its pairs of nodes are held."""
+    if (needed := _HOST_BYTES_PER_PAIR * density * nodes**2) > devices.host_memory() / 2:
         raise InputError(
             f"A graph of {nodes:,} nodes needs about {needed / 1e9:,.0f} GB for its edges, which "
             f"is over half of this machine's memory. Use a smaller top_n."

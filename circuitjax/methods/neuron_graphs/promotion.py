@@ -1,6 +1,7 @@
 """The tokens whose logits a neuron raises and lowers directly, with no later layer in between."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,10 @@ import numpy as np
 
 from circuitjax.hardware import sharding, tuning
 from circuitjax.models import layers
+from circuitjax.models.dictionaries.transcoder_files import StoredTranscoder
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
+from circuitjax.passes.batching import chunks
 
 COUNT = 5
 NEURONS_AT_ONCE = 256
@@ -22,6 +25,18 @@ def extreme_tokens(model: Model, neurons_E2: np.ndarray) -> np.ndarray:
         part_E2 = neurons_E2[start : start + NEURONS_AT_ONCE].astype(np.int32)
         placed = sharding.split(sharding.mesh_of(net), np.resize(part_E2, (NEURONS_AT_ONCE, 2)))
         found.append(direct_extremes(model, _written(net, placed))[: len(part_E2)])
+    return np.concatenate(found)
+
+
+def feature_extremes(
+    model: Model, files: Sequence[StoredTranscoder], features_E2: np.ndarray
+) -> np.ndarray:
+    """The same for transcoders' features, through all the layers that each writes to."""
+    found = [np.zeros((0, 2, COUNT), np.int32)]
+    for part_E2 in chunks(features_E2.tolist(), NEURONS_AT_ONCE):
+        written_ED = np.stack([files[layer].decoder_rows(index).sum(0) for layer, index in part_E2])
+        padded_ED = np.resize(written_ED, (NEURONS_AT_ONCE, written_ED.shape[1]))
+        found.append(direct_extremes(model, padded_ED)[: len(part_E2)])
     return np.concatenate(found)
 
 

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-import jax
 import numpy as np
 
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, threads
 from circuitjax.methods.neuron_graphs import ablation, edges
-from circuitjax.methods.neuron_graphs.edges import Carried, Chunk
+from circuitjax.methods.neuron_graphs.edges import Carried
 from circuitjax.methods.neuron_graphs.linear import Linearized
 from circuitjax.methods.neuron_graphs.nodes import Nodes, PromptBatch, find_nodes
 from circuitjax.methods.neuron_graphs.plan import Bucket
@@ -65,7 +65,7 @@ class Tracer:
             ]
             for batch, nodes in zip(batches, found, strict=False)
         ]
-        lists = [np.stack([*map(self._ablations, prompts)]) for prompts in each]
+        lists = [np.stack([*map(self._neuron_ablations, prompts)]) for prompts in each]
         neurons = sharding.scatter(mesh, [np.resize(x, (size, *x.shape[1:])) for x in lists])
         ablated = ablation.ablated_probability(
             net, placed._replace(target=on_device.target), neurons
@@ -84,19 +84,24 @@ class Tracer:
         target_B = np.array([self.targets[index] for index in filled], np.int32)
         return PromptBatch(padded(texts, (size, length)), last_B, target_B)
 
-    def _ablations(self, prompt: "_Prompt") -> np.ndarray:
-        """[2, E, 3]: the most helpful neurons after the first position, and random ones."""
-        nodes, neurons_E3 = prompt.nodes, prompt.neurons_E3
-        attribution_E = nodes.attribution[prompt.is_real_E]
-        is_open_E = (attribution_E > 0) & ~attribution_graph.is_first(
-            neurons_E3[:, 1], len(prompt.tokens)
+    def _neuron_ablations(self, prompt: "_Prompt") -> np.ndarray:
+        attribution_E = prompt.nodes.attribution[prompt.is_real_E]
+        lists_ME3 = self._ablations(
+            prompt.tokens, prompt.neurons_E3, attribution_E, self.model.config.d_mlp
         )
+        return lists_ME3[:, : len(prompt.nodes.layer)]
+
+    def _ablations(
+        self, tokens: Tokens, neurons_E3: np.ndarray, attribution_E: np.ndarray, among: Any
+    ) -> np.ndarray:
+        """[2, E, 3]: the most helpful units after the first position, and random ones."""
+        is_open_E = (attribution_E > 0) & ~attribution_graph.is_first(neurons_E3[:, 1], len(tokens))
         order_E = np.argsort(-attribution_E, kind="stable")
         top_E3 = neurons_E3[order_E[is_open_E[order_E]][: self.num_ablated]]
-        rng = np.random.default_rng([self.seed, *prompt.tokens])
-        lists_ME3 = np.full((2, min(self.num_ablated, len(nodes.layer)), 3), ablation.NO_NEURON)
+        rng = np.random.default_rng([self.seed, *tokens])
+        lists_ME3 = np.full((2, self.num_ablated, 3), ablation.NO_NEURON)
         lists_ME3[0, : len(top_E3)] = top_E3
-        lists_ME3[1, : len(top_E3)] = ablation.matched_random(top_E3, self.model.config.d_mlp, rng)
+        lists_ME3[1, : len(top_E3)] = ablation.matched_random(top_E3, among, rng)
         return lists_ME3.astype(np.int32)
 
     def _fill_weights(
@@ -104,40 +109,24 @@ class Tracer:
     ) -> None:
         """Computes every edge, from whichever of their two ends takes fewer rows."""
         net, config = self.model.transformer, self.model.config
-        mesh = sharding.mesh_of(net)
         ways = {
             upward: [[prompt.carried(config, upward) for prompt in prompts] for prompts in each]
             for upward in (True, False)
         }
         upward = edges.is_upward_cheaper(*([*itertools.chain(*way)] for way in ways.values()))
         made = [edges.make_chunks(x, bucket.shape, upward=upward) for x in ways[upward]]
-
-        def calls() -> Iterator[tuple[Sequence[Chunk | None], jax.Array]]:
-            how = {"rows": bucket.shape.rows, "upward": upward}
-            for parts in itertools.zip_longest(*made):  # One chunk, or none, for each replica.
-                spare = next(filter(None, parts))
-                chunk = sharding.scatter(mesh, [part or spare for part in parts])
-                yield parts, edges.edge_weights(net, linearized, chunk, **how)
-
-        for parts, weights in threads.queued(calls(), net.tuning.queued_calls):
-            gathered = sharding.gather(mesh, weights)
-            for prompts, part, x_YRZX in zip(each, parts, gathered, strict=False):
-                groups = zip(*part, x_YRZX, strict=True) if part else ()
-                for row, _, width_Z, members_ZX, x_RZX in groups:
-                    weights_RS = prompts[row].weights_RS
-                    by_member = weights_RS if upward else weights_RS.T
-                    by_member[:, members_ZX[width_Z > 0]] = x_RZX[:, width_Z > 0]
+        how = {"rows": bucket.shape.rows, "upward": upward}
+        for replica, chunk, (x_YRZX, _) in edges.run_chunks(net, linearized, made, **how):
+            for row, _, width_Z, members_ZX, x_RZX in zip(*chunk, x_YRZX, strict=True):
+                weights_RS = each[replica][row].weights_RS
+                by_member = weights_RS if upward else weights_RS.T
+                by_member[:, members_ZX[width_Z > 0]] = x_RZX[:, width_Z > 0]
 
     def _graph(
         self, prompt: "_Prompt", neurons_ME3: np.ndarray, probability_M: np.ndarray
     ) -> AttributionGraph:
-        nodes, tokenizer = prompt.nodes, self.model.tokenizer
-        if not (np.isfinite(prompt.weights_RS).all() and np.isfinite(nodes.activation).all()):
-            raise InputError(
-                f"The model's activations for {tokenizer.decode(prompt.tokens)!r:.60} are not "
-                "finite. Check its weights."
-            )
-        top_E3, random_E3 = neurons_ME3[:, neurons_ME3[0, :, 0] != ablation.NO_NEURON]
+        nodes = prompt.nodes
+        self._check_finite(prompt.tokens, prompt.weights_RS, nodes.activation)
         return attribution_graph.assemble(
             prompt.neurons_E3,
             activation_R=nodes.activation[prompt.targets],
@@ -145,18 +134,31 @@ class Tracer:
             weights_RS=prompt.weights_RS[prompt.targets][:, prompt.sources],
             from_biases_R=nodes.from_biases[prompt.targets],
             n_layers=self.model.config.n_layers,
-            text=tokenizer.decode(prompt.tokens),
-            token_ids=np.array(prompt.tokens, np.int32),
-            tokens=np.array(token_text.in_context(tokenizer, prompt.tokens)),
-            target_id=int(nodes.target),
-            target_text=token_text.alone(tokenizer, [nodes.target])[0],
-            predicted_text=token_text.alone(tokenizer, [nodes.predicted])[0],
-            probability=float(nodes.probability),
-            ablated=attribution_graph.neuron_names(top_E3),
-            ablated_probability=float(probability_M[0]),
-            random=attribution_graph.neuron_names(random_E3),
-            random_probability=float(probability_M[1]),
+            **self._described(prompt.tokens, nodes.target, nodes.predicted, nodes.probability),
+            **ablation.results(neurons_ME3, probability_M, "n"),
         )
+
+    def _check_finite(self, tokens: Tokens, *arrays: np.ndarray) -> None:
+        if not all(np.isfinite(each).all() for each in arrays):
+            raise InputError(
+                f"The model's activations for {self.model.tokenizer.decode(tokens)!r:.60} are not "
+                "finite. Check its weights, and those of any dictionary."
+            )
+
+    def _described(
+        self, tokens: Tokens, target: int, predicted: int, probability: float
+    ) -> dict[str, Any]:
+        """A graph's fields about its prompt and its target."""
+        tokenizer = self.model.tokenizer
+        return {
+            "text": tokenizer.decode(tokens),
+            "token_ids": np.array(tokens, np.int32),
+            "tokens": np.array(token_text.in_context(tokenizer, tokens)),
+            "target_id": int(target),
+            "target_text": token_text.alone(tokenizer, [target])[0],
+            "predicted_text": token_text.alone(tokenizer, [predicted])[0],
+            "probability": float(probability),
+        }
 
 
 class _Prompt:

@@ -55,10 +55,13 @@ class Autoencoder(struct.PyTreeNode):
         if self.threshold is not None:
             fires_X &= before_X > self.threshold
         if self.k is not None:
-            fires_X &= _is_top(jax.lax.stop_gradient(before_X), self.k)
+            fires_X &= is_top(jax.lax.stop_gradient(before_X), self.k)
         if self.magnitude is not None:
             size_X = jax.nn.relu(product_X * self.magnitude[0] + self.magnitude[1])
         return Code(jnp.where(fires_X, size_X, 0), gain_1 / self.scale, shift_1 / self.scale)
+
+    def features(self, x_D: jax.Array) -> jax.Array:
+        return self.encode(x_D).features
 
     def split(self, x_D: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The features [..., X] and the error [..., D]."""
@@ -93,7 +96,7 @@ def centre(x_D: jax.Array) -> jax.Array:
     return x_D - x_D.mean(-1, keepdims=True)
 
 
-def _is_top(values_X: jax.Array, k: int) -> jax.Array:
+def is_top(values_X: jax.Array, k: int) -> jax.Array:
     """Exactly the `k` largest, with ties going to the earlier one."""
     top_C, indices_C = jax.lax.top_k(values_X, k)
     least_1 = top_C.min(-1, keepdims=True)

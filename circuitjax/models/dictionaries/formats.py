@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from circuitjax import storage
 from circuitjax.errors import InputError
 from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS
 from circuitjax.models.loading import tensors
@@ -62,7 +63,10 @@ _TRANSCODER_SETS = _SET.format(
     r"gemma-scope-[0-9]+b-(pt|it)-transcoders"
     r"|gemma-scope-2-[^/]+/(snapshots/[^/]+/)?(transcoder|clt|crosscoder)(_all)?"
 )
-_TRANSCODER = "it is a transcoder, and only autoencoders are supported."
+_TRANSCODER = (
+    "it is a transcoder, and only whole sets of those are read. Give a folder that has "
+    "circuit-tracer's config.yaml."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +131,7 @@ class Stored:
     def _tensors(self) -> dict[str, Callable[[], np.ndarray]]:
         path = self.files[0]
         if path.suffix == ".npz":
-            return {n.lower(): lambda n=n: _in_npz(path, n) for n in _in_npz(path)}  # type: ignore[misc]
+            return {n.lower(): lambda n=n: in_npz(path, n) for n in in_npz(path)}  # type: ignore[misc]
         found = tensors.locate([path])
         for tensor in found.values():
             tensor.check_dtype()
@@ -237,10 +241,13 @@ def _settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _in_npz(path: Path, name: str | None = None) -> Any:
-    """One array, or with no `name`, the names of all."""
+def in_npz(path: Path, name: str | None = None, *, maps: bool = False) -> Any:
+    """One array, or with no `name`, the names of all. It `maps` an uncompressed one from disk."""
     try:
         with np.load(path, allow_pickle=False) as stored:
+            is_plain = maps and not (entry := stored.zip.getinfo(f"{name}.npy")).compress_type
+            if is_plain and (mapped := storage.mapped_member(path, entry)).dtype.kind == "f":
+                return np.asarray(mapped)
             return stored.files if name is None else stored[name]
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
         raise InputError(

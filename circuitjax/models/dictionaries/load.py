@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import glob
 import hashlib
 import math
 import os
@@ -20,8 +19,10 @@ from jax.typing import ArrayLike
 
 from circuitjax.errors import InputError, check_number, one_of, read_array
 from circuitjax.hardware import sharding
-from circuitjax.models.dictionaries import formats
+from circuitjax.models.dictionaries import formats, transcoder_files
 from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder, Code
+from circuitjax.models.dictionaries.transcoder import Transcoder
+from circuitjax.models.dictionaries.transcoder_files import CONFIG, StoredTranscoder
 from circuitjax.models.loading import hub
 from circuitjax.models.model import Model
 from circuitjax.parts.dictionaries import DictionaryRecord, Records
@@ -36,12 +37,12 @@ _TRUTHS = {"true": True, "false": False}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dictionary:
-    """A sparse autoencoder at one site of a model. Made by `load_dictionary`."""
+    """A sparse autoencoder at one site, or one layer's transcoder. Made by `load_dictionary`."""
 
     _record: DictionaryRecord
     _stored: formats.Stored
     _width: int
-    _placed: dict[Mesh, Autoencoder] = dataclasses.field(default_factory=dict)
+    _placed: dict[Mesh, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def site(self) -> str:
@@ -67,6 +68,7 @@ class Dictionary:
         return f"Dictionary({self.size:,} {kind} features of {self.site}, from {source})"
 
     def _encoded(self, activations: ArrayLike) -> tuple[Autoencoder, Code]:
+        refuse_transcoders([self._record], "`encode` and `reconstruct`")
         x_D = read_array("activations", activations, jnp.asarray)
         if x_D.shape[-1:] != (self._width,):
             raise InputError(
@@ -97,7 +99,11 @@ def open_dictionaries(model: Model, given: Sources, **options: Any) -> list[Dict
             found.append(source)
         elif isinstance(source, str | os.PathLike):
             name, typed = _with_options(os.fspath(source))
-            found += [_opened(model, *each, **typed | options) for each in _folders(name)]
+            for place, folder in _folders(name):
+                if (folder / CONFIG).is_file():
+                    found += _opened_set(model, place, folder, typed | options)
+                else:
+                    found.append(_opened(model, place, folder, **typed | options))
         else:
             raise InputError(f"dictionary is {source!r:.60}; give a path or a `Dictionary`.")
     if not found:
@@ -109,7 +115,30 @@ def open_dictionaries(model: Model, given: Sources, **options: Any) -> list[Dict
                 f"{other._record.source} and {each._record.source} both encode {each.site}. "
                 "Give one dictionary for each site."
             )
+    if transcoders_in(found) and len({each._record.source for each in found}) > 1:
+        raise InputError("A set of transcoders cannot be used with other dictionaries.")
+    if 0 < len(transcoders_in(by_site.values())) != model.config.n_layers:
+        raise InputError(f"Give one transcoder for each of the layers of {model.name}.")
     return sorted(by_site.values(), key=lambda each: site_order(each.site, model.config.n_layers))
+
+
+def transcoders_in(dictionaries: Iterable[Dictionary]) -> list[StoredTranscoder]:
+    """The files of those that are transcoders."""
+    return [x._stored for x in dictionaries if isinstance(x._stored, StoredTranscoder)]
+
+
+def stored_transcoders(records: Records) -> list[StoredTranscoder]:
+    """The same for the records of transcoders that are open."""
+    return transcoders_in(_OPEN[record] for record in records)
+
+
+def refuse_transcoders(records: Iterable[DictionaryRecord], what: str = "patching") -> None:
+    """Stops the work that only autoencoders can do."""
+    if any(record.reads for record in records):
+        raise InputError(
+            f"Transcoders cannot be used for {what}. They serve `explain`, `attribute` and "
+            "`survey`, and their features can be edited in `forward` and `generate`."
+        )
 
 
 def features_of(model: Model, dictionaries: Iterable[Dictionary]) -> Features:
@@ -139,8 +168,8 @@ def reopened(model: Model, records: Records, given: Sources | None = None) -> li
     return [by_site[record.site] for record in records]
 
 
-def weights_of(model: Model, dictionaries: Iterable[Dictionary]) -> tuple[Autoencoder, ...]:
-    """The dictionaries' weights, on every device of the model."""
+def weights_of(model: Model, dictionaries: Iterable[Dictionary]) -> tuple[Any, ...]:
+    """Each `Autoencoder` on every device of the model, or each `Transcoder` sharded as it is."""
     with jax.core.eval_context():  # A user's jit may be tracing.
         return tuple(_weights_on(x, sharding.mesh_of(model.transformer)) for x in dictionaries)
 
@@ -167,6 +196,7 @@ def weight_bytes(dictionaries: Iterable[Dictionary]) -> int:
 def _reopened(model: Model, record: DictionaryRecord) -> Dictionary:
     name, options = _with_options(record.source)
     source, folder = _folders(name)[0]
+    refuse_transcoders([record])
     normalize = options.get("normalize") or formats.read_folder(folder).normalization
     return _opened(model, source, folder, record.site, record.centred, record.scale, normalize)
 
@@ -202,17 +232,15 @@ def _folders(name: str) -> list[tuple[str, Path]]:
             f"There is no dictionary {name}. Give each one by itself. Only ,site= ,centre= "
             ",scale= and ,normalize= may follow a path."
         )
-    own_files = [*formats.FILES, *filter(None, formats.FILES.values())]
+    own_files = [CONFIG, *formats.FILES, *filter(None, formats.FILES.values())]
     if path.exists():
         folder = path.parent if path.name in own_files else path
-        inner = [folder] if formats.holds_dictionary(folder) else sorted(folder.glob("*/"))
-        found = [(str(each), each) for each in inner if formats.holds_dictionary(each)]
+        inner = [folder] if _holds_dictionary(folder) else sorted(folder.glob("*/"))
+        found = [(str(each), each) for each in inner if _holds_dictionary(each)]
     elif re.match(r"\w[\w.-]*/\w", name) and not Path(name.partition("/")[0]).exists():
-        steps = [step for step in name.split("/") if step and step not in own_files]
-        repository, inside = "/".join(steps[:2]), Path(*steps[2:])
-        patterns = [glob.escape((inside / each).as_posix()) for each in own_files]
-        folder = hub.download(repository, patterns) / inside
-        found = [("/".join(steps), folder)] if formats.holds_dictionary(folder) else []
+        place = "/".join(step for step in name.split("/") if step and step not in own_files)
+        folder = transcoder_files.fetch(place, *own_files)
+        found = [(place, folder)] if _holds_dictionary(folder) else []
     elif path.suffix in _PICKLES:
         found = []
     else:
@@ -228,10 +256,33 @@ def _folders(name: str) -> list[tuple[str, Path]]:
     if not found:
         raise InputError(
             f"{name} holds no dictionary. Give the folder that has one of these files: "
-            f"{', '.join(formats.FILES)}. Other formats, such as sparsify's sae.safetensors, are "
-            "not supported."
+            f"{', '.join(formats.FILES)}, or for transcoders {CONFIG}. Other formats, such as "
+            "sparsify's sae.safetensors, are not supported."
         )
     return found
+
+
+def _holds_dictionary(folder: Path) -> bool:
+    return formats.holds_dictionary(folder) or (folder / CONFIG).is_file()
+
+
+def _opened_set(
+    model: Model, source: str, folder: Path, options: dict[str, Any]
+) -> list[Dictionary]:
+    with _naming(source):
+        if options:
+            raise InputError(f"it is a set of transcoders, which takes no {', '.join(options)}.")
+        layers = transcoder_files.read_set(source, folder, model.config)
+    found = []
+    for x in layers:
+        digest, size = _digest("".join(map(hub.file_hash, x.files))), len(x.b_enc)
+        record = DictionaryRecord(str(x.site), size, digest, False, 1.0, source, x.reads)
+        found.append(_OPEN.setdefault(record, Dictionary(record, x, model.config.d_model)))
+    return found
+
+
+def _digest(content: str) -> str:
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def _opened(
@@ -294,8 +345,7 @@ def _opened(
     if normalize != stored.normalization:  # The record keeps it in these two fields.
         content, source = content + normalize, f"{source},normalize={normalize}"
         stored = dataclasses.replace(stored, normalization=normalize)
-    digest = hashlib.sha256(content.encode()).hexdigest()[:16]
-    record = DictionaryRecord(site, size, digest, bool(centre), float(scale), source)
+    record = DictionaryRecord(site, size, _digest(content), bool(centre), float(scale), source)
     return _OPEN.setdefault(record, Dictionary(record, stored, width))
 
 
@@ -309,12 +359,30 @@ def _check_fit(model: Model, site: str, width: int) -> None:
         raise InputError(f"{model.name} has parallel blocks, and so no site {site}.")
 
 
-def _weights_on(dictionary: Dictionary, mesh: Mesh) -> Autoencoder:
+def _weights_on(dictionary: Dictionary, mesh: Mesh) -> Any:
     if mesh not in dictionary._placed:
         with _naming(dictionary._record.source), jax.core.eval_context():
-            weights = _autoencoder(dictionary._stored, dictionary._record)
-            dictionary._placed[mesh] = jax.block_until_ready(sharding.replicate(mesh, weights))
+            if isinstance(stored := dictionary._stored, StoredTranscoder):
+                weights = _transcoder(stored, mesh)
+            else:
+                weights = sharding.replicate(mesh, _autoencoder(stored, dictionary._record))
+            dictionary._placed[mesh] = jax.block_until_ready(weights)
     return dictionary._placed[mesh]
+
+
+def _transcoder(stored: StoredTranscoder, mesh: Mesh) -> Transcoder:
+    """The encoder keeps a narrow dtype on the devices, and its products are float32."""
+
+    def read(part: tuple[slice, ...]) -> np.ndarray:
+        shard = np.array(stored.w_enc[part], order="C")
+        if not (np.isfinite(shard).all() and np.isfinite(stored.b_enc).all()):
+            raise InputError(f"its encoder of {stored.site} holds NaN or infinity.")
+        return shard
+
+    w_enc = sharding.place_weight(mesh, "encoder", stored.w_enc.shape, read)
+    vectors = [np.array(x, np.float32) for x in (stored.b_enc, stored.threshold)]
+    b_enc, threshold = sharding.replicate(mesh, vectors)
+    return Transcoder(w_enc, b_enc, threshold, k=stored.k, reads=stored.reads)
 
 
 def _autoencoder(stored: formats.Stored, record: DictionaryRecord) -> Autoencoder:

@@ -19,6 +19,7 @@ from circuitjax.hardware.devices import total_memory
 from circuitjax.models import layers
 from circuitjax.models.block import MASKED, Block, Function, Qkv
 from circuitjax.models.dictionaries import load
+from circuitjax.models.dictionaries.transcoder import Transcoder
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
@@ -112,6 +113,7 @@ class _Carry(NamedTuple):
     found: list[jax.Array]
     past: KeysValues | None
     written: Any = None  # As in `Streams`.
+    pending: jax.Array | None = None  # As in `Hooks`.
 
 
 @dataclasses.dataclass
@@ -218,7 +220,10 @@ def _start(net: Transformer, given: _Fixed, shapes: tuple) -> tuple[_Fixed, _Car
             fixed._replace(ablation=(masked, dense)),
             masked.begin(resid_ND),
         )
-    return fixed.with_net(None), _Carry(resid_ND, blank, None, written)
+    pending_LBTD = None
+    if any(isinstance(x, Transcoder) and x.w_dec is not None for x in given.dictionaries.values()):
+        pending_LBTD = jnp.zeros((net.config.n_layers, *batch.tokens.shape, net.config.d_model))
+    return fixed.with_net(None), _Carry(resid_ND, blank, None, written, pending_LBTD)
 
 
 def _end(
@@ -241,6 +246,7 @@ def _end(
 def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
     """`Block.run`, with any circuit's edits and then the user's."""
     batch, hooks = fixed.batch, fixed.hooks(block.config, block.index[...], carry.found)
+    hooks.pending, hooks.norm = carry.pending, block.mlp_in_norm
 
     def shared(kind: str, x_BTGK: jax.Array) -> jax.Array:
         x_BTGK, own = hooks.both(kind, x_BTGK), f"head_{kind}"
@@ -280,11 +286,11 @@ def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
         return block.run(carry.resid, attention, {**first, **edits, **both})[0]
 
     if fixed.ablation is None:
-        return _Carry(run({}), hooks.found, attention.past)
+        return _Carry(run({}), hooks.found, attention.past, None, hooks.pending)
     masked, dense = fixed.ablation
     block.steering = nnx.data(masked.net.steering)
     resid_BTD, written = masked.layer(block, carry.written, dense, run)
-    return _Carry(resid_BTD, hooks.found, attention.past, written)
+    return _Carry(resid_BTD, hooks.found, attention.past, written, hooks.pending)
 
 
 _start_alone = tuning.jit(_start, static_argnames="shapes")
@@ -316,11 +322,24 @@ def weights_of(model: Model) -> Transformer:
 
 
 def used_weights(
-    model: Model, dictionaries: Sequence[load.Dictionary], kinds: Sequence[str]
+    model: Model,
+    dictionaries: Sequence[load.Dictionary],
+    kinds: Sequence[str],
+    writes: Sequence[Write],
 ) -> Autoencoders:
-    """Those of the dictionaries that some read or edit of these kinds needs."""
+    """Those of the dictionaries that some read or edit of these kinds needs.
+
+    A transcoder gets the decoder rows of the features that `writes` edit.
+    """
     used = [x for x in dictionaries if {f"{x.site}.features", f"{x.site}.error"} & set(kinds)]
-    return dict(zip((x.site for x in used), load.weights_of(model, used), strict=True))
+    found = dict(zip((x.site for x in used), load.weights_of(model, used), strict=True))
+    for stored in load.transcoders_in(used):
+        site = str(stored.site)
+        if units := [x.where.unit for x in writes if x.where.kind == f"{site}.features"]:
+            is_whole = any(unit is None for unit in units)
+            rows_R = np.arange(len(stored.b_enc)) if is_whole else np.unique(np.array(units))
+            found[site] = found[site].replace(rows=rows_R, w_dec=stored.decoder_rows(rows_R))
+    return found
 
 
 def check_memory(

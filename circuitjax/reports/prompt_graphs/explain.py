@@ -22,8 +22,8 @@ from circuitjax.runs.tables import read_tables
 _MOST_ROWS = 100
 _QUOTED_PERCENT = 95
 _TESTS = {
-    "ablated_probability": "Most helpful neurons zeroed",
-    "random_probability": "Random neurons zeroed",
+    "ablated_probability": "Most helpful {}s zeroed",
+    "random_probability": "Random {}s zeroed",
     "probability": "Nothing zeroed",
 }
 
@@ -33,6 +33,7 @@ def write(folder: Path, survey: Path | None = None) -> None:
     manifest, tables = read_manifest(folder), read_tables(folder)
     summary, neurons, reuse = tables["summary"], tables["neurons"], tables["reuse"]
     count, thresholds = len(summary), influence.Thresholds(**manifest["pruning"])
+    unit, tests = _unit(summary), _tests(summary)
     promoted = {
         row.name: [json.loads(row.promotes), json.loads(row.suppresses)]
         for row in neurons[neurons.promotes != ""].itertuples()
@@ -58,12 +59,12 @@ def write(folder: Path, survey: Path | None = None) -> None:
         Section("The graph" if count == 1 else "The graphs", which, None, figure, "graph", graphs),
         Section(
             "Ablation in the real model",
-            "The most helpful neurons after the first position are set to zero, each at its "
-            f"position. The random neurons are as many, at the same layers and positions.{first}",
+            f"The most helpful {unit}s after the first position are set to zero, each at its "
+            f"position. The random {unit}s are as many, at the same layers and positions.{first}",
             rows,
             _ablation(summary),
             "ablation",
-            headings=_TESTS,
+            headings=tests,
         ),
     ]
     recurring = neurons[neurons.graphs > 1].head(_MOST_ROWS)
@@ -71,17 +72,17 @@ def write(folder: Path, survey: Path | None = None) -> None:
         sections += [
             Section(
                 "Reuse",
-                "A neuron is shared if it is in at least the given percent of the graphs. The "
+                f"A {unit} is shared if it is in at least the given percent of the graphs. The "
                 "first position counts only in a text of one token. Reuse is the mean share of a "
-                "graph's neurons that are shared.",
+                f"graph's {unit}s that are shared.",
                 table=reuse,
             ),
             Section(
-                "The neurons that recur",
-                "These are in two graphs or more. The tokens are those that a neuron promotes when "
-                f"its activation is positive. neurons.csv has all {len(neurons):,} neurons."
+                f"The {unit}s that recur",
+                f"These are in two graphs or more. The tokens are those that a {unit} promotes "
+                f"when its activation is positive. neurons.csv has all {len(neurons):,} {unit}s."
                 if len(recurring)
-                else "No neuron is in more than one graph.",
+                else f"No {unit} is in more than one graph.",
                 table=recurring.drop(columns=["layer", "neuron"]) if len(recurring) else None,
             ),
         ]
@@ -92,16 +93,16 @@ def write(folder: Path, survey: Path | None = None) -> None:
 
 def findings(summary: pd.DataFrame, neurons: pd.DataFrame, reuse: pd.DataFrame) -> list[str]:
     """What the tables show, in sentences."""
-    count, mean = len(summary), summary.mean(numeric_only=True)
+    count, mean, unit = len(summary), summary.mean(numeric_only=True), _unit(summary)
     lead, means = ("The", "") if count == 1 else ("On average, the", " mean")
     is_one = round(mean.ablated) == 1
-    helpful = "most helpful neuron" if is_one else f"{mean.ablated:,.0f} most helpful neurons"
+    helpful = f"most helpful {unit}" if is_one else f"{mean.ablated:,.0f} most helpful {unit}s"
     shares = [
-        f"{lead} graph's {_counted(mean.neurons, 'neuron')} and its tokens directly give "
+        f"{lead} graph's {_counted(mean.neurons, unit)} and its tokens directly give "
         f"{mean.share_graph:z.0%} of the target's value, its logit minus the mean logit. "
-        f"Biases give {mean.share_bias:z.0%}, and all other neurons {mean.share_rest:z.0%}.",
-        f"Pruning by influence keeps {_counted(mean.neurons_drawn, 'neuron')} and "
-        f"{_counted(mean.edges_drawn, 'edge')}. Those neurons and the tokens give "
+        f"Biases give {mean.share_bias:z.0%}, and all other {unit}s {mean.share_rest:z.0%}.",
+        f"Pruning by influence keeps {_counted(mean.neurons_drawn, unit)} and "
+        f"{_counted(mean.edges_drawn, 'edge')}. Those {unit}s and the tokens give "
         f"{mean.share_drawn:z.0%} of the target's value.",
     ]
     lines = [
@@ -114,20 +115,34 @@ def findings(summary: pd.DataFrame, neurons: pd.DataFrame, reuse: pd.DataFrame) 
         verb = "fails" if failed == 1 else "fail"
         which = "The graph fails" if count == 1 else f"{failed:,} of {count:,} graphs {verb}"
         lines.append(
-            f"{which} this test: the random neurons lower the probability as much or more."
+            f"{which} this test: the random {unit}s lower the probability as much or more."
         )
     lines += shares
+    if unit == "feature":
+        lines.append(
+            f"{lead} replacement score is {mean.replacement_score:.2f} and the completeness score "
+            f"is {mean.completeness_score:.2f}. The transcoders' errors directly give "
+            f"{mean.share_error:z.0%} of the target's value."
+        )
     if count > 1:
         row = reuse.set_index("percent").loc[_QUOTED_PERCENT]
         names = ", ".join(neurons.name[: min(5, int(row.shared_neurons))])
         often = f"in at least {_QUOTED_PERCENT}% of the {count:,} graphs"
         lines.append(
-            f"Neurons {often}: {row.shared_neurons:,.0f}, led by {names}. On average they are "
-            f"{row.reuse:z.0%} of a graph's neurons (reuse@{_QUOTED_PERCENT})."
+            f"{unit.title()}s {often}: {row.shared_neurons:,.0f}, led by {names}. On average "
+            f"they are {row.reuse:z.0%} of a graph's {unit}s (reuse@{_QUOTED_PERCENT})."
             if names
-            else f"No neuron is {often}, so reuse@{_QUOTED_PERCENT} is 0%."
+            else f"No {unit} is {often}, so reuse@{_QUOTED_PERCENT} is 0%."
         )
     return lines
+
+
+def _unit(summary: pd.DataFrame) -> str:
+    return "feature" if "replacement_score" in summary else "neuron"
+
+
+def _tests(summary: pd.DataFrame) -> dict[str, str]:
+    return {column: heading.format(_unit(summary)) for column, heading in _TESTS.items()}
 
 
 def _counted(mean: float, noun: str) -> str:
@@ -136,7 +151,7 @@ def _counted(mean: float, noun: str) -> str:
 
 def _ablation(summary: pd.DataFrame) -> Figure:
     """Bars for each of a few texts, or else a point for each."""
-    label, tests = "The target's probability", charts.stack(summary, "test", **_TESTS)
+    label, tests = "The target's probability", charts.stack(summary, "test", **_tests(summary))
     if len(summary) <= MOST_GRAPHS:
         names = [f"{row.graph}: {ending(row.text, 22)}" for row in tests.itertuples()]
         figure = charts.bars(tests.assign(text=names), "text", "value", "test", label=label)

@@ -13,7 +13,7 @@ from circuitjax.figures.place_labels import quoted
 from circuitjax.figures.viewer import MOST_LISTED, Graph
 from circuitjax.parts.ranking import largest
 from circuitjax.results import influence
-from circuitjax.results.attribution_graph import BIAS, LOGIT, REST, AttributionGraph
+from circuitjax.results.attribution_graph import BIAS, REST, AttributionGraph, FeatureGraph, excerpt
 
 _SIZES = 10, 20, 40, 80
 _MOST_TOKENS, _LAST_TOKENS, _EDGES_A_NODE = 16, 8, 2
@@ -21,7 +21,7 @@ _MOST_OPENED = 300  # The edges of this many neurons are listed.
 _TITLE_HEIGHT = 22  # In points.
 _ABOUT = {
     BIAS: "All biases and position embeddings.",
-    REST: "All neurons that are not in the graph.",
+    REST: "All {}s that are not in the graph.",
 }
 
 
@@ -34,7 +34,8 @@ def for_viewer(
 
     `promoted` has, for some neurons, the tokens that a positive activation raises and lowers.
     """
-    weights_RS, names = influence.merged(graph), _names(graph)
+    graph, among = _reduced(graph, among)
+    weights_RS, names = influence.merged(graph).toarray(), _names(graph)
     drawings = {x["title"]: x for x in (drawing_of(graph, n, among) for n in _SIZES)}
     later = np.flatnonzero(graph.is_later_neuron)
     others = np.flatnonzero(graph.neuron < 0)
@@ -55,16 +56,17 @@ def for_viewer(
     return Graph(
         f"{display.ending(graph.text, 70)!r} \N{RIGHTWARDS ARROW} {quoted(graph.target_text)}",
         f"{quoted(graph.target_text)} has probability {graph.probability:.3g}: "
-        f"{graph.ablated_probability:.3g} without the {len(graph.ablated)} most helpful neurons, "
-        f"and {graph.random_probability:.3g} without as many random ones. Tokens go across and "
-        "layers go up. The neurons of largest absolute attribution are drawn, each with its "
-        "strongest edges. Blue is positive, and orange is negative.",
+        f"{graph.ablated_probability:.3g} without the {len(graph.ablated)} most helpful "
+        f"{graph.unit}s, and {graph.random_probability:.3g} without as many random ones. Tokens go "
+        f"across and layers go up. The {graph.unit}s of largest absolute attribution are drawn, "
+        "each with its strongest edges. Blue is positive, and orange is negative.",
         list(drawings.values()),
         first=min(1, len(drawings) - 1),
         nodes={names[i]: graph.attribution[i] for i in listed},
         edges=sorted(arcs, key=lambda arc: (-arc.strength, arc.name)),
         notes=notes,
-        tokens=tokens | {names[-1]: quoted(graph.target_text)},
+        tokens=tokens
+        | dict(zip(names[graph.logit :], map(quoted, _logit_texts(graph)), strict=True)),
         helpful=1,
         unit="Attribution in logits",
         edge_unit="Weight",
@@ -76,14 +78,15 @@ def drawing_of(graph: AttributionGraph, top_n: int, among: np.ndarray | None = N
 
     The neurons at the first position count as part of its token.
     """
-    later, logit = np.flatnonzero(graph.is_later_neuron), len(graph.names) - 1
+    graph, among = _reduced(graph, among)
+    later, logit = np.flatnonzero(graph.is_later_neuron | graph.is_error), graph.logit
     later = later if among is None else np.intersect1d(later, among)
     neurons = later[largest(graph.attribution[later], top_n)]
     tokens = np.arange(len(graph.tokens))  # A token's index is its position.
     if len(tokens) > _MOST_TOKENS:
         tokens = np.union1d(tokens[-_LAST_TOKENS:], graph.position[neurons])
     shown = np.r_[tokens, neurons, logit]
-    weights_RS = influence.merged(graph)[np.ix_(shown, shown)]
+    weights_RS = influence.merged(graph)[shown][:, shown].toarray()
     nodes = np.array(_names(graph))[shown].tolist()
     # Unlike a score, a helpful weight or attribution is positive.
     arcs = [
@@ -94,11 +97,13 @@ def drawing_of(graph: AttributionGraph, top_n: int, among: np.ndarray | None = N
     columns = {str(i): place_labels.caption(str(i), str(graph.tokens[i])) for i in tokens}
     drawing = diagram_layout.of_edges(arcs, dict(zip(nodes, rows, strict=True)), columns)
     for box, node in zip(drawing["boxes"], shown, strict=True):
-        if graph.neuron[node] >= 0:
+        if node in neurons:
             box |= {"colour": display.colour(-graph.attribution[node]), "stroke": 1.2}
     if len(tokens) < len(graph.tokens):
         drawing["notes"].append(f"{len(tokens)} of {len(graph.tokens):,} tokens are drawn")
-    return drawing | {"title": display.counted(len(neurons), "neuron")}
+    return drawing | {
+        "title": display.counted(len(neurons), "node" if graph.is_error.any() else graph.unit)
+    }
 
 
 def figure_of(graph: AttributionGraph, drawing: Drawing) -> Figure:
@@ -113,6 +118,23 @@ def figure_of(graph: AttributionGraph, drawing: Drawing) -> Figure:
     return figure
 
 
+def _reduced(
+    graph: AttributionGraph, among: np.ndarray | None
+) -> tuple[AttributionGraph, np.ndarray | None]:
+    """A graph over transcoders is too large to hold densely, and keeps only its largest nodes."""
+    if not isinstance(graph, FeatureGraph):
+        return graph, among
+    is_inner = (graph.neuron >= 0) | graph.is_error
+    inner = np.flatnonzero(is_inner & (graph.position > 0))
+    inner = inner if among is None else np.intersect1d(inner, among)
+    kept = inner[largest(graph.attribution[inner], _MOST_OPENED)]
+    return excerpt(graph, np.union1d(np.flatnonzero(~is_inner), kept)), None
+
+
+def _logit_texts(graph: AttributionGraph) -> list[str]:
+    return graph.logit_texts.tolist() if isinstance(graph, FeatureGraph) else [graph.target_text]
+
+
 def _names(graph: AttributionGraph) -> list[str]:
     """The logit's name gains its position, as it stands in that column."""
     places = zip(graph.names.tolist(), graph.position.tolist(), strict=True)
@@ -122,10 +144,12 @@ def _names(graph: AttributionGraph) -> list[str]:
 def _note(graph: AttributionGraph, node: int, promoted: Mapping[str, Sequence[list[str]]]) -> str:
     name, activation = str(graph.names[node]), graph.activation[node]
     if name in _ABOUT:
-        return _ABOUT[name]
-    if name == LOGIT:
-        return f"The logit of {quoted(graph.target_text)} minus the mean logit."
+        return _ABOUT[name].format(graph.unit)
+    if (rank := node - graph.logit) >= 0:
+        return f"The logit of {quoted(_logit_texts(graph)[rank])} minus the mean logit."
     token = quoted(str(graph.tokens[graph.position[node]]))
+    if graph.is_error[node]:
+        return f"The part of this MLP's output at {token} that the transcoders do not predict."
     if graph.neuron[node] < 0:
         first = int(((graph.neuron >= 0) & ~graph.is_later_neuron).sum()) if node == 0 else 0
         more = f" Its edges include those of the {first} neurons at this position." if first else ""
