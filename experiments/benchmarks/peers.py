@@ -10,6 +10,11 @@ TORCH = "torch==2.13.0"
 # The arguments of each `pip install`. Torch is named again so that no peer replaces it.
 INSTALLS = {
     "transformer_lens": (TORCH, f"{TORCH} transformer-lens==4.5.0"),
+    "circuit_tracer": (
+        TORCH,
+        f"{TORCH} circuit-tracer==0.5.0 transformer-lens==2.16.1 transformers==4.57.3 "
+        "datasets==4.4.1",
+    ),
     "auto_circuit": (
         TORCH,
         f"{TORCH} transformer-lens==2.18.0 transformers==4.57.6 numpy==1.26.4 pyarrow==21.0.0 "

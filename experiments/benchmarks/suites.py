@@ -156,8 +156,23 @@ def _methods(case: Maker, sizes: Sizes) -> Iterator[Case]:
     texts = sizes.job(count=min(sizes.num_texts, sizes.num_examples))
     yield from with_hooks(case("graphs", "ours.graphs", texts, tolerance=_LOGIT_TOLERANCE))
     yield case("long_graph", "ours.long_graph", sizes.job(tokens=1000))
+    yield from _transcoders(case, sizes)
     yield case("features", "features.costs", sizes.job(2), {"command_count": sizes.num_examples})
     yield case("functions", "calls.functions", Job(SMALL_MODEL, count=sizes.sweep_examples))
+
+
+def _transcoders(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    """Neither baseline shares work between prompts, so one prompt gives its rate for many."""
+    one, ours = Job(tokens=16, repeats=sizes.repeats), "transcoder_graphs.ours"
+    baselines = "hooks_transcoders", "tracer_transcoders"
+    yield case("transcoders", ours, one, baselines=baselines)
+    yield case(
+        "many_transcoders", ours, one.but(count=sizes.num_texts, repeats=1), baselines=baselines
+    )
+    for tool, environment in ("hooks", "torch"), ("tracer", "circuit_tracer"):
+        how = {"environment": environment, "reference": "transcoders"}
+        yield case(f"{tool}_transcoders", f"transcoder_graphs.{tool}", one, **how)
+    yield case("long_transcoders", ours, Job(tokens=1000), {"top_n": 100})
 
 
 def _growth(case: Maker, sizes: Sizes) -> Iterator[Case]:

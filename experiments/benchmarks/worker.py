@@ -15,7 +15,7 @@ import numpy as np
 from . import workload
 
 _LIBRARIES = ("circuitjax", "jax", "jaxlib", "numpy", "torch", "transformers")
-_PEERS = ("transformer_lens", "auto_circuit")
+_PEERS = ("transformer_lens", "auto_circuit", "circuit_tracer")
 
 
 def main(listing: str) -> None:
