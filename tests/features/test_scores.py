@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ from scipy import sparse
 import circuitjax
 from circuitjax import InputError, Method, Scores
 from circuitjax.hardware import tuning
+from circuitjax.models import token_text
 from circuitjax.runs.rows import SparseRows
 from tests import span_task, tiny
 from tests.features import plain
@@ -118,7 +120,8 @@ def test_top_features_come_with_the_tokens_that_they_fire_on_and_promote(setup_o
     scores, saes = score(setup), {sae.site: sae for sae in setup.saes}
     texts = [text for each in TASK.examples for text in (each.clean, each.corrupted)]
     seen = [plain.run(setup.reference, text, setup.saes)[1] for text in texts]
-    layer, pieces = setup.reference.model.layers[0], setup.model.tokenizer.pieces
+    layer = setup.reference.model.layers[0]
+    pieces = functools.partial(token_text.alone, setup.model.tokenizer)
     unembedding = (
         setup.reference.lm_head.weight * (1 + setup.reference.model.norm.weight)
     ).detach()

@@ -11,6 +11,7 @@ import pytest
 import circuitjax
 from circuitjax.cli.main import main
 from circuitjax.memory.search.search import SAFE_SLACK
+from circuitjax.models import token_text
 from circuitjax.runs import checkpoints
 from tests.release import runs
 
@@ -65,6 +66,8 @@ def test_a_killed_run_carries_on_to_the_finished_results(release, name, monkeypa
     monkeypatch.setattr(
         checkpoints.Checkpoints, "load", lambda self: loaded.append(load(self)) or loaded[-1]
     )
+    # The releases wrote a part of a character as U+FFFD, as the changelog says.
+    monkeypatch.setattr(token_text, "alone", lambda tokenizer, tokens: tokenizer.pieces(tokens))
     folder, expected = Path("killed", name), release / "finished" / name
     had_state = name != "reuse" and (release.name, name) != ("6c20f17", "prune")
     runs.run(name, folder, *runs.upgrade_steps(name))
