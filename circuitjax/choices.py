@@ -1,6 +1,6 @@
 """The values that a setting may take. Flags and checks both read them, so this imports nothing."""
 
-LEVELS = ("node", "edge", "neuron", "feature")
+LEVELS = ("node", "edge", "neuron", "expert", "feature")
 SPAN_MEANS = ("span_mean", "corrupted_span_mean")
 ABLATIONS = ("zero", "mean", "counterfactual", *SPAN_MEANS)
 BY = ("position", "span")

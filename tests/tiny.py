@@ -114,6 +114,20 @@ SETTINGS = {
     "phi3": _WIDE_HEADS | {"model_type": "phi3", "partial_rotary_factor": 0.75},
 }
 FAMILIES = tuple(SETTINGS)
+# Mixtures of experts, which tests/experts/ tests.
+_ROUTED = _GROUPED | {"num_experts_per_tok": 2}
+MIXTURES = {
+    "olmoe": _ROUTED | {"model_type": "olmoe", "num_experts": 6},
+    "qwen3_moe": _ROUTED
+    | {
+        "model_type": "qwen3_moe",
+        "head_dim": 8,
+        "num_experts": 6,
+        "moe_intermediate_size": 10,
+        "norm_topk_prob": True,
+    },
+    "mixtral": _ROUTED | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 3},
+}
 # Between them these have every switch of `Config`, which tests/models/test_block.py checks. So the
 # passes are tested on these, and the other families only on their logits and their config keys.
 CORE = ("gpt2", "gpt_neox", "llama", "gemma2", "olmo3", "qwen3")
@@ -144,7 +158,7 @@ def settings(family, layers=2, **changes):
     if family == "olmo3":  # By its own rule, the first full layer would be the fourth.
         kinds = ["sliding_attention", "full_attention"] * layers
         changes = {"layer_types": kinds[:layers]} | changes
-    return SETTINGS[family] | {depth: layers} | changes
+    return (SETTINGS | MIXTURES)[family] | {depth: layers} | changes
 
 
 def byte_tokenizer(adds_bos=False):

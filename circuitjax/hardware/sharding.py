@@ -22,6 +22,7 @@ REPLICAS, SHARDS = "replicas", "shards"
 
 # The axis of each matrix to shard, then the one to shard if that does not divide. A layer's first
 # products are split by output and its last by input, so that it needs only two sums across devices.
+# Each expert is split in the same way, so the devices have equal work under any routing.
 _BY_OUTPUT, _BY_INPUT = (-1, -2), (-2, -1)
 _WEIGHT_AXES = {
     **{f"{name}.weight": _BY_OUTPUT for name in ("q", "k", "v", "up", "gate")},

@@ -19,4 +19,6 @@ class Gim(Eap):
     The MLP's activation keeps its ordinary gradient.
     """
 
-    rule = Rule(divisor=constant, gate=halved, match=halved, mix=halved, softmax=_softened)
+    rule = Rule(
+        divisor=constant, gate=halved, routed=halved, match=halved, mix=halved, softmax=_softened
+    )

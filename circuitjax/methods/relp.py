@@ -10,4 +10,4 @@ class Relp(Eap):
     The attention pattern and any soft-caps keep their ordinary gradient.
     """
 
-    rule = Rule(divisor=constant, activation=through_origin, gate=halved)
+    rule = Rule(divisor=constant, activation=through_origin, gate=halved, routed=halved)

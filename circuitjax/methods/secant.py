@@ -56,6 +56,37 @@ def _softmax(step: Step) -> jax.Array:
     return _logarithmic_mean(step) * (step.inputs[0] - _logsumexp(step)[..., None])
 
 
+def _choice(step: Step) -> jax.Array:
+    """A change of route is spread over the swing of the logits that brought it about.
+
+    The swing is the rise of the entering experts' logits less that of the leaving ones'. It is the
+    sum of the margins by which each run preferred its own experts, so it is positive.
+    """
+    (x_E,), (a_E, b_E) = step.inputs, jax.lax.stop_gradient((*step.inputs, *step.other))
+    change_E = step.function(b_E) - step.function(a_E)
+    swing_1 = (change_E * (b_E - a_E)).sum(-1, keepdims=True)
+    slope_E = change_E / jnp.where(swing_1 > 0, swing_1, jnp.inf)
+    return change_E * (slope_E * x_E).sum(-1, keepdims=True)
+
+
+def _routed(step: Step) -> jax.Array:
+    """An expert of both runs is a product. One of a single run changes only through its gate.
+
+    So no expert is run on an input that did not choose it.
+    """
+    (gates_E, outputs_XD, labels_X), (other_E, other_XD, other_X) = step.inputs, step.other
+    own_E, own_XD = jax.lax.stop_gradient((gates_E, outputs_XD))
+    runs_E = jax.nn.one_hot(jnp.concatenate([labels_X, other_X], -1), gates_E.shape[-1]).sum(-2)
+    shared_E = gates_E / jnp.maximum(
+        runs_E, 1
+    )  # It multiplies the mean over the runs that have it.
+    return (
+        step.function(jnp.where(runs_E == 2, own_E + other_E, 0) / 2, outputs_XD, labels_X)
+        + step.function(shared_E, own_XD, labels_X)
+        + step.function(shared_E, other_XD, other_X)
+    )
+
+
 def _any_function(step: Step) -> jax.Array:
     """The mean gradient on the line between the runs, and along that line what it missed."""
     a_BV, b_BV = jax.lax.stop_gradient((*step.inputs, *step.other))
@@ -116,6 +147,9 @@ class Secant(Eap):
         mix=_product,
         activation=functools.partial(_elementwise, kept=True),
         gate=functools.partial(_product, kept=True),
+        choice=_choice,
+        reciprocal=_elementwise,
+        routed=_routed,
         probabilities=_softmax,
         logsumexp=_logsumexp,
         function=_any_function,

@@ -16,15 +16,17 @@ import numpy as np
 from flax import nnx
 
 from circuitjax.hardware.tuning import Tuning
-from circuitjax.models import attention, layers
+from circuitjax.models import attention, experts, layers
 from circuitjax.models.layers import Linear, Norm
 from circuitjax.models.rules import GRADIENT, Steps
+from circuitjax.parts import sublayers
 from circuitjax.parts.config import Config
-from circuitjax.parts.sublayers import layer_sites
 
 Sites = Mapping[str, jax.Array]
 # From an activation to what takes its place. `passes/edits.py` has those that are pytrees.
 Function = Callable[[jax.Array], jax.Array]
+# From a site's name and its activation to what takes its place.
+AtSite = Callable[[str, jax.Array], jax.Array]
 Qkv = tuple[jax.Array, jax.Array, jax.Array]
 
 # A token id or a position takes this many bits, and the bits above them mark it. A position's mark
@@ -88,6 +90,22 @@ class Causal:
         return block.attend(qkv, query_at, key_at, edit_pattern)
 
 
+class Mlp(Protocol):
+    """How a layer's second half computes. Its `Sublayer` declares its weights and its sites."""
+
+    def __call__(
+        self, block: "Block", mlp_in_D: jax.Array, site: AtSite, used: Collection[str]
+    ) -> jax.Array:
+        """Its output before any norm. A site that is costly to form is formed only if `used`."""
+
+
+def _dense(block: "Block", mlp_in_D: jax.Array, site: AtSite, used: Collection[str]) -> jax.Array:
+    return block.down(site("neurons", block.neurons(mlp_in_D)).astype(block.activation_dtype))
+
+
+_MLPS: dict[type, Mlp] = {sublayers.Mlp: _dense, sublayers.Mixture: experts.mixture}
+
+
 class Block(nnx.Module):
     """All layers, stacked on a leading axis. The methods need one: see `Transformer.layer`."""
 
@@ -107,6 +125,7 @@ class Block(nnx.Module):
         self.q_norm, self.k_norm = norm("q_norm"), norm("k_norm")
         self.mlp_in_norm, self.mlp_out_norm = norm("mlp_in_norm"), norm("mlp_out_norm")
         self.gate = linear("gate") if config.gated else None
+        self.router = linear("router") if "router.weight" in weights else None
         self.up, self.down = linear("up"), linear("down")
 
     @property
@@ -138,8 +157,9 @@ class Block(nnx.Module):
         """
         edits, recorded = edits or {}, {}
         used = {*edits, *record, *(self.steering.sites if self.steering else ())}
-        assert used <= set(layer_sites(self.config)), f"{used} are not all sites."
-        assert not (mlp and "neurons" in used), "Only the layer's own MLP has the site neurons."
+        assert used <= set(sublayers.layer_sites(self.config)), f"{used} are not all sites."
+        inner = sublayers.mlp_of(self.config).sites(1).keys() - {"mlp_in", "mlp"}
+        assert not (mlp and inner & used), "Only the layer's own MLP has sites inside it."
 
         def site(name: str, value: jax.Array) -> jax.Array:
             if self.steering:
@@ -161,7 +181,7 @@ class Block(nnx.Module):
             attn_D += (site("heads", heads_HD) - heads_HD).sum(-2)
         attn_D = site("attn_out", self.attn_out_norm(site("attn", attn_D)))
         mid_D = site("mid", query_D + attn_D)
-        mlp = mlp or functools.partial(self.mlp, edit_neurons=functools.partial(site, "neurons"))
+        mlp = mlp or functools.partial(self.mlp, site=site, used=used)
         mlp_D = site("mlp", mlp(site("mlp_in", query_D if self.config.parallel else mid_D)))
         return site("out", mid_D + mlp_D), recorded
 
@@ -308,10 +328,12 @@ class Block(nnx.Module):
         gate_F = self.step("mlp.activation", activation, gate_F)
         return self.step("mlp.gate", jnp.multiply, gate_F, up_F)
 
-    def mlp(self, mlp_in_D: jax.Array, edit_neurons: Function = lambda x: x) -> jax.Array:
+    def mlp(
+        self, mlp_in_D: jax.Array, site: AtSite = lambda _, x: x, used: Collection[str] = ()
+    ) -> jax.Array:
         """What the MLP adds to the stream."""
-        neurons_F = edit_neurons(self.neurons(mlp_in_D))
-        return self.mlp_out_norm(self.down(neurons_F.astype(self.activation_dtype)))
+        compute = _MLPS[type(sublayers.mlp_of(self.config))]
+        return self.mlp_out_norm(compute(self, mlp_in_D, site, used))
 
     def _read(self, linear: Linear, normed_D: jax.Array, *, biased: bool = True) -> jax.Array:
         """A projection of the normed stream. It and its gradient are stored as activations are."""

@@ -266,7 +266,8 @@ def load_model(
 
 
 def _check_card(path: str, stated: Config, found: Config) -> None:
-    for size in ("family", "n_layers", "n_heads", "n_kv_heads", "d_model", "d_head", "d_mlp"):
+    sizes = "n_layers", "n_heads", "n_kv_heads", "d_model", "d_head", "d_mlp", "n_experts"
+    for size in ("family", *sizes):
         if getattr(stated, size) != getattr(found, size):
             raise InputError(
                 f"The card {path} has {size} = {getattr(stated, size)}, but its model has "

@@ -36,6 +36,31 @@ class Step(NamedTuple):
     dtype: DTypeLike
 
 
+class InSlots(NamedTuple):
+    """An elementwise step of a token's experts. Its inputs are [..., slots, F], then their labels.
+
+    The two runs may hold an expert in different slots, so a wrapper is given the other run's inputs
+    in the order of this one's. Where only this run has the expert, it is given this run's again.
+    """
+
+    function: Function
+
+    def __call__(self, *inputs: jax.Array) -> jax.Array:
+        return self.function(*inputs[:-1])
+
+    def matched(self, step: Step) -> Step:
+        *own, labels_X = step.inputs
+        if not step.other:
+            return Step(self.function, tuple(own), (), step.dtype)
+        is_same_XY = labels_X[..., None] == step.other[-1][..., None, :]
+        slots_X1, is_shared_X1 = is_same_XY.argmax(-1)[..., None], is_same_XY.any(-1)[..., None]
+        other = (
+            jnp.where(is_shared_X1, jnp.take_along_axis(b, slots_X1, -2, mode="clip"), a)
+            for a, b in zip(jax.lax.stop_gradient(own), step.other[:-1], strict=True)
+        )
+        return Step(self.function, tuple(own), tuple(other), step.dtype)
+
+
 # Gives a function of a step's inputs, whose gradient takes the place of the step's own.
 Wrapper = Callable[[Step], jax.Array]
 
@@ -47,14 +72,17 @@ class Rule:
     Attributes:
       square: In a norm, the square of its centred input.
       divisor: In a norm, 1 / sqrt of the mean square.
-      scale: In a norm, the product of its centred input and that number.
+      scale: In a norm, the product of its centred input and that number. Also a router's products.
       match: The products of queries and keys.
       cap: A soft-cap, of attention's logits or of the final ones.
       softmax: Attention's softmax.
       mix: The product of the attention pattern and the values.
       activation: The MLP's activation function.
       gate: A gated MLP's product of its two halves.
-      probabilities: In a metric, the softmax of the logits.
+      choice: From a router's logits to 1 for each chosen expert, and 0 for the others.
+      reciprocal: In a router, 1 / the sum of the gates.
+      routed: The product of the gates [..., E] and the experts' outputs, with their slots' labels.
+      probabilities: In a metric or a router, the softmax of the logits.
       logsumexp: In a metric, a log-sum-exp over the last axis.
       function: A user's metric, from logits [B, V] to [B].
       edit: A user's edit that is built into the model, unless it only scales and shifts.
@@ -71,6 +99,9 @@ class Rule:
     mix: Wrapper | None = None
     activation: Wrapper | None = None
     gate: Wrapper | None = None
+    choice: Wrapper | None = None
+    reciprocal: Wrapper | None = None
+    routed: Wrapper | None = None
     probabilities: Wrapper | None = None
     logsumexp: Wrapper | None = None
     function: Wrapper | None = None
@@ -96,6 +127,7 @@ class Rule:
             return function(*inputs)
         constants = jax.lax.stop_gradient(inputs)
         step = Step(function, inputs, jax.lax.stop_gradient(other(name, constants)), dtype)
+        step = function.matched(step) if isinstance(function, InSlots) else step
         return differentiated_as(function(*constants), wrapper(step))
 
 

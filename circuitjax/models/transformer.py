@@ -89,14 +89,20 @@ class Transformer(nnx.Module):
         return self.scan(step, resid_D)[1]
 
     def layer(self, index: int | jax.Array) -> Block:
-        """One layer of the stack. The index may be traced."""
+        """One layer of the stack. The index may be traced.
+
+        The experts' matrices [L, E, in, out] stay whole, so that only those in use are read.
+        """
+
+        def own(stack: jax.Array) -> jax.Array:
+            is_experts = stack.ndim == 4
+            return stack if is_experts else jax.lax.dynamic_index_in_dim(stack, index, 0, False)
+
         blocks = self.blocks
         if self.embedding.dtype == jnp.bfloat16 and self.tuning.pins_layer_slices:
             # A CPU slices in float32, and XLA would widen the whole stack once, outside the loop.
             blocks, index = jax.lax.optimization_barrier((blocks, jnp.asarray(index)))
-        block = jax.tree.map(
-            lambda stack: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False), blocks
-        )
+        block = jax.tree.map(own, blocks)
         block.steering = nnx.data(self.steering)
         return block
 

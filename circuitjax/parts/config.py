@@ -65,11 +65,19 @@ class Config:
     attention_cap: float | None = None
     logit_cap: float | None = None
     windows: tuple[int | None, ...] = ()  # Each layer's sliding window; empty if none has one.
+    _: dataclasses.KW_ONLY
+    n_experts: int = 0  # In a mixture of experts, each MLP has this many, of width `d_mlp`.
+    n_chosen: int = 0  # How many of them run on each token.
+    rescales_gates: bool = False  # The chosen experts' gates are scaled to sum to 1.
 
     def __repr__(self) -> str:
-        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        shown = (f"{f.name}={x!r}" for f, x in values if not (f.kw_only and x == f.default))
-        return f"Config({', '.join(shown)})"
+        return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in self.stated)})"
+
+    @property
+    def stated(self) -> list[str]:
+        """The names of its fields, without the keyword-only ones that have their defaults."""
+        fields = dataclasses.fields(self)
+        return [f.name for f in fields if not (f.kw_only and getattr(self, f.name) == f.default)]
 
     @property
     def rotaries(self) -> tuple[Rotary | None, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 from circuitjax.errors import InputError
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.graph import Graph
-from circuitjax.parts.kinds import Neurons, Parts, parts_of
+from circuitjax.parts.kinds import UNITS, Parts, parts_of
 from circuitjax.parts.names import like, split
 from circuitjax.parts.sites import locate
 
@@ -150,11 +150,11 @@ def stored_parts(
     has_links: bool,
     dictionaries: Records,
 ) -> Parts:
-    """The parts that a file describes. For neurons, their `count` tells the MLP's width."""
+    """The parts that a file describes. For neurons or experts, their `count` tells an MLP's size."""
     if dictionaries:
         return Features(graph, places, dictionaries=dictionaries)
-    if level == Neurons.level:
-        graph = dataclasses.replace(graph, d_mlp=count // graph.n_layers - graph.n_heads)
+    if level in UNITS:
+        graph = UNITS[level].sized(graph, count // graph.n_layers - graph.n_heads)
     return dataclasses.replace(parts_of(graph, level), places=places, has_links=has_links)
 
 

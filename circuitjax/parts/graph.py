@@ -31,6 +31,7 @@ class Graph:
     d_mlp: int
     parallel: bool = False
     d_model: int = 0
+    n_experts: int = 0
 
     @property
     def n_sources(self) -> int:
@@ -111,7 +112,7 @@ class Shape(NamedTuple):
 
     @property
     def graph(self) -> Graph:
-        """Its nodes and edges. It knows nothing of neurons."""
+        """Its nodes and edges. It knows nothing of neurons or experts."""
         return make_graph(*self[:3], 0, bool(self.parallel), self.d_model)
 
     def __str__(self) -> str:
@@ -126,6 +127,5 @@ make_graph = functools.lru_cache(maxsize=8)(Graph)  # Listing a large graph's ed
 def graph_of(config: Config, *, shared_kv: bool = False) -> Graph:
     """With `shared_kv`, query heads that share a kv head share its k and v readers too."""
     n_kv_readers = config.n_kv_heads if shared_kv else config.n_heads
-    return make_graph(
-        config.n_layers, config.n_heads, n_kv_readers, config.d_mlp, config.parallel, config.d_model
-    )
+    sizes = config.n_layers, config.n_heads, n_kv_readers, config.d_mlp
+    return make_graph(*sizes, config.parallel, config.d_model, config.n_experts)

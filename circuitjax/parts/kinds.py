@@ -1,4 +1,4 @@
-"""The kinds of part that are scored, kept and ablated: nodes, neurons and edges.
+"""The kinds of part that are scored, kept and ablated: nodes, neurons, experts and edges.
 
 Features are one more kind, in `features.py`.
 
@@ -21,6 +21,7 @@ from circuitjax.parts import selection
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.graph import Graph
 from circuitjax.parts.names import like, split
+from circuitjax.parts.sublayers import Mixture, Mlp, require_mlp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,9 +101,8 @@ class Parts(abc.ABC):
         raise InputError(f"Greedy selection follows edges, and these scores are of {self.level}s.")
 
     def like(self, pattern: str) -> np.ndarray:
-        """The parts that a name with no place stands for. An MLP stands for its neurons."""
-        names = self._whole_names()
-        return like(pattern, names) | like(pattern, np.strings.partition(names, ".n")[0])
+        """The parts that a name with no place stands for."""
+        return like(pattern, self._whole_names())
 
     @property
     def is_head(self) -> np.ndarray:
@@ -177,18 +177,50 @@ class Nodes(Parts):
         return _names_by_layer(self.graph, [""])
 
 
-class Neurons(Parts):
-    """Each layer's heads, then its MLP's neurons (`m0.n17`)."""
+class Units(Parts):
+    """Each layer's heads, then the parts of its MLP. An MLP's name stands for all of those.
 
-    level = "neuron"
-    mlp_site = "neurons"
+    Attributes:
+      mlp: The kind of MLP that has such parts.
+      counted_by: The field of a `Graph`, and of a file, that says how many an MLP has.
+    """
+
+    mlp: ClassVar[type[Mlp]]
+    counted_by: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        require_mlp(self.mlp, self.graph.n_experts, f"The level {self.level}")
+
+    @classmethod
+    def sized(cls, graph: Graph, count: int) -> Graph:
+        """The graph, with that many of these parts in each MLP."""
+        return dataclasses.replace(graph, **{cls.counted_by: count})  # type: ignore[arg-type]
 
     @property
     def sites(self) -> dict[str, int]:
-        return super().sites | {self.mlp_site: self.graph.d_mlp}
+        return super().sites | {self.mlp_site: getattr(self.graph, self.counted_by)}
 
     def _whole_names(self) -> np.ndarray:
-        return _names_by_layer(self.graph, [f".n{neuron}" for neuron in range(self.graph.d_mlp)])
+        numbers = range(self.sites[self.mlp_site])
+        return _names_by_layer(self.graph, [f".{self.mlp.letter}{number}" for number in numbers])
+
+    def like(self, pattern: str) -> np.ndarray:
+        nodes = np.strings.partition(self._whole_names(), f".{self.mlp.letter}")[0]
+        return super().like(pattern) | like(pattern, nodes)
+
+
+class Neurons(Units):
+    """Each layer's heads, then its MLP's neurons (`m0.n17`)."""
+
+    level = "neuron"
+    mlp, mlp_site, counted_by = Mlp, Mlp.units, "d_mlp"
+
+
+class Experts(Units):
+    """Each layer's heads, then its experts (`m3.e17`). An expert is its output times its gate."""
+
+    level = "expert"
+    mlp, mlp_site, counted_by = Mixture, Mixture.units, "n_experts"
 
 
 class Stream(Parts):
@@ -292,7 +324,8 @@ class Edges(Parts):
         return f" Did you mean {close_sources[0]}->{close_readers[0]}?" if close_sources else ""
 
 
-KINDS = {kind.level: kind for kind in (Nodes, Edges, Neurons)}
+UNITS = {kind.level: kind for kind in (Neurons, Experts)}
+KINDS: dict[str, type[Parts]] = {Nodes.level: Nodes, Edges.level: Edges, **UNITS}
 
 
 def parts_of(graph: Graph, level: str) -> Parts:

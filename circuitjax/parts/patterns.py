@@ -10,7 +10,7 @@ from circuitjax.errors import InputError
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import Graph
-from circuitjax.parts.kinds import Edges, Neurons, Nodes, Parts, link_names
+from circuitjax.parts.kinds import UNITS, Edges, Nodes, Parts, link_names
 from circuitjax.parts.names import Name, is_span, like
 
 
@@ -24,9 +24,9 @@ def parts_named(
     for name in (x for x in names if x.origin and x.origin == x.place and "*" not in x.place):
         raise _stays(name)
     has_links, has_edges = any(x.origin for x in names), any(x.is_edge for x in names)
-    has_neurons = any(".n" in name.part for name in names)
-    if has_edges and has_neurons:
-        raise InputError("A circuit holds edges or neurons, and these names have both.")
+    units = [x for x in UNITS.values() if any(_has_unit(name, x.mlp.letter) for name in names)]
+    if has_edges and units:
+        raise InputError(f"A circuit holds edges or {units[0].level}s, and these names have both.")
     named = [each for x in names for each in (x.origin, x.place) if each and "*" not in each]
     if has_links and not all(map(is_span, named)):
         raise InputError("A circuit with edges between spans names spans, and not positions.")
@@ -45,7 +45,7 @@ def parts_named(
         )
     if has_edges:
         return Edges(graph, places, has_links)
-    return (Neurons if has_neurons else Nodes)(graph, places)
+    return (units[0] if units else Nodes)(graph, places)
 
 
 def matching(parts: Parts, names: list[Name]) -> np.ndarray:
@@ -102,6 +102,10 @@ def at_more_places(parts: Parts, values_E: np.ndarray, place: str) -> np.ndarray
         links = widened_E[within + parts.per_place :].reshape(len(more.span_pairs), -1)
         links[(more.span_pairs < count).all(1)] = values_E[within:].reshape(-1, links.shape[1])
     return widened_E
+
+
+def _has_unit(name: Name, letter: str) -> bool:
+    return f".{letter}" in name.part and not name.is_feature
 
 
 def _stays(name: Name) -> InputError:

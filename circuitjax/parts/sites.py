@@ -13,13 +13,13 @@ from circuitjax.errors import InputError
 from circuitjax.parts import names
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
-from circuitjax.parts.sublayers import layer_sites
+from circuitjax.parts.sublayers import Mixture, Mlp, layer_sites, require_mlp
 
 SHARED = "k", "v", "k_rot"  # The tensors of a kv head, which query heads may share.
 AT_EVERY_KEY = "resid", "k", "v"  # A layer has these also at rows whose output is not needed.
 BY_KEY = "pattern", "attn_logits"  # Those with a value for each query and key.
 # Each form of name, and the tensor that it is a part of. The first # is a layer, and the second a
-# head or a neuron.
+# head, a neuron or an expert.
 _FORMS = {
     "resid.#": "resid",
     "resid.#.mid": "mid",
@@ -35,8 +35,13 @@ _FORMS = {
     "m#.n#": "neurons",
     "m#.neurons": "neurons",
     **dict.fromkeys(("m#.pre", "m#.n#.pre"), "pre"),
+    **dict.fromkeys(("m#.router", "m#.e#.router"), "router"),
+    **dict.fromkeys(("m#.gates", "m#.e#.gate"), "gates"),
+    **dict.fromkeys(("m#.experts", "m#.e#"), "experts"),
     "logits": "logits",
 }
+# The tensors that only one kind of MLP has.
+_INSIDE = {"neurons": Mlp, "pre": Mlp, "router": Mixture, "gates": Mixture, "experts": Mixture}
 _NUMBER = re.compile(r"[0-9]{1,9}|\*")
 # The sites that a dictionary can read, in the order in which a layer computes them.
 DICTIONARY_SITES = ("resid", "z", "attn_out", "mid", "mlp")
@@ -46,7 +51,7 @@ def token_shape(config: Config, kind: str, n_keys: int = 1) -> tuple[int, ...]:
     """The shape of a site's tensor at one position of one text."""
     shapes = layer_sites(config, n_keys)
     shapes |= dict.fromkeys(("q_rot", *(f"head_{each}" for each in SHARED)), shapes["q"])
-    shapes |= {"k_rot": shapes["k"], "attn_logits": shapes["pattern"], "pre": shapes["neurons"]}
+    shapes |= {"k_rot": shapes["k"], "attn_logits": shapes["pattern"], "pre": (config.d_mlp,)}
     shapes |= {"logits": (config.vocab_size,)}
     return shapes.get(kind, (config.d_model,))
 
@@ -57,7 +62,7 @@ class Site(NamedTuple):
     Attributes:
       kind: The tensor that it is a part of. A dictionary's are `m3.features` and `m3.error`.
       layer: None for every layer. The final stream and the logits are at `n_layers`.
-      unit: A head, a kv head, a neuron or a feature. None for all of them, or if it has none.
+      unit: A head, a kv head, a neuron, an expert or a feature. None for all, or if it has none.
       place: What follows the `@`: a position, a range, a span or "prompt". With no `@`, it is ":".
       width: The size of a dictionary's tensor at one position.
     """
@@ -128,6 +133,8 @@ def parse_site(
         raise InputError(
             f"There is no site {name!r:.60}. The nearest are {_nearest(config, parsed, part)}."
         )
+    if (kind := _FORMS[form]) in _INSIDE:
+        require_mlp(_INSIDE[kind], config.n_experts, f"The site {name}")
     numbers = [None if each == "*" else int(each) for each in _NUMBER.findall(part)]
     for number, (count, noun) in zip(numbers, _limits(config, form), strict=False):
         if number is not None and number >= count:
@@ -135,7 +142,6 @@ def parse_site(
                 f"There is no site {name!r}: this model's {noun} are 0 to {count - 1}. The nearest "
                 f"is {parsed._replace(part=_filled(config, form, part))}."
             )
-    kind = _FORMS[form]
     if kind == "mid" and config.parallel:
         raise InputError(f"There is no site {name!r}: this model's MLPs run beside its attention.")
     if config.n_kv_heads == config.n_heads:
@@ -149,8 +155,8 @@ def expanded(config: Config, name: str, dictionaries: Records = ()) -> list[str]
     parsed = names.parse(name)
     if not (digits := re.search(r"[0-9*]*([0-9]\*|\*[0-9])[0-9*]*", parsed.part)):
         return [name]
-    sizes = config.n_layers + 1, config.n_heads, config.d_mlp, *(x.size for x in dictionaries)
-    found, numbers = [], np.arange(max(sizes)).astype(str)
+    sizes = config.n_layers + 1, config.n_heads, config.d_mlp, config.n_experts
+    found, numbers = [], np.arange(max(*sizes, *(x.size for x in dictionaries))).astype(str)
     for number in numbers[names.like(digits[0], numbers)]:
         filled = parsed._replace(part=parsed.part.replace(digits[0], number, 1))
         try:
@@ -236,6 +242,7 @@ def _limits(config: Config, form: str) -> list[tuple[int, str]]:
         return [(config.n_layers + 1, "streams")]
     units = {
         **dict.fromkeys(("m#.n#", "m#.n#.pre"), (config.d_mlp, "neurons")),
+        **{f"m#.e#{x}": (config.n_experts, "experts") for x in ("", ".router", ".gate")},
         **{f"a#.kv#.{kind}": (config.n_kv_heads, "kv heads") for kind in SHARED},
     }
     return [(config.n_layers, "layers"), units.get(form, (config.n_heads, "heads"))]
@@ -254,7 +261,9 @@ def _nearest(config: Config, name: names.Name, part: str) -> str:
     # Other tools' words, as in TransformerLens's "blocks.8.hook_resid_pre".
     for word, ours in ("mlp", "m"), ("attn", "a"), ("head", "h"), ("blocks|layers|hook_|_pre", ""):
         part = re.sub(word, ours, part)
-    known = [*(_filled(config, form, part) for form in _FORMS), "resid.final"]
+    absent = Mlp if config.n_experts else Mixture
+    forms = (form for form, kind in _FORMS.items() if _INSIDE.get(kind) is not absent)
+    known = [*(_filled(config, form, part) for form in forms), "resid.final"]
     return ", ".join(
         str(name._replace(part=x)) for x in difflib.get_close_matches(part, known, 3, 0)
     )

@@ -6,7 +6,9 @@ Shapes of weights and sites, counts of arithmetic and plans of memory all follow
 import abc
 import dataclasses
 import math
+from typing import ClassVar
 
+from circuitjax.errors import InputError
 from circuitjax.parts.config import Config
 
 Shapes = dict[str, tuple[int, ...]]
@@ -39,6 +41,11 @@ class Sublayer(abc.ABC):
     def past(self) -> int:
         """What later tokens need of this one."""
         return 0
+
+    @property
+    def batch_factor(self) -> int:
+        """How many times the usual tokens a batch needs, so that its products have enough rows."""
+        return 1
 
     @property
     def flops(self) -> float:
@@ -93,7 +100,17 @@ class Attention(Sublayer):
 
 
 class Mlp(Sublayer):
-    """A dense MLP, gated or not."""
+    """A dense MLP, gated or not.
+
+    Attributes:
+      units: The site whose slices are the MLP's own parts.
+      firing: The site that has one number for each of those, which is above 0 where it fires.
+      letter: What stands before a part's number, as in `m3.n10`.
+    """
+
+    units: ClassVar = "neurons"
+    firing: ClassVar = "neurons"
+    letter: ClassVar = "n"
 
     @property
     def weights(self) -> Shapes:
@@ -118,9 +135,63 @@ class Mlp(Sublayer):
         return self.config.d_mlp * (1 + runs * self.config.gated), runs * self.config.d_model
 
 
+class Mixture(Mlp):
+    """Gated MLPs, its experts, of which a router chooses a few for each token."""
+
+    units, firing, letter = "experts", "gates", "e"
+
+    @property
+    def weights(self) -> Shapes:
+        count = self.config.n_experts
+        shapes = {name: (count, *shape) for name, shape in super().weights.items()}
+        return shapes | {"router.weight": (self.config.d_model, count)}
+
+    def sites(self, n_keys: int) -> Shapes:
+        count, d_model = self.config.n_experts, self.config.d_model
+        return {
+            "mlp_in": (d_model,),
+            "router": (count,),  # The router's logits.
+            "gates": (count,),  # The weight of each expert, which is 0 unless it is chosen.
+            "experts": (count, d_model),  # Each expert's output times its gate.
+            "mlp": (d_model,),
+        }
+
+    def work(self, n_keys: int) -> int:
+        """A pass that reads or edits the experts, or edits the gates, has room for all of them."""
+        return self.config.n_experts * max(self.config.d_model, self.config.d_mlp)
+
+    def kept(self, runs: int) -> tuple[int, int]:
+        (hidden, stream), config = super().kept(runs), self.config
+        return config.n_chosen * hidden, (1 + config.n_chosen) * stream + runs * config.n_experts
+
+    @property
+    def batch_factor(self) -> int:
+        return min(4, self.config.n_experts // self.config.n_chosen)
+
+    @property
+    def flops(self) -> float:
+        return super().flops + self.config.n_chosen * Mlp(self.config).flops
+
+
+def mlp_of(config: Config) -> Mlp:
+    """The second half of each of a model's layers."""
+    return (Mixture if config.n_experts else Mlp)(config)
+
+
 def sublayers(config: Config) -> tuple[Sublayer, Sublayer]:
     """The two halves of each of a model's layers."""
-    return Attention(config), Mlp(config)
+    return Attention(config), mlp_of(config)
+
+
+def require_mlp(kind: type[Mlp], n_experts: int, what: str) -> None:
+    """Refuses `what`, which has a meaning only for one kind of MLP, on a model with the other."""
+    if kind is Mixture and not n_experts:
+        raise InputError(f"{what} needs a mixture of experts, and this model's MLPs are dense.")
+    if kind is Mlp and n_experts:
+        raise InputError(
+            f"{what} needs dense MLPs, and this model is a mixture of experts. Study its nodes, "
+            "its edges or its experts, such as m3.e17."
+        )
 
 
 def layer_sites(config: Config, n_keys: int = 1) -> Shapes:

@@ -88,12 +88,12 @@ class Gate(Edit):
 
 
 def masks(parts: Parts, keep_Q: jax.Array, replacements: Sites) -> dict[str, Mask]:
-    """One layer's edits for a mask of nodes, neurons or the stream.
+    """One layer's edits for a mask of nodes, neurons, experts or the stream.
 
     The mask's leading axes broadcast against the stream's rows.
     """
     by_site = jnp.split(keep_Q, np.cumsum([*parts.sites.values()])[:-1], axis=-1)
     return {
-        site: Mask(keep[..., None] if site == "z" else keep, replacements[site])
+        site: Mask(keep[..., None] if site in ("z", "experts") else keep, replacements[site])
         for site, keep in zip(parts.sites, by_site, strict=True)
     }

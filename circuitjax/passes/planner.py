@@ -9,7 +9,7 @@ from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sites import site_width, token_shape
-from circuitjax.parts.sublayers import sublayers
+from circuitjax.parts.sublayers import mlp_of, sublayers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,5 +87,6 @@ class Planner:
           asked: The batch that the user gave as the option named `setting`.
         """
         fixed += 1.4 * cost.layer_bytes(self.model.config, self.hardware.shards)
+        wanted *= mlp_of(self.model.config).batch_factor
         estimate = MemoryEstimate(what, int(wanted), self.weights, at_once * fixed, at_once * each)
         return self.hardware.fit(estimate, asked, setting)

@@ -33,7 +33,7 @@ from circuitjax.tasks.tokens import Array
 _FIRST_BIT, _MOST_PLACES = MARK + 2, 9
 
 _STREAM = "resid", "attn_out", "mid", "out"
-_WITHIN_NODES = "z", "neurons", "mlp"
+_WITHIN_NODES = "z", "neurons", "router", "gates", "experts", "mlp"
 
 
 class TokenEdit(Edit):

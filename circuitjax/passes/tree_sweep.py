@@ -14,6 +14,7 @@ from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.models import cost
 from circuitjax.models.model import hardware_of
 from circuitjax.parts.config import Config
+from circuitjax.parts.sublayers import mlp_of
 from circuitjax.passes import batching, packing, tree_kernels
 from circuitjax.passes.labels import GROUP, LabelBatch, LabelBatcher
 from circuitjax.passes.loop import Loop, State, Step
@@ -53,7 +54,7 @@ class TreeSweep:
         planner, batcher, asked = self.patcher.planner, self.batcher, self.patcher.batch_size
         hardware, buckets = planner.hardware, []
         by_row = batcher.paired or batcher.groups is not None  # Each row has its own replacements.
-        sites = ("resid", "z", "neurons") if by_row else ("resid",)
+        sites = ("resid", "z", mlp_of(planner.model.config).units) if by_row else ("resid",)
         for members in batcher.buckets():
             length = max(map(batcher.length, members))
             rows_each, sequences_each, reads_each = np.divide(batcher.sizes(members), len(members))

@@ -74,7 +74,7 @@ def test_the_core_families_have_every_switch_that_any_family_has():
 def test_a_new_field_of_the_config_changes_no_digest_while_it_has_its_default():
     @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
     class Later(Config):
-        n_experts: int = 0
+        n_sinks: int = 0
 
     config = families.read_config(tiny.settings("gpt2"))
-    assert repr(Later(**vars(config))) == repr(config) != repr(Later(**vars(config), n_experts=8))
+    assert repr(Later(**vars(config))) == repr(config) != repr(Later(**vars(config), n_sinks=8))

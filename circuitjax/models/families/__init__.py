@@ -4,7 +4,17 @@ import copy
 import re
 
 from circuitjax.errors import InputError
-from circuitjax.models.families import family, gemma, gpt2, gpt_neox, llama, olmo, phi3, qwen
+from circuitjax.models.families import (
+    family,
+    gemma,
+    gpt2,
+    gpt_neox,
+    llama,
+    mixtures,
+    olmo,
+    phi3,
+    qwen,
+)
 from circuitjax.parts.config import Config
 
 FAMILIES = {
@@ -15,11 +25,14 @@ FAMILIES = {
     "gpt_neox": gpt_neox.GPT_NEOX,
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
+    "mixtral": mixtures.MIXTRAL,
     "olmo2": olmo.OLMO2,
     "olmo3": olmo.OLMO3,
+    "olmoe": mixtures.OLMOE,
     "phi3": phi3.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_moe": mixtures.QWEN3_MOE,
     "smollm3": llama.SMOLLM3,
 }
 

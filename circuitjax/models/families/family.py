@@ -32,8 +32,8 @@ def as_stored(array: Tensor, config: Config) -> Tensor:
 
 
 def transposed(array: Tensor, config: Config) -> Tensor:
-    """Turns a PyTorch linear layer's weight, [out, in], into [in, out]."""
-    return array.T
+    """Turns a PyTorch linear layer's weight, [out, in], into [in, out], or each of a stack."""
+    return array.swapaxes(-1, -2) if array.ndim > 1 else array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Family:
 
     Attributes:
       config: Maps the contents of `config.json`, as transformers completes them, to a `Config`.
-      modules: For each of our modules, its name in the checkpoint (`{}` is the layer) and the
-        function that takes its weight or bias to our layout.
+      modules: For each of our modules, its name in the checkpoint (`{}` is the layer, and a second
+        one an expert) and the function that takes its weight or bias to our layout.
       prefixes: What a checkpoint's names may start with, in the order to try.
       buffers: A pattern for stored tensors that are not weights of the language model.
       ported_code: A pattern for the entries of `auto_map` whose code became transformers' own.

@@ -38,7 +38,8 @@ def write(folder: Path, net: Transformer, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         with storage.atomic(folder / name) as file:
             file.write(content)
-    about = {"config": dataclasses.asdict(net.config), "digest": edits.digest(net)}
+    fields = dataclasses.asdict(net.config)
+    about = {"config": {x: fields[x] for x in net.config.stated}, "digest": edits.digest(net)}
     storage.write_json(folder / FILE, {"format_version": storage.FORMAT_VERSION, **about})
 
 

@@ -94,6 +94,10 @@ def on_host(weight: StoredWeight, config: Config, dtype: np.dtype, mesh: Mesh) -
 
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
     """`target[...] = source`. NumPy's own copy of a large transposed matrix is ten times slower."""
+    if source.ndim == 3:
+        for pair in zip(source, target, strict=True):
+            _copy(*pair)
+        return
     if source.ndim != 2 or source.strides[1] == source.itemsize:
         target[...] = source
         return

@@ -82,7 +82,12 @@ def read_transformer(
         shape = stacked.get(name, sizes[name])
         if name in zeros:
             return np.zeros(shape, np.float32)
-        tensor = stored[keys[name][layer]]
+        if len(shape) < 3:
+            return checked(stored[keys[name][layer]], layout, shape)
+        experts = keys[name][layer * shape[0] : (layer + 1) * shape[0]]
+        return np.stack([checked(stored[key], layout, shape[1:]) for key in experts])
+
+    def checked(tensor: Tensor, layout: Layout, shape: tuple[int, ...]) -> np.ndarray:
         if shape_after(layout, tensor.shape, config) != shape:
             raise InputError(
                 f"The weight {tensor} has the shape {tensor.shape}, which does not fit config.json."
@@ -140,10 +145,11 @@ def shape_after(layout: Layout, shape: tuple[int, ...], config: Config) -> tuple
 
 
 def checkpoint_keys(config: Config, name: str) -> list[str]:
-    """The checkpoint's names for one of our weights: one for each layer, if it is stacked."""
+    """The checkpoint's names for one of our weights: one for each layer and expert that it has."""
     module, _, kind = name.partition(".")
     pattern = f"{FAMILIES[config.family].modules[module][0]}.{kind or 'weight'}"
-    return [pattern.format(layer) for layer in range(config.n_layers if "{}" in pattern else 1)]
+    counts = (config.n_layers, config.n_experts)[: pattern.count("{}")]
+    return [pattern.format(*numbers) for numbers in np.ndindex(counts)]
 
 
 def _check_names(

@@ -24,6 +24,7 @@ from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
+from circuitjax.parts.sublayers import mlp_of
 from circuitjax.passes.ablated import Ablation, memory
 from circuitjax.passes.inside.edits import Write
 from circuitjax.passes.inside.hooks import Autoencoders, Hooks
@@ -270,7 +271,7 @@ def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
     def on_rows(edit: Function) -> Function:
         return lambda x_N: batch.packed(edit(batch.unpacked(x_N)))
 
-    kinds = "resid", "q", "z", "heads", "attn_out", "mid", "mlp_in", "neurons", "mlp"
+    kinds = "resid", "q", "z", "heads", "attn_out", "mid", *mlp_of(block.config).sites(1)
     edits: dict[str, Function]
     edits = {kind: functools.partial(hooks.both, kind) for kind in kinds if hooks.uses(kind)}
     for kind in (kind for kind in "kv" if hooks.uses(kind) or hooks.uses(f"head_{kind}")):
