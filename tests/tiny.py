@@ -203,7 +203,8 @@ def randomized(config, seed=0):
     import transformers
 
     torch.manual_seed(seed)
-    reference = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    reference = transformers.AutoModelForCausalLM.from_config(config, **plain)
     with torch.no_grad():
         for name, weight in reference.named_parameters():
             is_gain = weight.ndim == 1 and name.endswith("weight")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,12 +13,14 @@ from circuitjax.hardware import tuning
 from circuitjax.hardware.sharding import fetch
 from circuitjax.methods.scorer import scorer_for
 from circuitjax.models import layers, reference
+from circuitjax.models.block import Block, Causal
 from circuitjax.models.loading import saved
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes
 from circuitjax.parts.ranking import largest
+from circuitjax.parts.sublayers import layer_sites
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.reference import patch_edges
 from circuitjax.requests.method import Method
@@ -75,7 +76,7 @@ def self_check(model: Model, *, has_files: bool = True) -> Iterator[Check]:
     error = _error(patched(net, clean_T, corrupted_T, 0 * full_SR), unchanged(net, corrupted_T)[2])
     yield Check("The empty circuit gives the corrupted logits", error, limit)
 
-    precise = _fetched(functools.partial(patch_edges, cast=_widened))  # Rounding would swamp it.
+    precise = _fetched(_precise)
 
     def secant(place: tuple[int, ...], step: float) -> float:
         ends = []
@@ -147,7 +148,29 @@ def _unchanged(net: Transformer, tokens_T: jax.Array) -> tuple[jax.Array, jax.Ar
 
 
 def _widened(weights: Any) -> Any:
-    return jax.tree.map(lambda x: layers.widen(x) if x.dtype == "bfloat16" else x, weights)
+    """The stacks of experts stay as they are, since their product widens each matrix it reads."""
+    return jax.tree.map(
+        lambda x: layers.widen(x) if x.dtype == "bfloat16" and x.ndim < 4 else x, weights
+    )
+
+
+def _precise(net: Transformer, clean_T: jax.Array, *rest: jax.Array) -> jax.Array:
+    """`patch_edges` for a finite difference, which rounding or a change of route would swamp.
+
+    So its arithmetic is float32, and each token keeps the experts that it has on the clean run.
+    """
+    sites = {"router"} & layer_sites(net.config).keys()
+    clean = net.record(net.embed(clean_T), Causal(), sites)
+
+    def held(block: Block, mlp_in_TD: jax.Array) -> jax.Array:
+        def step(name: str, function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+            if name == "mlp.choice":
+                return function(clean["router"][block.index[...]])
+            return function(*inputs)
+
+        return layers.with_steps(block, step).mlp(mlp_in_TD)
+
+    return patch_edges(net, clean_T, *rest, cast=_widened, mlp=held)
 
 
 def _in_float32(net: Transformer, tokens_T: jax.Array) -> jax.Array:

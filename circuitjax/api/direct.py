@@ -22,8 +22,11 @@ from circuitjax.models.rules import Rule, constant
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
+from circuitjax.parts.graph import graph_of
+from circuitjax.parts.kinds import UNITS, parts_of
 from circuitjax.parts.names import parse
 from circuitjax.parts.ranking import largest
+from circuitjax.parts.sublayers import mlp_of
 from circuitjax.passes import reading
 from circuitjax.tasks.prompts import Prompts, encode_prompts
 from circuitjax.tasks.readout import Readout
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 _ENTERED_AT = {
     **dict.fromkeys(("resid", "q", "k", "v", "head_k", "head_v"), "resid"),
     **dict.fromkeys(("mid", "mlp_in", "pre", "neurons", "mlp"), "mlp_in"),
+    **dict.fromkeys(("router", "gates", "experts"), "mlp_in"),
     **dict.fromkeys(("out", "logits"), "out"),
 }
 
@@ -46,7 +50,7 @@ class DirectAttribution:
     """What `direct_logit_attribution` gives. `result["a9.h9"]` is one part's, for each text.
 
     Attributes:
-      names: `input`, the heads, and the MLPs or their neurons. Where the model has them, also the
+      names: `input`, the heads, and the MLPs or their parts. Where the model has them, also the
         output biases (`a9.bias`, `m9.bias`), `final_norm.bias`, and what `soft_cap` takes away.
       values: [texts, parts], in logits. Positive favours the target. Each row adds up to `total`.
       total: [texts]: the model's logit of the target, less that of `versus`.
@@ -138,12 +142,13 @@ def direct_logit_attribution(
       versus: Likewise, a token whose logit is subtracted.
       centre: With no `versus`, whether to subtract the mean of all logits. Raising them all changes
         no probability, and in GPT-2 that is most of a single logit.
-      level: `"node"` for heads and MLPs, or `"neuron"` for heads and neurons.
+      level: `"node"` for heads and MLPs, or `"neuron"` or `"expert"` for heads and those.
       bos, chat, prefill: As in `forward`.
       accept: The kinds of doubtful input that are meant, by the names that their errors give.
     """
     model = as_model(model)
-    one_of("level", level, ("node", "neuron"))
+    one_of("level", level, ("node", *UNITS))
+    parts_of(graph_of(model.config), level)  # It refuses a level that this model lacks.
     ids = encode_prompts(model, texts, bos=bos, chat=chat, prefill=prefill)
     if isinstance(target, Readout):
         if versus is not None:
@@ -154,7 +159,7 @@ def direct_logit_attribution(
     )
     targets_B = None if target is None else read("target", target)
     others_B = None if versus is None else read("versus", versus)
-    sites = ["resid.0@-1", "resid.final@-1", "a*.z@-1", "m*.neurons@-1"]
+    sites = ["resid.0@-1", "resid.final@-1", "a*.z@-1", f"m*.{mlp_of(model.config).units}@-1"]
     seen = forward(model, ids, cache=sites)
     logits_BV = np.asarray(seen.logits)
     targets_B = logits_BV.argmax(-1) if targets_B is None else targets_B
@@ -192,7 +197,8 @@ def _of_readout(model: Model, ids: list[Tokens], readout: Readout, level: str) -
         )
     entry = "resid" if config.parallel and _ENTERED_AT[kind] == "mlp_in" else _ENTERED_AT[kind]
     stream = f"m{layer}.in" if entry == "mlp_in" else f"resid.{layer + (entry == 'out')}"
-    sites = [f"{x}@{parse(readout.site).place}" for x in (stream, "resid.0", "a*.z", "m*.neurons")]
+    sites = [stream, "resid.0", "a*.z", f"m*.{mlp_of(config).units}"]
+    sites = [f"{site}@{parse(readout.site).place}" for site in sites]
     seen = forward(model, ids, cache=sites)
     stream_BD, *written = (seen[site] for site in sites)
     total_B, slope_BD = _linearized(model.transformer, layer, stream_BD, readout, kind)
@@ -241,14 +247,14 @@ def _names(config: Config, level: str) -> list[str]:
     """The name of each column of `_shares`, and then of `_through_norm`.
 
     It is empty for a term that the model lacks."""
-    names = ["input"]
+    names, mlp = ["input"], mlp_of(config)
     for layer in range(config.n_layers):
         names += [f"a{layer}.h{head}" for head in range(config.n_heads)]
         names.append(f"a{layer}.bias" if config.out_bias else "")
         if level == "node":
             names.append(f"m{layer}")
         else:
-            names += [f"m{layer}.n{neuron}" for neuron in range(config.d_mlp)]
+            names += [f"m{layer}.{mlp.letter}{unit}" for unit in range(mlp.sites(1)[mlp.units][0])]
             names.append(f"m{layer}.bias" if config.mlp_bias else "")
     names.append("final_norm.bias" if config.norm == "layer" else "")
     return [*names, "soft_cap" if config.logit_cap else ""]
@@ -259,7 +265,7 @@ def _shares(
     net: Transformer,
     input_BD: jax.Array,
     z_LBHK: jax.Array,
-    neurons_LBF: jax.Array,
+    units_LBF: jax.Array,
     slope_BD: jax.Array,
     level: str,
 ) -> jax.Array:
@@ -272,11 +278,14 @@ def _shares(
         slopes_BX = jax.grad(lambda x: effect(share(out(x, biased=False))).sum())(x_BX)
         return x_BX * slopes_BX, effect(share(jnp.broadcast_to(out.offset(), input_BD.shape)))
 
-    def step(block: Block, _: None, z_BHK: jax.Array, neurons_BF: jax.Array) -> tuple:
+    def step(block: Block, _: None, z_BHK: jax.Array, units_BF: jax.Array) -> tuple:
         z_BX, bias_B1 = split(block.merge(z_BHK), block.out, block.attn_out_norm)
-        mlp_BQ = jnp.concatenate(split(neurons_BF, block.down, block.mlp_out_norm), 1)
-        mlp_BQ = mlp_BQ if level == "neuron" else mlp_BQ.sum(1, keepdims=True)
+        if net.config.n_experts:  # They are at the stream's width already, and have no bias.
+            mlp_BQ = jnp.pad((units_BF * slope_BD[:, None]).sum(-1), ((0, 0), (0, 1)))
+        else:
+            mlp_BQ = jnp.concatenate(split(units_BF, block.down, block.mlp_out_norm), 1)
+        mlp_BQ = mlp_BQ.sum(1, keepdims=True) if level == "node" else mlp_BQ
         return None, jnp.concatenate([block.split(z_BX).sum(-1), bias_B1, mlp_BQ], 1)
 
-    parts_LBQ = net.scan(step, None, z_LBHK, neurons_LBF)[1]
+    parts_LBQ = net.scan(step, None, z_LBHK, units_LBF)[1]
     return jnp.concatenate([effect(input_BD), *parts_LBQ], 1)

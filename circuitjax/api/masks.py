@@ -14,7 +14,7 @@ from circuitjax.models.dictionaries.load import Dictionary, Sources, features_of
 from circuitjax.models.model import Model
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Edges, Parts, parts_of
+from circuitjax.parts.kinds import Edges, Experts, Neurons, Parts, parts_of
 from circuitjax.parts.names import is_span
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.steering import edits_features
@@ -76,6 +76,8 @@ def read_masks(
         graph_of(model.config, shared_kv=request.shared_kv),
         [level] if level else [*request.guessed_levels],
     )
+    if graph.n_experts and not level:
+        levels[levels.index(Neurons.level)] = Experts.level
     if Edges.level in levels and keep.shape[-2:] == (graph.n_sources, graph.n_readers):
         keep, levels = keep[..., *graph.edges], [Edges.level]
     places = () if by is None else names_by(by, task, metric)

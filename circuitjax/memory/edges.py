@@ -13,6 +13,7 @@ import numpy as np
 from circuitjax.choices import SENDERS
 from circuitjax.errors import one_of
 from circuitjax.parts.config import Config
+from circuitjax.parts.sublayers import Mlp, require_mlp
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,6 +55,7 @@ class MemoryEdges:
     @classmethod
     def of(cls, config: Config) -> "MemoryEdges":
         """The edges of an architecture."""
+        require_mlp(Mlp, config.n_experts, "A memory circuit")
         return cls(config.n_layers, config.n_heads)
 
     @property

@@ -43,6 +43,8 @@ def _base(model: Model) -> Any:
 
     transformers.utils.logging.disable_progress_bar()
     options = {"dtype": getattr(torch, model.dtype), "attn_implementation": "eager"}
+    if model.config.n_experts:  # The grouped product there takes only some widths.
+        options["experts_implementation"] = "eager"
     stored = tensors.locate(weights.weight_files(model.folder), "").values()
     is_wrapped = any(tensor.key != tensors.unwrapped(tensor.key) for tensor in stored)
     if not (is_wrapped or model.adapter):

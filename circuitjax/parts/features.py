@@ -150,7 +150,7 @@ def stored_parts(
     has_links: bool,
     dictionaries: Records,
 ) -> Parts:
-    """The parts that a file describes. For neurons or experts, their `count` tells an MLP's size."""
+    """The parts that a file describes. The `count` of neurons or experts tells an MLP's size."""
     if dictionaries:
         return Features(graph, places, dictionaries=dictionaries)
     if level in UNITS:

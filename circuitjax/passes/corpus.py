@@ -16,6 +16,7 @@ from circuitjax.models.dictionaries.transcoder import Transcoder
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.sites import token_shape
+from circuitjax.parts.sublayers import mlp_of
 from circuitjax.passes import reading
 from circuitjax.passes.ablated import Ablation
 from circuitjax.tasks.tokens import Array
@@ -89,7 +90,7 @@ class Wanted(NamedTuple):
 
     Attributes:
       kinds: The tensors whose sums are taken in every layer.
-      neurons: The layers whose neurons' firing is followed.
+      neurons: The layers whose neurons' or experts' firing is followed.
       locations: The layer and the site that each dictionary reads.
     """
 
@@ -121,7 +122,7 @@ def summarise(
 
     masked, dense = ablation.on(net, rows.tokens, rows.positions) if ablation else (None, None)
     resid_BTD, written = masked.begin(resid_BTD) if masked else (resid_BTD, None)
-    followed = [(layer, "neurons") for layer in wanted.neurons] + [*wanted.locations]
+    followed = [(layer, mlp_of(config).firing) for layer in wanted.neurons] + [*wanted.locations]
     layers_of = {site: [i for i, own in followed if own == site] for _, site in followed}
     # Each site that is followed has a slot for each of its layers, and a spare one for the others.
     held = {

@@ -17,11 +17,12 @@ def patch_edges(
     corrupted_T: jax.Array,
     keep_SR: jax.Array,
     cast: Callable[[Any], Any] = lambda weights: weights,
+    mlp: Callable[[Block, jax.Array], jax.Array] = Block.mlp,
 ) -> jax.Array:
     """Logits [T, V] of one pair, where an edge with keep = 0 carries the corrupted run's source.
 
     A reader sees any norm on the sum of a layer's heads applied to its own mix of those heads.
-    `cast` is applied to each layer's weights as they are used.
+    `cast` is applied to each layer's weights as they are used, and `mlp` runs the patched MLPs.
     """
     config = net.config
     heads = config.n_heads
@@ -43,7 +44,7 @@ def patch_edges(
         kept_TRD = layers.einsum("hr,thd->trd", keep_QR[:heads], own_THD - other_THD)
         attn_TRD = block.attn_out_norm(other_THD.sum(1)[:, None] + kept_TRD + block.out.offset())
         mlp_in_TD = block.mlp_input(inputs_TRD, attn_TRD)[:, first + 3 * heads]
-        mlp_TD = block.mlp(mlp_in_TD)
+        mlp_TD = mlp(block, mlp_in_TD)
         return inputs_TRD + attn_TRD + mix(keep_QR[heads], mlp_TD, other_mlp_TD), None
 
     _, corrupted = net.scan(corrupted_step, net.embed(corrupted_T))

@@ -122,8 +122,8 @@ class AttributeRequest(Measuring):
     """The options of `attribute`.
 
     Attributes:
-      level: The kind of part to score: `node` (heads and MLPs), `edge`, `neuron`, or each `feature`
-        of a `dictionary`.
+      level: The kind of part to score: `node` (heads and MLPs), `edge`, `neuron`, `expert`, or each
+        `feature` of a `dictionary`.
       method: A name from the table of methods in docs/circuits.md, or a `Method` with its options.
       by: Also score each part at each `position`, or in each named `span`.
       spot_check: Patch this many top parts exactly, and as many random ones, to test the scores.

@@ -1,4 +1,4 @@
-"""EAP-IG's graph JSON, and a file of the same style for neurons, features or places.
+"""EAP-IG's graph JSON, and a file of the same style for neurons, experts, features or places.
 
 Scores here have the files' sign, as MIB's evaluator expects it: a helpful part is positive.
 """
@@ -19,7 +19,7 @@ from circuitjax.parts import selection
 from circuitjax.parts.dictionaries import records_of
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import Graph, Shape
-from circuitjax.parts.kinds import Edges, Neurons, Nodes, Parts, parts_of
+from circuitjax.parts.kinds import UNITS, Edges, Nodes, Parts, Units, parts_of
 
 # Qwen3's 2 million edges take 0.15 GB.
 MAX_BYTES = 10**9
@@ -77,6 +77,8 @@ def write_json(path: Path, contents: Contents) -> None:
     }
     if graph.d_model:
         document["cfg"]["d_model"] = graph.d_model
+    if isinstance(parts, Units):
+        document["cfg"][parts.counted_by] = parts.sites[parts.mlp_site]
     # With no nodes and edges, EAP-IG cannot misread the first two kinds of file as its own.
     if parts.places or parts.dictionaries:
         document["cfg"] |= {"d_mlp": graph.d_mlp, "n_kv_readers": graph.n_kv_readers}
@@ -86,9 +88,8 @@ def write_json(path: Path, contents: Contents) -> None:
             document["dictionaries"] = [record._asdict() for record in parts.dictionaries]
         listed_E = contents.kept | (contents.importance != 0)
         document["parts"] = _entries(parts, contents.kept, contents.importance, listed_E)
-    elif isinstance(parts, Neurons):
-        document["cfg"]["d_mlp"] = graph.d_mlp
-        document["neurons"] = _entries(parts, contents.kept, contents.importance)
+    elif isinstance(parts, Units):
+        document[parts.mlp_site] = _entries(parts, contents.kept, contents.importance)
     else:
         document |= _nodes_and_edges(contents)
     text = json.dumps(document).encode()
@@ -149,17 +150,18 @@ def _contents(document: Any) -> Contents:
     def has(*keys: str) -> bool:
         return isinstance(document, dict) and all(isinstance(document.get(k), dict) for k in keys)
 
-    if not (has("cfg", "nodes", "edges") or has("cfg", "neurons") or has("cfg", "parts")):
+    kinds = [kind for kind in UNITS.values() if has("cfg", kind.mlp_site)]
+    if not (has("cfg", "nodes", "edges") or kinds or has("cfg", "parts")):
         raise InputError("it is not a graph of EAP-IG, which has the keys cfg, nodes and edges.")
     graph, oriented = _shape(document["cfg"]).graph, document.get("helpful") == "positive"
     if has("parts") and not has("nodes", "edges"):
         parts = _placed_parts(graph, document)
         return Contents(parts, *_columns(parts, document["parts"]), oriented)
     if not has("nodes", "edges"):
-        neurons = Neurons(dataclasses.replace(graph, d_mlp=_size(document["cfg"], "d_mlp")))
-        if neurons.size > MAX_EDGES:
-            raise InputError(f"its {neurons.size:,} neurons pass the limit of {MAX_EDGES:,}.")
-        return Contents(neurons, *_columns(neurons, document["neurons"]), oriented)
+        units = kinds[0](kinds[0].sized(graph, _size(document["cfg"], kinds[0].counted_by)))
+        if units.size > MAX_EDGES:
+            raise InputError(f"its {units.size:,} {units.level}s pass the limit of {MAX_EDGES:,}.")
+        return Contents(units, *_columns(units, document[units.mlp_site]), oriented)
     for name, entry in document["nodes"].items():
         is_kept = isinstance(entry, dict) and entry.get("in_graph")
         if is_kept and not np.all(entry.get("neurons", True)):
@@ -194,8 +196,9 @@ def _placed_parts(graph: Graph, document: dict[str, Any]) -> Parts:
         return features
     if graph.n_heads % (n_kv_readers := _size(cfg, "n_kv_readers")):
         raise InputError("its cfg has an n_kv_readers that does not divide n_heads.")
-    d_mlp = _size(cfg, "d_mlp") if level == Neurons.level else 0
-    graph = dataclasses.replace(graph, n_kv_readers=n_kv_readers, d_mlp=d_mlp)
+    graph = dataclasses.replace(graph, n_kv_readers=n_kv_readers)
+    if kind := UNITS.get(str(level)):
+        graph = kind.sized(graph, _size(cfg, kind.counted_by))
     parts = dataclasses.replace(parts_of(graph, str(level)), places=tuple(places))
     has_links = isinstance(parts, Edges) and bool(document.get("between_spans"))
     links = 3 * graph.n_layers * graph.n_heads * len(places) ** 2 if has_links else 0

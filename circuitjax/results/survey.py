@@ -75,11 +75,14 @@ class Survey:
 
     @property
     def firing(self) -> dict[str, np.ndarray]:
-        """For neurons and features, the share of those later tokens at which each is above 0."""
+        """For neurons and features, the share of those later tokens at which each is above 0.
+
+        For experts or their gates it is the load: the share of those tokens that choose each.
+        """
         return self._by_site("firing")
 
     def top(self, name: str) -> "pd.DataFrame":
-        """The texts in which a neuron or a feature is largest, in falling order.
+        """The texts in which a neuron, a feature or an expert's gate is largest, in falling order.
 
         A row has the `text`'s index, the token's `position`, the `activation` there, and the
         `context`, which is the text up to that token.

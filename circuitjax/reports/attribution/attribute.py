@@ -24,6 +24,7 @@ from circuitjax.runs.folder import read_manifest
 _SUMS = {
     "node": "",
     "neuron": " An MLP shows the sum of its neurons' scores.",
+    "expert": " An MLP shows the sum of its experts' scores.",
     "edge": " The left map sums the scores of each node's outgoing edges. The right one shows its "
     "direct effect alone. They differ where later nodes amplify that effect or undo it.",
 }

@@ -125,6 +125,7 @@ def _sums(scores: Scores) -> str:
     text = {
         "edge": "A node shows the sum of its outgoing edges' scores. ",
         "neuron": "An MLP shows the sum of its neurons' scores. ",
+        "expert": "An MLP shows the sum of its experts' scores. ",
     }.get(scores.level, "")
     if scores.estimate_by_span is not None:
         text += "Parts were patched one at a time, so a sum is not their effect together. "

@@ -84,6 +84,7 @@ def _of_set(tables: Tables, row: Row) -> Iterator[str]:
 _SUBJECTS = {
     "contrastive": "Ranked against the other tasks, it",
     "neuron": "Among heads and neurons, it",
+    "expert": "Among heads and experts, it",
     "feature": "Among features, it",
     "span": "By span, it",
 }

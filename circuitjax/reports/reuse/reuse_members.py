@@ -16,6 +16,7 @@ from circuitjax.runs.tables import Tables
 MADE_OF = {
     "plain": "heads and MLPs",
     "neuron": "heads and neurons",
+    "expert": "heads and experts",
     "feature": "features",
     "span": "by span",
     "unrelated": "unrelated word",

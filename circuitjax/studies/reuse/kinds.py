@@ -10,7 +10,7 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model
 from circuitjax.parts.features import dictionary_settings
 from circuitjax.parts.graph import graph_of
-from circuitjax.parts.kinds import Neurons, Nodes, Parts
+from circuitjax.parts.kinds import UNITS, Nodes, Parts
 from circuitjax.runs.folder import digest
 from circuitjax.studies.reuse.settings import ReuseSettings
 from circuitjax.tasks import metrics
@@ -23,7 +23,7 @@ class Kind:
     """One value of the tables' column `circuits`.
 
     Attributes:
-      name: `plain`, `contrastive`, `neuron`, `feature`, `span` or `unrelated`.
+      name: `plain`, `contrastive`, `neuron`, `expert`, `feature`, `span` or `unrelated`.
       level: The name that its scores and masks are stored under. Kinds may share one.
       dictionaries: Those of its parts, if they are features.
     """
@@ -45,7 +45,7 @@ class Kind:
 
     @functools.cached_property
     def is_mlp(self) -> np.ndarray:
-        """Which components are MLPs, neurons or features, and not heads, [E]."""
+        """Which components are MLPs, neurons, experts or features, and not heads, [E]."""
         return ~self.parts.is_head
 
     @functools.cached_property
@@ -65,8 +65,8 @@ def kinds_of(model: Model, tasks: Mapping[str, Task], settings: ReuseSettings) -
     kinds = [Kind("plain", "node", Nodes(graph))]
     if settings.contrastive:
         kinds.append(Kind("contrastive", "node", Nodes(graph)))
-    if settings.level == "neuron":
-        kinds.append(Kind("neuron", "neuron", Neurons(graph)))
+    if settings.level in UNITS:
+        kinds.append(Kind(settings.level, settings.level, UNITS[settings.level](graph)))
     if settings.dictionary is not None:
         dictionaries = load.open_dictionaries(model, settings.dictionary)
         parts = load.features_of(model, dictionaries)

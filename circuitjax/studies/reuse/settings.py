@@ -45,7 +45,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "accuracy": ("top_token", "best_label", "by_task"),
     "split": ("extra", "within"),
     "bos": BOS_MODES,
-    "level": ("node", "neuron", "feature"),
+    "level": ("node", "neuron", "expert", "feature"),
     "by": ("span",),
     "align": ALIGNMENTS,
 }
@@ -87,8 +87,8 @@ class ReuseSettings(Request):
       encoding: The files' encoding, such as `cp1250`, if it is not Unicode.
       top_k: The circuit sizes K, in percent of the components.
       thresholds: The percentages P. A component is shared if at least P% of the circuits have it.
-      level: `node` studies heads and MLPs. `neuron` adds circuits of heads and neurons, and
-        `feature` those of the features of `dictionary`.
+      level: `node` studies heads and MLPs. `neuron` or `expert` adds circuits of heads and those,
+        and `feature` circuits of the features of `dictionary`.
       contrastive: Whether to also study circuits that are ranked against the other tasks.
       parts: The analyses to do. Reuse is always measured.
       ablation_top_k: The sizes K at which to ablate. By default all of `top_k`.
@@ -175,10 +175,10 @@ class ReuseSettings(Request):
                 f"The method {self.method} patches nodes, and the score outgoing sums edges. Add "
                 "--score=node, or use the method secant."
             )
-        if self.level == "neuron" or self.dictionary is not None:
+        if self.level != "node" or self.dictionary is not None:
             raise InputError(
-                f"The method {self.method} patches heads and MLPs. For neurons or features, use a "
-                "gradient method, such as secant."
+                f"The method {self.method} patches heads and MLPs. For neurons, experts or "
+                "features, use a gradient method, such as secant."
             )
 
     @property
