@@ -10,13 +10,22 @@ import pandas as pd
 
 from circuitjax.methods.top_examples import Top
 from circuitjax.models.model import Model
+from circuitjax.parts.config import Config
 from circuitjax.parts.features import Features
 from circuitjax.parts.sites import Site
+from circuitjax.parts.sublayers import mlp_of
 from circuitjax.passes.corpus import Piece, Wanted
 from circuitjax.passes.loop import State
 
-# Every survey has the means of these, so that any circuit can be ablated to them.
-_ABLATED = "resid", "z", "neurons", "mlp"
+
+def _ablated(config: Config) -> tuple[str, ...]:
+    """Every survey has the means of these, so that any circuit can be ablated to them."""
+    return "resid", "z", mlp_of(config).units, "mlp"
+
+
+def _fires(config: Config, site: Site) -> bool:
+    """Whether a site's parts are neurons or experts. An expert fires as its gate does."""
+    return site.kind in (mlp_of(config).units, mlp_of(config).firing)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +40,8 @@ class Totals:
     @functools.cached_property
     def wanted(self) -> Wanted:
         config, sites = self.model.config, self.sites.values()
-        kinds = {*_ABLATED, *(site.kind for site in sites if not site.width)}
-        neurons = {i for site in sites if site.kind == "neurons" for i in site.layers(config)}
+        kinds = {*_ablated(config), *(site.kind for site in sites if not site.width)}
+        neurons = {i for site in sites if _fires(config, site) for i in site.layers(config)}
         return Wanted(tuple(sorted(kinds)), tuple(sorted(neurons)), tuple(self.features.inputs))
 
     def add(
@@ -47,7 +56,8 @@ class Totals:
             keys = [f"top/{number}/{field}" for field in Top._fields]
             if keys[0] not in state:
                 state |= zip(keys, Top.empty(len(count_X), self.top_n), strict=True)
-            floor = -np.inf if number < len(self.wanted.neurons) else 0  # Most features are just 0.
+            is_sparse = self.model.config.n_experts or number >= len(self.wanted.neurons)
+            floor = 0 if is_sparse else -np.inf  # Most gates and features are just 0.
             Top(*(state[key] for key in keys)).add(pieces, largest_SX, at_SX, floor)
 
     def arrays(self, state: State) -> State:
@@ -59,7 +69,8 @@ class Totals:
             return np.moveaxis(sums_2 / count_2, -1, axis).astype(np.float32)
 
         tensors = {kind: mean(f"layers/{kind}", 1) for kind in self.wanted.kinds}
-        found = {f"layers/{kind}": tensors[kind] for kind in _ABLATED} | {"token": mean("token")}
+        found = {f"layers/{kind}": tensors[kind] for kind in _ablated(self.model.config)}
+        found |= {"token": mean("token")}
         found |= {"loss": state["sums/loss"][0] / count_2[1], "num_texts": state["texts"]}
         found |= {"num_tokens": count_2[1].astype(np.int64)}
         tensors["resid"] = np.vstack([tensors["resid"], mean("final")[None]])
@@ -87,9 +98,10 @@ class Totals:
 
     def _followed(self, site: Site) -> Iterator[tuple[int, str]]:
         """The number of each layer of neurons or dictionary in a site, and its names' start."""
-        neurons = self.wanted.neurons
-        if site.kind == "neurons":
-            yield from ((neurons.index(i), f"m{i}.n") for i in site.layers(self.model.config))
+        config, neurons = self.model.config, self.wanted.neurons
+        if _fires(config, site):
+            letter = mlp_of(config).letter
+            yield from ((neurons.index(i), f"m{i}.{letter}") for i in site.layers(config))
         for number, record in enumerate(self.features.dictionaries, len(neurons)):
             if site.kind == f"{record.site}.features":
                 yield number, f"{record.site}.f"

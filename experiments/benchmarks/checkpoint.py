@@ -24,7 +24,7 @@ _TRAINING_PAIRS = 4000
 
 
 def write(folder: Path, settings: Mapping[str, Any], dtype: str) -> Path:
-    """Writes a GPT-2 or Llama model of these settings, and returns the folder."""
+    """Writes a GPT-2, Llama or OLMoE model of these settings, and returns the folder."""
     config, rng = families.read_config(settings), np.random.default_rng(0)
     family, stacked = families.FAMILIES[config.family], shapes.layer_shapes(config)
     drawn = (config.d_model**-0.5 * rng.standard_normal(_DRAWN, np.float32)).astype(
@@ -33,6 +33,7 @@ def write(folder: Path, settings: Mapping[str, Any], dtype: str) -> Path:
     tensors = {}
     for name, shape in shapes.weight_shapes(config).items():
         ours, layout = stacked.get(name, shape), family.modules[name.partition(".")[0]][1]
+        ours = ours[-2:]  # Each expert's matrix is a tensor of its own.
         forms = (
             ours,
             ours[::-1],

@@ -157,6 +157,7 @@ def _methods(case: Maker, sizes: Sizes) -> Iterator[Case]:
     yield from with_hooks(case("graphs", "ours.graphs", texts, tolerance=_LOGIT_TOLERANCE))
     yield case("long_graph", "ours.long_graph", sizes.job(tokens=1000))
     yield from _transcoders(case, sizes)
+    yield from _experts(case, sizes)
     yield case("features", "features.costs", sizes.job(2), {"command_count": sizes.num_examples})
     yield case("functions", "calls.functions", Job(SMALL_MODEL, count=sizes.sweep_examples))
 
@@ -173,6 +174,13 @@ def _transcoders(case: Maker, sizes: Sizes) -> Iterator[Case]:
         how = {"environment": environment, "reference": "transcoders"}
         yield case(f"{tool}_transcoders", f"transcoder_graphs.{tool}", one, **how)
     yield case("long_transcoders", ours, Job(tokens=1000), {"top_n": 100})
+def _experts(case: Maker, sizes: Sizes) -> Iterator[Case]:
+    job = sizes.job(2, pairs="random", tokens=16)
+    yield case("experts", "experts.scores", job, baselines=("hooks_experts",))
+    # Rounding may send a token to another expert in the two tools, which changes that pair's row.
+    checked = {"environment": "torch", "reference": "experts", "relative": True, "tolerance": 0.01}
+    yield case("hooks_experts", "experts.hooked", job, **checked)
+    yield case("experts_costs", "experts.costs", job)
 
 
 def _growth(case: Maker, sizes: Sizes) -> Iterator[Case]:
