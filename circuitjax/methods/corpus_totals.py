@@ -111,7 +111,8 @@ class Totals:
         """For each of those, the neurons or features that the sites name."""
         found: dict[tuple[int, str], set[int]] = {}
         for site in self.sites.values():
-            own = range(site.width or self.model.config.d_mlp) if site.unit is None else [site.unit]
+            count = site.width or self.model.config.n_experts or self.model.config.d_mlp
+            own = range(count) if site.unit is None else [site.unit]
             for key in self._followed(site):
                 found.setdefault(key, set()).update(own)
         return {key: sorted(units) for key, units in found.items()}

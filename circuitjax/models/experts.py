@@ -64,20 +64,21 @@ def _outputs(block: Any, normed_D: jax.Array, labels_X: jax.Array) -> jax.Array:
     config, n_slots = block.config, labels_X.shape[-1]
     is_whole = block.up.weight.ndim == 4  # See `Transformer.layer`.
     usual = labels_X.size // n_slots * config.n_chosen / config.n_experts
-    tiles = grouped.tiles_of(labels_X.ravel(), block.index[...] * is_whole, config.n_experts, usual)
+    layer = block.index[...] * is_whole
+    groups = grouped.Groups.of(labels_X.ravel(), layer, config.n_experts, usual)
     form = grouped.Form(labels_X.size, block.out.weight.dtype)
 
-    def project(linear: layers.Linear, x: jax.Array, tiles: grouped.Tiles) -> jax.Array:
+    def project(linear: layers.Linear, x: jax.Array, groups: grouped.Groups) -> jax.Array:
         stack_LE = linear.weight[...] if is_whole else linear.weight[...][None]
-        rows_N = grouped.product(form, jax.lax.collapse(x, 0, -1), stack_LE, tiles)
+        rows_N = grouped.product(form, jax.lax.collapse(x, 0, -1), stack_LE, groups)
         return checkpoint_name(rows_N, layers.KEPT).reshape(*labels_X.shape, -1)
 
-    from_tokens = tiles._replace(sources=tiles.sources // n_slots)
+    from_tokens = groups.replace(sources=groups.sources // n_slots)
     gate_XF, up_XF = (project(each, normed_D, from_tokens) for each in (block.gate, block.up))
     activation = InSlots(layers.ACTIVATIONS[config.activation])
     gate_XF = block.step("mlp.activation", activation, gate_XF, labels_X)
     hidden_XF = block.step("mlp.gate", InSlots(jnp.multiply), gate_XF, up_XF, labels_X)
-    return project(block.down, hidden_XF, tiles)
+    return project(block.down, hidden_XF, groups)
 
 
 def _gated(

@@ -1,57 +1,71 @@
 """Products in which each row takes the matrix of its own expert, and no other is computed.
 
 `jax.lax.ragged_dot` means the same, but on a CPU it multiplies every row by every matrix. Here the
-rows are sorted by expert and cut into tiles, and a loop takes one tile and one matrix at a time.
+rows are sorted by expert, and a loop takes each expert's rows in tiles of one size.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from circuitjax.hardware import sharding
 from circuitjax.models import layers
 
-_NO_ROW = 2**30
+_NO_ROW = 2**30  # It is out of bounds, so it reads zeros and writes nothing.
 
 
-class Tiles(NamedTuple):
-    """The work of one product: X tiles, each with Y places for rows.
+class Groups(struct.PyTreeNode):
+    """The work of one product, sorted by expert.
 
     Attributes:
-      count: How many of the tiles are in use.
-      matrices: [X, 2]: the layer and the expert of each tile.
-      sources: [X, Y]: the row of the input that each place takes. An empty place is out of bounds.
-      targets: [X, Y]: likewise, the row of the result that it is added to.
+      bounds: [E + 1]: where each expert's entries start in `sources` and `targets`.
+      n_tiles: [E]: how many tiles each expert takes.
+      sources: The row of the input that each entry reads.
+      targets: The row of the result that it is added to.
+      size: The rows of a tile.
     """
 
-    count: jax.Array
-    matrices: jax.Array
+    layer: jax.Array
+    bounds: jax.Array
+    n_tiles: jax.Array
     sources: jax.Array
     targets: jax.Array
+    size: int = struct.field(pytree_node=False)
 
+    @classmethod
+    def of(cls, experts_N: jax.Array, layer: jax.Array, n_experts: int, usual: float) -> "Groups":
+        """Takes each row to the same row. A row whose expert is `n_experts` is left out.
 
-def tiles_of(experts_N: jax.Array, layer: jax.Array, n_experts: int, usual: float) -> Tiles:
-    """The tiles that take each row to the same row. A row whose expert is `n_experts` is left out.
+        An expert has about `usual` rows. Larger tiles have more padding, and smaller ones read the
+        matrix more often, so the best size grows as the root of that.
+        """
+        size = 16 * math.ceil(math.sqrt(usual) / 4) if usual > 1 else 4
+        rows_E, order_N = jnp.bincount(experts_N, length=n_experts + 1)[:-1], experts_N.argsort()
+        n_tiles_E = sharding.max_over_replicas(-(-rows_E // size))
+        groups = cls(layer, jnp.append(0, rows_E.cumsum()), n_tiles_E, order_N, order_N, size)
+        return jax.tree.map(lambda x: checkpoint_name(x, layers.KEPT), groups)
 
-    An expert has about `usual` rows. Larger tiles waste more places, and smaller ones read each
-    matrix more often, so the best size grows as the root of that.
-    """
-    size = 16 * math.ceil(math.sqrt(usual) / 4) if usual > 1 else 4
-    tile_X = jnp.arange(min(len(experts_N), len(experts_N) // size + n_experts))
-    rows_E = jnp.bincount(experts_N, length=n_experts + 1)[:-1]
-    tiles_E, ends_E = -(-rows_E // size), rows_E.cumsum()
-    expert_X = (tile_X[:, None] >= tiles_E.cumsum()[:-1]).sum(1)
-    first_X = (ends_E - rows_E - size * (tiles_E.cumsum() - tiles_E))[expert_X] + size * tile_X
-    at_XY = first_X[:, None] + jnp.arange(size)
-    rows_XY = jnp.where(at_XY < ends_E[expert_X, None], jnp.argsort(experts_N)[at_XY], _NO_ROW)
-    matrices_X2 = jnp.column_stack([jnp.full_like(expert_X, layer), expert_X])
-    tiles = Tiles(sharding.max_over_replicas(tiles_E.sum()), matrices_X2, rows_XY, rows_XY)
-    return jax.tree.map(lambda x: checkpoint_name(x, layers.KEPT), tiles)
+    def over_experts(self, step: Callable, total: jax.Array) -> jax.Array:
+        """Applies `step(expert, total)` for each expert that has rows."""
+        used_E, count = (self.n_tiles == 0).argsort(), (self.n_tiles > 0).sum()
+        return jax.lax.fori_loop(0, count, lambda turn, x: step(used_E[turn], x), total)
+
+    def over_tiles(self, expert: jax.Array, step: Callable, total: jax.Array) -> jax.Array:
+        """Applies `step(sources, targets, total)` for each of an expert's tiles."""
+
+        def one(tile: jax.Array, total: jax.Array) -> jax.Array:
+            at_Y = self.bounds[expert] + tile * self.size + jnp.arange(self.size)
+            is_own_Y, sides = at_Y < self.bounds[expert + 1], (self.sources, self.targets)
+            return step(*(jnp.where(is_own_Y, rows_N[at_Y], _NO_ROW) for rows_N in sides), total)
+
+        return jax.lax.fori_loop(0, self.n_tiles[expert], one, total)
 
 
 class Form(NamedTuple):
@@ -63,41 +77,48 @@ class Form(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def product(form: Form, x_N: jax.Array, stack_LE: jax.Array, tiles: Tiles) -> jax.Array:
-    """result[target] += x[source] @ its tile's matrix, for each place of each tile.
+def product(form: Form, x_N: jax.Array, stack_LE: jax.Array, groups: Groups) -> jax.Array:
+    """result[target] += x[source] @ its expert's matrix, for each entry of the groups.
 
     The stack holds every layer, since a loop would need a copy of any slice of it.
     """
     spec = "nx,yx->ny" if form.is_transposed else "nx,xy->ny"
 
     @jax.custom_batching.sequential_vmap  # Batched loops would copy their results at every turn.
-    def loop(x_N: jax.Array, stack_LE: jax.Array, tiles: Tiles) -> jax.Array:
-        def add(tile: jax.Array, total_N: jax.Array) -> jax.Array:
+    def loop(x_N: jax.Array, stack_LE: jax.Array, groups: Groups) -> jax.Array:
+        def of_expert(expert: jax.Array, total_N: jax.Array) -> jax.Array:
             # Without the barrier, a CPU would widen a whole bfloat16 stack before the loop.
-            own_LE, at_2 = jax.lax.optimization_barrier((stack_LE, tiles.matrices[tile]))
-            matrix = own_LE[at_2[0], at_2[1]].astype(form.dtype)
-            rows_Y = layers.weigh(spec, _rows(x_N, tiles.sources[tile]), matrix)
-            return total_N.at[tiles.targets[tile]].add(rows_Y, mode="drop")
+            own_LE, expert = jax.lax.optimization_barrier((stack_LE, expert))
+            matrix = own_LE[groups.layer, expert].astype(form.dtype)
+
+            def add(sources_Y: jax.Array, targets_Y: jax.Array, total_N: jax.Array) -> jax.Array:
+                rows_Y = layers.weigh(spec, _rows(x_N, sources_Y), matrix)
+                return total_N.at[targets_Y].add(rows_Y, mode="drop")
+
+            return groups.over_tiles(expert, add, total_N)
 
         shape = form.n_rows, stack_LE.shape[-2 if form.is_transposed else -1]
-        return jax.lax.fori_loop(0, tiles.count, add, jnp.zeros(shape, x_N.dtype))
+        return groups.over_experts(of_expert, jnp.zeros(shape, x_N.dtype))
 
-    return loop(x_N, stack_LE, tiles)
+    return loop(x_N, stack_LE, groups)
 
 
 def _backward(form: Form, saved: tuple, grad_N: jax.Array) -> tuple[jax.Array, jax.Array, None]:
     """JAX cannot reverse a loop of unknown length. The compiler drops a gradient that is unused."""
-    x_N, stack_LE, tiles = saved
+    x_N, stack_LE, groups = saved
 
-    def add(tile: jax.Array, total_LE: jax.Array) -> jax.Array:
-        sides = _rows(x_N, tiles.sources[tile]), _rows(grad_N, tiles.targets[tile])
-        matrix = layers.einsum("nx,ny->yx" if form.is_transposed else "nx,ny->xy", *sides)
-        return total_LE.at[*tiles.matrices[tile]].add(matrix.astype(total_LE.dtype))
+    def of_expert(expert: jax.Array, total_LE: jax.Array) -> jax.Array:
+        def add(sources_Y: jax.Array, targets_Y: jax.Array, total_LE: jax.Array) -> jax.Array:
+            spec = "nx,ny->yx" if form.is_transposed else "nx,ny->xy"
+            matrix = layers.einsum(spec, _rows(x_N, sources_Y), _rows(grad_N, targets_Y))
+            return total_LE.at[groups.layer, expert].add(matrix.astype(total_LE.dtype))
 
-    back = tiles._replace(sources=tiles.targets, targets=tiles.sources)
+        return groups.over_tiles(expert, add, total_LE)
+
+    back = groups.replace(sources=groups.targets, targets=groups.sources)
     return (
         product(Form(len(x_N), form.dtype, not form.is_transposed), grad_N, stack_LE, back),
-        jax.lax.fori_loop(0, tiles.count, add, jnp.zeros_like(stack_LE)),
+        groups.over_experts(of_expert, jnp.zeros_like(stack_LE)),
         None,
     )
 

@@ -177,6 +177,7 @@ class Nodes(Parts):
         return _names_by_layer(self.graph, [""])
 
 
+@dataclasses.dataclass(frozen=True)
 class Units(Parts):
     """Each layer's heads, then the parts of its MLP. An MLP's name stands for all of those.
 

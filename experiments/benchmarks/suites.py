@@ -175,11 +175,11 @@ def _transcoders(case: Maker, sizes: Sizes) -> Iterator[Case]:
         yield case(f"{tool}_transcoders", f"transcoder_graphs.{tool}", one, **how)
     yield case("long_transcoders", ours, Job(tokens=1000), {"top_n": 100})
 def _experts(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    job = sizes.job(2, pairs="random", tokens=16)
+    job = sizes.job(pairs="random", tokens=16)
     yield case("experts", "experts.scores", job, baselines=("hooks_experts",))
     # Rounding may send a token to another expert in the two tools, which changes that pair's row.
     checked = {"environment": "torch", "reference": "experts", "relative": True, "tolerance": 0.01}
-    yield case("hooks_experts", "experts.hooked", job, **checked)
+    yield case("hooks_experts", "experts.hooked", job.but(count=sizes.job(2).count), **checked)
     yield case("experts_costs", "experts.costs", job)
 
 

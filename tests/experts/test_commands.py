@@ -98,6 +98,7 @@ def test_a_circuit_of_experts_is_saved_and_read(tmp_path, names):
     assert again.kept.sum() == (2 if "a0.h1" in names else 13)
 
 
+@pytest.mark.slow
 def test_the_reuse_study_compares_circuits_of_experts(mixture, tmp_path):
     model, held_out = mixture("qwen3_moe")[0], tiny.task(4, 9, lengths=(6, 6)).examples
     tasks = [

@@ -85,11 +85,11 @@ def test_a_grouped_product_and_its_gradients_are_the_plain_ones(routing):
 
     @jax.jit
     def found(experts_N, x_N, stack):
-        tiles = grouped.tiles_of(experts_N, 1, 5, usual=10)
+        groups = grouped.Groups.of(experts_N, 1, 5, usual=10)
         y_N, back = jax.vjp(
-            lambda *both: grouped.product(grouped.Form(150, jnp.float32), *both, tiles), x_N, stack
+            lambda *both: grouped.product(grouped.Form(150, jnp.float32), *both, groups), x_N, stack
         )
-        return tiles.count, y_N, *back(grad_N)
+        return groups.n_tiles.sum(), y_N, *back(grad_N)
 
     is_own_NE = experts_N[:, None] == np.arange(5)
     expected = (

@@ -108,5 +108,6 @@ def test_it_conserves_with_edited_routes_a_readout_and_pairs_that_share_runs(mix
     metric = Readout("m1.gates@-1", lambda x: x @ np.arange(6.0))
     scores = circuitjax.attribute(mixture("olmoe")[0], task, metric=metric, edit=edit)
     assert np.abs(scores.clean - scores.corrupted).min() > 1e-3
+    assert np.abs(scores.per_example).max(1).min() > 1e-3
     np.testing.assert_allclose(scores.conservation_error, 0, atol=3e-5)
     np.testing.assert_allclose(scores.per_example[:4], -scores.per_example[4:], **CLOSE)
