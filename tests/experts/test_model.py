@@ -107,7 +107,7 @@ ON_A_MESH = """
 import sys, numpy as np, circuitjax
 from tests import tiny
 model, task = circuitjax.load_model(sys.argv[1], model_shards=2), tiny.task(6, lengths=(5, 5))
-scores = circuitjax.attribute(model, task, level="expert", batch_size=3)
+scores = circuitjax.attribute(model, task, level="expert", per_example=True, batch_size=3)
 held = model.transformer.blocks.up.weight[...].addressable_shards[0].data.shape
 patched = circuitjax.patch(model, task, np.arange(20) % 3 > 0)
 np.savez(sys.argv[2], scores=scores.per_example, held=held, patched=patched)
@@ -127,7 +127,7 @@ def test_two_replicas_of_two_shards_give_the_result_of_one_device(mixture, tmp_p
     )
     found = np.load(tmp_path / "found.npz")
     assert tuple(found["held"]) == (2, 6, 16, 5)
-    scores = circuitjax.attribute(model, task, level="expert")
+    scores = circuitjax.attribute(model, task, level="expert", per_example=True)
     np.testing.assert_allclose(found["scores"], scores.per_example, atol=2e-5)
     patched = circuitjax.patch(model, task, np.arange(20) % 3 > 0)
     np.testing.assert_allclose(found["patched"], patched, atol=2e-5)
