@@ -9,6 +9,8 @@ import torch
 
 import circuitjax
 from circuitjax import Circuit, Readout, Scores
+from circuitjax.methods.gim import Gim
+from circuitjax.methods.relp import Relp
 from circuitjax.methods.secant import Secant
 from circuitjax.models import layers
 from circuitjax.models.rules import recorder
@@ -85,6 +87,25 @@ def test_the_secant_rules_are_their_formulas_and_conserve(family):
     np.testing.assert_allclose((found_TD * d_TD).sum(1), (expected_TD * grad_TD).sum(1), **CLOSE)
     conserved_T = (found_TD * (b_TD - a_TD)).sum(1)
     np.testing.assert_allclose(conserved_T, (change_TD * grad_TD).sum(1), **CLOSE)
+
+
+@pytest.mark.parametrize("method", [Relp, Gim])
+def test_relevance_rules_share_a_gradient_between_a_gate_and_its_expert(method):
+    block, rng = tiny.model("olmoe").transformer.layer(1), np.random.default_rng(0)
+    block.mlp_in_norm.gain = None
+    x_TD, grad_TD = rng.standard_normal((2, 8, 16), np.float32)
+    router, gate, up, down = (
+        torch.tensor(np.array(x.weight[...][1] if x.weight.ndim == 4 else x.weight[...]))
+        for x in (block.router, block.gate, block.up, block.down)
+    )
+    x = torch.tensor(x_TD, requires_grad=True)
+    shares, pre = (x @ router).softmax(-1), x @ gate
+    gates = shares * (shares >= shares.sort().values[:, [-2]])
+    hidden = pre * (pre.sigmoid().detach() if method is Relp else pre.sigmoid()) * (x @ up)
+    outputs = (hidden + hidden.detach()) / 2 @ down
+    (gates.T[..., None] * outputs / 2).sum(0).backward(torch.tensor(grad_TD))
+    backward = jax.jit(lambda ruled: jax.vjp(ruled.mlp, x_TD)[1](grad_TD)[0])
+    np.testing.assert_allclose(backward(layers.with_steps(block, method.rule)), x.grad, **CLOSE)
 
 
 def test_experts_and_edges_sum_to_their_block_and_the_run_conserves(mixture, tmp_path):

@@ -176,7 +176,7 @@ def test_an_unsupported_setting_is_named(family, changes, message):
         families.read_config(tiny.settings(family, **changes))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "llama4", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["qwen2_moe", "gpt_oss", "llama4", "qwen3_5", "qwen3_5_moe"])
 def test_other_kinds_of_model_are_refused_by_name(name):
     with pytest.raises(circuitjax.InputError, match=f"family '{name}' is not supported"):
         families.read_config(transformers.AutoConfig.for_model(name).to_dict())
