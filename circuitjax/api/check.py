@@ -154,7 +154,9 @@ def _widened(weights: Any) -> Any:
     )
 
 
-def _precise(net: Transformer, clean_T: jax.Array, *rest: jax.Array) -> jax.Array:
+def _precise(
+    net: Transformer, clean_T: jax.Array, corrupted_T: jax.Array, keep_SR: jax.Array
+) -> jax.Array:
     """`patch_edges` for a finite difference, which rounding or a change of route would swamp.
 
     So its arithmetic is float32, and each token keeps the experts that it has on the clean run.
@@ -170,7 +172,7 @@ def _precise(net: Transformer, clean_T: jax.Array, *rest: jax.Array) -> jax.Arra
 
         return layers.with_steps(block, step).mlp(mlp_in_TD)
 
-    return patch_edges(net, clean_T, *rest, cast=_widened, mlp=held)
+    return patch_edges(net, clean_T, corrupted_T, keep_SR, cast=_widened, mlp=held)
 
 
 def _in_float32(net: Transformer, tokens_T: jax.Array) -> jax.Array:

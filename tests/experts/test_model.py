@@ -16,10 +16,22 @@ import torch
 import circuitjax
 from circuitjax import InputError
 from circuitjax.api.check import self_check
-from circuitjax.models import cost, families, grouped
+from circuitjax.hardware import devices, tuning
+from circuitjax.methods import eap
+from circuitjax.methods.gradients import planning
+from circuitjax.methods.gradients.batch import Scoring, basis_of
+from circuitjax.methods.secant import Secant
+from circuitjax.models import cost, families, grouped, shapes
 from circuitjax.models.loading import cards
+from circuitjax.models.model import find_model
+from circuitjax.parts.graph import graph_of
+from circuitjax.parts.kinds import Nodes
+from circuitjax.passes.pairs import Pairs
+from circuitjax.tasks.metrics import built_in
+from circuitjax.tasks.task import Example
 from tests import tiny
 
+CARD = Path(__file__).parents[2] / "models" / "olmoe-1b-7b.toml"
 TOKENS = np.arange(20) * 7
 PUBLISHED = {
     "olmoe": "model.layers.1.mlp.experts.3.down_proj.weight",
@@ -39,6 +51,14 @@ def test_logits_from_the_published_layout_are_hugging_faces(mixture, family):
         assert PUBLISHED[family] in set(file.keys())
     expected = reference(torch.tensor(TOKENS[None])).logits[0].detach()
     np.testing.assert_allclose(logits(model), expected, atol=2e-5)
+
+
+def test_a_device_stacks_the_experts_as_the_host_does(mixture, monkeypatch):
+    model, _ = mixture("mixtral")
+    monkeypatch.setattr(tuning, "CPU", dataclasses.replace(tuning.CPU, host_stacking_bytes=0))
+    leaves = (jax.tree.leaves(x.transformer) for x in (circuitjax.load_model(model.folder), model))
+    for found, expected in zip(*leaves, strict=True):
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_a_saved_model_is_the_same(mixture, tmp_path):
@@ -68,11 +88,24 @@ def test_a_setting_that_is_not_supported_is_refused_by_name(family, key, value):
 
 
 def test_arithmetic_counts_the_chosen_experts_and_memory_all_of_them():
-    card = cards.read_card(Path(__file__).parents[2] / "models" / "olmoe-1b-7b.toml")
+    card = cards.read_card(CARD)
     config = families.read_config(card.config)
     dense = dataclasses.replace(config, n_experts=0, d_mlp=8 * 1024)
     assert cost.token_flops(config) == cost.token_flops(dense) + 16 * 2 * 2048 * 64
     assert cost.weight_bytes(config, "bfloat16") == 2 * card.parameters
+
+
+def test_the_plan_covers_what_the_compiler_needs_which_is_no_copy_of_the_experts():
+    hardware = devices.Hardware(80e9, False, tuning.CPU)
+    source = find_model(str(CARD), hardware=hardware, config_only=True)
+    examples = [Example((i,) * 40, (i + 99,) * 40, (3,), (4,)) for i in range(32)]
+    pairs, parts = Pairs(examples, built_in("logit_diff")), Nodes(graph_of(source.config))
+    buckets, (fit,) = planning.plan(source, pairs, parts, 32, Secant.rule)
+    net = shapes.abstract_transformer(source.config, source.dtype, tuning.CPU)
+    scoring = Scoring(pairs.metric, basis_of(parts, Secant.rule, None))
+    traced = eap.score_batch.trace(net, next(pairs.batches(buckets))[1], None, scoring=scoring)
+    working = traced.lower().compile().memory_analysis().temp_size_in_bytes
+    assert working < fit.peak - fit.weights < 1.5 * working
 
 
 @pytest.mark.parametrize("routing", ["even", "all to one", "none"])
