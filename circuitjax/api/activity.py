@@ -139,18 +139,20 @@ def of_pair(model: Model, pair: Example, names: Sequence[str], **options: Any) -
 def of_prompt(
     model: Model, title: str, tokens: Tokens, names: Iterable[str], **options: Any
 ) -> Prompt:
-    """The heads, neurons and features among `names`. Of a long prompt, only the end is kept.
+    """The heads, neurons, experts' gates and features among `names`.
 
-    An ellipsis then stands for the earlier tokens, and gets all the attention that they do.
-    `options` are those of `forward`.
+    Of a long prompt, only the end is kept. An ellipsis then stands for the earlier tokens, and gets
+    all the attention that they do. `options` are those of `forward`.
     """
     parts = dict.fromkeys(split(name).part for name in names)
     heads = [x for part in parts if (x := re.fullmatch(r"a(\d+)\.h(\d+)", part))][:_MOST_HEADS]
-    units = [x for part in parts if (x := re.fullmatch(r"(m(\d+)\.n|[\w.]+\.f)(\d+)", part))]
+    units = [x for part in parts if (x := re.fullmatch(r"(m(\d+)\.[ne]|[\w.]+\.f)(\d+)", part))]
     start = max(0, len(tokens) - _MOST_TOKENS)
 
     def site_of(unit: re.Match[str]) -> str:
-        return "m*.n*" if unit[2] else f"{unit[1]}*"
+        if not unit[2]:
+            return f"{unit[1]}*"
+        return "m*.gates" if model.config.n_experts else "m*.n*"
 
     sites = sorted({*map(site_of, units), *(["a*.pattern"] if heads else [])})
     cache = [f"{site}@{start}:" for site in sites]

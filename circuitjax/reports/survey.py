@@ -15,7 +15,9 @@ def write(folder: Path) -> None:
     if found.firing:
         rows = [(site, x.size, x.mean(), (x == 0).sum()) for site, x in found.firing.items()]
         table = pd.DataFrame(rows, columns=["site", "parts", "share_firing", "never_firing"])
-        text = "A neuron or feature fires where it is above 0. The share is a mean over tokens."
+        text = (
+            "A neuron, feature or gate fires where it is above 0. The share is a mean over tokens."
+        )
         sections.append(Section("How often parts fire", text, table))
     if len(top := found.to_frame().drop_duplicates("part")):
         text = (

@@ -134,7 +134,7 @@ class Circuit:
 
     @property
     def level(self) -> str:
-        """`"node"`, `"edge"`, `"neuron"` or `"feature"`."""
+        """`"node"`, `"edge"`, `"neuron"`, `"expert"` or `"feature"`."""
         return self.parts.level
 
     @property

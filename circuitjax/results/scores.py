@@ -46,7 +46,7 @@ class Scores:
     """A score for each node, edge, neuron or feature. A part that helps the task is negative.
 
     Attributes:
-      level: `"node"`, `"edge"`, `"neuron"` or `"feature"`.
+      level: `"node"`, `"edge"`, `"neuron"`, `"expert"` or `"feature"`.
       names: [parts], such as `a9.h9`, `m0->a3.h0<v>`, `m0.n17` or `m3.f120`.
       mean: [parts], over the examples.
       per_example: [examples, parts] in input order, or None if they were not kept. A gradient

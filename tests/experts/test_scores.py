@@ -9,6 +9,7 @@ import torch
 
 import circuitjax
 from circuitjax import Circuit, Readout, Scores
+from circuitjax.api import activity
 from circuitjax.methods.gim import Gim
 from circuitjax.methods.relp import Relp
 from circuitjax.methods.secant import Secant
@@ -109,7 +110,7 @@ def test_relevance_rules_share_a_gradient_between_a_gate_and_its_expert(method):
 
 
 def test_experts_and_edges_sum_to_their_block_and_the_run_conserves(mixture, tmp_path):
-    model, _ = mixture("qwen3_moe")
+    model, reference = mixture("qwen3_moe")
     nodes, units, edges = (
         circuitjax.attribute(model, TASK, level=x, per_example=True, out=tmp_path / x)
         for x in ("node", "expert", "edge")
@@ -120,6 +121,9 @@ def test_experts_and_edges_sum_to_their_block_and_the_run_conserves(mixture, tmp
     for found in np.strings.startswith(edges.names, "m0->"), np.strings.endswith(edges.names, "m0"):
         np.testing.assert_allclose(edges.per_example[:, found].sum(1), blocks[:, 0], **CLOSE)
     assert Scores.load(tmp_path / "expert").names.tolist() == units.names.tolist()
+    shown = activity.of_prompt(model, "", TASK.examples[0].clean, ["m1.e2"])
+    gates_TE = plain.run(reference, TASK.examples[0].clean)[1]["m1.gates"].detach()
+    np.testing.assert_allclose(shown["activations"]["m1.e2"], gates_TE[:, 2], atol=1e-3)
 
 
 def test_it_conserves_with_edited_routes_a_readout_and_pairs_that_share_runs(mixture):

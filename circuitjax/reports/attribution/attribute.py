@@ -114,7 +114,7 @@ def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
         ]
     else:
         answer = [f"These {_top(scores)}"]
-        if scores.level in ("edge", "neuron"):
+        if scores.level in ("edge", "neuron", "expert"):
             nodes = viewers.node_scores(scores)
             is_head = np.strings.startswith(nodes.names, "a")
             heads = dataclasses.replace(nodes, names=nodes.names[is_head], mean=nodes.mean[is_head])

@@ -9,7 +9,7 @@ from circuitjax.figures import display, place_circuit
 from circuitjax.figures.backbone import Arc
 from circuitjax.figures.diagram_layout import Drawing
 from circuitjax.figures.viewer import Graph
-from circuitjax.parts.kinds import Nodes, at_places
+from circuitjax.parts.kinds import UNITS, Nodes, at_places
 from circuitjax.parts.names import ends_of
 from circuitjax.parts.ranking import largest
 from circuitjax.requests.method import is_signed
@@ -20,7 +20,7 @@ from circuitjax.results.plots import by_place, diagram, kept_circuit
 from circuitjax.results.scores import Scores, by_node, example_scores, scored_parts
 
 _MOST_PARTS = 300  # Besides heads and MLPs, this many of the largest can be opened.
-_SUMS = {"edge": "its outgoing edges' scores", "neuron": "its neurons' scores"}
+_SUMS = {"edge": "its outgoing edges' scores"} | {level: f"its {level}s' scores" for level in UNITS}
 
 
 def of_scores(scores: Scores) -> list[Graph]:
