@@ -219,7 +219,7 @@ class Attribute(RequestedJob[Scores]):
         run.record(
             conventions={"score": meaning, "ranking": "absolute"},
             task=self.task.name,
-            architecture=dataclasses.asdict(self.model.config),
+            architecture=self.model.config.as_dict(),
             num_examples=len(self.task.examples),
             left_out=dict(self.task.left_out),
             example_prompts=[previews.pair(self.model.tokenizer, self.task.examples[0])],

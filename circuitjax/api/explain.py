@@ -19,6 +19,7 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model, model_settings
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.features import Features, dictionary_settings
+from circuitjax.parts.sublayers import Mlp, require_mlp
 from circuitjax.passes.loop import Loop, State, Step
 from circuitjax.passes.planner import Planner
 from circuitjax.passes.steering import Steering
@@ -76,6 +77,7 @@ class Explain(RequestedJob[Explanations]):
     @classmethod
     def of(cls, model: Model, texts: Prompts | Texts, request: ExplainRequest) -> "Explain":
         """Checks every text and target."""
+        require_mlp(Mlp, model.config.n_experts, "A prompt's graph")
         thresholds = Thresholds(request.node_threshold, request.edge_threshold)
         given = texts if isinstance(texts, Texts) else Texts(())
         with noting() as warnings:

@@ -1,7 +1,7 @@
 """The architecture of a model, in terms that are the same for every family."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +71,15 @@ class Config:
     rescales_gates: bool = False  # The chosen experts' gates are scaled to sum to 1.
 
     def __repr__(self) -> str:
-        return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in self.stated)})"
+        return f"Config({', '.join(f'{name}={getattr(self, name)!r}' for name in self._stated)})"
+
+    def as_dict(self) -> dict[str, Any]:
+        """What a file records of it."""
+        fields = dataclasses.asdict(self)
+        return {name: fields[name] for name in self._stated}
 
     @property
-    def stated(self) -> list[str]:
+    def _stated(self) -> list[str]:
         """The names of its fields, without the keyword-only ones that have their defaults."""
         fields = dataclasses.fields(self)
         return [f.name for f in fields if not (f.kw_only and getattr(self, f.name) == f.default)]

@@ -1,6 +1,5 @@
 """Rotary scaling, settings by layer and multimodal checkpoints, against Hugging Face."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -76,7 +75,7 @@ def test_an_absent_setting_has_the_default_of_transformers(name):
 def test_an_architecture_is_recorded_as_the_first_release_recorded_it(data):
     run = json.loads((data / "releases/814adfa/finished/nodes/run.json").read_text())
     config = families.read_config(tiny.settings("llama", layers=3))
-    assert json.loads(json.dumps(dataclasses.asdict(config))) == run["architecture"]
+    assert json.loads(json.dumps(config.as_dict())) == run["architecture"]
 
 
 def test_longrope_is_followed_up_to_the_original_context(tmp_path):

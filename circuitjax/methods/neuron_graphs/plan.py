@@ -12,7 +12,6 @@ from circuitjax.methods.neuron_graphs.edges import Shape
 from circuitjax.models import cost
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.parts.config import Config
-from circuitjax.parts.sublayers import Mlp, require_mlp
 from circuitjax.passes.batching import even_batches, length_buckets
 from circuitjax.passes.inside.selection import width_for
 from circuitjax.passes.planner import Planner
@@ -44,7 +43,6 @@ class Bucket(NamedTuple):
 def plan(model: Model, lengths: Sequence[int], top_n: int, batch_size: int | None) -> list[Bucket]:
     """The buckets, longest first. Refuses what would not fit."""
     config, hardware = model.config, hardware_of(model)
-    require_mlp(Mlp, config.n_experts, "A prompt graph")
     # A token takes four passes, and the value path for about a third of the neurons.
     token_flops = 4 * cost.token_flops(config) + top_n * _value_flops(config) * config.n_layers / 6
     buckets = []

@@ -1,6 +1,5 @@
 """A model's folder as `Model.save` writes it: weights in our layout, which orbax stores."""
 
-import dataclasses
 import json
 import operator
 from collections.abc import Mapping
@@ -38,8 +37,7 @@ def write(folder: Path, net: Transformer, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         with storage.atomic(folder / name) as file:
             file.write(content)
-    fields = dataclasses.asdict(net.config)
-    about = {"config": {x: fields[x] for x in net.config.stated}, "digest": edits.digest(net)}
+    about = {"config": net.config.as_dict(), "digest": edits.digest(net)}
     storage.write_json(folder / FILE, {"format_version": storage.FORMAT_VERSION, **about})
 
 
