@@ -174,13 +174,18 @@ def _transcoders(case: Maker, sizes: Sizes) -> Iterator[Case]:
         how = {"environment": environment, "reference": "transcoders"}
         yield case(f"{tool}_transcoders", f"transcoder_graphs.{tool}", one, **how)
     yield case("long_transcoders", ours, Job(tokens=1000), {"top_n": 100})
+
+
 def _experts(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    job = sizes.job(pairs="random", tokens=16)
-    yield case("experts", "experts.scores", job, baselines=("hooks_experts",))
-    # Rounding may send a token to another expert in the two tools, which changes that pair's row.
-    checked = {"environment": "torch", "reference": "experts", "relative": True, "tolerance": 0.01}
-    yield case("hooks_experts", "experts.hooked", job.but(count=sizes.job(2).count), **checked)
-    yield case("experts_costs", "experts.costs", job)
+    """The first pairs share as much of their prompts as IOI's do, and the others share nothing."""
+    apart = sizes.job(pairs="random", tokens=16)
+    for name, job in ("experts", apart.but(tokens=32, shared=20)), ("experts_apart", apart):
+        yield case(name, "experts.scores", job, baselines=(f"hooks_{name}",))
+        few = job.but(count=max(1, job.count * 8 // job.tokens))
+        # Rounding may send a token to another expert in one tool, which changes that pair's row.
+        checked = {"environment": "torch", "reference": name, "relative": True, "tolerance": 0.01}
+        yield case(f"hooks_{name}", "experts.hooked", few, **checked)
+    yield case("experts_costs", "experts.costs", apart)
 
 
 def _growth(case: Maker, sizes: Sizes) -> Iterator[Case]:
