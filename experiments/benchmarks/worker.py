@@ -44,7 +44,7 @@ def _run(case: dict[str, Any]) -> dict[str, Any]:
 
 def _peak_bytes() -> int:
     """This process's peak memory: on its accelerator if it uses one, and else resident."""
-    if "jax" in sys.modules:
+    if "circuitjax.hardware.devices" in sys.modules:  # A peer may import JAX too.
         return importlib.import_module("circuitjax.hardware.devices").peak_memory()
     if workload.device() == "cuda":
         return sys.modules["torch"].cuda.max_memory_allocated()
