@@ -1,6 +1,7 @@
 """The compiled loops of the greedy search. Each decides a chunk of candidates for a batch."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from circuitjax.memory.search.criteria import Criterion, Goal
 from circuitjax.memory.search.rivals import Anchor, Vocabulary
 from circuitjax.models import layers
 from circuitjax.models.transformer import Transformer
+
+# Where few texts need all their logits, the product has this many rows.
+_FEW_ROWS = 8
 
 
 class Texts(NamedTuple):
@@ -88,20 +92,21 @@ def prune_receiver(
         def newest(deleted_BW: jax.Array) -> jax.Array:
             return jnp.where(deleted_BW, place_W, 0).max(1)
 
-        def in_full() -> tuple[jax.Array, Anchor | None]:
+        def in_full(holds_BW: jax.Array, own: Any = slice(None)) -> tuple[jax.Array, Any]:
+            """Exact decisions and new anchors, for the texts that `own` picks."""
+            goal = jax.tree.map(lambda x_B: x_B[own], texts.goal)
             slack_BW, logits_BWV = rivals.full_product(
-                transformer, vocabulary, criterion, texts.goal, normed_BWD
+                transformer, vocabulary, criterion, goal, normed_BWD[own]
             )
-            holds_BW = slack_BW > 0
+            holds_BW = holds_BW.at[own].set(slack_BW > 0)
             if walk.anchor is None:
                 return holds_BW, None
-            at = text_B, newest(holds_BW & standing(holds_BW != guess_B1))
-            return holds_BW, rivals.anchor_at(
-                vocabulary, criterion, texts.goal, normed_BWD[at], logits_BWV[at]
-            )
+            at = jnp.arange(len(slack_BW)), newest(holds_BW & standing(holds_BW != guess_B1))[own]
+            new = rivals.anchor_at(vocabulary, criterion, goal, normed_BWD[own][at], logits_BWV[at])
+            return holds_BW, jax.tree.map(lambda x_B, x: x_B.at[own].set(x), walk.anchor, new)
 
         if walk.anchor is None:
-            unsure, (holds_BW, anchor) = jnp.array(True), in_full()
+            unsure, (holds_BW, anchor) = jnp.array(True), in_full(real_BW)
         else:
             low_BW, high_BW = rivals.slack_range(
                 transformer, vocabulary, criterion, texts.goal, walk.anchor, normed_BWD
@@ -109,8 +114,18 @@ def prune_receiver(
             holds_BW, fails_BW = low_BW > 0, high_BW <= 0
             open_BW = standing(jnp.where(guess_B1, fails_BW, holds_BW)) & ~holds_BW & ~fails_BW
             # No anchor outlives its receiver, so a resumed search rounds as an unbroken one does.
-            unsure = max_over_replicas(open_BW.any()) | (walk.steps == 0)
-            holds_BW, anchor = jax.lax.cond(unsure, in_full, lambda: (holds_BW, walk.anchor))
+            open_B = open_BW.any(1) | (walk.steps == 0)
+            count, few = max_over_replicas(open_B.sum()), max(1, _FEW_ROWS // window)
+            # Spare rows renew the anchors whose bounds are nearest to failing.
+            near_B = jnp.where(real_BW & holds_BW, low_BW, jnp.inf).min(1)
+            chosen = jnp.argsort(jnp.where(open_B, -jnp.inf, near_B))[:few]
+            ways = [
+                lambda holds_BW: (holds_BW, walk.anchor),
+                functools.partial(in_full, own=chosen),
+            ]
+            ways += [in_full] if few < len(text_B) else []
+            unsure = count > 0
+            holds_BW, anchor = jax.lax.switch(1 * unsure + (count > few), ways, holds_BW)
 
         decided_BW = standing(holds_BW != guess_B1)
         deleted_BW = decided_BW & holds_BW
