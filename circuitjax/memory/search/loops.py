@@ -119,7 +119,7 @@ def prune_receiver(
             # Spare rows renew the anchors whose bounds are nearest to failing.
             near_B = jnp.where(real_BW & holds_BW, low_BW, jnp.inf).min(1)
             chosen = jnp.argsort(jnp.where(open_B, -jnp.inf, near_B))[:few]
-            ways = [
+            ways: list[Any] = [
                 lambda holds_BW: (holds_BW, walk.anchor),
                 functools.partial(in_full, own=chosen),
             ]
