@@ -76,6 +76,7 @@ def test_the_tables_are_those_of_the_kernels_called_by_hand(model):
     assert crossed["metric"] == pytest.approx(metric[2], abs=1e-5)
     core = one(tables["selective"], "task == 'a' and group == 'core'")
     assert core["target_drop"] == pytest.approx(right[0] - right[4])
+    assert core["target_relative_high"] == pytest.approx(core["target_drop_high"] / right[0])
 
 
 def test_planted_structure_is_found(model, evaluated):
@@ -275,7 +276,7 @@ def test_exact_patching_gives_the_circuits_when_it_is_the_method(model):
     assert tables["members"].query("top_k == 30")["component"].tolist() == names.tolist()
     with pytest.raises(InputError, match="the score outgoing sums edges"):
         ReuseSettings(method="exact", preset="authors")
-    with pytest.raises(InputError, match="For neurons or features, use a gradient method"):
+    with pytest.raises(InputError, match="experts or features, use a gradient method"):
         ReuseSettings(method="exact", level="neuron")
 
 

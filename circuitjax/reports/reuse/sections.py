@@ -134,9 +134,13 @@ def _specificity(at_p: Tables, where: Where) -> Iterator[Section]:
         yield _section("cross_task", f"{_at(where)} {_UNABLE_NOTE}", at_p, figure)
     if "selective" in at_p:
         frame = at_p["selective"][at_p["selective"]["circuits"] == "plain"]
-        frame = _shown(frame.assign(group=frame["group"].map(_GROUPS)), where, "size", "group")
-        frame = charts.stack(frame, "on", target_drop="the task", others_drop="the other tasks")
-        yield _section("selective", text, at_p, _bars(frame, "marked", "on", "group", "drop"))
+        frame, figure = frame.assign(group=frame["group"].map(_GROUPS)), None
+        if len(frame := _shown(frame, {}, "size", "group", "top_k")):
+            drops = {"target_relative": "the task", "others_relative": "the other tasks"}
+            frame, axes = charts.stack(frame, "on", **drops), ("marked", "value", "on", "group")
+            figure = charts.bars(frame, *axes, row="K", label="relative drop")
+        text = f"The figure uses P = {where['threshold']:g}%. {_FLAG_NOTE}"
+        yield _section("selective", text, at_p, figure)
     if "variants" in at_p:
         yield _section("variants", "", at_p, None)
 
@@ -278,6 +282,7 @@ _TEXTS = {
     "selective": (
         "Selective ablation (Figures 5b, 8 and 9)",
         "The drop from removing each part of two tasks' shared sets, as the mean over partners. "
+        "A relative drop, with its interval, is the drop divided by the intact accuracy. "
         "Others cannot do counts the other tasks that the model cannot do, which are left out.",
     ),
     "variants": (

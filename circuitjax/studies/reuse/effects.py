@@ -211,8 +211,9 @@ def _selective(evidence: Evidence) -> Iterator[Row]:
         for name, tasks in {"target": [where.task], "others": rest}.items():
             row |= evidence.mean(f"{name}_drop", {t: drops[t] for t in tasks}, exact=not size)
             baselines = [evidence.values(task, [INTACT]).mean() for task in tasks]
-            relative = row[f"{name}_drop"] / np.mean(baselines) if any(baselines) else math.nan
-            row[f"{name}_relative"] = relative
+            intact = np.mean(baselines) if any(baselines) else math.nan
+            for end in "", "_low", "_high":
+                row[f"{name}_relative{end}"] = row[f"{name}_drop{end}"] / intact
         row["others_cannot_do"] = len(drops) - 1 - len(rest)
         yield row | _flags(evidence, where.task, size)
 
