@@ -12,7 +12,7 @@ from scipy import special
 from circuitjax import storage
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate, matmul_precision
-from circuitjax.memory.edges import PRESETS, Convention, MemoryEdges
+from circuitjax.memory.edges import DRAWS, PRESETS, Convention, MemoryEdges
 from circuitjax.memory.graphs import GRAPHS, Graphs
 from circuitjax.memory.masking import last_logits
 from circuitjax.memory.search import plan, rivals, search
@@ -119,14 +119,23 @@ class Prune(Job[Graphs]):
         graphs, edges = self.graphs(run / STATE), MemoryEdges.of(self.model.config)
 
         @functools.cache
-        def probabilities(text: Tokens) -> np.ndarray:
-            kept_E = edges.kept(graphs.deleted[row_of[text]])
+        def tested(text: Tokens) -> dict[str, Any]:
+            kept_E, token = edges.kept(graphs.deleted[row_of[text]]), graphs.predicted[row_of[text]]
+            rng = np.random.default_rng([self.strategy.seed, *text])
             masks = [np.ones_like(kept_E), kept_E, np.zeros_like(kept_E)]
+            masks += [edges.drawn_like(kept_E, rng) for _ in range(DRAWS)]
             logits_MV = last_logits(self.model, text, masks, self.strategy.convention)
-            return special.softmax(logits_MV, axis=1)[:, graphs.predicted[row_of[text]]]
+            chances_M = special.softmax(logits_MV, axis=1)[:, token]
+            return {
+                "probability": chances_M[:-DRAWS],
+                "random_probability": chances_M[-DRAWS:].mean(),
+                "random_keeps_token": (logits_MV[-DRAWS:].argmax(1) == token).mean(),
+            }
 
         row_of = {text: row for row, text in enumerate(self.texts)}
-        return dataclasses.replace(graphs, probability=np.array([*map(probabilities, self.texts)]))
+        rows = [*map(tested, self.texts)]
+        columns: dict[str, Any] = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        return dataclasses.replace(graphs, **columns)
 
     def save(self, run: Run, result: Graphs) -> Graphs:
         result.save(run.result(GRAPHS))

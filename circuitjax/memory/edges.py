@@ -37,6 +37,7 @@ class Convention:
         one_of("mlp_norms", self.mlp_norms, (1, 2))
 
 
+DRAWS = 3  # The random graphs that a graph is compared with.
 PRESETS = {"paper": Convention("live", 1), "authors": Convention("layer0", 2)}
 
 
@@ -110,6 +111,20 @@ class MemoryEdges:
         for end, index in ends.items():
             table[f"{end}_layer"], table[f"{end}_circuit"] = self.place(index)
         return table
+
+    def drawn_like(
+        self, graph_E: np.ndarray, rng: np.random.Generator, avoid: bool = False
+    ) -> np.ndarray:
+        """Random edges, as many between each two layers as the graph has.
+
+        With `avoid`, as few of them as possible are the graph's own.
+        """
+        receivers_E, senders_E = (end // self.width for end in self.ends)
+        pair_E, drawn_E = receivers_E * self.n_layers + senders_E, np.zeros_like(graph_E)
+        for pair, count in zip(*np.unique(pair_E[graph_E], return_counts=True), strict=True):
+            between = rng.permutation(np.flatnonzero(pair_E == pair))
+            drawn_E[between[np.argsort(graph_E[between] & avoid, kind="stable")[:count]]] = True
+        return drawn_E
 
     def pack(self, keep: np.ndarray) -> np.ndarray:
         """Dense masks [..., R, S] as a file's `deleted`: uint8 [..., bytes], with 1 deleted."""

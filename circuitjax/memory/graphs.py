@@ -36,7 +36,10 @@ class Graphs:
       senders: What the graphs were searched under, as for `masked_logits`.
       mlp_norms: Likewise.
       probability: [texts, 3], of the predicted token in the full, the pruned and the empty graph.
-        It is None for graphs that were only searched.
+        It is None for graphs that were only searched, as are the next two.
+      random_probability: [texts], its mean in three random graphs, each with as many edges between
+        each two layers as the pruned one.
+      random_keeps_token: [texts], the share of those graphs whose top token it is.
     """
 
     deleted: np.ndarray
@@ -51,6 +54,8 @@ class Graphs:
     senders: str
     mlp_norms: int
     probability: np.ndarray | None = None
+    random_probability: np.ndarray | None = None
+    random_keeps_token: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.deleted)
@@ -104,7 +109,8 @@ class Graphs:
             table[[f"{graph}_probability" for graph in ("full", "pruned", "empty")]] = (
                 self.probability
             )
-        return table
+        random = {name: x for name, x in vars(self).items() if name.startswith("random_")}
+        return table.assign(**random).dropna(axis=1, how="all")
 
     def plot(self, text: int = 0) -> "Figure":
         """Draws, of the `text` with that index, the 30 kept edges that are on the most paths."""
@@ -128,6 +134,6 @@ class Graphs:
         path = path / GRAPHS if path.is_dir() else path
         arrays = storage.read_arrays(path)
         names = [field.name for field in dataclasses.fields(cls)]
-        if lacking := [name for name in names if name not in (*arrays, "probability")]:
+        if lacking := [name for name in names[: names.index("probability")] if name not in arrays]:
             raise InputError(f"{path} was not made by prune: it lacks {', '.join(lacking)}.")
         return cls(**storage.unwrapped({name: arrays[name] for name in names if name in arrays}))

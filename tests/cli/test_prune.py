@@ -16,6 +16,7 @@ from scipy import special
 import circuitjax
 from circuitjax.cli import binary, prune
 from circuitjax.cli.main import main
+from circuitjax.memory.edges import MemoryEdges
 from circuitjax.memory.search.batch import Batch
 from circuitjax.models.model import LazyModel
 from circuitjax.runs import checkpoints
@@ -168,6 +169,13 @@ def test_edges_are_named_and_the_token_s_probability_is_given(model, command, tm
     expected = special.softmax(logits, axis=1)[:, graphs.predicted[0]]
     np.testing.assert_allclose(graphs.probability[0], expected, atol=1e-5)
     assert f"{100 * graphs.probability[0, 2]:.3g}% in the empty one" in " ".join(printed.split())
+    layout, rng = MemoryEdges(3, 4), np.random.default_rng([0, *graphs.token_ids[0, :3]])
+    drawn = [layout.drawn_like(mask[layout.valid()], rng) for _ in range(3)]
+    logits = circuitjax.masked_logits(model, "Red", layout.unpack(np.packbits(~np.array(drawn), 1)))
+    row, token = pd.read_csv(tmp_path / "run/graphs.csv").iloc[0], graphs.predicted[0]
+    chance = special.softmax(logits, axis=1)[:, token].mean()
+    assert row["random_probability"] == pytest.approx(chance, rel=1e-4) != row["pruned_probability"]
+    assert row["random_keeps_token"] == pytest.approx((logits.argmax(1) == token).mean())
     assert edges["receiver"][0] in (tmp_path / "run/report.html").read_text(encoding="utf-8")
 
 

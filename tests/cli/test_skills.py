@@ -9,7 +9,7 @@ import circuitjax
 from circuitjax.cli.main import main
 from circuitjax.memory.edges import MemoryEdges
 from circuitjax.models.model import LazyModel
-from circuitjax.studies.skills import full_graph, key_circuits, sensitivity
+from circuitjax.studies.skills import key_circuits, sensitivity
 from circuitjax.studies.skills.records import Records
 from tests import tiny
 
@@ -54,10 +54,11 @@ def test_removal_from_the_full_graph_is_that_of_masked_logits(run):
 
 def test_random_edges_join_the_same_layers_and_are_other_edges():
     graph = np.random.default_rng(0).random(EDGES.count) < 0.3
-    drawn = full_graph.matched_by_layer(EDGES, graph, np.random.default_rng(1))
+    drawn = EDGES.drawn_like(graph, np.random.default_rng(1), avoid=True)
     dense = [EDGES.unpack(np.packbits(~each)).reshape(3, 9, 3, 9) for each in (graph, drawn)]
     np.testing.assert_array_equal(dense[0].sum((1, 3)), dense[1].sum((1, 3)))
     assert not (graph & drawn).any()
+    assert 0.2 < EDGES.drawn_like(graph, np.random.default_rng(1))[graph].mean() < 0.45
 
 
 def test_the_files_agree_with_the_kernels_called_by_hand(run):
@@ -121,6 +122,7 @@ def test_faithfulness_and_key_circuits_of_one_sample(run, monkeypatch):
     pattern = circuits.patterns[layer, circuit]
     assert row["name"] == EDGES.names[9 * layer + circuit - 1]
     assert row["previous"] == pytest.approx(np.mean([pattern[i + 1, i] for i in range(3)]))
+    assert (row["key_token"], row["key_text"]) == (pytest.approx(pattern[3, 1]), "b")
     row = tables["similarity"].iloc[1]
     first, second = (circuits.outputs[(*json.loads(row[n]), -1)] for n in ("circuit", "other"))
     cosine = first @ second / np.linalg.norm(first) / np.linalg.norm(second)
@@ -143,6 +145,14 @@ def test_sensitivity_to_backgrounds_and_strategies(run, monkeypatch):
     assert hp["background graphs", "drop_last", "drop_first"] == pytest.approx(expected.mean())
     strategies = pd.read_csv(folder / "more/strategies.csv").groupby("strategy")["hamming"].sum()
     assert strategies["breadth1"] == 0 < strategies["breadth2"]
+
+
+def test_strategies_take_short_texts_from_each_skill_in_turn():
+    texts = [(1, 2), (1, 2), (3, 4), (5, 6), (7,) * 31, (8,) * 30, (9,)]
+    ids = np.array([[[*text, *[-1] * (31 - len(text))]] * 3 for text in texts])
+    records = Records(EDGES, None, None, np.array([*"aaaabbb"]), token_ids=ids)
+    chosen = sensitivity.strategy_texts(records, circuitjax.SkillSettings(num_strategy_texts=3))
+    assert chosen == [(1, 2), (8,) * 30, (3, 4)]
 
 
 @pytest.mark.parametrize(

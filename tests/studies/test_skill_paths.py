@@ -135,6 +135,10 @@ def test_findings_on_planted_graphs(tmp_path):
     assert overlap["chance"]["icl"] == pytest.approx(1 / 3)
     assert overlap["chance_by_receiver"]["icl"] == 1
     assert overlap["longer_paths_with_other"]["icl"] == 9
+    inclusive = tables["inclusive_paths"].query("skill == 'icl'")
+    middle, last = EDGES.names[[9, 12]]
+    assert set(inclusive["path"]) == {f"{first}->{middle}->{last}" for first in EDGES.names[:9]}
+    assert set(inclusive["shared"]) == {f"{middle}->{last}"}
     assert tables["absence"]["absence"].tolist() == [3 / 12]
     confounding = tables["confounding"].query("skill == 'induction' and role == 'background'")
     assert confounding["share"].tolist() == [0, 1, 0]

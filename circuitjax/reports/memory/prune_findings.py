@@ -26,6 +26,11 @@ def findings(graphs: Graphs) -> list[str]:
             f"The median graph keeps {np.median(kept):,.0f} of {count:,} edges, and the graphs "
             f"range from {kept.min():,} to {kept.max():,}."
         )
+    if graphs.random_keeps_token is not None:
+        found.append(
+            "Of random graphs with as many edges between each two layers, "
+            f"{graphs.random_keeps_token.mean():.0%} keep the model's token."
+        )
     return [*found, CIRCUITS_IN_WORDS]
 
 
@@ -41,6 +46,10 @@ def of_text(graphs: Graphs, index: int) -> str:
         said += (
             f" The token's probability is {_percent(full)} in the full graph, {_percent(pruned)} "
             f"in the pruned one and {_percent(empty)} in the empty one."
+        )
+    if graphs.random_probability is not None:
+        said += (
+            f" In random graphs of its size, it is {_percent(graphs.random_probability[index])}."
         )
     if len(edges) > _NAMED:
         senders, receivers = (

@@ -96,6 +96,9 @@ def _graphs(tables: Tables) -> Iterator[Section]:
             "paths of several edges that hold an edge of the other skill."
         )
         yield Section("Inclusiveness", text, table, figure, "overlap")
+    if (table := tables.get("inclusive_paths")) is not None:
+        text = "The strongest of those paths, with the edges that they share (Appendix G)."
+        yield Section("Inclusive paths", text, table.groupby(["skill", "other"]).head(_SHOWN))
 
 
 def _validation(tables: Tables) -> Iterator[Section]:
@@ -187,7 +190,11 @@ def _named(table: pd.DataFrame) -> pd.DataFrame:
 def _details(tables: Tables) -> Iterator[Section]:
     """What the key circuits do, and how much the graphs depend on the search."""
     if (table := tables.get("attention")) is not None:
-        text = "The key heads' mean attention to the first token, the previous one and their own."
+        text = (
+            "The key heads' mean attention to the first token, the previous one and their own. In "
+            "a text of four or more tokens, the key token is the other one that gets the most "
+            "attention, and key text is what that token most often is."
+        )
         yield Section("Attention of key circuits", text, table)
     if (table := tables.get("patterns")) is not None:
         figure = skill_figures.heat_maps(_named(table), "query", "key", "weight", "circuit")

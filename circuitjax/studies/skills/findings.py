@@ -18,6 +18,7 @@ from circuitjax.studies.skills.skill import RECLUSTERED, RESAMPLES, Skill
 DELTAS = tuple(step / 10 for step in range(10))
 
 _HIGH_EFFECT = 0.5
+_MOST_INCLUSIVE = 1000
 _BINS = np.linspace(0, 1, 11)
 
 
@@ -39,6 +40,7 @@ def finding_tables(records: Records, skills: Sequence[Skill]) -> dict[str, pd.Da
         for name, make in each.items()
     }
     rows |= {"overlap": list(_overlap(skills)), "confounding": list(_confounding(skills))}
+    rows["inclusive_paths"] = list(_inclusive_paths(skills))
     none = records.edges.table(np.zeros(records.edges.count, bool)).assign(effect=0.0, skill="")
     tables = {name: pd.DataFrame(table) for name, table in rows.items() if table}
     return tables | {"edges": tables.get("edges", none)}
@@ -214,6 +216,26 @@ def _overlap(skills: Sequence[Skill]) -> Iterator[Row]:
             "longer_paths": sum(map(len, longer)),
             "longer_paths_with_other": sum(other.graph[x].any(1).sum() for x in longer),
         }
+
+
+def _inclusive_paths(skills: Sequence[Skill]) -> Iterator[Row]:
+    """Each skill's strongest paths of several edges that hold an edge of the `other` skill."""
+    for skill, other in itertools.permutations(skills, 2):
+        names, (receivers_E, senders_E) = skill.samples.edges.names, skill.samples.edges.ends
+        found = []
+        for paths in (each for each in skill.paths or [] if each.edges.shape[1] > 1):
+            rows = np.flatnonzero(other.graph[paths.edges].any(1))
+            rows = rows[np.argsort(-paths.effects[rows], kind="stable")[:_MOST_INCLUSIVE]]
+            found += zip(paths.effects[rows], paths.edges[rows], strict=True)
+        for effect, edges_Z in sorted(found, key=lambda each: -each[0])[:_MOST_INCLUSIVE]:
+            shared = (names[[senders_E[e], receivers_E[e]]] for e in edges_Z if other.graph[e])
+            yield {
+                "skill": skill.name,
+                "other": other.name,
+                "path": "->".join(names[[senders_E[edges_Z[0]], *receivers_E[edges_Z]]]),
+                "effect": effect,
+                "shared": ", ".join(map("->".join, shared)),
+            }
 
 
 def _confounding(skills: Sequence[Skill]) -> Iterator[Row]:

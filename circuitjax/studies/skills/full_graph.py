@@ -11,14 +11,13 @@ from scipy import special
 
 from circuitjax import intervals
 from circuitjax.intervals import Row
-from circuitjax.memory.edges import MemoryEdges
+from circuitjax.memory.edges import DRAWS
 from circuitjax.memory.masking import last_logits
 from circuitjax.models.model import Model
 from circuitjax.runs.progress import progress_bar
 from circuitjax.studies.skills.settings import SkillSettings
 from circuitjax.studies.skills.skill import Skill
 
-DRAWS = 3
 # With fewer samples, the sign-flip test cannot reach p < 0.05.
 LEAST_TESTED = 6
 
@@ -43,18 +42,6 @@ def full_graph_tables(
     return {"full_removal": pd.DataFrame(rows)}
 
 
-def matched_by_layer(
-    edges: MemoryEdges, graph_E: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """Random edges, as many between each two layers as the graph has, and the fewest of its own."""
-    receivers_E, senders_E = (end // edges.width for end in edges.ends)
-    pair_E, drawn_E = receivers_E * edges.n_layers + senders_E, np.zeros_like(graph_E)
-    for pair, count in zip(*np.unique(pair_E[graph_E], return_counts=True), strict=True):
-        between = rng.permutation(np.flatnonzero(pair_E == pair))
-        drawn_E[between[np.argsort(graph_E[between], kind="stable")[:count]]] = True
-    return drawn_E
-
-
 def _tested(skill: Skill, settings: SkillSettings) -> tuple[list[int], bool]:
     """Samples that did not choose the skill's graph, if there are enough, and whether there are."""
     held_out = skill.clusters.held_out_alike, skill.clusters.held_out
@@ -72,7 +59,7 @@ def _outcomes(
     records, rng = skill.samples.records, np.random.default_rng([seed, sample])
     graphs = [np.ones(records.edges.count, bool)]
     for other in removed:
-        controls = (matched_by_layer(records.edges, other.graph, rng) for _ in range(DRAWS))
+        controls = (records.edges.drawn_like(other.graph, rng, avoid=True) for _ in range(DRAWS))
         graphs += [~graph_E for graph_E in (other.graph, *controls)]
     logits_MV = last_logits(model, records.tokens(sample), graphs, records.convention)
     token, chances_MV = logits_MV[0].argmax(), special.softmax(logits_MV.astype(float), axis=1)

@@ -11,7 +11,9 @@ from circuitjax.choices import KEY_EDGES
 from circuitjax.intervals import Row
 from circuitjax.memory.decomposition import decompose
 from circuitjax.memory.masking import padded_text
+from circuitjax.models import token_text
 from circuitjax.models.model import Model
+from circuitjax.models.tokenizer import Tokens
 from circuitjax.studies.skills.settings import SkillSettings
 from circuitjax.studies.skills.skill import Skill
 
@@ -31,8 +33,20 @@ def circuit_tables(
     for name, keys in (("attention", ["circuit"]), ("similarity", ["circuit", "other"])):
         if name in tables:
             groups = tables[name].groupby(["skill", "name", *keys], sort=False)
-            tables[name] = groups.mean().reset_index()
+            means = groups.mean(numeric_only=True)
+            if "key_text" in tables[name]:
+                means["key_text"] = groups["key_text"].agg(lambda x: x.mode().get(0))
+            tables[name] = means.reset_index()
     return tables
+
+
+def _key_token(model: Model, tokens: Tokens, pattern_TU: np.ndarray) -> Row:
+    """The token after the first that gets the most attention from two or more positions later."""
+    if len(tokens) < 4:
+        return {}
+    mean_U = np.array([pattern_TU[key + 2 :, key].mean() for key in range(1, len(tokens) - 2)])
+    (text,) = token_text.alone(model.tokenizer, [tokens[1 + mean_U.argmax()]])
+    return {"key_token": mean_U.max(), "key_text": text}
 
 
 def _rows(model: Model, skill: Skill, samples: Sequence[int]) -> Iterator[tuple[str, Row]]:
@@ -49,7 +63,8 @@ def _rows(model: Model, skill: Skill, samples: Sequence[int]) -> Iterator[tuple[
             pattern_TU = patterns[keys[at]]
             places = {"first": pattern_TU[1:, 0], "previous": pattern_TU.diagonal(-1)}
             places["own"] = pattern_TU.diagonal()[1:]
-            yield "attention", named[at] | {place: x.mean() for place, x in places.items()}
+            means = {place: x.mean() for place, x in places.items()}
+            yield "attention", named[at] | means | _key_token(model, tokens, pattern_TU)
         for at in heads[:_MOST_PATTERNS] if sample == samples[0] else ():
             for query, key in zip(*np.tril_indices(len(tokens)), strict=True):
                 weight = patterns[keys[at]][query, key]

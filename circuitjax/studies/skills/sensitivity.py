@@ -11,10 +11,12 @@ from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.studies.skills import builders
 from circuitjax.studies.skills.effects import population
+from circuitjax.studies.skills.records import Records
 from circuitjax.studies.skills.searching import Searcher
-from circuitjax.studies.skills.settings import BACKGROUNDS
+from circuitjax.studies.skills.settings import BACKGROUNDS, SkillSettings
 from circuitjax.studies.skills.skill import Skill
 
+LONGEST = 30  # The tokens of a text in the paper's Table 7.
 # The columns of the paper's Table 7.
 STRATEGIES: dict[str, dict] = {
     **{order: {"order": order} for order in ("breadth1", "breadth2", "breadth3", "breadth4")},
@@ -22,6 +24,14 @@ STRATEGIES: dict[str, dict] = {
     **{f"top{n}": {"criterion": Criterion(top_n=n)} for n in (2, 5, 10)},
     **{kind: {"criterion": Criterion(kind)} for kind in ("loss_increase", "loss_ratio")},
 }
+
+
+def strategy_texts(records: Records, settings: SkillSettings) -> list[Tokens]:
+    """Distinct original texts of at most `LONGEST` tokens, from each skill in turn."""
+    texts = pd.Series([*map(records.tokens, range(len(records.skill)))], records.skill)
+    texts = texts[texts.map(len) <= LONGEST].drop_duplicates()
+    turns = texts.groupby(level=0).cumcount().to_numpy()
+    return texts.iloc[np.argsort(turns, kind="stable")[: settings.num_strategy_texts]].tolist()
 
 
 def strategy_table(searcher: Searcher, texts: Sequence[Tokens]) -> pd.DataFrame:

@@ -37,7 +37,7 @@ class SkillSettings(Request):
       parts: The analyses to do, besides those that need only the skill graphs. `backgrounds` and
         `strategies` search more graphs, and so are done only if they are named.
       num_eval: The most samples of each skill in the analyses that run the model.
-      num_strategy_texts: How many two-token texts the search strategies are compared on.
+      num_strategy_texts: How many texts of up to 30 tokens the search strategies are compared on.
       seed: The seed of the choice of samples, the clustering, random edges and the bootstrap.
       batch_size: The most texts that are searched together.
       encoding: The encoding of your text files, such as cp1250. By default Unicode.

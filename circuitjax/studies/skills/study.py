@@ -259,12 +259,12 @@ def _model_tables(
         tables |= full_graph.full_graph_tables(model, skills, settings, progress)
     if "circuits" in settings.parts:
         tables |= key_circuits.circuit_tables(model, skills, settings)
-    for part, needs in (("backgrounds", "induction"), ("strategies", "previous_token")):
-        if part in settings.parts and needs not in named:
-            warn(f"The part {part} needs the skill {needs}.")
     if "backgrounds" in settings.parts and "induction" in named:
         tables["backgrounds"] = sensitivity.background_table(searcher, named["induction"])
-    if "strategies" in settings.parts and "previous_token" in named:
-        rows = named["previous_token"].everyone.rows[: settings.num_strategy_texts]
-        tables["strategies"] = sensitivity.strategy_table(searcher, [*map(records.tokens, rows)])
+    elif "backgrounds" in settings.parts:
+        warn("The part backgrounds needs the skill induction.")
+    if "strategies" in settings.parts and (texts := sensitivity.strategy_texts(records, settings)):
+        tables["strategies"] = sensitivity.strategy_table(searcher, texts)
+    elif "strategies" in settings.parts:
+        warn(f"The part strategies needs a text of at most {sensitivity.LONGEST} tokens.")
     return tables
