@@ -12,6 +12,7 @@ from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.dictionaries import Records
 from circuitjax.runs.progress import announce
+from circuitjax.tasks.prompts import encode_prompt
 
 
 def load_dictionary(
@@ -55,6 +56,22 @@ def load_dictionary(
             "path itself as `dictionary`."
         )
     return found[0]
+
+
+def started(
+    model: Model, prompts: Sequence[Tokens], dictionaries: Sequence[Dictionary], bos: str
+) -> list[Tokens]:
+    """With transcoders, prompts start with a special token, since the first gets no features."""
+    if bos != "auto" or not load.transcoders_in(dictionaries):
+        return list(prompts)
+    tokenizer = model.tokenizer
+    start = tokenizer.bos_id if tokenizer.pad_start is None else tokenizer.pad_start
+    added = tokenizer.backend.get_added_tokens_decoder()
+    special = {start, *(token for token, each in added.items() if each.special)}
+    return [
+        each if start is None or each[0] in special else encode_prompt(model, (start, *each))
+        for each in prompts
+    ]
 
 
 def dictionaries_for(

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from circuitjax import storage
-from circuitjax.api.dictionaries import dictionaries_for
+from circuitjax.api.dictionaries import dictionaries_for, started
 from circuitjax.api.explanations import Explanations, Tally, with_promoted_tokens
 from circuitjax.errors import InputError, noting, warn
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.neuron_graphs import plan
-from circuitjax.methods.neuron_graphs.feature_tracing import FeatureTracer, started
+from circuitjax.methods.neuron_graphs.feature_tracing import FeatureTracer
 from circuitjax.methods.neuron_graphs.nodes import TOP_TOKEN
 from circuitjax.methods.neuron_graphs.tracing import Tracer
 from circuitjax.models.dictionaries import load
@@ -31,7 +31,7 @@ from circuitjax.results.influence import Thresholds
 from circuitjax.runs import tables
 from circuitjax.runs.folder import Run, digest
 from circuitjax.runs.protocol import RequestedJob, run_job
-from circuitjax.tasks.prompts import Prompts, Texts, encode_prompt, encode_prompts
+from circuitjax.tasks.prompts import Prompts, Texts, encode_prompts
 from circuitjax.tasks.targets import read_targets
 
 GRAPH, EXPORT = "graphs/{}.npz", "neuronpedia/{}.json"
@@ -72,18 +72,18 @@ class Explain(RequestedJob[Explanations]):
     targets: Sequence[int]
     request: ExplainRequest
     thresholds: Thresholds
+    dictionaries: Sequence[load.Dictionary] = ()
     warnings: Sequence[str] = ()
 
     @classmethod
     def of(cls, model: Model, texts: Prompts | Texts, request: ExplainRequest) -> "Explain":
         """Checks every text and target."""
-        require_mlp(Mlp, model.config.n_experts, "A prompt's graph")
+        dictionaries = _transcoders(model, request.dictionary)
         thresholds = Thresholds(request.node_threshold, request.edge_threshold)
         given = texts if isinstance(texts, Texts) else Texts(())
         with noting() as warnings:
             tokens = encode_prompts(model, texts, **request.prompting)
-            if request.dictionary is not None and request.bos == "auto":
-                tokens = [encode_prompt(model, started(model, each)) for each in tokens]
+            tokens = started(model, tokens, dictionaries, request.bos)
             target, is_first = (
                 given.targets or request.target,
                 bool(request.chat) and not request.prefill,
@@ -98,18 +98,7 @@ class Explain(RequestedJob[Explanations]):
                 places=given.places,
             )
         warnings = [*given.warnings, *warnings]
-        return cls(model, tokens, targets.tolist(), request, thresholds, warnings)
-
-    @functools.cached_property
-    def dictionaries(self) -> list[load.Dictionary]:
-        given = self.request.dictionary
-        found = [] if given is None else load.open_dictionaries(self.model, given)
-        if found and not load.transcoders_in(found):
-            raise InputError(
-                "A prompt's graph needs a set of transcoders, and this dictionary is an "
-                "autoencoder. Use `attribute` with level=feature for that."
-            )
-        return found
+        return cls(model, tokens, targets.tolist(), request, thresholds, dictionaries, warnings)
 
     @property
     def features(self) -> Features:
@@ -245,3 +234,15 @@ def _write_export(path: Path, value: dict[str, Any]) -> None:
         warn("An exported graph is over Neuronpedia's limit of 100 MiB. Lower the thresholds.")
     with storage.atomic(path) as file:
         file.write(data)
+
+
+def _transcoders(model: Model, given: load.Sources | None) -> list[load.Dictionary]:
+    if given is None:
+        require_mlp(Mlp, model.config.n_experts, "A prompt's graph of neurons")
+        return []
+    if not load.transcoders_in(found := load.open_dictionaries(model, given)):
+        raise InputError(
+            "A prompt's graph needs a set of transcoders, and this dictionary is an "
+            "autoencoder. Use `attribute` with level=feature for that."
+        )
+    return found

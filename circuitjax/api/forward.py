@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.api.circuited import Circuited
-from circuitjax.api.dictionaries import dictionaries_for
+from circuitjax.api.dictionaries import dictionaries_for, started
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, suggestion
 from circuitjax.models import token_text
@@ -205,7 +205,8 @@ def forward(
         chat template. It may also be the messages that come before each text.
       prefill: With `chat`, the start of the model's answer.
       dictionary: As in `attribute`. It adds sites: a feature `m3.f120`, all of them `m3.f*`, and
-        the error `m3.error`. The output changes only if one of those is edited.
+        the error `m3.error`. The output changes only if one of those is edited. With transcoders
+        and bos="auto", a text starts with a special token, as in `explain`.
       freeze_attention: Whether attention patterns keep their values from a run with no edit.
       accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
@@ -229,8 +230,9 @@ def forward(
         if given
         else encode_prompts(model, cast(Prompts, texts), bos=bos, chat=chat, prefill=prefill)
     )
-    prompts = texts if isinstance(texts, Task) else Task.of_prompts(ids)
     dictionaries = dictionaries_for(model, dictionary, ids)
+    ids = ids if given else started(model, ids, dictionaries, bos)
+    prompts = texts if isinstance(texts, Task) else Task.of_prompts(ids)
     records, spans = (
         load.features_of(model, dictionaries).dictionaries,
         (*given.spans,) if given else (),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.api.circuited import Circuited
-from circuitjax.api.dictionaries import dictionaries_for
+from circuitjax.api.dictionaries import dictionaries_for, started
 from circuitjax.api.forward import located, read_sites, with_patterns
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
@@ -98,6 +98,8 @@ def generate(
     count = check_integer("max_new_tokens", max_new_tokens, least=1)
     sampling = _sampling(temperature, top_k, top_p, config.vocab_size)
     seed = check_integer("seed", seed, least=0, most=2**32 - 1)
+    dictionaries = dictionaries_for(model, dictionary, ids)
+    ids = started(model, ids, dictionaries, bos)
     lengths, more = list(map(len, ids)), count - 1  # The last new token is never read.
     if max(lengths) + more > config.max_positions:
         raise InputError(
@@ -105,7 +107,6 @@ def generate(
             f"context of {config.max_positions:,}. Use max_new_tokens="
             f"{config.max_positions - max(lengths) + 1} or fewer."
         )
-    dictionaries = dictionaries_for(model, dictionary, ids)
     records = load.features_of(model, dictionaries).dictionaries
     circuited = Circuited.of(model, Task.of_prompts(ids), circuit, ablation, edit, dictionaries)
     edit = with_patterns(model, ids, edit, circuit) if freeze_attention else edit

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.doubts import doubt
-from circuitjax.errors import warn
+from circuitjax.errors import InputError, warn
 from circuitjax.hardware import sharding, tuning
 from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder, centre
@@ -94,6 +94,9 @@ def _of_transcoders(
     explained_L = np.full(len(files), np.nan)
     if count > 1:
         errors_LND = transcoding.errors(files, features, inputs_LND, outputs_LND)[:, used_N]
+        if np.isfinite(outputs_LND[:, used_N]).all() and not np.isfinite(errors_LND).all():
+            layer = np.isfinite(errors_LND).all((1, 2)).argmin()
+            raise InputError(f"The transcoders' weights that write to m{layer} are not finite.")
         variance_L = outputs_LND[:, used_N].var(1, ddof=1).sum(-1)
         np.divide(
             np.square(errors_LND).mean(1).sum(-1), variance_L, explained_L, where=variance_L > 0

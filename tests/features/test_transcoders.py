@@ -173,7 +173,12 @@ def random_pair(family, folder, *, cross, skip):
 @pytest.mark.oracle
 @pytest.mark.parametrize(
     ("family", "cross", "skip", "is_long"),
-    [("gpt2", True, True, False), ("gpt_neox", True, True, False), ("olmo3", False, False, True)],
+    [
+        ("gpt2", True, True, False),
+        ("gpt_neox", True, True, False),
+        ("olmo3", False, False, True),
+        ("olmoe", False, False, False),
+    ],
 )
 def test_a_graph_equals_plain_hooks(family, cross, skip, is_long, tmp_path, monkeypatch):
     reference, model, plain, folder = random_pair(family, tmp_path, cross=cross, skip=skip)
@@ -195,6 +200,16 @@ def test_a_graph_equals_plain_hooks(family, cross, skip, is_long, tmp_path, monk
     close(graph.activation[-len(values) :], [value.item() for value in values])
     rows = [[*map(plain.shares(cut, value).get, sources)] for value in values]
     close(matrix[-len(values) :, : len(sources)], rows)
+
+
+def test_a_graphs_positions_are_those_of_forward_and_generate(tmp_path):
+    _, model, _, folder = random_pair("gpt2", tmp_path, cross=False, skip=False)
+    (graph,) = circuitjax.explain(model, "hello", dictionary=folder, **QUIET)
+    assert len(graph.token_ids) == len(model.tokenizer.encode_prompt("hello")) + 1
+    options = {"edit": dict.fromkeys(graph.ablated.tolist(), 0), "dictionary": folder, **RANDOM}
+    chances = np.exp(np.asarray(circuitjax.forward(model, "hello", **options).logits[0]))
+    close(graph.ablated_probability, chances[graph.target_id] / chances.sum())
+    assert circuitjax.generate(model, "hello", 1, return_ids=True, **options) == [chances.argmax()]
 
 
 @pytest.mark.oracle
@@ -305,6 +320,9 @@ def test_a_listed_set_loads_from_the_hub(tmp_path, monkeypatch):
         ("transcoders: [layer_0.safetensors]", {}, "files for 1 layers, and the model has 3"),
         ("model_kind: cross_layer_transcoder", {}, r"w_dec of layer 0 is \(40, 16\)"),
         ("[", {}, "config.yaml cannot be read"),
+        ("activation: jump_relu", {}, "layer 0 has no threshold"),
+        ("activation:", {}, "has a k and no activation"),
+        ("", {"W_dec": np.full((40, 16), np.nan, "f4")}, "write to m1 are not finite"),
         ("", {"b_dec": np.zeros(9, "f4")}, "writes 9 numbers, and the model's width is 16"),
         ("", {"scale": np.zeros(1, "f4")}, "has the unknown tensor scale"),
         ("", {"W_enc": np.full((40, 16), np.nan, "f4")}, "encoder of m1 holds NaN"),

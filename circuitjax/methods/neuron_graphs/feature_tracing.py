@@ -16,8 +16,6 @@ from circuitjax.methods.neuron_graphs.replacement import Replaced, Replacement
 from circuitjax.methods.neuron_graphs.tracing import Found, Tracer
 from circuitjax.models import token_text
 from circuitjax.models.dictionaries.load import Dictionary
-from circuitjax.models.model import Model
-from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes import transcoding
 from circuitjax.results import influence
 from circuitjax.results.attribution_graph import LOGIT, REST, FeatureGraph, neuron_names
@@ -25,15 +23,6 @@ from circuitjax.results.attribution_graph import LOGIT, REST, FeatureGraph, neur
 # Gemma Scope 2's transcoders of chat models were not trained on these first tokens of a turn.
 _GEMMA_3_TURN = 2, 105, 2364, 107
 _DENSITY = 0.25  # A feature reaches about half of the layers and half of the positions.
-
-
-def started(model: Model, tokens: Tokens) -> Tokens:
-    """The tokens after a special one, since the first position gets no features."""
-    tokenizer = model.tokenizer
-    first = tokenizer.backend.get_added_tokens_decoder().get(tokens[0])
-    start = tokenizer.bos_id if tokenizer.pad_start is None else tokenizer.pad_start
-    is_started = start == tokens[0] or (first and first.special)
-    return tokens if start is None or is_started else (start, *tokens)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +49,8 @@ class FeatureTracer(Tracer):
         run = self.replacement.run(prompt, len(_GEMMA_3_TURN) if is_turn else 1)
         self._check_finite(tokens, run.errors, run.attribution)
         seen, nodes = run.seen, _Nodes(self.replacement, run, len(tokens), bucket.top_n)
-        check_host(len(nodes.chosen_E3), _DENSITY)
+        count, errors = len(nodes.chosen_E3), self.model.config.n_layers * len(tokens)
+        check_host(count, _DENSITY * (1 + errors / max(count, 1)))
         (sources, written_S, owners), (targets, read_R) = nodes.sources(), nodes.targets()
         meeting = Meeting(self.replacement, run.frozen, sources, targets, bucket.shape)
         weights_RS = meeting.weights(owners, (written_S, read_R))

@@ -86,7 +86,7 @@ _OPEN: weakref.WeakValueDictionary[DictionaryRecord, Dictionary] = weakref.WeakV
 
 
 def open_dictionaries(model: Model, given: Sources, **options: Any) -> list[Dictionary]:
-    """The dictionaries of one source or several, from the lowest site up. No matrix is read yet.
+    """The dictionaries of one source or several, from the lowest site up. No matrix is loaded yet.
 
     `options` are those of `load_dictionary`, which a text may also end with: `PATH,site=m3`.
     """

@@ -140,6 +140,10 @@ def _layer(
     k = settings.get("k") if settings.get("activation") == "topk" else None
     if settings.get("activation") == "topk" and (type(k) is not int or not 1 <= k <= size):
         raise InputError(f"it is top-k with {size:,} features, and its k is {k!r}.")
+    if (activation := settings.get("activation")) == "jump_relu" and "threshold" not in arrays:
+        raise InputError(f"its activation is {activation}, and layer {layer} has no threshold.")
+    if settings.get("k") and not activation:
+        raise InputError("it has a k and no activation. Give `activation: topk` for top-k.")
     if "threshold" not in arrays or settings.get("activation") == "relu":
         arrays["threshold"] = np.zeros(size, np.float32)
     if "W_skip" in found and is_cross:
