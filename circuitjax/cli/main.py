@@ -11,7 +11,7 @@ from circuitjax.cli import binary
 from circuitjax.errors import suggestion
 
 COMMANDS = {
-    "attribute": "Score heads, MLPs, edges, neurons or features on a task.",
+    "attribute": "Score heads, MLPs, experts, edges, neurons or features on a task.",
     "evaluate": "Select a circuit from scores, test it on held-out pairs and draw it.",
     "explain": "Find the graph of neurons behind a text's next token.",
     "survey": "Stream a corpus through a model, for its loss, means and top examples.",

@@ -77,9 +77,8 @@ def _routed(step: Step) -> jax.Array:
     (gates_E, outputs_XD, labels_X), (other_E, other_XD, other_X) = step.inputs, step.other
     own_E, own_XD = jax.lax.stop_gradient((gates_E, outputs_XD))
     runs_E = jax.nn.one_hot(jnp.concatenate([labels_X, other_X], -1), gates_E.shape[-1]).sum(-2)
-    shared_E = gates_E / jnp.maximum(
-        runs_E, 1
-    )  # It multiplies the mean over the runs that have it.
+    # It multiplies the mean over the runs that have it.
+    shared_E = gates_E / jnp.maximum(runs_E, 1)
     return (
         step.function(jnp.where(runs_E == 2, own_E + other_E, 0) / 2, outputs_XD, labels_X)
         + step.function(shared_E, own_XD, labels_X)

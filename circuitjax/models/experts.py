@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from circuitjax.models import grouped, layers
 from circuitjax.models.rules import InSlots
 
-# An edit may rule an expert out with a logit of minus infinity, which no backward rule can take.
+# An edit may force an expert in or out with an infinite logit, which no backward rule can take.
 _LEAST_LOGIT = -1e30
 
 
@@ -49,7 +49,7 @@ def _gates(block: Any, logits_E: jax.Array) -> tuple[jax.Array, jax.Array]:
         largest_X = jax.lax.top_k(jax.lax.stop_gradient(x_E), config.n_chosen)[1]
         return jax.nn.one_hot(largest_X, config.n_experts, dtype=x_E.dtype).sum(-2)
 
-    logits_E = jnp.maximum(logits_E, _LEAST_LOGIT)
+    logits_E = jnp.clip(logits_E, _LEAST_LOGIT, -_LEAST_LOGIT)
     is_chosen_E = step("mlp.choice", choose, logits_E)
     gates_E = step("mlp.probabilities", jax.nn.softmax, logits_E)
     gates_E = step("mlp.chosen.scale", jnp.multiply, gates_E, is_chosen_E)

@@ -290,7 +290,7 @@ def parts_for(circuit: Circuit, config: Config) -> Parts:
     parts = dataclasses.replace(circuit.parts, graph=graph)
     if parts.size != len(circuit.kept):
         raise InputError(
-            f"The circuit is for a model with {len(circuit.kept):,} {parts.level}s; this one has "
-            f"{parts.size:,}."
+            f"The circuit is for a model with {len(circuit.kept):,} parts at the level "
+            f"{parts.level}; this one has {parts.size:,}."
         )
     return parts

@@ -87,11 +87,11 @@ class Survey:
         A row has the `text`'s index, the token's `position`, the `activation` there, and the
         `context`, which is the text up to that token.
         """
-        part, table = str(names.parse(name)), self.to_frame()
+        part, table = str(names.parse(name)).removesuffix(".gate"), self.to_frame()
         if part not in self.arrays["parts"]:
             raise InputError(
-                f"{part!r:.60} is not a neuron or a feature of this survey, whose sites are "
-                f"{', '.join(self.mean) or 'none'}.{suggestion(part, self.arrays['parts'])}"
+                f"{part!r:.60} is not a neuron, a feature or an expert of this survey, whose sites "
+                f"are {', '.join(self.mean) or 'none'}.{suggestion(part, self.arrays['parts'])}"
             )
         return table[table["part"] == part].drop(columns="part").reset_index(drop=True)
 

@@ -64,7 +64,7 @@ def test_it_matches_hooks(pair_of, family):
         assert (tuple(top.text), tuple(top.position)) == (texts, positions)
         np.testing.assert_allclose(top.activation, values, atol=1e-4)
         assert top.context[0] == model.tokenizer.decode(TEXTS[texts[0]][: positions[0] + 1][-16:])
-    with pytest.raises(InputError, match="not a neuron or a feature of this survey"):
+    with pytest.raises(InputError, match="a feature or an expert of this survey"):
         found.top("m0.n4")
 
 

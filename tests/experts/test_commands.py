@@ -40,6 +40,8 @@ def test_experts_can_be_read_and_forced_in_or_out(mixture):
     for site in sites:
         np.testing.assert_allclose(found[site][0], seen[site], **CLOSE)
     np.testing.assert_array_equal(found["m1.e4.gate"], found["m1.gates"][..., 4])
+    forced = circuitjax.forward(model, TEXTS[0], cache=sites, edit={"m0.e1.router": np.inf})
+    assert (forced["m0.gates"] == np.eye(6)[1]).all()
 
 
 @torch.no_grad()
@@ -62,6 +64,7 @@ def test_a_survey_gives_loads_top_examples_and_means_to_ablate_to(mixture):
     for expert in range(6):
         largest = sorted((x[:, expert].max() for x in gates if x[:, expert].any()), reverse=True)
         np.testing.assert_allclose(found.top(f"m1.e{expert}")["activation"], largest, **CLOSE)
+    assert found.top("m1.e5.gate").equals(found.top("m1.e5"))
 
     def to_mean(name, x):
         if name == "m0.experts":

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -213,7 +214,7 @@ def _selective(evidence: Evidence) -> Iterator[Row]:
             baselines = [evidence.values(task, [INTACT]).mean() for task in tasks]
             intact = np.mean(baselines) if any(baselines) else math.nan
             for end in "", "_low", "_high":
-                row[f"{name}_relative{end}"] = row[f"{name}_drop{end}"] / intact
+                row[f"{name}_relative{end}"] = cast(float, row[f"{name}_drop{end}"]) / intact
         row["others_cannot_do"] = len(drops) - 1 - len(rest)
         yield row | _flags(evidence, where.task, size)
 

@@ -222,7 +222,7 @@ def _inclusive_paths(skills: Sequence[Skill]) -> Iterator[Row]:
     """Each skill's strongest paths of several edges that hold an edge of the `other` skill."""
     for skill, other in itertools.permutations(skills, 2):
         names, (receivers_E, senders_E) = skill.samples.edges.names, skill.samples.edges.ends
-        found = []
+        found: list[tuple[float, np.ndarray]] = []
         for paths in (each for each in skill.paths or [] if each.edges.shape[1] > 1):
             rows = np.flatnonzero(other.graph[paths.edges].any(1))
             rows = rows[np.argsort(-paths.effects[rows], kind="stable")[:_MOST_INCLUSIVE]]
