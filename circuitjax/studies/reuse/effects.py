@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -207,14 +206,14 @@ def _selective(evidence: Evidence) -> Iterator[Row]:
         }
         size = float(np.mean([evidence.plan[group].size for group in groups]))
         reused = np.mean([evidence.plan[group].reused for group in groups])
-        row = _where(where) | {"group": where.group, "size": size, "control_reused": reused}
+        row: Row = _where(where) | {"group": where.group, "size": size, "control_reused": reused}
         rest = [task for task in drops if task != where.task and evidence.can_do[task]]
         for name, tasks in {"target": [where.task], "others": rest}.items():
             row |= evidence.mean(f"{name}_drop", {t: drops[t] for t in tasks}, exact=not size)
             baselines = [evidence.values(task, [INTACT]).mean() for task in tasks]
             intact = np.mean(baselines) if any(baselines) else math.nan
             for end in "", "_low", "_high":
-                row[f"{name}_relative{end}"] = cast(float, row[f"{name}_drop{end}"]) / intact
+                row[f"{name}_relative{end}"] = row[f"{name}_drop{end}"] / intact
         row["others_cannot_do"] = len(drops) - 1 - len(rest)
         yield row | _flags(evidence, where.task, size)
 
