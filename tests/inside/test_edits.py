@@ -25,6 +25,12 @@ def model():
     return tiny.model("llama")
 
 
+@pytest.fixture(autouse=True)
+def every_kernel_is_kept(monkeypatch):
+    """Earlier tests count toward the limit, and so could have a kernel dropped during this one."""
+    monkeypatch.setattr(tuning, "MOST_KERNELS", np.inf)
+
+
 @contextlib.contextmanager
 def compilations():
     events = []
