@@ -59,6 +59,7 @@ def test_checkpoints_are_held_one_at_a_time_and_compiled_once(tmp_path, monkeypa
             compiled.append(len(held))
 
     monkeypatch.setattr(LazyModel, "load", watched)
+    monkeypatch.setattr("circuitjax.hardware.tuning.MOST_KERNELS", 10**6)  # Earlier tests count.
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         flags = ["--checkpoints=" + ",".join(f"./step{step}" for step in STEPS), "--tasks=copy.csv"]

@@ -37,13 +37,14 @@ def model(forced):
 
 
 @pytest.fixture
-def traces():
+def traces(monkeypatch):
     """Counts, by name, the functions that JAX traces and those that it compiles."""
     counts = collections.Counter()
 
     def listen(event, duration, fun_name="", **_):
         counts[event.rpartition("/")[2], fun_name] += 1
 
+    monkeypatch.setattr("circuitjax.hardware.tuning.MOST_KERNELS", 10**6)  # Earlier tests count.
     jax.clear_caches()
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield counts
