@@ -71,6 +71,15 @@ def write_methods(folder: Path) -> None:
             counts = part.groupby("method", sort=False)["keeps_token"].agg(["sum", "size"])
             shares = ", ".join(f"{m} {kept} of {size}" for m, kept, size in counts.itertuples())
             findings.append(f"At the threshold {threshold:g}, outputs kept: {shares}.")
+    if "layers" in tables:
+        table = tables["layers"]
+        totals = table.groupby(["threshold", "method", "skill"])["edges"].transform("sum")
+        shares = table.assign(share=table["edges"] / totals)
+        figure = charts.lines(
+            shares, "layer", "share", "skill", "method", row="threshold", label="Share of edges"
+        )
+        text = "The layers in which the edges of each skill's graph end. An empty graph is blank."
+        sections.append(Section("Skills by layer (Appendix I)", text, table, figure, "layers"))
     if "overlap" in tables:
         table = tables["overlap"]
         text = (

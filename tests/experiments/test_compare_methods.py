@@ -37,8 +37,8 @@ def test_both_tables_follow_from_the_circuits(tmp_path, monkeypatch):
         "--train_steps=5",
     ]
     binary.run("", compare_methods.define, compare_methods.run, flags)
-    texts, recovery, overlap = (
-        pd.read_csv(out / f"{n}.csv") for n in ("texts", "recovery", "overlap")
+    texts, recovery, overlap, layers = (
+        pd.read_csv(out / f"{n}.csv") for n in ("texts", "recovery", "overlap", "layers")
     )
     sizes = texts.pivot(index=["task", "original"], columns="method", values="edges")
     assert (sizes.acdc == sizes.eap).all() and (sizes.acdc == sizes.learned).all()
@@ -70,6 +70,8 @@ def test_both_tables_follow_from_the_circuits(tmp_path, monkeypatch):
         for a, b in itertools.permutations(WORDS):
             row = overlap.set_index(["method", "skill"]).loc[method, a]
             assert row.overlap == pytest.approx((graphs[a] & graphs[b]).sum() / graphs[a].sum())
+            by_layer = layers.query("method == @method and skill == @a").edges
+            assert by_layer.tolist() == graphs[a].reshape(3, -1).sum(1)[1:].tolist()
     assert "Table 11" in (out / "report.html").read_text()
 
     monkeypatch.setattr(

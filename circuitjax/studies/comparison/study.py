@@ -12,7 +12,7 @@ from circuitjax.api.prune import check_searchable
 from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.intervals import binomial_interval
-from circuitjax.memory.edges import Convention
+from circuitjax.memory.edges import Convention, MemoryEdges
 from circuitjax.models.model import Model, model_settings
 from circuitjax.requests.method import Method
 from circuitjax.runs.folder import Run, digest
@@ -29,14 +29,16 @@ from circuitjax.tasks.task import Example, Task
 
 # Circuits by ACDC's threshold and by method.
 Circuits = dict[tuple[float, str], Found]
+# For each skill, its graph [E] by the same keys.
+SkillGraphs = Mapping[str, Mapping[tuple[float, str], np.ndarray]]
 
 
 @dataclasses.dataclass
 class CompareMethods(TablesJob):
     """Finds every method's circuit for each text. Other thresholds in one folder add to its work.
 
-    The tables are `texts`, with a row for each circuit; `recovery` for the tasks; and `overlap` for
-    the skills.
+    The tables are `texts`, with a row for each circuit; `recovery` for the tasks; and `layers` and
+    `overlap` for the skills.
     """
 
     command = "compare_methods"
@@ -89,6 +91,8 @@ class CompareMethods(TablesJob):
         tables = {"texts": pd.concat(self._texts, ignore_index=True)}
         if by_task:
             tables["recovery"] = _recovery(by_task)
+        if graphs:
+            tables["layers"] = _layers(self._searcher.edges, graphs)
         if len(graphs) > 1:
             tables["overlap"] = _overlap(graphs)
         run.record(
@@ -169,7 +173,20 @@ def _recovery(by_task: Mapping[str, Circuits]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _overlap(graphs: Mapping[str, Mapping[tuple[float, str], np.ndarray]]) -> pd.DataFrame:
+def _layers(edges: MemoryEdges, graphs: SkillGraphs) -> pd.DataFrame:
+    """How many edges of each graph end in each layer."""
+    layer_E, rows = edges.ends[0] // edges.width, []
+    for skill, each in graphs.items():
+        for (threshold, method), graph_E in each.items():
+            labels = {"threshold": threshold, "method": method, "skill": skill}
+            rows += [
+                labels | {"layer": layer, "edges": graph_E[layer_E == layer].sum()}
+                for layer in range(1, edges.n_layers)
+            ]
+    return pd.DataFrame(rows)
+
+
+def _overlap(graphs: SkillGraphs) -> pd.DataFrame:
     """The share of a skill's graph that another's holds, beside the other's share of all edges."""
     rows = []
     for skill, other in itertools.permutations(graphs, 2):

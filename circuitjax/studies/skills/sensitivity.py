@@ -53,7 +53,10 @@ def strategy_table(searcher: Searcher, texts: Sequence[Tokens]) -> pd.DataFrame:
 
 def background_table(searcher: Searcher, skill: Skill) -> pd.DataFrame:
     """HP = Hamming distance / (edges of one + edges of the other), between the four forms."""
-    samples, records = skill.samples, skill.samples.records
+    records = skill.samples.records
+    samples = dataclasses.replace(
+        skill.samples, rows=np.array(skill.samples.drawn(searcher.settings))
+    )
     originals = [records.tokens(row) for row in samples.rows]
     backgrounds, skill_graphs = {}, {}
     for form in BACKGROUNDS:
