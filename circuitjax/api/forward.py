@@ -21,6 +21,7 @@ from circuitjax.models.tokenizer import Tokenizer, Tokens
 from circuitjax.parts.config import Config
 from circuitjax.parts.dictionaries import Records
 from circuitjax.parts.sites import BY_KEY, SHARED, Site, expanded, parse_site
+from circuitjax.passes.inside.constraint import Constraint
 from circuitjax.passes.inside.edits import (
     Edits,
     Write,
@@ -179,6 +180,7 @@ def forward(
     prefill: str = "",
     dictionary: load.Sources | None = None,
     freeze_attention: bool = False,
+    constrained_layers: range | None = None,
     accept: Accept = (),
 ) -> Activations:
     """Runs the model on one batch of texts, and reads or changes any of its sites.
@@ -208,6 +210,8 @@ def forward(
         the error `m3.error`. The output changes only if one of those is edited. With transcoders
         and bos="auto", a text starts with a special token, as in `explain`.
       freeze_attention: Whether attention patterns keep their values from a run with no edit.
+      constrained_layers: With transcoders, the layers that edits of features write to. Patterns and
+        those layers' MLPs keep their unedited values. With every layer, so do the norms' divisors.
       accept: The kinds of doubtful input that are meant, by the names that their errors give.
 
     >>> seen = forward("openai-community/gpt2", "One, two, three,", cache=["a9.h9.pattern"])
@@ -239,6 +243,8 @@ def forward(
     )
     names = tuple(each for name in names for each in expanded(config, name, records))
     sites = [(name, parse_site(config, name, records, spans)) for name in names]
+    if circuit is not None and constrained_layers is not None:
+        raise InputError("constrained_layers cannot be used with a circuit.")
     circuited = Circuited.of(model, prompts, circuit, ablation, edit, dictionaries)
     edit = with_patterns(model, given or ids, edit, circuit) if freeze_attention else edit
     edit = None if circuited else edit
@@ -246,10 +252,12 @@ def forward(
         batch, reads = Batch(given.tokens, given.ends), [given.located(*each) for each in sites]
         writes, longest = padded_edits(config, edit, given, records), given.tokens.shape[1]
     else:
-        batch, lengths = Batch.of(ids, config), [*map(len, ids)]
+        batch, lengths = Batch.of(ids, config, packs=constrained_layers is None), [*map(len, ids)]
         reads = [located(site, site.bounds(name, lengths)) for name, site in sites]
         writes, longest = prompt_edits(config, edit, lengths, records=records), max(lengths)
-    logits_BV, cached = read_sites(model, batch, longest, reads, writes, dictionaries, circuited)
+    logits_BV, cached = read_sites(
+        model, batch, longest, reads, writes, dictionaries, circuited, constrained_layers
+    )
     return Activations(
         logits_BV, cached, tuple(ids), names, config, model.tokenizer, records, spans
     )
@@ -280,6 +288,7 @@ def read_sites(
     writes: list[Write],
     dictionaries: Sequence[load.Dictionary],
     circuited: Circuited | None = None,
+    constrained_layers: range | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """Each text's last logits, and each site between its bounds. No text is over `longest`."""
     config, net, ablation = model.config, weights_of(model), None
@@ -307,7 +316,11 @@ def read_sites(
     records = load.features_of(model, dictionaries).dictionaries
     check_memory(Planner(model, records), n_texts, longest, kinds, shapes, ablation)
     used = used_weights(model, dictionaries, kinds, writes)
-    logits_BV, cached, _ = run(net, batch, writes, reads, shapes, used, ablation=ablation)
+    constraint = None
+    if constrained_layers is not None:
+        edited = [write.where.kind for write in writes]
+        constraint = Constraint.of(constrained_layers, load.transcoders_in(dictionaries), edited)
+    logits_BV, cached, _ = run(net, batch, writes, reads, shapes, used, (), ablation, constraint)
     check_texts_apart(writes, (logits_BV, cached))
     return logits_BV, tuple(map(_cut, cached, cuts))
 

@@ -5,6 +5,7 @@ import shutil
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -103,6 +104,35 @@ def test_interventions_are_circuit_tracers(case):
                 case.model, case.tokens, edit=edit, freeze_attention=is_frozen, **options
             )
             close(seen["logits"][0], expected[key])
+
+
+def test_constrained_interventions_are_circuit_tracers(case):
+    expected, options = case.expected, {"dictionary": case.set, **RANDOM}
+    rows, n_layers = expected["edit_features"], len(expected["errors"])
+    options["edit"] = dict(zip(feature_names(rows), expected["edit_values"], strict=True))
+    features = [f"m{layer}.f*" for layer in range(n_layers)]
+    for count, key in (2, "edit_first_two_layers_logits"), (n_layers, "edit_direct_logits"):
+        options["constrained_layers"] = range(count)
+        seen = circuitjax.forward(case.model, case.tokens, cache=["logits", *features], **options)
+        close(seen["logits"][0], expected[key])
+    found_LTX = np.array([seen[name][0] for name in features])
+    found_LTX[:, 0] = found_LTX[*rows.T] = 0
+    close(found_LTX[found_LTX != 0], expected["edit_direct_preactivations"][found_LTX != 0])
+    assert np.count_nonzero(found_LTX) > 50
+
+
+def test_constrained_layers_in_a_batch_under_jit_and_their_refusals(llama):
+    def logits(value, texts, **more):
+        options = {"dictionary": llama.set, "constrained_layers": range(3), **RANDOM} | more
+        return circuitjax.forward(llama.model, texts, edit={"m1.f3": value}, **options).logits
+
+    texts = [llama.tokens[:3], llama.tokens]
+    close(jax.jit(lambda x: logits(x, texts))(5.0), [logits(5.0, text)[0] for text in texts])
+    for wrong, message in (range(1), "write to no layer"), (range(9), "within range"), (2, "is 2"):
+        with pytest.raises(InputError, match=message):
+            logits(5.0, texts, constrained_layers=wrong)
+    with pytest.raises(InputError, match="needs a set of transcoders"):
+        circuitjax.forward(llama.model, texts, constrained_layers=range(1))
 
 
 def test_patterns_freeze_in_texts_of_unequal_length(llama):

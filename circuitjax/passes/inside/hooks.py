@@ -25,6 +25,8 @@ class Hooks:
     Each of `reads` and `writes` is a stack of alike ones, so that hundreds compile as one does.
     `found` has an array [reads, layers, values] for each stack of reads. `pending` [L, B, T, D] is
     what edits of transcoders' features add to each MLP's output, and `norm` is the MLP's own.
+    Under a `Constraint`, features change from their values at the `unedited` input [B, T, D], and
+    write only to the layers `inside` [L].
     """
 
     layer: jax.Array
@@ -36,6 +38,8 @@ class Hooks:
     n_layers: int
     pending: jax.Array | None = None
     norm: Norm | None = None
+    unedited: jax.Array | None = None
+    inside: jax.Array | None = None
 
     def uses(self, kind: str) -> bool:
         kinds = {each.kind for each in (*self.reads, *(write.where for write in self.writes))}
@@ -72,7 +76,8 @@ class Hooks:
     def both(self, kind: str, x_BT: jax.Array) -> jax.Array:
         x_BT = self.edit(kind, x_BT)
         if kind == "mlp" and self.pending is not None:
-            x_BT += self.pending[self.layer]
+            is_written = self.inside is None or self.inside[self.layer]
+            x_BT += is_written * self.pending[self.layer]
         for site in self.dictionaries:
             layer, own = locate(site, self.n_layers)
             if self._kind_of(site) == kind:
@@ -96,6 +101,9 @@ class Hooks:
             assert self.norm is not None
             before_BTX = weights.features(input_of(self.norm, weights.reads, x_BTD))
             change_BTX = hooks.both(f"{site}.features", before_BTX) - before_BTX
+            if self.unedited is not None:
+                before_BTX = weights.features(input_of(self.norm, weights.reads, self.unedited))
+                change_BTX = hooks.edit(f"{site}.features", before_BTX) - before_BTX
             if pending_LBTD is not None and weights.w_dec is not None:
                 written_WBTD, layer = weights.written(change_BTX), locate(site, self.n_layers)[0]
                 pending_LBTD = pending_LBTD.at[layer : layer + len(written_WBTD)].add(written_WBTD)

@@ -26,6 +26,7 @@ from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
 from circuitjax.parts.sublayers import mlp_of
 from circuitjax.passes.ablated import Ablation, memory
+from circuitjax.passes.inside.constraint import Constraint, Held
 from circuitjax.passes.inside.edits import Write
 from circuitjax.passes.inside.hooks import Autoencoders, Hooks
 from circuitjax.passes.inside.selection import Selection, form_of, stacked, width_for
@@ -97,6 +98,7 @@ class _Fixed(NamedTuple):
     writes: list[Write]
     dictionaries: Autoencoders
     ablation: Any = None  # An `Ablation`, and from the start of the pass what its `on` gave.
+    constraint: Constraint | None = None  # Its batch is not packed.
 
     def hooks(self, config: Config, layer: jax.Array, found: Sequence[jax.Array]) -> Hooks:
         own = self.reads, self.writes, list(found), self.dictionaries
@@ -115,6 +117,7 @@ class _Carry(NamedTuple):
     past: KeysValues | None
     written: Any = None  # As in `Streams`.
     pending: jax.Array | None = None  # As in `Hooks`.
+    unedited: jax.Array | None = None  # The stream beside `resid`, under a `Constraint`.
 
 
 @dataclasses.dataclass
@@ -158,12 +161,14 @@ def run(
     dictionaries: Autoencoders | None = None,
     cache: Sequence[KeysValues] = (),
     ablation: Ablation | None = None,
+    constraint: Constraint | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...], list[KeysValues]]:
     """Each text's last logits [B, V], each read in its shape, and the cache with these tokens.
 
     A token's slot in the cache is its position. The given cache, from `empty_cache`, is used up.
     """
-    given = _Fixed(batch, list(reads), list(writes), dictionaries or {}, ablation), tuple(shapes)
+    fixed = _Fixed(batch, list(reads), list(writes), dictionaries or {}, ablation, constraint)
+    given = fixed, tuple(shapes)
     if not _has_views(net) or (batch.n_rows > net.tuning.batch_rows and not cache):
         logits_BV, found, past = _whole(net, *given, cache[0] if cache else None)
         return logits_BV, found, [past]
@@ -224,7 +229,8 @@ def _start(net: Transformer, given: _Fixed, shapes: tuple) -> tuple[_Fixed, _Car
     pending_LBTD = None
     if any(isinstance(x, Transcoder) and x.w_dec is not None for x in given.dictionaries.values()):
         pending_LBTD = jnp.zeros((net.config.n_layers, *batch.tokens.shape, net.config.d_model))
-    return fixed.with_net(None), _Carry(resid_ND, blank, None, written, pending_LBTD)
+    unedited_ND = None if given.constraint is None else jnp.copy(resid_ND)
+    return fixed.with_net(None), _Carry(resid_ND, blank, None, written, pending_LBTD, unedited_ND)
 
 
 def _end(
@@ -236,10 +242,13 @@ def _end(
         resid_BTD = fixed.ablation[0].end(resid_BTD, carry.written, fixed.ablation[1])
     resid_BTD = hooks.both("resid", resid_BTD)
     last = jnp.arange(len(resid_BTD)), batch.lengths - 1 - batch.starts
+    at = ... if hooks.uses("logits") else last
+    if fixed.constraint is not None and (unedited_BTD := carry.unedited) is not None:
+        _, held = fixed.constraint.unedited(net.final_norm, lambda norm: norm(unedited_BTD[at]))
+        net = layers.with_steps(net, lambda name, f, *inputs: held.get(name, f(*inputs)))
+    logits_BV = net.logits(resid_BTD[at])
     if hooks.uses("logits"):
-        logits_BV = hooks.both("logits", net.logits(resid_BTD))[last]
-    else:
-        logits_BV = net.logits(resid_BTD[last])
+        logits_BV = hooks.both("logits", logits_BV)[last]
     values = dict(zip(places, itertools.chain(*hooks.found), strict=True))
     return logits_BV, tuple(values[place].reshape(shape) for place, shape in enumerate(shapes))
 
@@ -247,7 +256,8 @@ def _end(
 def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
     """`Block.run`, with any circuit's edits and then the user's."""
     batch, hooks = fixed.batch, fixed.hooks(block.config, block.index[...], carry.found)
-    hooks.pending, hooks.norm = carry.pending, block.mlp_in_norm
+    hooks.pending = carry.pending
+    held: Held = {}
 
     def shared(kind: str, x_BTGK: jax.Array) -> jax.Array:
         x_BTGK, own = hooks.both(kind, x_BTGK), f"head_{kind}"
@@ -259,6 +269,8 @@ def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
         return hooks.read("pattern", x_BTHU).swapaxes(1, 2)
 
     def step(name: str, function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
+        if name in held:
+            return held[name]
         if name == "mlp.activation" and hooks.uses("pre"):
             return function(on_rows(functools.partial(hooks.both, "pre"))(inputs[0]))
         if name == "attention.softmax" and hooks.uses("attn_logits"):
@@ -281,11 +293,20 @@ def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
         edits["pattern"] = pattern
     attention = _Attention(batch, carry.past, shared)
     block = layers.with_steps(block, step)
+    hooks.norm = block.mlp_in_norm
 
     def run(first: Mapping[str, Function], _: None = None) -> jax.Array:
         both = {site: lambda x, s=site: edits[s](first[s](x)) for site in first.keys() & edits}
         return block.run(carry.resid, attention, {**first, **edits, **both})[0]
 
+    if (constraint := fixed.constraint) is not None:
+        plain = _Attention(batch, None, lambda _, x: x)
+        (unedited_BTD, sites), held = constraint.unedited(
+            block, lambda own: own.run(carry.unedited, plain, record=("mlp_in", "mlp"))
+        )
+        hooks.unedited, hooks.inside = sites["mlp_in"], constraint.inside
+        resid_BTD = run(constraint.mlp_edits(block, sites))
+        return _Carry(resid_BTD, hooks.found, None, None, hooks.pending, unedited_BTD)
     if fixed.ablation is None:
         return _Carry(run({}), hooks.found, attention.past, None, hooks.pending)
     masked, dense = fixed.ablation
