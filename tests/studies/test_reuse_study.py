@@ -76,11 +76,12 @@ def test_the_tables_are_those_of_the_kernels_called_by_hand(model):
     assert crossed["metric"] == pytest.approx(metric[2], abs=1e-5)
     core = one(tables["selective"], "task == 'a' and group == 'core'")
     assert core["target_drop"] == pytest.approx(right[0] - right[4])
-    assert core["target_relative_high"] == pytest.approx(core["target_drop_high"] / right[0])
+    assert core["target_relative"] == pytest.approx(1 - right[4] / right[0])
 
 
 def test_planted_structure_is_found(model, evaluated):
     tables = study(model)
+    assert tables["selective"].filter(like="_high").max(axis=None) == 1  # None can lose more.
     assert len(evaluated) == len(set(evaluated))
     assert len(evaluated) <= 3 * (
         plan.most_masks(SMALL.resolved(), [Kind("plain", "node", None)], 3)

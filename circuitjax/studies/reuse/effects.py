@@ -63,17 +63,42 @@ class Evidence:
         """Bootstrap means [I]: paired within a task, and independent between tasks."""
         return intervals.resampled_means(values, self.settings.seed, self.tasks.index(task))
 
-    def mean(self, name: str, values: Mapping[str, np.ndarray], *, exact: bool = False) -> Row:
+    def mean(
+        self,
+        name: str,
+        values: Mapping[str, np.ndarray],
+        *,
+        exact: bool = False,
+        relative: bool = False,
+        limits: tuple[float, float] = (-math.inf, 1),
+    ) -> Row:
         """The columns of the mean of some tasks' mean values, and its interval.
 
-        `exact` says that nothing was ablated, so that no unseen example could differ either.
+        If all examples agree, so do all resamples, and the interval allows for unseen examples.
+
+        Args:
+          name: The first column's name.
+          values: For each task, [B] or [X, B].
+          exact: Whether nothing was ablated, so that no unseen example could differ either.
+          relative: Whether to divide by the intact accuracy, which is resampled with the values.
+          limits: The least and the most that the value could be.
         """
-        if not values:
+
+        def pooled(values: Mapping[str, np.ndarray]) -> np.ndarray:
+            """The mean, and then the mean in each resample."""
+            return np.mean([np.r_[x.mean(), self.resampled(t, x)] for t, x in values.items()], 0)
+
+        intact = {task: self.values(task, [INTACT]) for task in values}
+        if not values or (relative and not any(map(np.any, intact.values()))):
             return intervals.columns(name, math.nan, math.nan, math.nan)
-        mean = float(np.mean([each.mean() for each in values.values()]))
-        resampled_I = np.mean([self.resampled(*each) for each in values.items()], axis=0)
-        examples = sum(each.shape[-1] for each in values.values())
-        return _estimate(name, mean, resampled_I, 0 if exact else intervals.unseen_share(examples))
+        unit = pooled(intact) if relative else np.ones(1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            means = pooled(values) / unit
+        value, (low, high) = means[0], intervals.percentile_interval(means[1:], digits=6)
+        if low == high and not exact:
+            unseen = intervals.unseen_share(sum(x.size for x in intact.values())) / unit[0]
+            low, high = value - unseen, value + unseen
+        return intervals.columns(name, *np.clip([value, low, high], *limits).tolist())
 
     def groups(self, name: str) -> list[Group]:
         """The evaluated tasks' groups of that name."""
@@ -99,17 +124,6 @@ def effect_tables(evidence: Evidence) -> dict[str, pd.DataFrame]:
     return {name: table for name, table in tables.items() if len(table)}
 
 
-def _estimate(name: str, value: float, resampled_I: np.ndarray, unseen: float) -> Row:
-    """The columns of a value and its interval.
-
-    If all examples agree, so do all resamples. The interval is then `unseen` to either side.
-    """
-    low, high = intervals.percentile_interval(resampled_I, digits=6)
-    if low == high:
-        low, high = value - unseen, value + unseen
-    return intervals.columns(name, value, low, high)
-
-
 def _ablations(evidence: Evidence) -> Iterator[Row]:
     for group, ablation in evidence.plan.items():
         tasks = [task for task in evidence.outcomes if ablation.everywhere or task == group.task]
@@ -133,34 +147,22 @@ def _against_controls(evidence: Evidence, part: str) -> Iterator[Row]:
         accuracy = {column: evidence.values(task, masks[column]) for column in masks}
         row = _where(group) | {"shared_size": plan[group].size}
         for column, values_XB in accuracy.items():
-            row |= _clipped(evidence.mean(column, {task: values_XB}), 1)
-        baseline_XB, shared_XB, control_XB = accuracy.values()
-        if part == "necessity":
-            row |= _ratio(evidence, group, part, control_XB - shared_XB, baseline_XB)
-        else:
-            row |= _clipped(_ratio(evidence, group, part, shared_XB, baseline_XB), math.inf)
+            row |= evidence.mean(column, {task: values_XB}, limits=(0, 1))
+        _, shared_XB, control_XB = accuracy.values()
+        above_XB, least = (shared_XB, 0) if suffix else (control_XB - shared_XB, -math.inf)
+        row |= evidence.mean(
+            part,
+            {task: above_XB},
+            exact=not plan[group].size,
+            relative=True,
+            limits=(least, math.inf),
+        )
         difference_B = (control_XB - shared_XB).mean(axis=0)
         row["p_value"] = intervals.paired_p_value(difference_B, evidence.settings.seed)
         row |= {"control_reused": plan[control].reused} | _flags(evidence, task, plan[group].size)
         for measure, column in itertools.product(MEASURES, masks):
             row[f"{column}_{measure}"] = evidence.values(task, masks[column], measure).mean()
         yield row
-
-
-def _ratio(
-    evidence: Evidence, group: Group, name: str, above: np.ndarray, below: np.ndarray
-) -> Row:
-    """A ratio of means, undefined where the denominator is zero."""
-    if not below.any():
-        return intervals.columns(name, math.nan, math.nan, math.nan)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        ratios_I = evidence.resampled(group.task, above) / evidence.resampled(group.task, below)
-    unseen = intervals.unseen_share(below.size) / below.mean() if evidence.plan[group].size else 0
-    return _estimate(name, above.mean() / below.mean(), ratios_I, unseen)
-
-
-def _clipped(columns: Row, most: float) -> Row:
-    return {name: np.clip(value, 0, most) for name, value in columns.items()}
 
 
 def _cross_task(evidence: Evidence) -> Iterator[Row]:
@@ -209,11 +211,9 @@ def _selective(evidence: Evidence) -> Iterator[Row]:
         row: Row = _where(where) | {"group": where.group, "size": size, "control_reused": reused}
         rest = [task for task in drops if task != where.task and evidence.can_do[task]]
         for name, tasks in {"target": [where.task], "others": rest}.items():
-            row |= evidence.mean(f"{name}_drop", {t: drops[t] for t in tasks}, exact=not size)
-            baselines = [evidence.values(task, [INTACT]).mean() for task in tasks]
-            intact = np.mean(baselines) if any(baselines) else math.nan
-            for end in "", "_low", "_high":
-                row[f"{name}_relative{end}"] = row[f"{name}_drop{end}"] / intact
+            own = {task: drops[task] for task in tasks}
+            row |= evidence.mean(f"{name}_drop", own, exact=not size)
+            row |= evidence.mean(f"{name}_relative", own, exact=not size, relative=True)
         row["others_cannot_do"] = len(drops) - 1 - len(rest)
         yield row | _flags(evidence, where.task, size)
 
