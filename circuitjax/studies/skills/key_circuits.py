@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,8 @@ from circuitjax.memory.masking import padded_text
 from circuitjax.models import token_text
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
+from circuitjax.studies.skills.effects import Samples
+from circuitjax.studies.skills.records import Records
 from circuitjax.studies.skills.settings import SkillSettings
 from circuitjax.studies.skills.skill import Skill
 
@@ -25,10 +27,22 @@ def circuit_tables(
     model: Model, skills: Sequence[Skill], settings: SkillSettings
 ) -> dict[str, pd.DataFrame]:
     """`attention`, `patterns` and `similarity`, for the skills that have key receivers."""
-    rows: dict[str, list[Row]] = {}
+    chosen = {}
     for skill in skills:
-        for name, row in _rows(model, skill, skill.samples.drawn(settings)):
-            rows.setdefault(name, []).append({"skill": skill.name} | row)
+        received_R = skill.received().ravel()
+        ranked = np.argsort(-received_R, kind="stable")[:_MOST_CIRCUITS]
+        chosen[skill.name] = skill.samples, ranked[received_R[ranked] > KEY_EDGES].tolist()
+    return tables_of(model, chosen, settings)
+
+
+def tables_of(
+    model: Model, chosen: Mapping[str, tuple[Samples, Sequence[int]]], settings: SkillSettings
+) -> dict[str, pd.DataFrame]:
+    """Those tables for each skill's samples and some circuits, given by their rows in a mask."""
+    rows: dict[str, list[Row]] = {}
+    for skill, (samples, circuits) in chosen.items():
+        for name, row in _rows(model, samples.records, samples.drawn(settings), circuits):
+            rows.setdefault(name, []).append({"skill": skill} | row)
     tables = {name: pd.DataFrame(each) for name, each in rows.items()}
     for name, keys in (("attention", ["circuit"]), ("similarity", ["circuit", "other"])):
         if name in tables:
@@ -49,11 +63,12 @@ def _key_token(model: Model, tokens: Tokens, pattern_TU: np.ndarray) -> Row:
     return {"key_token": mean_U.max(), "key_text": text}
 
 
-def _rows(model: Model, skill: Skill, samples: Sequence[int]) -> Iterator[tuple[str, Row]]:
-    records, received_R = skill.samples.records, skill.received().ravel()
-    edges, ranked = records.edges, np.argsort(-received_R, kind="stable")[:_MOST_CIRCUITS]
-    keys = {at: edges.place(int(at)) for at in sorted(ranked) if received_R[at] > KEY_EDGES}
-    heads = [at for at in ranked if at in keys and keys[at][1] != edges.n_heads + 1]
+def _rows(
+    model: Model, records: Records, samples: Sequence[int], ranked: Sequence[int]
+) -> Iterator[tuple[str, Row]]:
+    edges = records.edges
+    keys = {at: edges.place(at) for at in sorted(ranked)}
+    heads = [at for at in ranked if keys[at][1] != edges.n_heads + 1]
     named = {at: {"name": edges.names[at], "circuit": str([*keys[at]])} for at in keys}
     for sample in samples if keys else ():
         tokens, how = records.tokens(sample), dataclasses.asdict(records.convention)
