@@ -67,7 +67,9 @@ def test_a_circuit_of_neurons_is_selected_evaluated_saved_and_loaded(tmp_path):
     assert "20 of 56 neurons" in (tmp_path / "run/report.html").read_text()
     with pytest.raises(circuitjax.InputError, match=r"no neuron 'm0.n24'. Did you mean m0\.n"):
         circuit.keeping(["m0.n24"])
-    with pytest.raises(circuitjax.InputError, match="56 neurons; this one has 58"):
+    with pytest.raises(
+        circuitjax.InputError, match="56 parts at the level neuron; this one has 58"
+    ):
         circuitjax.evaluate(tiny.model("llama", intermediate_size=25), TASK, loaded)
 
 
