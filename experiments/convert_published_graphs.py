@@ -63,7 +63,7 @@ def _samples(repository: Path, skill: str, model: Model) -> Iterator[tuple[Sampl
     folder, data_sets = SKILLS[skill]
     if not (paths := sorted((repository / LOGS / folder).glob("*.json"))):
         raise InputError(f"{repository} has no graphs in {LOGS}/{folder}.")
-    rows_named = collections.defaultdict(dict)
+    rows_named: dict[str, dict] = collections.defaultdict(dict)
     for name in data_sets:
         for row in json.loads((repository / "dataset" / f"{name}.json").read_bytes()):
             text = row.get("prompt") or row["text"]
