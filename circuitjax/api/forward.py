@@ -246,7 +246,8 @@ def forward(
     if circuit is not None and constrained_layers is not None:
         raise InputError("constrained_layers cannot be used with a circuit.")
     circuited = Circuited.of(model, prompts, circuit, ablation, edit, dictionaries)
-    edit = with_patterns(model, given or ids, edit, circuit) if freeze_attention else edit
+    if freeze_attention and constrained_layers is None:
+        edit = with_patterns(model, given or ids, edit, circuit)
     edit = None if circuited else edit
     if given:
         batch, reads = Batch(given.tokens, given.ends), [given.located(*each) for each in sites]

@@ -131,6 +131,16 @@ def test_constrained_layers_in_a_batch_under_jit_and_their_refusals(llama):
     for wrong, message in (range(1), "write to no layer"), (range(9), "within range"), (2, "is 2"):
         with pytest.raises(InputError, match=message):
             logits(5.0, texts, constrained_layers=wrong)
+    options = {"dictionary": llama.set, "cache": "a2.h1.attn_logits", **RANDOM}
+    plain, held = (
+        circuitjax.forward(llama.model, texts, constrained_layers=each, **options)
+        for each in (None, range(3))
+    )
+    close(held[options["cache"]], plain[options["cache"]])
+    with pytest.raises(InputError, match="only transcoders' features"):
+        circuitjax.forward(
+            llama.model, texts, edit={"m0.n1": 0}, constrained_layers=range(3), **options
+        )
     with pytest.raises(InputError, match="needs a set of transcoders"):
         circuitjax.forward(llama.model, texts, constrained_layers=range(1))
 

@@ -46,6 +46,8 @@ class Constraint(struct.PyTreeNode):
             raise InputError(
                 f"constrained_layers is {chosen!r:.60}; give a range within range({len(files)})."
             )
+        if not all(kind.endswith(".features") for kind in edited):
+            raise InputError("With constrained_layers, only transcoders' features can be edited.")
         inside_L = np.isin(range(len(files)), chosen)
         for layer, each in enumerate(files):
             is_written = inside_L[layer : layer + each.w_dec.shape[1]].any()

@@ -269,8 +269,7 @@ def _layer(block: Block, fixed: _Fixed, carry: _Carry) -> _Carry:
         return hooks.read("pattern", x_BTHU).swapaxes(1, 2)
 
     def step(name: str, function: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
-        if name in held:
-            return held[name]
+        function = (lambda *_: held[name]) if name in held else function
         if name == "mlp.activation" and hooks.uses("pre"):
             return function(on_rows(functools.partial(hooks.both, "pre"))(inputs[0]))
         if name == "attention.softmax" and hooks.uses("attn_logits"):

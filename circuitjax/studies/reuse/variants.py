@@ -68,7 +68,7 @@ def _compare(evidence: Evidence, groups: Sequence[Group]) -> Row:
     gains = {task: gaps[task] - plain[task] for task in gaps}
     row: Row = {"num_tasks": len(groups)}
     for name, values in {"gap": gaps, "plain_gap": plain, "gain": gains}.items():
-        row |= evidence.mean(name, values)
+        row |= evidence.mean(name, values, limits=(-2, 2) if name == "gain" else (-1, 1))
     weighted = np.concatenate([gain_B / len(gain_B) for gain_B in gains.values()])
     row["p_value"] = paired_p_value(weighted, evidence.settings.seed)
     return row | {"verdict": verdict(row)}
