@@ -131,7 +131,7 @@ def test_constrained_layers_in_a_batch_under_jit_and_their_refusals(llama):
     for wrong, message in (range(1), "write to no layer"), (range(9), "within range"), (2, "is 2"):
         with pytest.raises(InputError, match=message):
             logits(5.0, texts, constrained_layers=wrong)
-    options = {"dictionary": llama.set, "cache": "a2.h1.attn_logits", **RANDOM}
+    options = {"dictionary": llama.set, "cache": "a2.h1.logits", **RANDOM}
     plain, held = (
         circuitjax.forward(llama.model, texts, constrained_layers=each, **options)
         for each in (None, range(3))
