@@ -13,7 +13,7 @@ INSTALLS = {
     "circuit_tracer": (
         TORCH,
         f"{TORCH} circuit-tracer==0.5.0 transformer-lens==2.16.1 transformers==4.57.3 "
-        "datasets==4.4.1",
+        "datasets==4.4.1 pyarrow==21.0.0",
     ),
     "auto_circuit": (
         TORCH,
