@@ -72,6 +72,12 @@ def test_both_tables_follow_from_the_circuits(tmp_path, monkeypatch):
             assert row.overlap == pytest.approx((graphs[a] & graphs[b]).sum() / graphs[a].sum())
             by_layer = layers.query("method == @method and skill == @a").edges
             assert by_layer.tolist() == graphs[a].reshape(3, -1).sum(1)[1:].tolist()
+    triples = [text for word in WORDS["mine"] for text in (word, "abcz", "zzzz")]
+    original, background, own = (
+        circuitjax.prune(model, triples).mask()[i::3] > 0 for i in range(3)
+    )
+    count = (original & ~background & ~own).all(0).sum()
+    assert layers.query("method == 'skill paths' and skill == 'mine'").edges.sum() == count > 0
     assert "Table 11" in (out / "report.html").read_text()
 
     monkeypatch.setattr(

@@ -130,10 +130,10 @@ class CompareMethods(TablesJob):
             self._searcher.edges.kept(records.deleted[:, 0]), everything.keeps_token[::3]
         )
         circuits = self._circuits("skill", name, examples, built_in("logit_diff"), greedy)
-        graphs = {
-            key: each.keep.mean(0) > settings.delta_of(name) for key, each in circuits.items()
-        }
-        paths_E = Skill.find(records, name, settings).graph
+        delta = settings.delta_of(name)
+        graphs = {key: each.keep.mean(0) > delta for key, each in circuits.items()}
+        # The skill study's own rule, by intervals, would keep no edge of so few texts.
+        paths_E = Skill.find(records, name, settings).samples.effects > delta
         return graphs | {(threshold, "skill paths"): paths_E for threshold in self.thresholds}
 
     def _circuits(
