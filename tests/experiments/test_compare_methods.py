@@ -73,10 +73,8 @@ def test_both_tables_follow_from_the_circuits(tmp_path, monkeypatch):
             by_layer = layers.query("method == @method and skill == @a").edges
             assert by_layer.tolist() == graphs[a].reshape(3, -1).sum(1)[1:].tolist()
     triples = [text for word in WORDS["mine"] for text in (word, "abcz", "zzzz")]
-    original, background, own = (
-        circuitjax.prune(model, triples).mask()[i::3] > 0 for i in range(3)
-    )
-    count = (original & ~background & ~own).all(0).sum()
+    kept = circuitjax.prune(model, triples).mask() > 0
+    count = (kept[::3] & ~kept[1::3] & ~kept[2::3]).all(0).sum()
     assert layers.query("method == 'skill paths' and skill == 'mine'").edges.sum() == count > 0
     assert "Table 11" in (out / "report.html").read_text()
 
