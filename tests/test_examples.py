@@ -1,11 +1,11 @@
-"""The examples about places, on GPT-2 with few prompts."""
+"""The examples, with few prompts."""
 
 import re
 
 import pytest
 
 import circuitjax
-from examples import factual_recall, ioi_circuit, train_dictionaries
+from examples import direction, factual_recall, ioi_circuit, subspace, train_dictionaries
 from tests import tiny
 
 pytestmark = pytest.mark.accept("poor_dictionary")
@@ -22,6 +22,16 @@ def test_the_ioi_heads_act_where_the_paper_says_and_recover_most_of_the_behaviou
 def test_a_fact_moves_from_the_subject_to_the_last_token():
     stream = factual_recall.main(circuitjax.Method())
     assert stream[1].idxmin() == "subject" and stream[11].idxmin() == "END"
+
+
+def test_the_trained_subspace_brings_the_corrupted_answer_on_held_out_pairs():
+    before, after = subspace.main(epochs=1)
+    assert after < 0.9 * before
+
+
+def test_a_few_edges_write_the_direction_of_sentiment():
+    circuit = direction.main().summary["circuit"]
+    assert circuit["faithfulness"] > 0.3 > 0.05 > circuit["random_faithfulness"]
 
 
 def test_the_trained_dictionaries_load_and_reconstruct_other_prompts(tmp_path):
