@@ -211,6 +211,7 @@ def test_path_patching_changes_only_what_the_receivers_see():
         (lambda m: path_patch(m, TASK, "m1", "a0.h0"), "No sender has an edge"),
         (lambda m: path_patch(m, TASK, "m0@A", "m1@B"), "the same one"),
         (lambda m: path_patch(m, TASK, "m9", "logits"), "has no node 'm9'"),
+        (lambda m: path_patch(m, TASK, "m0.e1", "logits"), "m0.e1 is a part of an MLP"),
         (lambda m: path_patch(m, TASK, "m0", "logit"), "Did you mean logits"),
         (lambda m: patch(m, TASK, Circuit.from_names(m, "m0@ENDE")), "Did you mean END"),
         (lambda m: patch(m, TASK, Circuit.from_names(m, "m0@7")), "the longest has 7 tokens"),
