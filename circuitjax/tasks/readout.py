@@ -60,7 +60,7 @@ class Readout(Metric):
         if names.parse(self.site).is_feature:
             raise InputError(
                 f"A Readout takes no dictionary, and so cannot read {self.site}. Read the "
-                "dictionary's site, with a function that computes the feature."
+                "dictionary's site, with a function such as `lambda x: sae.encode(x, feature=120)`."
             )
         site = parse_site(config, self.site, spans=task.spans)
         if site.layer is None:

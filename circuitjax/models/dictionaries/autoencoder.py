@@ -63,6 +63,15 @@ class Autoencoder(struct.PyTreeNode):
     def features(self, x_D: jax.Array) -> jax.Array:
         return self.encode(x_D).features
 
+    def one_feature(self, x_D: jax.Array, index: int) -> jax.Array:
+        """The feature `index` [...]. Only top-k needs the other features for that."""
+        if self.k is not None:
+            return self.features(x_D)[..., index]
+        whole = {n: getattr(self, n) for n in ("w_enc", "b_enc", "threshold", "magnitude")}
+        with jax.core.eval_context():  # A traced function then holds one column, and not all.
+            own = jax.tree.map(lambda weight_X: weight_X[..., index, None], whole)
+        return self.replace(**own).features(x_D)[..., 0]
+
     def split(self, x_D: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The features [..., X] and the error [..., D]."""
         code = self.encode(x_D)

@@ -17,10 +17,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from circuitjax.errors import InputError, check_number, one_of, read_array
+from circuitjax.errors import InputError, check_integer, check_number, one_of, read_array
 from circuitjax.hardware import sharding
 from circuitjax.models.dictionaries import formats, transcoder_files
-from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder, Code
+from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder
 from circuitjax.models.dictionaries.transcoder import Transcoder
 from circuitjax.models.dictionaries.transcoder_files import CONFIG, StoredTranscoder
 from circuitjax.models.loading import hub
@@ -54,28 +54,30 @@ class Dictionary:
         """How many features it has."""
         return self._record.size
 
-    def encode(self, activations: ArrayLike) -> jax.Array:
-        """The features [..., size] of activations [..., width]."""
-        return self._encoded(activations)[1].features
+    def encode(self, activations: ArrayLike, feature: int | None = None) -> jax.Array:
+        """The features [..., size] of activations [..., width], or that one `feature` [...]."""
+        weights, x_D = self._with_weights(activations)
+        if feature is None:
+            return weights.features(x_D)
+        return weights.one_feature(x_D, check_integer("feature", feature, 0, self.size - 1))
 
     def reconstruct(self, activations: ArrayLike) -> jax.Array:
         """The activations as they are decoded from their features. The rest is the error."""
-        weights, code = self._encoded(activations)
-        return weights.decode(code)
+        weights, x_D = self._with_weights(activations)
+        return weights.decode(weights.encode(x_D))
 
     def __repr__(self) -> str:
         kind, source = self._stored.architecture, self._record.source
         return f"Dictionary({self.size:,} {kind} features of {self.site}, from {source})"
 
-    def _encoded(self, activations: ArrayLike) -> tuple[Autoencoder, Code]:
+    def _with_weights(self, activations: ArrayLike) -> tuple[Autoencoder, jax.Array]:
         refuse_transcoders([self._record], "`encode` and `reconstruct`")
         x_D = read_array("activations", activations, jnp.asarray)
         if x_D.shape[-1:] != (self._width,):
             raise InputError(
                 f"activations has the shape {x_D.shape}, and its last axis must be {self._width}."
             )
-        weights = _weights_on(self, next(iter(self._placed), None) or sharding.make_mesh())
-        return weights, weights.encode(x_D)
+        return _weights_on(self, next(iter(self._placed), None) or sharding.make_mesh()), x_D
 
 
 Source = str | os.PathLike[str] | Dictionary
