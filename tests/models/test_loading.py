@@ -88,7 +88,8 @@ for name in circuitjax.__all__:
 circuitjax.load_model({str(saved)!r})
 assert all(jax.config.values[name] == value for name, value in before.items())
 """
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert b"PyTorch" not in done.stderr
 
 
 def test_a_card_pins_its_model(gpt2):
