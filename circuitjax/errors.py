@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import difflib
 import numbers
+import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -69,13 +70,15 @@ def one_of(name: str, value: Any, allowed: Collection[Any]) -> None:
 
 def check_integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
     """A user's argument as an int. Refuses anything but a whole number within the limits."""
-    if not isinstance(value, numbers.Integral):
-        raise InputError(f"{name} is {value!r}; use a whole number.")
-    if least is not None and int(value) < least:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} is {value!r}; use a whole number.") from None
+    if least is not None and value < least:
         raise InputError(f"{name} is {value}; use {least} or more.")
-    if most is not None and int(value) > most:
+    if most is not None and value > most:
         raise InputError(f"{name} is {value:,}, and the limit is {most:,}.")
-    return int(value)
+    return value
 
 
 def check_number(name: str, value: Any) -> float:

@@ -40,7 +40,7 @@ def expected(stored):
 def check(dictionary, expected, kind, scale=1.0):
     x, how = expected["input"] * scale, {"rtol": 0, "atol": 1e-5}
     np.testing.assert_allclose(dictionary.encode(x), expected[f"{kind}_features"], **how)
-    index = int(expected[f"{kind}_features"].reshape(-1, dictionary.size).sum(0).argmax())
+    index = dictionary.encode(x).reshape(-1, dictionary.size).sum(0).argmax()
     one = jax.jit(lambda x: dictionary.encode(x, feature=index))(x)
     np.testing.assert_allclose(one, expected[f"{kind}_features"][..., index], **how)
     found = dictionary.reconstruct(x) / scale

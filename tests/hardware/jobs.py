@@ -49,7 +49,10 @@ def results(model, out=None, *, every_job=True):
         out=out and out / "features",
     )
     top_features = circuitjax.Circuit.of(features).select(top_n=9)
+    relu = circuitjax.load_dictionary(model, model.folder / "relu")
+    readout = circuitjax.Readout("m0", lambda x: relu.encode(x, feature=3).sum())
     return {
+        "readout": circuitjax.attribute(model, TASK, metric=readout, **how).mean,
         "features": features.by_span,
         "feature_means": circuitjax.ablate(
             model, SPANS, top_features, ablation="mean", **how

@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[2]
 def folder(tmp_path_factory):
     folder = tiny.save(tiny.hugging_face("llama", **jobs.SIZES), tmp_path_factory.mktemp("model"))
     Sae.random("m0", 16, size=25, k=5).save(folder / "sae")
+    Sae.random("m0", 16, size=25).save(folder / "relu")
     return folder
 
 

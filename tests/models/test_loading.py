@@ -77,7 +77,7 @@ def test_the_keys_of_transformers_4_and_5_give_one_config(family):
     assert families.read_config(tiny.settings(family)) == families.read_config(written)
 
 
-def test_the_library_needs_no_torch_and_changes_no_setting(saved):
+def test_the_library_needs_no_torch_and_changes_no_setting(saved, monkeypatch):
     script = f"""
 import sys, jax
 sys.modules["torch"] = None
@@ -88,6 +88,7 @@ for name in circuitjax.__all__:
 circuitjax.load_model({str(saved)!r})
 assert all(jax.config.values[name] == value for name, value in before.items())
 """
+    monkeypatch.delenv("TRANSFORMERS_VERBOSITY", raising=False)  # A command's test may have set it.
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert b"PyTorch" not in done.stderr
 

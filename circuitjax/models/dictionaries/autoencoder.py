@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from circuitjax.models import layers
@@ -64,13 +65,16 @@ class Autoencoder(struct.PyTreeNode):
         return self.encode(x_D).features
 
     def one_feature(self, x_D: jax.Array, index: int) -> jax.Array:
-        """The feature `index` [...]. Only top-k needs the other features for that."""
+        """The feature `index` [...]. Only top-k needs the other features for that.
+
+        The weights are read on the host, so that any kernel can hold them as constants.
+        """
+        host = jax.tree.map(np.asarray, self)
         if self.k is not None:
-            return self.features(x_D)[..., index]
-        whole = {n: getattr(self, n) for n in ("w_enc", "b_enc", "threshold", "magnitude")}
-        with jax.core.eval_context():  # A traced function then holds one column, and not all.
-            own = jax.tree.map(lambda weight_X: weight_X[..., index, None], whole)
-        return self.replace(**own).features(x_D)[..., 0]
+            return host.features(x_D)[..., index]
+        whole = {n: getattr(host, n) for n in ("w_enc", "b_enc", "threshold", "magnitude")}
+        own = jax.tree.map(lambda weight_X: weight_X[..., index, None], whole)
+        return host.replace(**own).features(x_D)[..., 0]
 
     def split(self, x_D: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The features [..., X] and the error [..., D]."""
