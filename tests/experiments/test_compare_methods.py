@@ -19,7 +19,7 @@ def test_both_tables_follow_from_the_circuits(tmp_path, monkeypatch):
         tiny.save(tiny.hugging_face("gpt2", layers=3), tmp_path / "model")
     )
     for name, words in WORDS.items():
-        pd.DataFrame({"original": words, "background": "abcz", "self": "zzzz"}).to_csv(
+        pd.DataFrame({"original": words, "background": "qqqq", "self": "zzzz"}).to_csv(
             tmp_path / f"{name}.csv"
         )
     pairs = {
@@ -72,7 +72,7 @@ def test_both_tables_follow_from_the_circuits(tmp_path, monkeypatch):
             assert row.overlap == pytest.approx((graphs[a] & graphs[b]).sum() / graphs[a].sum())
             by_layer = layers.query("method == @method and skill == @a").edges
             assert by_layer.tolist() == graphs[a].reshape(3, -1).sum(1)[1:].tolist()
-    triples = [text for word in WORDS["mine"] for text in (word, "abcz", "zzzz")]
+    triples = [text for word in WORDS["mine"] for text in (word, "qqqq", "zzzz")]
     kept = circuitjax.prune(model, triples).mask() > 0
     count = (kept[::3] & ~kept[1::3] & ~kept[2::3]).all(0).sum()
     assert layers.query("method == 'skill paths' and skill == 'mine'").edges.sum() == count > 0
