@@ -1,11 +1,10 @@
-"""Finds dictionaries in folders and on the hub, and fits them to a model."""
+"""`Dictionary`, and opening one for a model."""
 
 import contextlib
 import dataclasses
 import hashlib
 import math
 import os
-import re
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,15 +12,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from circuitjax.errors import InputError, check_integer, check_number, one_of, read_array
 from circuitjax.hardware import sharding
-from circuitjax.models.dictionaries import formats, transcoder_files
+from circuitjax.models.dictionaries import formats, locating, placing, transcoder_files
 from circuitjax.models.dictionaries.autoencoder import NORMALIZATIONS, Autoencoder
-from circuitjax.models.dictionaries.transcoder import Transcoder
 from circuitjax.models.dictionaries.transcoder_files import CONFIG, StoredTranscoder
 from circuitjax.models.loading import hub
 from circuitjax.models.model import Model
@@ -29,10 +26,6 @@ from circuitjax.parts.dictionaries import DictionaryRecord, Records
 from circuitjax.parts.features import Features
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.sites import site_order, site_width
-
-_OPTION = re.compile(r",\s*(site|centre|center|scale|normalize)=([^,]*)$")
-_PICKLES = ".pt", ".pth", ".pkl", ".bin"
-_TRUTHS = {"true": True, "false": False}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -100,8 +93,8 @@ def open_dictionaries(model: Model, given: Sources, **options: Any) -> list[Dict
                 _check_fit(model, source.site, source._width)
             found.append(source)
         elif isinstance(source, str | os.PathLike):
-            name, typed = _with_options(os.fspath(source))
-            for place, folder in _folders(name):
+            name, typed = locating.with_options(os.fspath(source))
+            for place, folder in locating.folders(name):
                 if (folder / CONFIG).is_file():
                     found += _opened_set(model, place, folder, typed | options)
                 else:
@@ -196,76 +189,11 @@ def weight_bytes(dictionaries: Iterable[Dictionary]) -> int:
 
 
 def _reopened(model: Model, record: DictionaryRecord) -> Dictionary:
-    name, options = _with_options(record.source)
-    source, folder = _folders(name)[0]
+    name, options = locating.with_options(record.source)
+    source, folder = locating.folders(name)[0]
     refuse_transcoders([record])
     normalize = options.get("normalize") or formats.read_folder(folder).normalization
     return _opened(model, source, folder, record.site, record.centred, record.scale, normalize)
-
-
-def _with_options(text: str) -> tuple[str, dict[str, Any]]:
-    """
-    >>> _with_options("saes/a,b,site=m3,centre=true")
-    ('saes/a,b', {'centre': True, 'site': 'm3'})
-    """
-    options: dict[str, Any] = {}
-    while found := _OPTION.search(text):
-        text, name, value = text[: found.start()], found[1], found[2].strip()
-        try:
-            if name == "scale":
-                options[name] = float(value)
-            elif name in ("site", "normalize"):
-                options[name] = value
-            else:
-                options["centre"] = _TRUTHS[value.lower()]
-        except (KeyError, ValueError) as error:
-            wanted = "a number" if name == "scale" else "true or false"
-            raise InputError(f"A dictionary's {name} is {value!r}; use {wanted}.") from error
-    return text, options
-
-
-def _folders(name: str) -> list[tuple[str, Path]]:
-    """Each dictionary's source, as it can be found again, and its folder on this machine."""
-    if not name:
-        raise InputError("A dictionary's path is empty.")
-    path = Path(name).expanduser().absolute()
-    if "," in name and not path.exists():
-        raise InputError(
-            f"There is no dictionary {name}. Give each one by itself. Only ,site= ,centre= "
-            ",scale= and ,normalize= may follow a path."
-        )
-    own_files = [CONFIG, *formats.FILES, *filter(None, formats.FILES.values())]
-    if path.exists():
-        folder = path.parent if path.name in own_files else path
-        inner = [folder] if _holds_dictionary(folder) else sorted(folder.glob("*/"))
-        found = [(str(each), each) for each in inner if _holds_dictionary(each)]
-    elif re.match(r"\w[\w.-]*/\w", name) and not Path(name.partition("/")[0]).exists():
-        place = "/".join(step for step in name.split("/") if step and step not in own_files)
-        folder = transcoder_files.fetch(place, *own_files)
-        found = [(place, folder)] if _holds_dictionary(folder) else []
-    elif path.suffix in _PICKLES:
-        found = []
-    else:
-        raise InputError(
-            f"There is no dictionary {name}. Give a folder, or a folder on the hub such as "
-            "jbloom/GPT2-Small-SAEs-Reformatted/blocks.8.hook_resid_pre."
-        )
-    if not found and path.suffix in _PICKLES and not path.is_dir():
-        raise InputError(
-            f"{name} is a pickle, which can run code and is never read. Save the dictionary with "
-            "SAELens's save_model, and give that folder."
-        )
-    if not found:
-        raise InputError(
-            f"{name} holds no dictionary. Give the folder that has one of these files: "
-            f"{', '.join(formats.FILES)}, or for transcoders {CONFIG}. Other formats, such as "
-            "sparsify's sae.safetensors, are not supported."
-        )
-    return found
-
-
-def _holds_dictionary(folder: Path) -> bool:
-    return formats.holds_dictionary(folder) or (folder / CONFIG).is_file()
 
 
 def _opened_set(
@@ -365,42 +293,11 @@ def _weights_on(dictionary: Dictionary, mesh: Mesh) -> Any:
     if mesh not in dictionary._placed:
         with _naming(dictionary._record.source), jax.core.eval_context():
             if isinstance(stored := dictionary._stored, StoredTranscoder):
-                weights = _transcoder(stored, mesh)
+                weights: Any = placing.transcoder(stored, mesh)
             else:
-                weights = sharding.replicate(mesh, _autoencoder(stored, dictionary._record))
+                weights = placing.autoencoder(stored, dictionary._record, mesh)
             dictionary._placed[mesh] = jax.block_until_ready(weights)
     return dictionary._placed[mesh]
-
-
-def _transcoder(stored: StoredTranscoder, mesh: Mesh) -> Transcoder:
-    """The encoder keeps a narrow dtype on the devices, and its products are float32."""
-
-    def read(part: tuple[slice, ...]) -> np.ndarray:
-        shard = np.array(stored.w_enc[part], order="C")
-        if not (np.isfinite(shard).all() and np.isfinite(stored.b_enc).all()):
-            raise InputError(f"its encoder of {stored.site} holds NaN or infinity.")
-        return shard
-
-    w_enc = sharding.place_weight(mesh, "encoder", stored.w_enc.shape, read)
-    vectors = [np.array(x, np.float32) for x in (stored.b_enc, stored.threshold)]
-    b_enc, threshold = sharding.replicate(mesh, vectors)
-    return Transcoder(w_enc, b_enc, threshold, k=stored.k, reads=stored.reads)
-
-
-def _autoencoder(stored: formats.Stored, record: DictionaryRecord) -> Autoencoder:
-    arrays: dict[str, Any] = stored.arrays()
-    if stored.has_unit_decoder:
-        norms_X = np.linalg.norm(arrays["w_dec"], axis=1)
-        arrays["w_enc"] *= norms_X
-        arrays["b_enc"] *= norms_X
-        arrays["w_dec"] /= np.where(norms_X > 0, norms_X, 1)[:, None]
-    if stored.architecture == "gated":
-        arrays["b_enc"] = arrays.pop("b_gate")
-        arrays["magnitude"] = np.exp(arrays.pop("r_mag")), arrays.pop("b_mag")
-    arrays["input_bias"] = arrays["b_dec"] * np.float32(stored.subtracts_bias)
-    arrays["scale"] = np.array(record.scale, np.float32)
-    options: dict[str, Any] = {"normalization": stored.normalization, "centred": record.centred}
-    return Autoencoder(**arrays, k=stored.k, **options)
 
 
 @contextlib.contextmanager
