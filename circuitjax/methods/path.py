@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from typing import Any
 
 import numpy as np
@@ -78,7 +77,7 @@ def plan_paths(
 ) -> tuple[Patcher, dict[str, np.ndarray]]:
     """A patcher of edges, and the entries of its mask that lead from each sender."""
     senders, receivers = parse_all(senders), parse_all(receivers)
-    for name in (x for x in senders + receivers if re.match(r"m[0-9*]+\.", x.part)):
+    for name in (x for x in senders + receivers if x.is_inside_mlp):
         raise InputError(f"A path joins whole heads and MLPs, and {name} is a part of an MLP.")
     graph = graph_of(model.config, shared_kv=patterns.shares_kv(receivers))
     edges = Edges(graph, patterns.parts_named(graph, senders + receivers).places)

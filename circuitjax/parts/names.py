@@ -42,6 +42,11 @@ class Name(NamedTuple):
         """Whether it is a dictionary's feature, all of its features, or its error."""
         return re.search(r"\.(f[0-9*]+|features|error)$", self.part) is not None
 
+    @property
+    def is_inside_mlp(self) -> bool:
+        """Whether it is a piece of an MLP, such as a neuron or an expert."""
+        return re.match(r"m[0-9*]+\.", self.part) is not None
+
 
 def split(name: str) -> Name:
     """The pieces of a name that circuitjax wrote."""

@@ -133,7 +133,8 @@ class CompareMethods(TablesJob):
         delta = settings.delta_of(name)
         graphs = {key: each.keep.mean(0) > delta for key, each in circuits.items()}
         # The skill study's own rule, by intervals, would keep no edge of so few texts.
-        paths_E = Skill.find(records, name, settings).samples.effects > delta
+        found = Skill.find(records, name, settings).samples
+        paths_E = found.counts >= found.needed(delta)
         return graphs | {(threshold, "skill paths"): paths_E for threshold in self.thresholds}
 
     def _circuits(
