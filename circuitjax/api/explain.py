@@ -111,9 +111,10 @@ class Explain(RequestedJob[Explanations]):
     @functools.cached_property
     def buckets(self) -> list[plan.Bucket]:
         lengths, records = [*map(len, self.texts)], self.features.dictionaries
+        sizes = self.top_n, self.batch_size
         if records:
-            return plan.feature_plan(Planner(self.model, records), lengths, self.top_n)
-        return plan.plan(self.model, lengths, self.top_n, self.batch_size)
+            return plan.feature_plan(Planner(self.model, records), lengths, *sizes)
+        return plan.plan(self.model, lengths, *sizes)
 
     @functools.cached_property
     def steering(self) -> Steering:

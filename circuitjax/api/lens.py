@@ -25,7 +25,7 @@ from circuitjax.tasks.tokens import bucket
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,7 +130,10 @@ def logit_lens(
 def _read(net: Transformer, resid_ND: jax.Array, targets_N: jax.Array) -> tuple[jax.Array, ...]:
     def one(row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         logits_V, target = net.logits(row[0]), row[1]
-        chances_V, rank = jax.nn.softmax(logits_V), 1 + jnp.sum(logits_V > logits_V[target])
-        return logits_V.argmax(), chances_V.max(), logits_V[target], chances_V[target], rank
+        # On a CPU, `argmax` and a whole softmax take as long as the product does.
+        most, own = logits_V.max(), logits_V[target]
+        top = jnp.where(logits_V == most, jnp.arange(len(logits_V)), len(logits_V) - 1).min()
+        total = jnp.exp(logits_V - most).sum()
+        return top, 1 / total, own, jnp.exp(own - most) / total, 1 + jnp.sum(logits_V > own)
 
     return jax.lax.map(one, (resid_ND, targets_N), batch_size=_ROWS_AT_ONCE)

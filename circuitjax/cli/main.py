@@ -1,6 +1,8 @@
 """The `circuitjax` program. Each command is a module with `define(flags)` and `run(flags)`."""
 
+import atexit
 import functools
+import gc
 import importlib
 import importlib.metadata
 import sys
@@ -37,6 +39,9 @@ def main(argv: list[str] | None = None) -> None:
     elif name not in COMMANDS:
         sys.exit(f"There is no command {name!r}.{suggestion(name, COMMANDS)}\n\n{usage}")
     else:
+        if argv is None:  # Imports and tracing make many objects, and few of them are garbage.
+            gc.set_threshold(100_000)
+            atexit.register(gc.freeze)
         command = importlib.import_module(f"circuitjax.cli.{name}")
         is_torchless = argv is None and name not in ("check", "report")
         run = _without_torch(command.run) if is_torchless else command.run

@@ -43,7 +43,11 @@ def queued(calls: Iterable[tuple[Label, Any]], ahead: int) -> Iterator[tuple[Lab
 
 
 def interleaved(jobs: Iterable[Iterator[Result]], width: int) -> Iterator[Result]:
-    """The results of all jobs, with `width` of them taking turns, each on a thread."""
+    """The results of all jobs, on `width` threads.
+
+    One job more than that takes turns, so that no thread waits for another, and an odd last job
+    does not run alone.
+    """
     if width == 1:
         yield from itertools.chain.from_iterable(jobs)
         return
@@ -54,7 +58,8 @@ def interleaved(jobs: Iterable[Iterator[Result]], width: int) -> Iterator[Result
             return job, next(job, _END)
 
     with ThreadPoolExecutor(width) as pool:
-        turns = collections.deque(pool.submit(advance, j) for j in itertools.islice(waiting, width))
+        first = itertools.islice(waiting, width + 1)
+        turns = collections.deque(pool.submit(advance, job) for job in first)
         while turns:
             job, result = turns.popleft().result()
             if result is _END:

@@ -152,11 +152,14 @@ ACCELERATOR = Tuning(
     ),
 )
 
-# Only XLA's GPU compiler reads these. BUILD_NOTES.md gives the reason for each.
-GPU_COMPILER_OPTIONS = {
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_enable_dynamic_slice_fusion": False,
-    "xla_gpu_autotune_level": 0,
+# By platform. BUILD_NOTES.md gives the reason for each.
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "gpu": {
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+        "xla_gpu_autotune_level": 0,
+    },
+    "cpu": {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True},
 }
 
 
@@ -170,7 +173,7 @@ def for_mesh(mesh: Mesh) -> Tuning:
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for every kernel that runs a model. On a GPU it has `GPU_COMPILER_OPTIONS`.
+    """`jax.jit` for every kernel that runs a model, with its platform's `COMPILER_OPTIONS`.
 
     JAX refuses compiler options on a function that another one traces, as a user's own `jax.jit`
     or `jax.grad` does. There the outer function's options hold.
@@ -183,20 +186,24 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
         traces += 1
         return function(*arguments, **keywords)
 
-    on_gpu: Any = jax.jit(counted, compiler_options=GPU_COMPILER_OPTIONS, **options)
     plain: Any = jax.jit(counted, **options)
+    tuned: dict[str, Any] = {
+        platform: jax.jit(counted, compiler_options=own, **options)
+        for platform, own in COMPILER_OPTIONS.items()
+    }
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         nonlocal traces
         if traces >= MOST_KERNELS:
             traces = 0
-            on_gpu.clear_cache()
-            plain.clear_cache()
-        has_options = jax.default_backend() == "gpu" and not is_tracing()
-        return (on_gpu if has_options else plain)(*arguments, **keywords)
+            for each in plain, *tuned.values():
+                each.clear_cache()
+        is_plain = is_tracing() or jax.config.read("jax_disable_most_optimizations")
+        kernel = plain if is_plain else tuned.get(jax.default_backend(), plain)
+        return kernel(*arguments, **keywords)
 
-    call.trace = on_gpu.trace  # type: ignore[attr-defined]
+    call.trace = tuned["gpu"].trace  # type: ignore[attr-defined]
     return call
 
 

@@ -122,8 +122,8 @@ class EdgePass(PairPass):
             is_fed_Q = jax.lax.dynamic_slice_in_dim(dense.is_fed, own, heads + 1)
 
         def resid(x_BTD: jax.Array) -> jax.Array:
-            seen["inputs"] = x_BTD - lost_RBTD[:-1]
-            seen["qkv"] = block.project_each(*jnp.split(seen["inputs"], 3), heads_first=True)
+            seen["resid"], inputs = x_BTD, jnp.split(x_BTD - lost_RBTD[:-1], 3)
+            seen["qkv"] = block.project_each(*inputs, heads_first=True)
             return x_BTD
 
         def z(z_BTHK: jax.Array) -> jax.Array:
@@ -136,7 +136,7 @@ class EdgePass(PairPass):
             if dense.is_fed is None:
                 seen["heads"] = _excess(block, seen["z"] - other["z"])
             else:
-                seen["heads"] = self._fed_heads(index, seen["inputs"], is_fed_Q[:-1])
+                seen["heads"] = self._fed_heads(index, seen["resid"], lost_RBTD, is_fed_Q[:-1])
             keep_H = 1 - jax.lax.dynamic_slice_in_dim(cut_SR[:, -1], own, heads)
             weights_H2 = jnp.stack([jnp.ones_like(keep_H), keep_H], axis=1)
             seen["sums"] = other["attn"] + _mixed(weights_H2, seen["heads"])
@@ -177,7 +177,7 @@ class EdgePass(PairPass):
         return self._lost(index, excess_SBTD, cut_S1, dense.is_fed)[0]
 
     def _fed_heads(
-        self, index: jax.Array, inputs_RBTD: jax.Array, is_fed_H: jax.Array
+        self, index: jax.Array, resid_BTD: jax.Array, lost_RBTD: jax.Array, is_fed_H: jax.Array
     ) -> jax.Array:
         """The heads' excess [H, B, T, D], one at a time, with zeros for those with no edge in."""
         config, order_H = self.net.config, jnp.argsort(~is_fed_H)
@@ -187,14 +187,14 @@ class EdgePass(PairPass):
             kv_head = head // (config.n_heads // config.n_kv_heads)
             past = jax.tree.map(lambda x_LNGK: take(x_LNGK, kv_head, 2)[:, :, None], self.past)
             block = self.net.layer(index).head(head)
-            own = (inputs_RBTD[head + kind * config.n_heads][None] for kind in range(3))
+            own = (resid_BTD - lost_RBTD[head + kind * config.n_heads][None] for kind in range(3))
             z_BT1K = self.replace(past=past).run.attend(
                 block, block.project_each(*own, heads_first=True)
             )
             found_1BTD = _excess(block, z_BT1K - take(self.other["z"][index], head, 2)[:, :, None])
             return jax.lax.dynamic_update_slice_in_dim(heads_HBTD, found_1BTD, head, 0)
 
-        zeros_HBTD = jnp.zeros_like(inputs_RBTD[: config.n_heads], self.net.blocks.activation_dtype)
+        zeros_HBTD = jnp.zeros_like(lost_RBTD[: config.n_heads], self.net.blocks.activation_dtype)
         return jax.lax.fori_loop(0, is_fed_H.sum(), one, zeros_HBTD)
 
     def _lost(

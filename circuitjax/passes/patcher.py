@@ -29,6 +29,7 @@ from circuitjax.passes.tree import KeysAndValues
 from circuitjax.tasks.metrics import Metric
 
 _PASSES: dict[str, type[PairPass]] = {"edge": EdgePass, "feature": FeaturePass}
+_RECENT_BYTES = 2**28  # Of prepared batches, beside the last one.
 
 
 def pass_of(parts: Parts) -> type[PairPass]:
@@ -100,7 +101,8 @@ class Patcher:
     def prepare_again(self, indices: list[int], batch: PairBatch) -> tuple[Masked, BatchMetric]:
         """`prepare`, which remembers the last batches, so a search on few pairs runs it once."""
         if (found := self._recent.get(key := tuple(indices))) is None:
-            if len(self._recent) >= self.planner.hardware.host_threads:
+            held = jax.tree.leaves([(x.other, x.past) for x, _ in [*self._recent.values()]])
+            if sum(x.nbytes for x in held) > _RECENT_BYTES:
                 self._recent.clear()
             found = self._recent[key] = self.prepare(batch)
         return found

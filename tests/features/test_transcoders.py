@@ -14,6 +14,7 @@ import circuitjax
 from circuitjax.cli.main import main
 from circuitjax.errors import InputError
 from circuitjax.methods.neuron_graphs import edges, meeting
+from circuitjax.methods.neuron_graphs.replacement import Replacement
 from circuitjax.models.loading import hub
 from circuitjax.results import influence
 from circuitjax.results.influence import Thresholds
@@ -182,6 +183,21 @@ def test_features_beyond_the_cap_go_into_a_remainder(llama):
     sizes = [np.sort(abs(x.attribution[x.neuron >= 0]))[-24:] for x in (whole, capped)]
     close(*sizes)
     assert whole.names[-1] == "logit.11" and len(whole.logit_ids) == 1
+
+
+@pytest.mark.parametrize("target", [None, [11, 12, 13, 14, 15]])
+def test_a_prompts_graph_is_the_same_in_a_batch(llama, target, monkeypatch):
+    texts = [llama.tokens[:1] + llama.tokens[end:0:-1] for end in (5, 2, 4, 3, 6)]
+    sizes, run = [], Replacement.run
+    monkeypatch.setattr(Replacement, "run", lambda *x: sizes.append(len(x[2])) or run(*x))
+    found = [llama.explain(texts, target=target, batch_size=size, top_n=30) for size in (1, 3)]
+    assert sizes == [1] * 5 + [3] * 2  # The second batch is padded.
+    for alone, together in zip(*found, strict=True):
+        for name in "names", "ablated", "random", "predicted_text":
+            np.testing.assert_array_equal(getattr(together, name), getattr(alone, name))
+        for name in "attribution", "constant", "ablated_probability", "random_probability":
+            close(getattr(together, name), getattr(alone, name))
+        close(together.matrix(), alone.matrix())
 
 
 @pytest.mark.parametrize("name", ["llama_cross_layer", "qwen3_per_layer_topk"])

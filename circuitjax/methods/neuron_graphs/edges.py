@@ -228,8 +228,9 @@ def _meet(
             met_YRZXD = parts_YNXD[groups_Y1[..., None], row_YRZ1[..., 0]]
             found_YRZX = (met_YRZXD * others.vector[places][:, :, None, None]).sum(-1)
         else:
-            products_YRNX = layers.einsum("yrd,ynxd->yrnx", others.vector[places], parts_YNXD)
-            found_YRZX = jnp.take_along_axis(products_YRNX, row_YRZ1, axis=2)
+            # With the rows on the right, a CPU would transpose them in every turn.
+            products_YNXR = layers.einsum("ynxd,yrd->ynxr", parts_YNXD, others.vector[places])
+            found_YRZX = jnp.take_along_axis(jnp.moveaxis(products_YNXR, 3, 1), row_YRZ1, axis=2)
         found_YRZX *= is_met_YRZ[..., None]
         return weights_YRZX.at[groups_Y1, index_YR].set(found_YRZX, mode="drop")
 

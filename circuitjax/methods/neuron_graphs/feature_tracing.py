@@ -16,6 +16,7 @@ from circuitjax.methods.neuron_graphs.replacement import Replaced, Replacement
 from circuitjax.methods.neuron_graphs.tracing import Found, Tracer
 from circuitjax.models import token_text
 from circuitjax.models.dictionaries.load import Dictionary
+from circuitjax.models.tokenizer import Tokens
 from circuitjax.passes import transcoding
 from circuitjax.results import influence
 from circuitjax.results.attribution_graph import LOGIT, REST, FeatureGraph, neuron_names
@@ -41,28 +42,43 @@ class FeatureTracer(Tracer):
         return super().graphs(bucket, batches)
 
     def _trace(self, bucket: Bucket, batches: Sequence[list[int]]) -> Found:
-        return [(index, self._feature_graph(bucket, index)) for (index,) in batches]
+        return [found for batch in batches for found in self._batch(bucket, batch)]
 
-    def _feature_graph(self, bucket: Bucket, index: int) -> FeatureGraph:
-        tokens, prompt = self.texts[index], self._prompts([index], 1, bucket.length)
-        is_turn = self.model.name.endswith("-it") and tokens[:4] == _GEMMA_3_TURN
-        run = self.replacement.run(prompt, len(_GEMMA_3_TURN) if is_turn else 1)
-        self._check_finite(tokens, run.errors, run.attribution)
-        seen, nodes = run.seen, _Nodes(self.replacement, run, len(tokens), bucket.top_n)
-        count, errors = len(nodes.chosen_E3), self.model.config.n_layers * len(tokens)
-        check_host(count, _DENSITY * (1 + errors / max(count, 1)))
+    def _batch(self, bucket: Bucket, batch: list[int]) -> Found:
+        """The passes through the model take all its prompts at once. Edges take each in turn."""
+        size, is_chat = len(bucket.batches[0]), self.model.name.endswith("-it")
+        prompts, texts = self._prompts(batch, size, bucket.length), self.texts
+        is_turn_B = [is_chat and texts[i][:4] == _GEMMA_3_TURN for i in np.resize(batch, size)]
+        runs = self.replacement.run(prompts, [len(_GEMMA_3_TURN) if x else 1 for x in is_turn_B])
+        each, lists = [], []
+        for index, run in zip(batch, runs, strict=False):
+            self._check_finite(tokens := texts[index], run.errors, run.attribution)
+            each.append(nodes := _Nodes(self.replacement, run, len(tokens), bucket.top_n))
+            units = nodes.chosen_E3, nodes.attribution_E, nodes.active_E3
+            lists.append(self._ablations(tokens, *units))
+        prompts = prompts._replace(target=np.array([run.seen.logit_ids[0] for run in runs]))
+        ablated_BM = self.replacement.ablated_probability(
+            prompts, np.resize(lists, (size, *lists[0].shape))
+        )
+        return [
+            (index, self._feature_graph(bucket, texts[index], nodes, ablation.results(*test, "f")))
+            for index, nodes, *test in zip(batch, each, lists, ablated_BM, strict=False)
+        ]
+
+    def _feature_graph(
+        self, bucket: Bucket, tokens: Tokens, nodes: "_Nodes", test: dict[str, Any]
+    ) -> FeatureGraph:
+        seen, count = nodes.run.seen, len(nodes.chosen_E3)
+        check_host(count, _DENSITY * (1 + self.model.config.n_layers * len(tokens) / max(count, 1)))
         (sources, written_S, owners), (targets, read_R) = nodes.sources(), nodes.targets()
-        meeting = Meeting(self.replacement, run.frozen, sources, targets, bucket.shape)
+        meeting = Meeting(self.replacement, nodes.run.frozen, sources, targets, bucket.shape)
         weights_RS = meeting.weights(owners, (written_S, read_R))
         del meeting, sources
-        lists_ME3 = self._ablations(tokens, nodes.chosen_E3, nodes.attribution_E, nodes.active_E3)
-        prompt = prompt._replace(target=seen.logit_ids[:1])
-        ablated_M = self.replacement.ablated_probability(prompt, lists_ME3)
         graph = FeatureGraph(
             **nodes.fields(weights_RS),
             target_value=float(seen.values[0]),
-            **self._described(tokens, seen.logit_ids[0], seen.predicted[0], seen.probabilities[0]),
-            **ablation.results(lists_ME3, ablated_M, "f"),
+            **self._described(tokens, seen.logit_ids[0], seen.predicted, seen.probabilities[0]),
+            **test,
             logit_ids=seen.logit_ids,
             logit_texts=np.array(token_text.alone(self.model.tokenizer, seen.logit_ids.tolist())),
             logit_probabilities=seen.probabilities,

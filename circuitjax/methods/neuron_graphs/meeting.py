@@ -58,16 +58,16 @@ class Meeting:
         linearized = Linearized(self.frozen, *ends)
         # Both kinds are in the order of their depth, so the low ones come first.
         n_low, n_met = (int((each.depth < middle).sum()) for each in (sources, targets))
+        # They are held by position, so that those that reach any one position come first.
+        order_S = np.argsort(sources.position[:n_low], kind="stable")
+        place_S = np.argsort(order_S)
         held_TSD = np.zeros((length, n_low, sources.vector.shape[1]), np.float32)
         low_SR = np.zeros((n_low, n_met), np.float32)
         rising = np.arange(n_low), middle - sources.depth[:n_low], length - sources.position[:n_low]
         for nodes, weights_RX, parts_TXD in self._carry(linearized, rising, middle, upward=True):
-            low_SR[nodes], held_TSD[:, nodes] = weights_RX[:n_met].T, parts_TXD
+            low_SR[nodes], held_TSD[:, place_S[nodes]] = weights_RX[:n_met].T, parts_TXD
         yield np.arange(n_met), low_SR
 
-        # By position, those that reach any one position come first.
-        order_S = np.argsort(sources.position[:n_low], kind="stable")
-        held_TSD = held_TSD[:, order_S]
         reach_T = np.bincount(sources.position[:n_low], minlength=length).cumsum()
         high = np.arange(n_met, len(targets.depth))
         falling = high, targets.depth[high] - middle, targets.position[high] + 1

@@ -16,7 +16,8 @@ from circuitjax.passes.batching import even_batches, length_buckets
 from circuitjax.passes.inside.selection import width_for
 from circuitjax.passes.planner import Planner
 
-_MOST_PROMPTS = 256  # Their graphs wait on the host until the batch ends.
+# A batch's graphs wait on the host until it ends, and one of features may take 200 MB.
+_MOST_PROMPTS, _MOST_FEATURE_PROMPTS = 256, 4
 _GROUP_ROWS = 64
 # In a long prompt, several nodes share a span, so that its large pattern is gathered less often.
 _LONG_TOKENS, _LONG_MEMBERS = 128, 4
@@ -59,8 +60,10 @@ def plan(model: Model, lengths: Sequence[int], top_n: int, batch_size: int | Non
     return buckets
 
 
-def feature_plan(planner: Planner, lengths: Sequence[int], top_n: int) -> list[Bucket]:
-    """The same for transcoders. One prompt's nodes fill the devices, so each is a batch."""
+def feature_plan(
+    planner: Planner, lengths: Sequence[int], top_n: int, batch_size: int | None
+) -> list[Bucket]:
+    """The same for transcoders. One prompt's edges fill the devices, and all replicas share them."""
     config, hardware = planner.model.config, planner.hardware
     widths = [min(width_for(length), config.max_positions) for length in lengths]
     buckets = []
@@ -71,12 +74,17 @@ def feature_plan(planner: Planner, lengths: Sequence[int], top_n: int) -> list[B
         shape = Shape(groups, rows, _FEATURE_SPANS, members)
         nodes = min(top_n, sites * planner.dictionaries[0].size)
         patterns = (config.n_layers + 3) * config.n_heads * rows**2
-        vectors = 12 * sites + 4 * nodes + 8 * groups * rows * members
-        each = 4 * (patterns + vectors * config.d_model) + 3 * planner.features(min(length, 256))
+        vectors = 4 * nodes + 8 * groups * rows * members
+        fixed = 4 * vectors * config.d_model + 3 * planner.features(256)
+        each = 4 * (patterns + 12 * sites * config.d_model)
         at_once = hardware.host_threads if length <= hardware.tuning.batch_rows // 2 else 1
         what = f"prompts of up to {length:,} tokens and {nodes:,} features"
-        batches = [[index] for index, width in enumerate(widths) if width == length]
-        memory = planner.fit(what, 1, each, at_once=at_once)
+        indices = [index for index, width in enumerate(widths) if width == length]
+        wanted = min(_MOST_FEATURE_PROMPTS, max(1, hardware.tuning.batch_rows // length // 4))
+        asked = batch_size and min(batch_size, len(indices))
+        memory = planner.fit(what, wanted, each, fixed=fixed, at_once=at_once, asked=asked)
+        batches = even_batches(indices, memory.batch, at_once)
+        memory = memory._replace(batch=len(batches[0]))
         buckets.append(Bucket(length, top_n, batches, shape, memory))
     return buckets
 

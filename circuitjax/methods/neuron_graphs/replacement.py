@@ -1,7 +1,7 @@
-"""The model with transcoders in place of its MLPs, on one prompt: its features and their scores.
+"""The model with transcoders in place of its MLPs, on a batch of prompts.
 
-Every replica runs the same prompt, so that they can share its edges among them. Axes: C is a logit
-or a sum of logits, and E is a feature at a position.
+Every replica runs the same batch, so that they can share each prompt's edges among them. Axes: C is
+a logit or a sum of logits, E is a feature at a position, and N is all the prompts' positions.
 """
 
 import dataclasses
@@ -32,13 +32,13 @@ _MOST_LOGITS, _LOGITS_SHARE = 10, 0.95
 
 
 class Seen(NamedTuple):
-    """One forward pass. Its logits are the likeliest, with any given target first."""
+    """One prompt's forward pass. Its logits are the likeliest, with any given target first."""
 
     embedded: Array  # [T, D]
     inputs: Array  # [L, T, D]: what the transcoders read.
     outputs: Array  # [L, T, D]: what the MLPs add.
     scale: Array  # [L, T, 1]: one over the divisor in each of the inputs.
-    predicted: Array  # [1]
+    predicted: Array  # The likeliest token.
     logit_ids: Array  # [C]
     probabilities: Array  # [C]
     values: Array  # [C]: each logit minus the mean logit.
@@ -111,50 +111,73 @@ class Replacement:
         grad_D = np.asarray(grad_D, np.float32) * self.gains[layer] * scale_1
         return grad_D - grad_D.mean(-1, keepdims=True) if self.is_centred else grad_D
 
-    def run(self, prompt: PromptBatch, first: int) -> Replaced:
-        """A batch of one prompt, whose features and errors start at the position `first`."""
-        found, frozen = _forward(self.net, self.everywhere(prompt), reads=self.files[0].reads)
-        seen = sharding.gather(self.mesh, found)[0]
-        enough = np.searchsorted(seen.probabilities.cumsum(), _LOGITS_SHARE) + 1
-        count = enough if prompt.target[0] == TOP_TOKEN else 1
-        by_logit = "logit_ids", "probabilities", "values", "reads"
-        seen = seen._replace(**{name: getattr(seen, name)[:count] for name in by_logit})
-        used_T = np.isin(range(len(seen.embedded)), range(first, prompt.last[0] + 1))
+    def run(self, prompts: PromptBatch, first_B: Sequence[int]) -> list[Replaced]:
+        """Each prompt's features and errors start at its position in `first_B`."""
+        found, frozen = _forward(self.net, self.everywhere(prompts), reads=self.files[0].reads)
+        whole, (count, length) = sharding.gather(self.mesh, found)[0], prompts.tokens.shape
+        seen = [_of_prompt(whole, row, target) for row, target in enumerate(prompts.target)]
+        inputs_LND, outputs_LND, scale_LN1 = (
+            np.hstack(x_BLT) for x_BLT in (whole.inputs, whole.outputs, whole.scale)
+        )
+        at_T = np.arange(length)
+        used_N = ((at_T >= np.c_[first_B]) & (at_T <= prompts.last[:, None])).ravel()
         features = [
-            transcoding.encode(weights, x_TD, used_T)
-            for weights, x_TD in zip(self.weights, seen.inputs, strict=True)
+            transcoding.encode(weights, x_ND, used_N)
+            for weights, x_ND in zip(self.weights, inputs_LND, strict=True)
         ]
-        errors_LTD = transcoding.errors(self.files, features, seen.inputs, seen.outputs)
-        errors_LTD[:, ~used_T] = 0
-        back = self._backward(seen, frozen, features, int(prompt.last[0]))
-        return Replaced(seen, frozen, features, errors_LTD, *back)
+        errors_LND = transcoding.errors(self.files, features, inputs_LND, outputs_LND)
+        errors_LND[:, ~used_N] = 0
+        top_NCD = np.zeros((count * length, 2, inputs_LND.shape[-1]), np.float32)
+        top_NCD[length * np.arange(count) + prompts.last] = [
+            (each.reads[0], each.probabilities @ each.reads) for each in seen
+        ]
+        attributions, grads_LND = self._backward(top_NCD, scale_LN1, frozen, features)
+
+        def own(row: int) -> Replaced:
+            start, stop = row * length, (row + 1) * length
+            pairs = zip(attributions, (x.indptr for x in features), strict=True)
+            return Replaced(
+                seen[row],
+                _frozen_of(self.net, frozen, np.int32(row)) if count > 1 else frozen,
+                [x_NX[start:stop] for x_NX in features],
+                errors_LND[:, start:stop],
+                np.concatenate([x_EC[at[start] : at[stop]] for x_EC, at in pairs]),
+                grads_LND[:, start:stop],
+            )
+
+        return [*map(own, range(count))]
 
     def _backward(
-        self, seen: Seen, frozen: Frozen, features: Sequence[sparse.csr_array], last: int
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self,
+        top_NCD: np.ndarray,
+        scale_LN1: np.ndarray,
+        frozen: Frozen,
+        features: Sequence[sparse.csr_array],
+    ) -> tuple[list[np.ndarray], np.ndarray]:
         """An active feature passes the gradient on to its pre-activation."""
-        n_layers, length, width = seen.inputs.shape
-        grads_LTCD, found = np.zeros((n_layers + 1, length, 2, width), np.float32), []
-        grads_LTCD[-1, last] = seen.reads[0], seen.probabilities @ seen.reads
-        for layer in reversed(range(n_layers)):
-            stored, own = self.files[layer], features[layer]
-            slopes_EC = transcoding.slopes(stored, own, grads_LTCD[layer + 1 :])
+        grads_LNCD, found = np.repeat(top_NCD[None], len(features) + 1, axis=0), []
+        by_prompt = -1, frozen.pattern.shape[-1], *top_NCD.shape[1:]
+        for layer in reversed(range(len(features))):
+            stored, own, above_NCD = self.files[layer], features[layer], grads_LNCD[layer + 1]
+            slopes_EC = transcoding.slopes(stored, own, grads_LNCD[layer + 1 :])
             found.append(own.data[:, None] * slopes_EC)
-            read_TCD = np.zeros_like(grads_LTCD[0])
+            read_NCD = np.zeros_like(above_NCD)
             for row, entries in transcoding.by_row(own):
                 rows_ED = np.asarray(stored.w_enc[own.indices[entries]], np.float32)
-                read_TCD[row] = slopes_EC[entries].T @ rows_ED
+                read_NCD[row] = slopes_EC[entries].T @ rows_ED
             if stored.w_skip is not None:
-                read_TCD += grads_LTCD[layer + 1] @ np.asarray(stored.w_skip, np.float32).T
-            read_TCD = self.at_stream(layer, read_TCD, seen.scale[layer, :, None])
-            grads = self.everywhere((grads_LTCD[layer + 1][None], read_TCD[None]))
-            grads_LTCD[layer] = sharding.fetch(_below(self.net, np.int32(layer), frozen, grads))[0]
-        return np.concatenate(found[::-1]), grads_LTCD[:, :, 0]
+                read_NCD += above_NCD @ np.asarray(stored.w_skip, np.float32).T
+            read_NCD = self.at_stream(layer, read_NCD, scale_LN1[layer, :, None])
+            grads = self.everywhere((above_NCD.reshape(by_prompt), read_NCD.reshape(by_prompt)))
+            below_BTCD = _below(self.net, np.int32(layer), frozen, grads)
+            grads_LNCD[layer] = np.concatenate(sharding.gather(self.mesh, below_BTCD)[0])
+        return found[::-1], grads_LNCD[:, :, 0]
 
-    def ablated_probability(self, prompt: PromptBatch, features_ME3: np.ndarray) -> np.ndarray:
-        """[M]: the target's probability in the real model, with each list of features at zero."""
-        net, (layer_ME, position_ME, index_ME) = self.net, np.moveaxis(features_ME3, -1, 0)
-        tokens_MT = prompt.tokens.repeat(len(features_ME3), axis=0)
+    def ablated_probability(self, prompts: PromptBatch, features_BME3: np.ndarray) -> np.ndarray:
+        """[B, M]: the target's probability in the real model, with each list of features at 0."""
+        net, (count, lists) = self.net, features_BME3.shape[:2]
+        layer_ME, position_ME, index_ME = np.moveaxis(np.concatenate(features_BME3), -1, 0)
+        tokens_MT, *ends = (x_B.repeat(lists, axis=0) for x_B in prompts)
         n_layers, width = self.gains.shape
         rows_LMED = np.zeros((n_layers, *layer_ME.shape, width), np.float32)
         for layer, stored in enumerate(self.files):
@@ -164,31 +187,52 @@ class Replacement:
         for layer, weights in enumerate(self.weights):
             own = layer_ME == layer, position_ME, index_ME, rows_LMED[layer]
             state = _ablated_layer(net, np.int32(layer), weights, tokens_MT, own, *state)
-        return sharding.fetch(_probability(net, state[0], prompt))
+        return sharding.fetch(_probability(net, state[0], *ends)).reshape(count, lists)
 
 
-@sharding.on_each_replica("prompt", static=("reads",))
-def _forward(net: Transformer, prompt: PromptBatch, *, reads: str) -> tuple[Seen, Frozen]:
+def _of_prompt(whole: Seen, row: int, target: int) -> Seen:
+    """One prompt of a batch, with only the logits that are in its graph."""
+    seen = Seen._make(x_B[row] for x_B in whole)
+    enough = np.searchsorted(seen.probabilities.cumsum(), _LOGITS_SHARE) + 1
+    count = enough if target == TOP_TOKEN else 1
+    by_logit = "logit_ids", "probabilities", "values", "reads"
+    return seen._replace(**{name: getattr(seen, name)[:count] for name in by_logit})
+
+
+@sharding.on_each_replica("prompts", static=("reads",))
+def _forward(net: Transformer, prompts: PromptBatch, *, reads: str) -> tuple[Seen, Frozen]:
+    """Every array of `Seen` has a leading axis B."""
+
     def step(block: Block, resid_BTD: jax.Array) -> tuple[jax.Array, tuple]:
         record, norm = (*linear.SITES, "mlp_in", "mlp"), block.mlp_in_norm
-        after_BTD, sites = block.run(resid_BTD, Causal(tokens=prompt.tokens), record=record)
+        after_BTD, sites = block.run(resid_BTD, Causal(tokens=prompts.tokens), record=record)
         scale_BT1 = norm.scale(sites["mlp_in"])
         if norm.gain is None or reads == transcoder.STREAM:
             scale_BT1 = jnp.ones_like(scale_BT1)
-        frozen = linear.frozen_of(block, prompt.tokens, sites)._replace(skip_scale=scale_BT1)
+        frozen = linear.frozen_of(block, prompts.tokens, sites)._replace(skip_scale=scale_BT1)
         read_BTD = transcoder.input_of(norm, reads, sites["mlp_in"])
-        return after_BTD, (frozen, read_BTD[0], sites["mlp"][0], scale_BT1[0])
+        return after_BTD, (frozen, read_BTD, sites["mlp"], scale_BT1)
 
-    resid_BTD, (frozen, *by_layer) = net.scan(step, net.embed(prompt.tokens))
-    final_D = resid_BTD[0, prompt.last[0]]
-    probabilities_V = jax.nn.softmax(net.logits(final_D))
-    top_C = jax.lax.top_k(probabilities_V, min(_MOST_LOGITS, len(probabilities_V)))[1]
-    ids_C = top_C.at[:1].set(jnp.where(prompt.target == TOP_TOKEN, top_C[:1], prompt.target))
-    centred_CD = widen_rows(net.unembedding, ids_C) - net.unembedding.mean(0, dtype=final_D.dtype)
-    norm = layers.with_steps(net.final_norm, linear.RULE)
-    value = jax.value_and_grad(lambda x_D, row_D: (norm(x_D) * row_D).sum())
-    logits = ids_C, probabilities_V[ids_C], *jax.vmap(functools.partial(value, final_D))(centred_CD)
-    return Seen._make([net.embed_tokens(prompt.tokens)[0], *by_layer, top_C[:1], *logits]), frozen
+    def logits(final_D: jax.Array, target: jax.Array) -> tuple[jax.Array, ...]:
+        probabilities_V = jax.nn.softmax(net.logits(final_D))
+        top_C = jax.lax.top_k(probabilities_V, min(_MOST_LOGITS, len(probabilities_V)))[1]
+        ids_C = top_C.at[0].set(jnp.where(target == TOP_TOKEN, top_C[0], target))
+        mean_D = net.unembedding.mean(0, dtype=final_D.dtype)
+        norm = layers.with_steps(net.final_norm, linear.RULE)
+        value = jax.value_and_grad(lambda x_D, row_D: (norm(x_D) * row_D).sum())
+        centred_CD = widen_rows(net.unembedding, ids_C) - mean_D
+        found = jax.vmap(functools.partial(value, final_D))(centred_CD)
+        return top_C[0], ids_C, probabilities_V[ids_C], *found
+
+    resid_BTD, (frozen, *by_layer) = net.scan(step, net.embed(prompts.tokens))
+    by_logit = jax.vmap(logits)(resid_BTD[jnp.arange(len(resid_BTD)), prompts.last], prompts.target)
+    by_layer = [x_LB.swapaxes(0, 1) for x_LB in by_layer]
+    return Seen._make([net.embed_tokens(prompts.tokens), *by_layer, *by_logit]), frozen
+
+
+@sharding.on_each_replica("frozen")
+def _frozen_of(net: Transformer, frozen: Frozen, row: jax.Array) -> Frozen:
+    return jax.tree.map(lambda x_LB: x_LB[:, row, None], frozen)
 
 
 @sharding.on_each_replica("frozen", "grads")
@@ -223,5 +267,8 @@ def _ablated_layer(
 
 
 @tuning.jit
-def _probability(net: Transformer, resid_MTD: jax.Array, prompt: PromptBatch) -> jax.Array:
-    return jax.nn.softmax(net.logits(resid_MTD[:, prompt.last[0]]))[:, prompt.target[0]]
+def _probability(
+    net: Transformer, resid_MTD: jax.Array, last_M: jax.Array, target_M: jax.Array
+) -> jax.Array:
+    rows_M = jnp.arange(len(resid_MTD))
+    return jax.nn.softmax(net.logits(resid_MTD[rows_M, last_M]))[rows_M, target_M]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, threads
@@ -47,7 +48,9 @@ class Tracer:
             yield self._trace(bucket, batches)  # It runs on the thread that asks for it.
 
         jobs = map(job, chunks(batches, hardware.replicas))
-        return threads.interleaved(jobs, hardware.host_threads if is_short else 1)
+        # NumPy's idle threads spin, on the cores that a CPU's kernels need.
+        with threadpoolctl.threadpool_limits(1 if hardware.host_threads > 1 else None, "blas"):
+            yield from threads.interleaved(jobs, hardware.host_threads if is_short else 1)
 
     def _trace(self, bucket: Bucket, batches: Sequence[list[int]]) -> Found:
         net, size = (
