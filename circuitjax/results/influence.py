@@ -16,6 +16,7 @@ from circuitjax.results.attribution_graph import (
 )
 
 _LEAST_ROW_SUM = 1e-10
+_ROWS_AT_ONCE = 256  # A long prompt's graph has tens of millions of edges.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,13 +57,15 @@ def prune(graph: AttributionGraph, thresholds: Thresholds) -> Pruned:
     weights_RS, count, is_error = merged(graph), len(graph.names), graph.is_error
     is_fixed = (graph.neuron < 0) & ~is_error
     influence_S = _influence(weights_RS, graph.layer, graph.logit_weights)[1]
+    direct_S = weights_RS[[graph.logit]].toarray()[0]
     influence_S[graph.logit :] = 0  # A logit has none on itself.
     nodes = np.flatnonzero(is_fixed | _reaching(influence_S, thresholds.node_threshold))
 
     among_RS = weights_RS[nodes][:, nodes]
-    shares_RS, reach_R = _influence(among_RS, graph.layer[nodes], graph.logit_weights)
+    del weights_RS
+    totals_R, reach_R = _influence(among_RS, graph.layer[nodes], graph.logit_weights)
     rows = np.arange(len(nodes), dtype=np.int32).repeat(np.diff(among_RS.indptr))
-    score = shares_RS.data * reach_R[rows]
+    score = np.abs(among_RS.data) * (reach_R / totals_R)[rows]
     edges = np.flatnonzero(_reaching(score, thresholds.edge_threshold))
     while True:
         source, target = nodes[among_RS.indices[edges]], nodes[rows[edges]]
@@ -77,7 +80,7 @@ def prune(graph: AttributionGraph, thresholds: Thresholds) -> Pruned:
     cumulative[order] = np.cumsum(influence_S[order]) / max(influence_S.sum(), _LEAST_ROW_SUM)
     nodes = np.flatnonzero(stays)
     is_direct = stays & (graph.position >= 0) & ~is_error
-    direct = weights_RS[[graph.logit]].toarray()[0, is_direct].sum(dtype=np.float64)
+    direct = direct_S[is_direct].sum(dtype=np.float64)
     kept = source, target, among_RS.data[edges], score[edges]
     return Pruned(nodes, cumulative[nodes].clip(max=1), *kept, _share(direct, graph))
 
@@ -94,10 +97,12 @@ def merged(graph: AttributionGraph) -> sparse.csr_array:
 
 def scores(graph: AttributionGraph) -> dict[str, Any]:
     """The replacement score and the completeness score of a whole graph."""
-    shares_RS, influence_S = _influence(merged(graph), graph.layer, graph.logit_weights)
+    weights_RS = merged(graph)
+    np.abs(weights_RS.data, out=weights_RS.data)
+    totals_R, influence_S = _influence(weights_RS, graph.layer, graph.logit_weights)
     is_unexplained = graph.is_error | (graph.names == REST)
     tokens, unexplained = influence_S[: len(graph.tokens)].sum(), influence_S[is_unexplained].sum()
-    explained_R = 1 - shares_RS @ is_unexplained
+    explained_R = 1 - weights_RS @ is_unexplained / totals_R
     return {
         "replacement_score": float(tokens / max(tokens + unexplained, _LEAST_ROW_SUM)),
         "completeness_score": float(influence_S @ explained_R / influence_S.sum()),
@@ -122,17 +127,18 @@ def _share(part: float, graph: AttributionGraph) -> float:
 
 def _influence(
     weights_RS: sparse.csr_array, layer: np.ndarray, logit_weights: np.ndarray
-) -> tuple[sparse.csr_array, np.ndarray]:
-    """|W| with rows that sum to 1, and each node's influence. A logit's own is its weight."""
-    entries = np.abs(weights_RS.data, dtype=np.float64), weights_RS.indices, weights_RS.indptr
-    shares_RS = sparse.csr_array(entries, weights_RS.shape)
-    shares_RS.data /= np.maximum(shares_RS.sum(1), _LEAST_ROW_SUM).repeat(np.diff(shares_RS.indptr))
-    influence_S = np.zeros(len(layer))
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sums of the rows of |W|, and each node's influence. A logit's own is its weight."""
+    totals_R, influence_S = np.full(len(layer), _LEAST_ROW_SUM), np.zeros(len(layer))
     influence_S[-len(logit_weights) :] = logit_weights
-    for each in np.unique(layer[layer >= 0])[::-1]:  # No edge stays within a layer.
-        own = np.flatnonzero(layer == each)
-        influence_S += influence_S[own] @ shares_RS[own]
-    return shares_RS, influence_S
+    is_target = np.diff(weights_RS.indptr) > 0
+    for each in np.unique(layer[is_target])[::-1]:  # No edge stays within a layer.
+        rows = np.flatnonzero(is_target & (layer == each))
+        for own in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
+            sizes_RS = abs(weights_RS[own]).astype(np.float64)
+            totals_R[own] = np.maximum(sizes_RS.sum(1), _LEAST_ROW_SUM)
+            influence_S += influence_S[own] / totals_R[own] @ sizes_RS
+    return totals_R, influence_S
 
 
 def _reaching(scores: np.ndarray, threshold: float) -> np.ndarray:

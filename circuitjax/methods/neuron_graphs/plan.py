@@ -63,7 +63,7 @@ def plan(model: Model, lengths: Sequence[int], top_n: int, batch_size: int | Non
 def feature_plan(
     planner: Planner, lengths: Sequence[int], top_n: int, batch_size: int | None
 ) -> list[Bucket]:
-    """The same for transcoders. One prompt's edges fill the devices, and all replicas share them."""
+    """The same for transcoders. All replicas run a batch, and share each prompt's edges."""
     config, hardware = planner.model.config, planner.hardware
     widths = [min(width_for(length), config.max_positions) for length in lengths]
     buckets = []
