@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 
 from circuitjax.errors import InputError
 from circuitjax.models.tokenizer import is_conversation
+from circuitjax.tasks.tables.headers import column_name
 from circuitjax.tasks.tables.layouts import parse_columns
 from circuitjax.tasks.tables.texts import read_texts
 
@@ -42,7 +44,7 @@ class TextFile:
 
         try:
             texts = _lines(path, self.encoding) if kind == "lines" else self._column(path, kind)
-            yield from (text for text, _ in zip(texts, range(self.count or 2**62), strict=False))
+            yield from itertools.islice(texts, self.count)
         except (pyarrow.ArrowException, UnicodeError, LookupError) as error:
             raise InputError(
                 f"Cannot read {self.path}: {error}\nA large file is streamed, so it must be "
@@ -51,8 +53,7 @@ class TextFile:
 
     @functools.cached_property
     def _whole(self) -> Sequence[Any]:
-        how: dict[str, Any] = {"encoding": self.encoding, "lines": self.lines, "count": self.count}
-        return read_texts(self.path, columns=self.columns, **how).prompts
+        return read_texts(**dataclasses.asdict(self)).prompts
 
     def _column(self, path: Path, kind: str) -> Iterator[Any]:
         from pyarrow import csv, dataset, string
@@ -64,11 +65,9 @@ class TextFile:
                 read_options=csv.ReadOptions(encoding=self.encoding or "utf8"),
                 convert_options=csv.ConvertOptions(default_column_type=string()),
             )
-        table, column = (
-            dataset.dataset(path, format=read),
-            parse_columns(self.columns, ["text"]).get("text", "text"),
-        )
-        if not (found := [name for name in table.schema.names if name.lower() == column]):
+        table = dataset.dataset(path, format=read)
+        column = parse_columns(self.columns, ["text"]).get("text", "text")
+        if not (found := [name for name in table.schema.names if column_name(name) == column]):
             raise InputError(
                 f"{self.path} has no column {column}, but {', '.join(table.schema.names):.200}. "
                 "Name the column of texts with --columns=text:COLUMN."

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from circuitjax.errors import InputError
+from circuitjax.tasks.corpus import TextFile
 from circuitjax.tasks.tables import reading
 from circuitjax.tasks.tables.reading import read_rows
 from circuitjax.tasks.tables.texts import read_texts
@@ -265,3 +266,8 @@ def test_a_text_that_no_tokenizer_takes_is_refused_by_row(tmp_path):
 def test_brackets_and_unused_columns_do_not_stop_a_text(tmp_path, content):
     (tmp_path / "texts").write_text(content)
     assert read_texts(tmp_path / "texts").prompts[0].endswith("a")
+
+
+def test_a_streamed_file_finds_a_column_whose_name_has_a_space(tmp_path):
+    pd.DataFrame({"My Text": ["a", "b", "c"]}).to_parquet(path := tmp_path / "texts.parquet")
+    assert list(TextFile(path, "text:My Text", count=2)) == ["a", "b"]
