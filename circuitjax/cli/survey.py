@@ -26,7 +26,8 @@ def run(values: flags.FlagValues) -> None:
     from circuitjax.tasks.corpus import TextFile
 
     source, how = loading.find_model(values), (values.columns, values.encoding, values.lines)
-    texts = TextFile(Path(values.data), *how, values.num_examples) if values.data else values.text
+    typed = (values.text or [])[: values.num_examples]
+    texts = TextFile(Path(values.data), *how, values.num_examples) if values.data else typed
     job = Surveying(source, texts, options.request_of(values, SurveyRequest))
     if found := loading.run_or_plan(values, source, job):
         print(
