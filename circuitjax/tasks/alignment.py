@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Hashable, Sequence
 
+from circuitjax.tasks.tokens import common_length
+
 
 def by_end(clean: Sequence[Hashable], corrupted: Sequence[Hashable]) -> tuple[int, ...]:
     """The common start is matched token by token, and the rest counting back from the last token.
@@ -13,8 +15,7 @@ def by_end(clean: Sequence[Hashable], corrupted: Sequence[Hashable]) -> tuple[in
     >>> by_end("abXYZcd", "abQcd"), by_end("abQcd", "abXYZcd")
     ((0, 1, 2, 2, 2, 3, 4), (0, 1, 4, 5, 6))
     """
-    most, shift = min(len(clean), len(corrupted)) - 1, len(corrupted) - len(clean)
-    common = next((t for t in range(most) if clean[t] != corrupted[t]), most)
+    common, shift = common_length(clean[:-1], corrupted[:-1]), len(corrupted) - len(clean)
     return tuple(t if t < common else max(common, t + shift) for t in range(len(clean)))
 
 

@@ -9,7 +9,7 @@ from circuitjax.errors import InputError
 from circuitjax.models.chat import OPEN_THINKING, chat_text, check_chat, is_thinking
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import is_conversation
-from circuitjax.tasks.pairs import AnswerSet, InvalidPairError, Pair, check_characters
+from circuitjax.tasks.pairs import AnswerSet, InvalidPairError, Pair, check_text
 from circuitjax.tasks.spans import Marked, Span
 
 _PLACEHOLDER = "\ue000"  # A character for private use, which no template holds.
@@ -29,23 +29,13 @@ class Chat:
         check_chat(model, chat, prefill)
         if not chat:
             return None
-        try:
-            model.tokenizer.check_known(check_characters("prefill", prefill))
-        except InvalidPairError as error:
-            raise InputError(f"{error}.") from error
+        check_text(model.tokenizer, "prefill", prefill)
         return cls(model, prefill, chat)
 
-    def _around(self, prefill: str) -> tuple[str, str]:
-        """The text before the message, and after it up to the end of the prefill."""
-        text = chat_text(self.model, _PLACEHOLDER, prefill, answered=True, chat=self.chat)
-        before, found, after = text.partition(_PLACEHOLDER)
-        if not found:
-            raise InputError(f"The chat template of {self.model.name} leaves out the message.")
-        return before, after
-
-    def text(self, message: str) -> str:
-        """The whole prompt, up to the answer."""
-        return chat_text(self.model, message, self.prefill, answered=True, chat=self.chat)
+    def text(self, message: Any, prefill: str | None = None) -> str:
+        """The whole prompt, up to the answer. A row may have a `prefill` of its own."""
+        prefill = self.prefill if prefill is None else prefill
+        return chat_text(self.model, message, prefill, answered=True, chat=self.chat)
 
     @property
     def starts_line(self) -> bool:
@@ -59,10 +49,7 @@ class Chat:
         marks = pair.clean_spans, pair.corrupted_spans
         prefills = [*map(_filled, pair.prefills or (self.prefill,) * 2, marks)]
         pair, prefills = _with_answers_begun(pair, prefills)
-        clean, corrupted = texts = [
-            chat_text(self.model, message, prefill, answered=True, chat=self.chat)
-            for message, prefill in zip((pair.clean, pair.corrupted), prefills, strict=True)
-        ]
+        clean, corrupted = texts = [*map(self.text, (pair.clean, pair.corrupted), prefills)]
         spans, doubts = [*map(self._spans, marks, texts, prefills)], dict(pair.doubts)
         if pair.clean_spans and not spans[0]:
             doubts["chat spans"] = "the chat template changes the text, so it has no spans"
@@ -95,7 +82,9 @@ class Chat:
         """The spans of the whole `text`. A template may trim the message, but not change it."""
         if message is None:
             return None
-        before, after = self._around(prefill)
+        before, found, after = self.text(_PLACEHOLDER, prefill).partition(_PLACEHOLDER)
+        if not found:
+            raise InputError(f"The chat template of {self.model.name} leaves out the message.")
         body = text.removeprefix(before).removesuffix(after)
         if before + body + after != text or body not in message.text:
             return None

@@ -4,7 +4,6 @@ import random
 import string
 from collections.abc import Iterator, Sequence
 
-from circuitjax.errors import InputError
 from circuitjax.tasks.pairs import InvalidPairError, Pair
 from circuitjax.tasks.spans import PREFIX, Marked, Span
 
@@ -13,14 +12,6 @@ COUNTERFACTUALS = (DEFAULT, "symbol", "randomLetter", "answerPosition_randomLett
 MAX_CHOICES = 13  # `randomLetter` needs as many letters again.
 
 _SHUFFLES = 20
-
-
-def counterfactual_named(name: str | None) -> str:
-    """The counterfactual's proper name, whatever its letter case."""
-    for known in COUNTERFACTUALS:
-        if known.lower() == (name or DEFAULT).lower().removesuffix("_counterfactual"):
-            return known
-    raise InputError(f"counterfactual is {name!r}; use one of {', '.join(COUNTERFACTUALS)}.")
 
 
 def candidates(

@@ -53,15 +53,14 @@ class Encoder:
 
     def encode(self, pair: Pair, row: int) -> tuple[Example, Warnings]:
         """The pair's tokens, and warnings about what looks unintended in it."""
-        right, wrong = _members(pair.correct), _members(pair.incorrect)
         for name in "clean", "corrupted", "correct", "incorrect":
             for text in () if (given := getattr(pair, name)) is None else _members(given) or ("",):
                 _check_text(name, text)
         if self.in_chat:
             pair = self.in_chat(pair)
-            right, wrong = _members(pair.correct), _members(pair.incorrect)
         elif any(isinstance(prompt[0], Mapping) for prompt in (pair.clean, pair.corrupted)):
             raise InvalidPairError("a prompt is a list of messages, which needs --chat")
+        right, wrong = _members(pair.correct), _members(pair.incorrect)
         # A final space belongs to the answer: most tokenizers join it to the next word.
         space = " " if any(isinstance(answer, str) for answer in right + wrong) else ""
         clean, corrupted = (self._prompt(each, space) for each in (pair.clean, pair.corrupted))

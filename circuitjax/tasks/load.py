@@ -91,7 +91,7 @@ def load_task(model: Any, source: TaskSource, request: TaskRequest) -> Task:
         encoder = dataclasses.replace(encoder, needs_one_length=opened.generated)
         task = _tokenized(opened, encoder, request)
 
-    is_own = opened.table is not None and opened.table.layout.kind in ("pairs", "templates")
+    reads_sets = opened.layout is not None and opened.layout.kind in ("pairs", "templates")
     settings = {
         **opened.settings,
         "seed": seed,
@@ -99,7 +99,7 @@ def load_task(model: Any, source: TaskSource, request: TaskRequest) -> Task:
         "skip_invalid": bool(request.skip_invalid),
         "counterfactual": opened.problems.counterfactual,
         "preset": preset,
-        "answer_sets": is_own and any(e.correct_set for e in task.held_out + task.examples),
+        "answer_sets": reads_sets and any(e.correct_set for e in task.held_out + task.examples),
         "split": split,
         "align": request.align,
         "chat": request.prompting["chat"],
@@ -129,7 +129,8 @@ def _tokenized(opened: Opened, encoder: Encoder, request: TaskRequest) -> Task:
     if least > available:
         raise _too_few(opened, f"has {available:,} pairs", num_examples, num_eval)
     most = num_examples or opened.default_examples or available
-    strict = opened.strict and not request.skip_invalid
+    is_users_own = opened.layout is not None and not opened.layout.is_published
+    strict = is_users_own and not request.skip_invalid
     pairs, faults, remarks = _encode_pairs(opened, encoder, num_eval + most, strict)
     if faults and strict:
         more = " (checking stopped there)" if len(faults) == _MAX_FAULTS else ""
@@ -175,8 +176,8 @@ def _tokenized(opened: Opened, encoder: Encoder, request: TaskRequest) -> Task:
         opened.problems.metric,
         left_out,
         tokenizer=encoder.tokenizer,
-        layout=str(opened.table.layout) if opened.table else "",
-        answers_are_ids=opened.table is not None and opened.table.has_ids,
+        layout=str(opened.layout or ""),
+        answers_are_ids=opened.problems.answers_are_ids,
     )
 
 

@@ -193,10 +193,8 @@ class LogprobDiff(Metric):
     def terms(self, logits: Logits, targets: Targets, step: Steps) -> jax.Array:
         logprobs_BAV = _logprobs(logits, step)
         values_BA = jnp.take_along_axis(logprobs_BAV, targets.correct[..., None], -1)[..., 0]
-        first_B = (
-            values_BA[:, 0]
-            - jnp.take_along_axis(logprobs_BAV[:, 0], targets.incorrect[:, :1], -1)[:, 0]
-        )
+        wrong_B = jnp.take_along_axis(logprobs_BAV[:, 0], targets.incorrect[:, :1], -1)[:, 0]
+        first_B = values_BA[:, 0] - wrong_B
         if self.over_sets:
             members_BC = jnp.take_along_axis(logprobs_BAV[:, 0], targets.members, -1)
             both_BSC = jnp.stack(

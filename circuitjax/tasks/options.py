@@ -32,11 +32,11 @@ class Options:
     preset: str | None = None
 
     def counterfactual_among(self, offered: Collection[str], title: str) -> str | None:
-        """The counterfactual to use, of those that a source offers, or None for its default."""
+        """The counterfactual to use, as the source spells it, or None for the source's default."""
         wanted = str(self.counterfactual or "").lower().removesuffix("_counterfactual")
-        names = [name.lower() for name in offered]
+        names = {name.lower(): name for name in offered}
         if wanted in names:
-            return wanted
+            return names[wanted]
         others = f" Choose one of {', '.join(offered)}." if len(offered) > 1 else ""
         if wanted in map(str.lower, _COUNTERFACTUALS):
             message = f"{title} lacks the counterfactual {wanted}, so its default is used.{others}"
@@ -47,7 +47,7 @@ class Options:
                 f"{suggestion(wanted, [*offered, *_COUNTERFACTUALS])}"
                 f"{others or ' This task has only one kind, so give none.'}"
             )
-        return "symbol" if self.preset == "mib" and "symbol" in names else None
+        return names.get("symbol") if self.preset == "mib" else None
 
     def by_protocol(
         self, pairs: Iterable[Pair], tokenizer: Tokenizer, *, are_names: bool = False

@@ -89,12 +89,18 @@ def unknown_error(tokenizer: Tokenizer, text: str, answer: str | None) -> Invali
     for word in text.split():
         try:
             tokenizer.encode(word)
-            if tokenizer.unknown_part(word) is None:
-                continue
+            tokenizer.check_known(word)
         except Exception:  # As in `spelled`.
-            pass
-        return InvalidPairError(f'the word "{word:.60}" is not in the vocabulary of this model')
+            return InvalidPairError(f'the word "{word:.60}" is not in the vocabulary of this model')
     return InvalidPairError(f"the tokenizer of this model cannot write all of {text!r:.60}")
+
+
+def check_text(tokenizer: Tokenizer, name: str, text: str) -> None:
+    """Refuses a text that is in no row, such as a prefill, if the model cannot read it as typed."""
+    try:
+        tokenizer.check_known(check_characters(name, text))
+    except InvalidPairError as error:
+        raise InputError(f"{error}.") from error
 
 
 def check_characters(name: str, text: str) -> str:

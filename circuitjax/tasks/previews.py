@@ -23,7 +23,8 @@ def clean_prompt(tokenizer: Tokenizer, example: Example, most: int = 80) -> str:
 
     wrong = f", not {answer(example.incorrect, example.incorrect_set)}" if example.incorrect else ""
     right = answer(example.correct, example.correct_set)
-    return quoted(tokenizer, example.clean, most) + f" -> {right}{wrong}" * bool(example.correct)
+    prompt = quoted(tokenizer, example.clean, most)
+    return f"{prompt} -> {right}{wrong}" if example.correct else prompt
 
 
 def pair(tokenizer: Tokenizer, example: Example) -> str:

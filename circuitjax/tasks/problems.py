@@ -20,6 +20,7 @@ class Problems:
       metric: The metric that suits them.
       counterfactual: The kind of corruption, where there is a choice.
       has_spans: False if no pair names its spans.
+      answers_are_ids: Whether any answer is given as token ids.
     """
 
     count: int
@@ -27,6 +28,7 @@ class Problems:
     metric: str = "logit_diff"
     counterfactual: str | None = None
     has_spans: bool = True
+    answers_are_ids: bool = False
 
 
 def shuffled_product(rng: random.Random, *axes: Sequence[Any]) -> Iterator[list[Any]]:

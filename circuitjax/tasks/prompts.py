@@ -14,7 +14,7 @@ from circuitjax.errors import InputError, one_of
 from circuitjax.models.chat import Chat, Messages, chat_bos, chat_text, check_chat
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens, is_conversation
-from circuitjax.tasks.pairs import InvalidPairError, check_characters
+from circuitjax.tasks.pairs import check_text
 from circuitjax.tasks.tables import cells
 
 Prompt = str | Sequence[int] | Messages
@@ -121,12 +121,8 @@ def _encode(model: Model, text: Any, bos: str, chat: Chat, prefill: str) -> Toke
         return _encode(model, chat_text(model, text, prefill, chat=chat), chat_bos(bos), False, "")
     if not text:
         raise InputError("The text is empty.")
-    for name, typed in ("The text", text), ("The prefill", prefill):
-        try:
-            check_characters(name, typed)
-        except InvalidPairError as error:
-            raise InputError(f"{error}.") from error
-        model.tokenizer.check_known(typed)
+    check_text(model.tokenizer, "The text", text)
+    check_text(model.tokenizer, "The prefill", prefill)
     if not model.tokenizer.encode(text):  # Some tokenizers skip spaces, and only a BOS is left.
         raise InputError(f"The text {text!r:.60} is empty to this model: it has no tokens.")
     if chat:

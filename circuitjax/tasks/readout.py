@@ -39,6 +39,7 @@ class Readout(Metric):
     """
 
     site: str = ""
+    function: Callable[..., Any] = jnp.squeeze
     parsed: Site | None = None
     # Each size that the site has in some example: its positions, and the keys of each.
     sizes: tuple[tuple[int, int], ...] = ()
@@ -70,7 +71,7 @@ class Readout(Metric):
             raise InputError(
                 f"{self.site} has a value for each key, so pairs must be equally long."
             )
-        found = Readout(self.site, self._function)
+        found = Readout(self.site, self.function)
         vars(found).update(
             parsed=site,
             reads=None if site.kind == "logits" else Top(*site.in_layer(config)),
@@ -82,7 +83,7 @@ class Readout(Metric):
             whole = jax.ShapeDtypeStruct((count, *token_shape(config, site.kind, keys)), np.float32)
             shown = jax.eval_shape(found._shown, whole)
             takes = f"an array of shape {shown.shape}"
-            digest = program_of(self.name, self._function, [shown], takes)
+            digest = program_of(self.name, self.function, [shown], takes)
             vars(found)["program"] = found.program + digest
         return found  # type: ignore[return-value]
 
@@ -115,7 +116,7 @@ class Readout(Metric):
 
     def of_site(self, x_A: jax.Array) -> jax.Array:
         """The metric of one example, from the site's whole tensor at its positions."""
-        return self._function(self._shown(x_A))
+        return self.function(self._shown(x_A))
 
     def continuation(self, example: Example) -> Tokens:
         return ()
@@ -139,11 +140,6 @@ class Readout(Metric):
     def _site(self) -> Site:
         assert self.parsed is not None
         return self.parsed
-
-    @property
-    def _function(self) -> Callable[..., Any]:
-        assert self.function is not None
-        return self.function
 
     def _size(self, example: Example) -> tuple[int, int]:
         return len(self.positions(example)), len(example.clean) * self.counts_keys

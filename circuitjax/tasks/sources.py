@@ -25,14 +25,17 @@ from circuitjax.tasks.options import Options
 from circuitjax.tasks.pairs import check_has_text
 from circuitjax.tasks.problems import Problems
 from circuitjax.tasks.tables import layouts, schemas
+from circuitjax.tasks.tables.headers import NoColumnError
 from circuitjax.tasks.tables.reading import Row, doubt_padded_answer, make_rows, read_rows
 
 GENERATED = ("ioi", "greater_than", "induction", "addition", "boolean", "copycolors")
 ON_HUB = ("arc_easy", "arc_challenge")
+BUILT_IN = GENERATED + ON_HUB
 DEFAULT_EXAMPLES = 256
 
 TaskSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
+_IN_MEMORY = "The rows given"
 _DEVICE_NAMES = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?=\.|$)", re.IGNORECASE)
 _RESULT_SUFFIXES = re.compile(r"\.(json|csv|npz|html|png|pdf|lock|partial)$", re.IGNORECASE)
 
@@ -47,9 +50,7 @@ class Opened:
       problems: The source's pairs, as text.
       settings: What identifies the source among a run's settings.
       default_examples: How many examples to take unless told; None for all.
-      generated: Whether it is a generator, whose unusable problems are skipped without a record.
-      strict: Whether a faulty row is an error, as it is where the user wrote the pairs.
-      table: How a table was read. None for a generator.
+      layout: How a table was read. None for a generator.
     """
 
     name: str
@@ -57,49 +58,43 @@ class Opened:
     problems: Problems
     settings: Mapping[str, Any]
     default_examples: int | None = None
-    generated: bool = False
-    strict: bool = False
-    table: schemas.Table | None = None
+    layout: layouts.Layout | None = None
+
+    @property
+    def generated(self) -> bool:
+        """Whether it is a generator, whose unusable problems are skipped without a record."""
+        return self.layout is None
 
 
 def open_source(
     source: TaskSource, tokenizer: Tokenizer, vocab_size: int, options: Options
 ) -> Opened:
     """Finds and reads a source. A built-in name wins over a file of that name."""
-    expected = tuple(dict.fromkeys((*options.columns.values(), *layouts.COLUMNS)))
-
-    def table(name: str, title: str, rows: list[Row], settings: dict[str, Any]) -> Opened:
-        try:
-            read = schemas.read_table(rows, title, tokenizer, vocab_size, options)
-        except DoubtError:
-            raise
-        except InputError as error:
-            raise InputError(f"{title}: {error}") from error
-        strict = not read.layout.is_published
-        return Opened(safe_name(name), title, read.problems, settings, strict=strict, table=read)
-
-    if not isinstance(source, str | os.PathLike):
-        _warn_if_given("The rows given", encoding=options.encoding)
-        rows = _with_advice(lambda: _rows_in_memory(source, expected))
-        doubt_padded_answer(rows, set(expected), "The rows given")
-        return table("pairs", "The rows given", rows, {"source": "rows"})
-    text = os.fsdecode(source)
-    if isinstance(source, str):
-        if text in GENERATED:
-            _warn_if_given(text, columns=options.columns, encoding=options.encoding)
-            return _generated(text, tokenizer, options)
-        if text in ON_HUB or (text.startswith(mib.PREFIX) and not _exists(text)):
-            name = text.removeprefix(mib.PREFIX)
-            dataset = mib.PREFIX + name
-            _warn_if_given(dataset, columns=options.columns, encoding=options.encoding)
-            options = dataclasses.replace(options, columns={})
-            rows, commit = _rows_on_hub(dataset)
-            opened = table(name, dataset, rows, {"source": dataset, "data_commit": commit})
-            return dataclasses.replace(opened, default_examples=DEFAULT_EXAMPLES)
-    name, path = name_and_file(text, GENERATED + ON_HUB, "task")
-    encoding: dict[str, Any] = {} if options.encoding is None else {"encoding": options.encoding}
-    rows = _with_advice(lambda: read_rows(path, expected, **encoding))
-    return table(name, path, rows, {"source": Path(path).name})
+    text = source if isinstance(source, str) else ""
+    if text in GENERATED:
+        _warn_if_given(text, columns=options.columns, encoding=options.encoding)
+        return _generated(text, tokenizer, options)
+    if on_hub := text in ON_HUB or (text.startswith(mib.PREFIX) and not _exists(text)):
+        name = text.removeprefix(mib.PREFIX)
+        title = mib.PREFIX + name
+        _warn_if_given(title, columns=options.columns, encoding=options.encoding)
+        options = dataclasses.replace(options, columns={})
+        rows, commit = _rows_on_hub(title)
+        settings = {"source": title, "data_commit": commit}
+    elif isinstance(source, str | os.PathLike):
+        name, title = name_and_file(os.fsdecode(source), BUILT_IN, "task")
+        rows, settings = _own_rows(title, options), {"source": Path(title).name}
+    else:
+        name, title = "pairs", _IN_MEMORY
+        rows, settings = _own_rows(source, options), {"source": "rows"}
+    try:
+        problems, layout = schemas.read_table(rows, title, tokenizer, vocab_size, options)
+    except DoubtError:
+        raise
+    except InputError as error:
+        raise InputError(f"{title}: {error}") from error
+    count = DEFAULT_EXAMPLES if on_hub else None
+    return Opened(safe_name(name), title, problems, settings, count, layout)
 
 
 def safe_name(name: str) -> str:
@@ -116,17 +111,6 @@ def safe_name(name: str) -> str:
 def _warn_if_given(title: str, **options: Any) -> None:
     for name in (name for name, value in options.items() if value):
         warn(f"{title}: --{name} is for files, and does nothing here.")
-
-
-def _with_advice(read: Callable[[], list[Row]]) -> list[Row]:
-    """The reader's message about unknown columns lists the known ones, but not how to map them."""
-    try:
-        return read()
-    except InputError as error:
-        if ", ".join(layouts.COLUMNS[:2]) not in str(error):
-            raise
-        advice = "Name other columns with --columns, as in --columns=clean:sentence,correct:answer."
-        raise InputError(f"{error}\n{advice}") from error
 
 
 def _generated(name: str, tokenizer: Tokenizer, options: Options) -> Opened:
@@ -148,7 +132,20 @@ def _generated(name: str, tokenizer: Tokenizer, options: Options) -> Opened:
     if name == "copycolors":
         numbered = ((n, options.by_protocol(pairs, tokenizer)) for n, pairs in problems.numbered)
         problems = dataclasses.replace(problems, numbered=numbered)
-    return Opened(name, title, problems, settings, DEFAULT_EXAMPLES, generated=True)
+    return Opened(name, title, problems, settings, DEFAULT_EXAMPLES)
+
+
+def _own_rows(source: TaskSource, options: Options) -> list[Row]:
+    """The rows of a user's file, list or DataFrame."""
+    expected = tuple(dict.fromkeys((*options.columns.values(), *layouts.COLUMNS)))
+    try:
+        if isinstance(source, str | os.PathLike):
+            return read_rows(source, expected, encoding=options.encoding)
+        _warn_if_given(_IN_MEMORY, encoding=options.encoding)
+        return _rows_in_memory(source, expected)
+    except NoColumnError as error:
+        advice = "Name other columns with --columns, as in --columns=clean:sentence,correct:answer."
+        raise InputError(f"{error}\n{advice}") from error
 
 
 def _rows_in_memory(source: Any, expected: Sequence[str]) -> list[Row]:
@@ -157,9 +154,12 @@ def _rows_in_memory(source: Any, expected: Sequence[str]) -> list[Row]:
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError("Give a task's name, a file, a list of dicts or a DataFrame.")
     try:
-        return make_rows(enumerate(source, 1), expected)
+        rows = make_rows(enumerate(source, 1), expected)
     except InputError as error:
-        raise InputError(f"The rows given: {error}") from error
+        error.args = (f"{_IN_MEMORY}: {error}",)
+        raise
+    doubt_padded_answer(rows, set(expected), _IN_MEMORY)
+    return rows
 
 
 def _rows_on_hub(dataset: str) -> tuple[list[Row], str]:

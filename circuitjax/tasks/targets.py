@@ -12,7 +12,7 @@ from circuitjax.errors import InputError, check_integer
 from circuitjax.models.chat import OPEN_THINKING, chat_text, is_thinking
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
-from circuitjax.tasks.pairs import check_characters, continuation
+from circuitjax.tasks.pairs import check_text, continuation
 from circuitjax.tasks.prompts import naming
 
 Targets = str | int | Iterable[str | int | None]
@@ -61,7 +61,7 @@ def _token(model: Model, name: str, target: object, prompt: Tokens) -> int:
     if not isinstance(target, str):
         raise InputError(f"{name} is {target!r:.60}; give a token's text or its id.")
     tokenizer = model.tokenizer
-    tokenizer.check_known(check_characters(name, target))
+    check_text(tokenizer, name, target)
     if not target:
         raise InputError(f"{name} is empty. Give one token.")
     tokenizer.encode(target)  # A model with no tokenizer says so here.

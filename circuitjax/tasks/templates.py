@@ -13,28 +13,14 @@ _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}])")
 _OPERATORS = ("@", "->", "*", ",")  # They have a meaning in the names of parts, and in flags.
 
 
-@dataclasses.dataclass(frozen=True)
-class Template:
-    """A prompt with slots.
+def parse(template: str) -> tuple[Marked, list[str]]:
+    """Fixed text and empty slots in turn, with fixed text first and last, and each slot's name.
 
-    Attributes:
-      marked: Fixed text and slots in turn, with fixed text first and last. Any may be empty.
-      slots: Each slot's name as it was typed. A slot that recurs has other names as a span.
-    """
+    As spans, fixed text is named `prefix` or `after_SLOT`, and a slot's second use `SLOT_2`.
 
-    marked: Marked
-    slots: tuple[str, ...]
-
-    def fill(self, texts: Sequence[str]) -> Marked:
-        """The prompt with these texts in its slots."""
-        return filled(self.marked, texts)
-
-
-def parse(template: str) -> Template:
-    """Fixed text is named `prefix` or `after_SLOT`, and a slot's second use `SLOT_2`.
-
-    >>> [span.name for span in parse("{{ {x} and {x}").marked.spans]
-    ['prefix', 'x', 'after_x', 'x_2', 'after_x_2']
+    >>> marked, slots = parse("{{ {x} and {x}")
+    >>> [span.name for span in marked.spans], slots
+    (['prefix', 'x', 'after_x', 'x_2', 'after_x_2'], ['x', 'x'])
     """
     spans, slots, uses = [Span(PREFIX, "")], [], collections.Counter[str]()
     for part in _BRACES.split(check_characters("template", template)):
@@ -59,7 +45,7 @@ def parse(template: str) -> Template:
     for name, count in collections.Counter(s.name for s in spans if s.is_slot or s.text).items():
         if count > 1:
             raise InvalidPairError(f"the template has two spans named {name}. Rename that slot")
-    return Template(Marked(tuple(spans), always_has_end=False), tuple(slots))
+    return Marked(tuple(spans), always_has_end=False), slots
 
 
 def _checked(name: str) -> str:
@@ -88,7 +74,7 @@ def filled(marked: Marked, texts: Sequence[str]) -> Marked:
 def match(marked: Marked, prompt: str) -> Marked | None:
     """The prompt, cut at the fixed text of `marked`. None unless there is just one way to do so.
 
-    >>> marked = parse("{a} or {b}?").marked
+    >>> marked, _ = parse("{a} or {b}?")
     >>> [span.text for span in match(marked, "tea or milk?").spans]
     ['', 'tea', ' or ', 'milk', '?']
     >>> match(marked, "tea or milk or both?"), match(marked, "tea?")

@@ -26,7 +26,7 @@ _CHOICES = 4
 
 def problems(rng: random.Random, counterfactual: str | None) -> Problems:
     """Questions about everyday things. Each four in a row have their answers at A, B, C and D."""
-    kind = choices.counterfactual_named(counterfactual)
+    kind = counterfactual or choices.DEFAULT
     facts = [(thing, color) for color, things in _THINGS.items() for thing in things.split(", ")]
     wrongs = list(itertools.permutations(range(len(_THINGS) - 1), _CHOICES - 1))
 

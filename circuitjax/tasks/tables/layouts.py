@@ -67,16 +67,17 @@ class Layout:
         return f"{self.name} ({', '.join(columns)})"
 
 
-def _own(*parts: str) -> dict[str, str]:
-    return {role: role for part in parts for role in PARTS[part]}
+def _own(name: str, kind: str, *parts: str) -> Layout:
+    """A layout of circuitjax's own, in which each column is named for its role."""
+    columns = {role: role for part in parts for role in PARTS[part]}
+    return Layout(name, kind, columns, is_published=False)
 
 
 _PROMPTS = {"clean": "clean", "corrupted": "corrupted"}
 _QUESTIONS = {"question": "question", "choices": "choices"}
-_NO_WRONG_ANSWER = _own("clean", "corrupted", "correct")
 
 # With correct_idx and incorrect_idx, this is also EAP-IG's layout for IOI and coloured objects.
-_PAIRS = Layout("pairs", "pairs", _NO_WRONG_ANSWER | _own("incorrect"), is_published=False)
+_PAIRS = _own("pairs", "pairs", "clean", "corrupted", "correct", "incorrect")
 # A table that fits two of these is refused, and one that fits `_PAIRS` too is doubted.
 _DISTINCT = (
     Layout(
@@ -138,7 +139,7 @@ _FALLBACKS = (
         "lettered",
         {"question": "question", "choices": "a", "answer": "answer"},
     ),
-    Layout("pairs with no wrong answer", "pairs", _NO_WRONG_ANSWER, is_published=False),
+    _own("pairs with no wrong answer", "pairs", "clean", "corrupted", "correct"),
     Layout(
         "EAP-IG greater-than",
         "years",
@@ -149,18 +150,13 @@ _FALLBACKS = (
     # MIB's ARC rows have these columns too.
     Layout("MIB arithmetic", "arithmetic", {"clean": "prompt", "correct": "label"}),
     # The prompts are made from the template, and from a column for each of its slots.
-    Layout("templates", "templates", _own("template", "correct", "incorrect"), is_published=False),
-    Layout(
-        "templates with no wrong answer",
-        "templates",
-        _own("template", "correct"),
-        is_published=False,
-    ),
+    _own("templates", "templates", "template", "correct", "incorrect"),
+    _own("templates with no wrong answer", "templates", "template", "correct"),
 )
 # These serve a `Readout`. They take a table only if none of its columns is named like an answer.
 _UNANSWERED = (
-    Layout("pairs with no answers", "pairs", _own("clean", "corrupted"), is_published=False),
-    Layout("templates with no answers", "templates", _own("template"), is_published=False),
+    _own("pairs with no answers", "pairs", "clean", "corrupted"),
+    _own("templates with no answers", "templates", "template"),
 )
 _ANSWER_LIKE = re.compile("cor+ect|answer|label|target|plural")
 LAYOUTS = (_PAIRS, *_DISTINCT, *_FALLBACKS)

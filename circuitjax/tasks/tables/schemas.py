@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from circuitjax.doubts import doubt
 from circuitjax.errors import InputError
@@ -18,17 +17,9 @@ from circuitjax.tasks.tables.pair_rows import Values
 from circuitjax.tasks.tables.reading import Row, is_blank
 
 
-class Table(NamedTuple):
-    """A table's problems, the layout that it was read by, and whether it gives answers as ids."""
-
-    problems: Problems
-    layout: Layout
-    has_ids: bool = False
-
-
 def read_table(
     rows: Sequence[Row], title: str, tokenizer: Tokenizer, vocab_size: int, options: Options
-) -> Table:
+) -> tuple[Problems, Layout]:
     """Chooses the rows' layout, and reads them by it. `title` starts each warning."""
     columns = list(dict.fromkeys(name for row in rows for name in row.values))
     layout, others = layouts.choose(columns, options.columns)
@@ -38,40 +29,48 @@ def read_table(
 
     has_prompts = layout.kind in ("pairs", "years")
     marks = template_rows.marks_of_prompts(rows, layout, title) if has_prompts else {}
+    pairs_of, counterfactual = _reader(rows, columns, layout, title, tokenizer, options)
 
-    def problems(pairs: Callable[[Values], Iterable[Pair]], kind: str | None = None) -> Problems:
-        def lazily(row: Row) -> Iterator[Pair]:  # A row's fault is raised when the row is used.
-            for pair in pairs(row.values):
-                pair = dataclasses.replace(pair, prefills=_prefills(row.values))
-                yield pair.marked(*marks[row.number]) if marks else pair
+    def lazily(row: Row) -> Iterator[Pair]:  # A row's fault is raised when the row is used.
+        for pair in pairs_of(row.values):
+            pair = dataclasses.replace(pair, prefills=_prefills(row.values))
+            yield pair.marked(*marks[row.number]) if marks else pair
 
-        numbered = ((row.number, lazily(row)) for row in rows)
-        has_spans = bool(marks) or layout.kind not in ("pairs", "years", "arithmetic")
-        return Problems(len(rows), numbered, layout.metric, kind, has_spans)
+    numbered = ((row.number, lazily(row)) for row in rows)
+    has_spans = bool(marks) or layout.kind not in ("pairs", "years", "arithmetic")
+    takes_ids = layout.kind in ("pairs", "templates")
+    has_ids = takes_ids and pair_rows.check_ids(rows, layout, tokenizer.has_text, vocab_size)
+    return Problems(len(rows), numbered, layout.metric, counterfactual, has_spans, has_ids), layout
 
+
+def _reader(
+    rows: Sequence[Row],
+    columns: Sequence[str],
+    layout: Layout,
+    title: str,
+    tokenizer: Tokenizer,
+    options: Options,
+) -> tuple[Callable[[Values], Iterable[Pair]], str | None]:
+    """What gives a row's candidate pairs, and their counterfactual where there is a choice."""
     if layout.kind in ("pairs", "years", "templates"):
         options.counterfactual_among((), title)
     if layout.kind == "pairs":
-        has_ids = pair_rows.check_ids(rows, layout, tokenizer.has_text, vocab_size)
-        found = problems(lambda values: [pair_rows.pair(values, layout, tokenizer.has_text)])
-        return Table(found, layout, has_ids)
+        return lambda values: [pair_rows.pair(values, layout, tokenizer.has_text)], None
     check_has_text(tokenizer)
     if layout.kind == "templates":
-        has_ids = pair_rows.check_ids(rows, layout, tokenizer.has_text, vocab_size)
-        return Table(problems(lambda values: [template_rows.pair(values, layout)]), layout, has_ids)
+        return lambda values: [template_rows.pair(values, layout)], None
     if layout.kind == "years":
         endings = greater_than.Endings.after_century(tokenizer)
-        return Table(problems(lambda values: [_years(values, layout, endings)]), layout)
+        return lambda values: [_years(values, layout, endings)], None
     if layout.kind in ("questions", "lettered"):
         question_rows.check_counting(rows, layout, title)
-        wanted = options.counterfactual_among(choices.COUNTERFACTUALS, title)
-        kind = choices.counterfactual_named(wanted)
+        kind = options.counterfactual_among(choices.COUNTERFACTUALS, title) or choices.DEFAULT
 
         def question(values: Values) -> Iterator[Pair]:
             pairs = question_rows.candidates(values, layout, kind, options.seed)
             return options.by_protocol(pairs, tokenizer)
 
-        return Table(problems(question, kind), layout)
+        return question, kind
 
     is_sum = layout.kind == "arithmetic"
     kind = mib.counterfactual(columns, options, title, is_sum=is_sum)
@@ -81,7 +80,7 @@ def read_table(
         renamed = {name: values.get(layout.columns.get(role, name)) for role, name in own.items()}
         return mib.pairs({**values, **renamed}, kind, tokenizer, options, is_sum=is_sum)
 
-    return Table(problems(mib_row, kind), layout)
+    return mib_row, kind
 
 
 def _prefills(values: Values) -> tuple[str, ...]:

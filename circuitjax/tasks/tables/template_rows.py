@@ -23,10 +23,10 @@ def pair(values: Values, layout: Layout) -> Pair:
     name = layout.columns["template"]
     if is_blank(values.get(name)):
         raise InvalidPairError(f"{name} is empty. Each row needs its own")
-    template = templates.parse(cells.text(values[name], name))
+    template, names = templates.parse(cells.text(values[name], name))
     doubts: Warnings = {}
-    clean, corrupted = _filled(template, values, doubts)
-    slots = [column_name(each) for each in dict.fromkeys(template.slots)]
+    clean, corrupted = _filled(template, names, values, doubts)
+    slots = [column_name(each) for each in dict.fromkeys(names)]
     columns = [_CORRUPTED + slot for slot in slots]
     if not any(column in values for column in columns):
         raise InvalidPairError(
@@ -40,7 +40,7 @@ def pair(values: Values, layout: Layout) -> Pair:
                 "unused slot",
                 f"{column} is not read, as the slots read only {', '.join(columns):.200}",
             )
-    for role, slot in itertools.product(("correct", "incorrect"), template.slots):
+    for role, slot in itertools.product(("correct", "incorrect"), names):
         if f"{{{slot}}}" in str(values.get(layout.columns.get(role, role))):
             raise InvalidPairError(
                 f"{role} holds {{{slot}}}, but only the template's slots are filled in. Write the "
@@ -50,17 +50,17 @@ def pair(values: Values, layout: Layout) -> Pair:
     return Pair(clean.text, corrupted.text, *answers, doubts=doubts).marked(clean, corrupted)
 
 
-def _filled(template: templates.Template, values: Values, doubts: Warnings) -> list[Marked]:
+def _filled(template: Marked, slots: list[str], values: Values, doubts: Warnings) -> list[Marked]:
     """The clean and the corrupted prompt, from the columns that the slots name."""
-    columns = [column_name(name) for name in template.slots]
-    for name, column in zip(template.slots, columns, strict=True):
+    columns = [column_name(name) for name in slots]
+    for name, column in zip(slots, columns, strict=True):
         if column not in values:
             raise InvalidPairError(
                 f"the template has the slot {{{name:.60}}}, but there is no column {column:.60}."
                 f"{suggestion(column, list(values))} Add it, or write a plain brace twice"
             )
     changed = [_CORRUPTED + each if _CORRUPTED + each in values else each for each in columns]
-    before = [span.text for span in template.marked.spans[:-1:2]]
+    before = [span.text for span in template.spans[:-1:2]]
 
     def text(column: str, fixed: str) -> str:
         if is_blank(values[column]):
@@ -72,7 +72,7 @@ def _filled(template: templates.Template, values: Values, doubts: Warnings) -> l
             )
         return cell
 
-    return [template.fill(list(map(text, each, before))) for each in (columns, changed)]
+    return [templates.filled(template, [*map(text, x, before)]) for x in (columns, changed)]
 
 
 def marks_of_prompts(rows: Sequence[Row], layout: Layout, title: str) -> dict[int, list[Marked]]:
@@ -96,17 +96,17 @@ def marks_of_prompts(rows: Sequence[Row], layout: Layout, title: str) -> dict[in
 
 
 def _matched(values: Values, layout: Layout) -> list[Marked]:
-    template = templates.parse(cells.text(values.get(_COLUMN), _COLUMN))
+    template, slots = templates.parse(cells.text(values.get(_COLUMN), _COLUMN))
     parts = "clean", "corrupted"
     prompts = [cells.text(values.get(layout.columns.get(part, part)), part) for part in parts]
     try:
-        from_columns = _filled(template, values, {})
+        from_columns = _filled(template, slots, values, {})
     except InvalidPairError:
         from_columns = []
     found = []
     for prompt in prompts:
         marked = next((each for each in from_columns if each.text == prompt), None)
-        if not (marked := marked or templates.match(template.marked, prompt)):
+        if not (marked := marked or templates.match(template, prompt)):
             raise InvalidPairError(
                 f"the template does not fit {prompt!r:.80} in exactly one way. The text outside "
                 "its slots must be as in both prompts, and a column for each slot settles the rest"
