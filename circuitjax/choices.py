@@ -8,8 +8,8 @@ DTYPES = ("float32", "bfloat16")
 BOS_MODES = ("auto", "always", "never")
 METRICS = ("logit_diff", "logprob", "logprob_diff", "prob_diff", "kl")
 CIRCUIT_RANKINGS = ("absolute", "helpful")
-# The values of `align`. Flags read them, so this module imports no NumPy.
 ALIGNMENTS = ("refuse", "end", "spans")
+CHECKS = ("minimality", "completeness", "stability")
 HELPFUL_SIGNS = ("auto", "positive", "negative")
 
 # Of `load_task`: a benchmark's way to write prompts and answers.
@@ -27,6 +27,3 @@ KEY_EDGES = 10  # A key receiver gets more skill edges than this.
 # Places that circuitjax names itself: the start token, a prompt's last token, any answer tokens
 # that are fed to the model, and in a circuit, the positions that none of its other places cover.
 BOS, END, ANSWER, OTHER = "BOS", "END", "ANSWER", "OTHER"
-
-
-CHECKS = ("minimality", "completeness", "stability")

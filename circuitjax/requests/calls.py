@@ -142,23 +142,13 @@ class AttributeRequest(Measuring):
     least: ClassVar = {"batch_size": 1, "spot_check": 0}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Scored:
-    """What is evaluated.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateRequest(Measuring):
+    """The options of `evaluate`.
 
     Attributes:
       scores: From `attribute`, by any method; or a `Circuit`. An unknown sign is tried both ways.
         Scores by position or span select circuits by place.
-    """
-
-    scores: Any
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateRequest(Measuring, _Scored):
-    """The options of `evaluate`.
-
-    Attributes:
       top_n: Select the circuit of this many parts. By default it is the given circuit, or else the
         smallest that reaches a faithfulness of 0.9 on the scored pairs.
       threshold: Select the parts whose absolute score is at least this.
@@ -174,6 +164,7 @@ class EvaluateRequest(Measuring, _Scored):
       seed: The seed of the random rankings, and of the bootstrap.
     """
 
+    scores: Any = dataclasses.field(kw_only=False)
     top_n: int | None = None
     threshold: float | None = None
     greedy: bool = False
@@ -287,23 +278,13 @@ class PruneRequest(Running, Prompting):
     least: ClassVar = {"batch_size": 1, "mlp_norms": 1, "top_n": 1, "seed": 0}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Masks:
-    """What is kept.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PatchRequest(Steered):
+    """The options of `patch`.
 
     Attributes:
       keep: A `Circuit` or a list of them. Or masks, with 1 for kept: [..., parts] in the order of
         the scores' `names`, or for edges [..., source, reader].
-    """
-
-    keep: Any
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PatchRequest(Steered, _Masks):
-    """The options of `patch`.
-
-    Attributes:
       ablation: The replacement: `counterfactual`, the source on the corrupted prompt; `zero`;
         `mean`, over the clean prompts, with the first position apart; `span_mean`, over each
         span's tokens in the clean prompts; `corrupted_span_mean`, in the corrupted prompts; or a
@@ -318,6 +299,7 @@ class PatchRequest(Steered, _Masks):
       batch_size: The most examples in a batch. By default it is chosen to fit in memory.
     """
 
+    keep: Any = dataclasses.field(kw_only=False)
     ablation: str | Any = "counterfactual"
     metric: str | Callable[..., Any] | None = None
     level: str | None = None

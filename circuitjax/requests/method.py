@@ -252,11 +252,6 @@ class Method(Request):
         return METHODS[self.name].is_search
 
     @property
-    def scores_examples(self) -> bool:
-        """Whether each example has scores of its own."""
-        return METHODS[self.name].scores_examples
-
-    @property
     def estimated_by(self) -> str:
         """`against`, or its default."""
         has_corrupted_run = self.ablation == "counterfactual"

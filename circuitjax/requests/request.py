@@ -49,7 +49,7 @@ class Request:
         """The description of each field, from its class's docstring or a base's."""
         text = "\n".join(inspect.cleandoc(each.__doc__ or "") for each in reversed(cls.__mro__))
         entries = dict(re.findall(r"^  (\w+): (.*(?:\n    .*)*)", text, re.M))
-        names = (field.name for field in dataclasses.fields(cls))  # type: ignore[arg-type]
+        names = inspect.signature(cls).parameters
         return {name: " ".join(entries.get(name, "").split()) for name in names}
 
 
