@@ -80,9 +80,9 @@ def job_of(
     """The job that the flags give, on the task of that name or file."""
     from circuitjax.api.activity import RecordingAttribute
     from circuitjax.cli import loading
-    from circuitjax.tasks.sources import GENERATED, ON_HUB
+    from circuitjax.tasks.sources import BUILT_IN
 
-    few = _SEARCHED_EXAMPLES if method.is_search and name in (*GENERATED, *ON_HUB, None) else None
+    few = _SEARCHED_EXAMPLES if method.is_search and name in (*BUILT_IN, None) else None
     task = loading.load_task(values, source, name, num_examples=values.num_examples or few)
     given = {"metric": loading.load_metric(values), "per_example": values.per_example or None}
     return RecordingAttribute(

@@ -8,7 +8,6 @@ Without a folder, give --model, the pairs, and one of --scores, --circuit and --
 """
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -18,11 +17,6 @@ from circuitjax.cli.declare import Flag, definer
 from circuitjax.doubts import accepting
 from circuitjax.errors import InputError
 from circuitjax.requests.calls import EvaluateRequest
-
-if TYPE_CHECKING:
-    from circuitjax.cli.scored_run import ScoredRun
-    from circuitjax.results.circuit import Circuit
-    from circuitjax.results.scores import Scores
 
 FLAGS = {
     **options.MODEL,
@@ -54,6 +48,47 @@ define = definer(FLAGS)
 
 def run(values: flags.FlagValues, folder: str | None = None) -> None:
     """Evaluates unless the folder holds the result, and prints the findings."""
+    _check_flags(values, folder)
+
+    from circuitjax.api.activity import RecordingEvaluate
+    from circuitjax.cli import loading
+    from circuitjax.cli.scored_run import ScoredRun
+    from circuitjax.reports.evaluate import findings
+    from circuitjax.results.circuit import Circuit
+    from circuitjax.results.scores import Scores
+    from circuitjax.tasks.leaks import fingerprints
+
+    if scored := ScoredRun.read(folder) if folder else None:
+        scored.fill(values)
+    name = options.task_name(values)
+    # A faulty file is refused before the model is fetched.
+    scores = Scores.load(values.scores) if values.scores else None
+    circuit = Circuit.load(values.circuit, helpful=values.helpful) if values.circuit else None
+    with accepting(scored.manifest["accepted"] if scored else ()):
+        source = loading.find_model(values)
+        if scored:
+            task, has_scored_pairs = scored.task(values, source)
+            if has_scored_pairs and scores:  # They may now be tokenized otherwise.
+                scores = scores.with_details(fingerprints=fingerprints(task, task.examples))
+        else:
+            task = loading.load_task(values, source, name)
+        metric = loading.load_metric(values)
+        if scored:
+            scored.check_metric(metric, task, source)
+        if values.keep:
+            circuit = Circuit.from_names(source, values.keep, task, dictionary=values.dictionary)
+        sizes = [int(size) for size in values.sizes]
+        request = options.request_of(
+            values, EvaluateRequest, scores=scores or circuit, sizes=sizes, metric=metric
+        )
+        job = RecordingEvaluate(source, task, request, Path(values.circuit or "a circuit").name)
+        if found := loading.run_or_plan(values, source, job):
+            options.print_findings(findings(found.summary, found.circuit.places))
+            loading.report(values, "The curve, the circuit")
+
+
+def _check_flags(values: flags.FlagValues, folder: str | None) -> None:
+    """Refuses flags that do not name one circuit. By default the folder gives the scores."""
     if not (folder or values.model):
         raise InputError("Give the folder of a run of `attribute`, or else --model and the pairs.")
     if folder and values.scores:
@@ -66,56 +101,3 @@ def run(values: flags.FlagValues, folder: str | None = None) -> None:
         raise InputError(f"Give a graph such as {values.scores} as --circuit.")
     if not all(size.strip().isdecimal() for size in values.sizes):
         raise InputError("Write --sizes as whole numbers, such as 100,250.")
-
-    from circuitjax.cli import scored_run
-    from circuitjax.results.circuit import Circuit
-    from circuitjax.results.scores import Scores
-
-    if scored := scored_run.ScoredRun.read(folder) if folder else None:
-        scored.fill(values)
-    name = options.task_name(values)
-    given: Scores | Circuit | None = None
-    if values.scores or values.circuit:  # A faulty file is refused before the model is fetched.
-        given = (
-            Scores.load(values.scores)
-            if values.scores
-            else Circuit.load(values.circuit, helpful=values.helpful)
-        )
-    with accepting(scored.manifest["accepted"] if scored else ()):
-        _evaluate(values, scored, name, given)
-
-
-def _evaluate(
-    values: flags.FlagValues,
-    scored: "ScoredRun | None",
-    name: str | None,
-    given: "Scores | Circuit | None",
-) -> None:
-    from circuitjax.api.activity import RecordingEvaluate
-    from circuitjax.cli import loading, scored_run
-    from circuitjax.reports.evaluate import findings
-    from circuitjax.results.circuit import Circuit
-    from circuitjax.results.scores import Scores
-    from circuitjax.tasks.metrics import resolve
-
-    source = loading.find_model(values)
-    if scored:
-        task, has_scored_pairs = scored.task(values, source)
-        if has_scored_pairs and isinstance(given, Scores):
-            given = scored_run.knowing_pairs(given, task)
-    else:
-        task = loading.load_task(values, source, name)
-    metric = loading.load_metric(values)
-    if scored and not isinstance(metric, str | None):
-        scored.check_metric(resolve(metric, task).fitted(source.config, task), source)
-    request = options.request_of(
-        values,
-        EvaluateRequest,
-        scores=given or Circuit.from_names(source, values.keep, task, dictionary=values.dictionary),
-        sizes=[int(size) for size in values.sizes],
-        metric=metric,
-    )
-    job = RecordingEvaluate(source, task, request, Path(values.circuit or "a circuit").name)
-    if found := loading.run_or_plan(values, source, job):
-        options.print_findings(findings(found.summary, found.circuit.places))
-        loading.report(values, "The curve, the circuit")

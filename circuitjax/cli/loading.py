@@ -17,7 +17,6 @@ from circuitjax.models.model import LazyModel
 from circuitjax.reports import draw
 from circuitjax.runs.protocol import Job, Result, run_job
 from circuitjax.tasks import load
-from circuitjax.tasks.metrics import Metric
 from circuitjax.tasks.prompts import Texts
 from circuitjax.tasks.tables.reading import MAX_ROWS
 from circuitjax.tasks.tables.texts import read_texts
@@ -112,9 +111,8 @@ def load_metric(values: flags.FlagValues) -> Any:
     flag = values.metric
     if flag is None or ":" not in flag:
         return flag
-    if not (
-        callable(found := options.named_object("the metric", flag)) or isinstance(found, Metric)
-    ):
+    found = options.named_object("the metric", flag)
+    if not callable(found):  # A `Readout` is callable too.
         raise InputError(f"The metric {flag} is not a function or a Readout.")
     return found
 

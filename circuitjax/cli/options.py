@@ -163,12 +163,10 @@ def read_messages(values: flags.FlagValues) -> None:
     """Makes the messages of any --messages the value of --chat."""
     if "messages" in values and values.messages:
         try:
-            values["chat"].value = (
-                json.loads(Path(values.messages).expanduser().read_bytes()) or True
-            )
+            messages = json.loads(Path(values.messages).expanduser().read_bytes())
         except ValueError as error:
             raise InputError(f"{values.messages} is not JSON: {error}.") from error
-        values["chat"].present = 1
+        values["chat"].value, values["chat"].present = messages or True, 1
 
 
 def task_name(values: flags.FlagValues) -> str | None:

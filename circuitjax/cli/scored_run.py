@@ -1,6 +1,7 @@
 """What `circuitjax evaluate RUN` takes from the run that scored: its model, task and split."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,15 +12,13 @@ from absl import flags
 from circuitjax.cli import loading, options
 from circuitjax.errors import InputError
 from circuitjax.models.model import LazyModel
-from circuitjax.results.scores import Scores
 from circuitjax.runs.folder import differences, read_manifest
-from circuitjax.tasks import leaks
 from circuitjax.tasks.builtin import mib
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
-from circuitjax.tasks.metrics import Metric
+from circuitjax.tasks.metrics import resolve
 from circuitjax.tasks.places import span_settings
-from circuitjax.tasks.sources import GENERATED, ON_HUB
+from circuitjax.tasks.sources import BUILT_IN, GENERATED
 from circuitjax.tasks.task import Task
 
 NEW_PAIRS = 64
@@ -76,7 +75,7 @@ class ScoredRun:
         own |= {name: self._pairs.get(name) for name in (*_PAIR_FLAGS, "skip_invalid")}
         if not (name := values.task or values.data):
             own["task"] = source
-        elif values.task in (*GENERATED, *ON_HUB) and not self._is_source(name):
+        elif values.task in BUILT_IN and not self._is_source(name):
             own |= {"counterfactual": None}  # Another task has its own.
         is_local = settings["model_commit"].startswith("local-")
         if is_local and not values.model and not Path(settings["model"]).expanduser().exists():
@@ -109,10 +108,8 @@ class ScoredRun:
                 "cannot be found. Give the same file, with the same --columns and --encoding. To "
                 "evaluate on all of another file's pairs, give that file another name."
             )
-        if is_same and self.settings.get("spans_digest") not in (
-            None,
-            *span_settings(scored).values(),
-        ):
+        spans = self.settings.get("spans_digest")
+        if is_same and spans and spans != span_settings(scored)["spans_digest"]:
             raise InputError(
                 f"The spans of {name} are not those that {self.folder} scored, so its scores would "
                 "be put at other tokens. Restore the template, or score the pairs again."
@@ -125,8 +122,11 @@ class ScoredRun:
         examples = task.examples[held_out:used]
         return dataclasses.replace(task, held_out=first or unseen, examples=examples), is_same
 
-    def check_metric(self, metric: Metric, model: LazyModel) -> None:
+    def check_metric(self, given: Any, task: Task, model: LazyModel) -> None:
         """Refuses a user's metric that has the scored one's name, and is no longer the same."""
+        if isinstance(given, str | None):
+            return
+        metric = resolve(given, task).fitted(model.config, task)
         if metric.name != self.settings["metric"]:
             return
         now = metric_settings(metric, model.config.vocab_size)
@@ -144,24 +144,19 @@ class ScoredRun:
         self, values: flags.FlagValues, model: LazyModel, name: str, used: int | None, held_out: int
     ) -> Task:
         """The run's `used` pairs, and if none of them was held out, those that follow them."""
+        load = functools.partial(loading.load_task, values, model, name, num_eval=0)
         if used is None:
-            return loading.load_task(values, model, name, num_eval=0)
+            return load()
         if self._pairs.get("shuffled"):  # A file is shuffled only where pairs are held out.
-            task = loading.load_task(values, model, name, num_examples=None, num_eval=1)
+            task = load(num_examples=None, num_eval=1)
             return dataclasses.replace(task, examples=task.held_out + task.examples, held_out=())
         if held_out or not self._is_built_in:
-            count = used if held_out else None
-            return loading.load_task(values, model, name, num_examples=count, num_eval=0)
+            return load(num_examples=used if held_out else None)
         new = values.num_examples or NEW_PAIRS
         try:
-            return loading.load_task(values, model, name, num_examples=used + new, num_eval=0)
+            return load(num_examples=used + new)
         except InputError as error:
             raise InputError(
                 f"{self.folder} held no pairs out, so {new:,} new ones are drawn after the "
                 f"{used:,} that it scored. --num_examples sets their number. {error}"
             ) from error
-
-
-def knowing_pairs(scores: Scores, task: Task) -> Scores:
-    """Tells `evaluate` that the task's examples are the scored pairs, as they are tokenized now."""
-    return scores.with_details(fingerprints=leaks.fingerprints(task, task.examples))
