@@ -44,7 +44,3 @@ class Checkpoints:
                 "Fix that, and the same command carries on from what was saved before."
             ) from error
         self._saved_at = time.monotonic()
-
-    def clear(self) -> None:
-        """Removes the state."""
-        saved.remove(self._folder)

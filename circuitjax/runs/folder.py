@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib.metadata
+import io
 import json
 import os
 import re
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +82,11 @@ class Run(Workspace):
         """Comes before the results change. It also removes the report that shows them."""
         self.record(finished=False)
         remove_report(self.path)
+
+    def read_table(self, name: str, text_columns: Sequence[str] = ()) -> "pd.DataFrame":
+        """A CSV, as the first process finds it. All processes must ask."""
+        content = cluster.first_bytes((self.path / name).read_bytes)
+        return storage.read_table(io.BytesIO(content), text_columns)
 
     def restore_table(self, name: str, table: "pd.DataFrame") -> None:
         """Writes a finished run's lost table again, from a result that is still there."""
@@ -206,10 +212,11 @@ def _existing_manifest(
         return None
     manifest = read_manifest(folder)
     changed = differences(manifest, settings)
-    changed += ["command"] if manifest.get("command") != command else []
-    if changed and is_bare and manifest.get("finished") is False and manifest.get("settings"):
+    is_other_command = manifest.get("command") != command
+    is_empty = is_bare and manifest.get("finished") is False and manifest.get("settings")
+    if is_empty and (changed or is_other_command):
         return None  # A run that stopped before it stored anything must not bar the remedy.
-    if manifest.get("command") != command:
+    if is_other_command:
         raise InputError(f"{folder} holds a run of {manifest.get('command')}. Change --out.")
     if changed:
         raise InputError(

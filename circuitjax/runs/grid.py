@@ -85,7 +85,7 @@ class Grid:
 
     def run(self, cells: Sequence[Cell], work: Callable[[Cell, Path], object]) -> list[str]:
         """Runs cells, one model in memory at a time. Returns the labels of those that failed."""
-        with open_run(self.folder, self.command, {}, wait=True):
+        with open_run(self.folder, self.command, {}, wait=True):  # It refuses another's folder.
             failed = []
         for number, cell in enumerate(cells, 1):
             announce(f"{cell.label} ({number} of {len(cells)})")
@@ -151,9 +151,8 @@ class Grid:
         """A finished cell stays so, whatever keeps a later job from checking it."""
         if status == "finished" or self._status(cell)[0] != "finished":
             entries = {"status": status, "reason": reason, "contents": self._contents(cell)}
-            storage.write_json(
-                self._path(cell), entries | {"format_version": storage.FORMAT_VERSION}
-            )
+            version = {"format_version": storage.FORMAT_VERSION}
+            storage.write_json(self._path(cell), entries | version)
 
     def _status(self, cell: Cell) -> tuple[str, str]:
         try:

@@ -1,6 +1,5 @@
 """A folder's tables. The manifest lists them, so none of an earlier analysis is ever shown."""
 
-import io
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -38,16 +37,17 @@ class TablesJob(Job[Tables]):
         return _read(run, whole)
 
     def load(self, run: Run) -> Tables | None:
-        return _read(run, run.manifest["tables"]) if run.finished else None
+        return load_tables(run)
+
+
+def load_tables(run: Run) -> Tables | None:
+    """An open run's tables, if it is finished. All processes must ask."""
+    return _read(run, run.manifest["tables"]) if run.finished else None
 
 
 def _read(run: Run, names: Iterable[str]) -> Tables:
-    def table(name: str) -> pd.DataFrame:
-        content = io.BytesIO(cluster.first_bytes((run.path / f"{name}.csv").read_bytes))
-        found = storage.read_table(content, run.manifest["text_columns"][name])
-        return migrate.upgraded_table(name, found)
-
-    return {name: table(name) for name in names}
+    texts = run.manifest.get("text_columns", {})
+    return {x: migrate.upgraded_table(x, run.read_table(f"{x}.csv", texts[x])) for x in names}
 
 
 def write_tables(run: Run, tables: Mapping[str, pd.DataFrame]) -> None:

@@ -31,11 +31,12 @@ class Workspace:
 
         The loop gets a progress bar of its own, unless it is to advance a longer one.
         """
-        checkpoints, rows = Checkpoints((self / loop.name).folder if loop.name else None), None
+        folder = (self / loop.name).folder if loop.name else None
+        checkpoints, rows = Checkpoints(folder), None
         if loop.rows_shape:
             rows = (SparseRows if loop.is_sparse else Rows)((self / "rows").folder, loop.rows_shape)
             if not rows.is_resumed:  # The state counts rows as done that are no longer there.
-                checkpoints.clear()
+                saved.remove(folder)
                 rows.reset()
         steps = loop.steps(checkpoints.load())
         step, before = next(steps), 0 if bar is None else bar.n
