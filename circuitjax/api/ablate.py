@@ -4,12 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from circuitjax.api.masks import pairs_for, read_masks, warn_of_gaps
+from circuitjax.api.masks import Masks
 from circuitjax.errors import InputError
 from circuitjax.figures import display
 from circuitjax.models.model import ModelSource, as_model
 from circuitjax.passes import verdicts
-from circuitjax.passes.patcher import Patcher
 from circuitjax.requests.calls import AblateRequest
 from circuitjax.requests.request import takes
 from circuitjax.runs.workspace import Workspace
@@ -61,21 +60,14 @@ def ablate(model: ModelSource, task: Task, request: AblateRequest) -> Outcomes:
     >>> bool(ablated < intact / 2)
     True
     """
-    model = as_model(model)
-    pairs, found = pairs_for(model, task, request), []
-    stacks, leading = read_masks(model, task, pairs.metric, request, request.progress)
-    if len(leading) > 1 or 0 in leading:
+    masks = Masks(as_model(model), task, request, request.progress)
+    if len(masks.leading) > 1 or 0 in masks.leading:
         raise InputError(
             "keep must be [masks, parts], with one mask or more. Only with `by` has it an axis "
             "of places."
         )
-    for parts, dictionaries, keep_ME, _ in stacks:
-        if keep_ME.dtype != bool and not np.isin(keep_ME, (0, 1)).all():
-            raise InputError("Masks must hold only True (kept) and False (ablated), or 1 and 0.")
-        placed = pairs.placed(parts.places)
-        warn_of_gaps(placed.places)
-        problem = model, placed, parts, request.ablation, request.batch_size
-        patcher = Patcher(*problem, dictionaries=dictionaries)
-        found.append(verdicts.outcomes(patcher, keep_ME > 0, Workspace(progress=request.progress)))
-    order = np.argsort(np.concatenate([stack.indices for stack in stacks]))
-    return Outcomes(**{n: np.concatenate([each[n] for each in found])[order] for n in found[0]})
+    if any(x.keep.dtype != bool and not np.isin(x.keep, (0, 1)).all() for x in masks.stacks):
+        raise InputError("Masks must hold only True (kept) and False (ablated), or 1 and 0.")
+    driver = Workspace(progress=request.progress)
+    found = [verdicts.outcomes(patcher, keep > 0, driver) for patcher, keep in masks.patchers()]
+    return Outcomes(**{n: np.concatenate([x[n] for x in found])[masks.order] for n in found[0]})

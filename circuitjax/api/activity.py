@@ -112,10 +112,8 @@ class RecordingExplain(_Recording[Explanations], Explain):
             prompt = of_prompt(self.model, "The prompt", tokens, names, **options)
             if records := self.features.dictionaries:
                 top = [i for i in names.index[:_MOST_LOOKED_UP] if graph.neuron[i] >= 0]
-                features = {
-                    *zip(graph.layer[top].tolist(), graph.neuron[top].tolist(), strict=True)
-                }
-                prompt["examples"] = top_examples(records[0].source, sorted(features))
+                features = zip(graph.layer[top].tolist(), graph.neuron[top].tolist(), strict=True)
+                prompt["examples"] = top_examples(records[0].source, sorted({*features}))
             found.append([prompt])
         return found
 

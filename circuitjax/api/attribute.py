@@ -10,6 +10,7 @@ from scipy import sparse
 
 from circuitjax import storage
 from circuitjax.api.audit import Auditor
+from circuitjax.api.dictionaries import opened
 from circuitjax.choices import SPAN_MEANS
 from circuitjax.errors import InputError, warn
 from circuitjax.hardware.devices import MemoryEstimate
@@ -102,10 +103,8 @@ class Attribute(RequestedJob[Scores]):
 
     @functools.cached_property
     def dictionaries(self) -> list[load.Dictionary]:
-        is_needed, is_given = (
-            self.request.level == Features.level,
-            self.request.dictionary is not None,
-        )
+        is_needed = self.request.level == Features.level
+        is_given = self.request.dictionary is not None
         if is_needed != is_given and not (is_given and edits_features(self.request.edit)):
             raise InputError(
                 "Features need both --level=feature and --dictionary=PATH (in Python, level= and "
@@ -116,8 +115,11 @@ class Attribute(RequestedJob[Scores]):
     @functools.cached_property
     def _opened(self) -> list[load.Dictionary]:
         """Those that are scored, or only edited."""
-        given = self.request.dictionary
-        return [] if given is None else load.open_dictionaries(self.model, given)
+        return opened(self.model, self.request.dictionary)
+
+    @property
+    def _shared_kv(self) -> bool:
+        return self.request.shared_kv and self.request.level == Edges.level
 
     @functools.cached_property
     def scorer(self) -> Scorer:
@@ -130,9 +132,8 @@ class Attribute(RequestedJob[Scores]):
         metric = self.request.metric or row.metric
         pairs = Pairs.of(self.model, self.task, metric, self.request.edit, self._opened)
         if self.request.by is not None:
-            parts = dataclasses.replace(
-                parts, places=names_by(self.request.by, self.task, pairs.metric)
-            )
+            places = names_by(self.request.by, self.task, pairs.metric)
+            parts = dataclasses.replace(parts, places=places)
         if self.request.level == Edges.level and self.request.by == "span" and not row.uses_masks:
             parts = dataclasses.replace(parts, has_links=True)
         return scorer_for(
@@ -162,12 +163,8 @@ class Attribute(RequestedJob[Scores]):
         return {"spot_check": self.checker.count} if self.checker else {}
 
     def settings(self) -> dict[str, Any]:
-        own = (
-            metric_settings(self.scorer.pairs.metric, self.model.config.vocab_size)
-            | self.scorer.settings()
-        )
-        own["shared_kv"] = self.request.shared_kv and self.request.level == Edges.level
-        own["by"] = self.request.by
+        own = metric_settings(self.scorer.pairs.metric, self.model.config.vocab_size)
+        own |= self.scorer.settings() | {"shared_kv": self._shared_kv, "by": self.request.by}
         if self.request.by == "span" or self.method.ablation in SPAN_MEANS:
             own |= span_settings(self.task)
         own |= means.settings(self.method.ablation, self.model)
@@ -233,16 +230,16 @@ class Attribute(RequestedJob[Scores]):
         if not (arrays := run.read(SCORES, unshared="per_example")):
             return None
         self.say("This run is already finished.")
+        scores = scores_of(arrays)
         if not run.finished:
-            for name, table in _tables(scores_of(arrays)):
+            for name, table in _tables(scores):
                 run.restore_table(name, table)
-        return self._with_settings(scores_of(arrays))
+        return self._with_settings(scores)
 
     def _whole_parts(self) -> Parts:
         if self.dictionaries:
             return load.features_of(self.model, self.dictionaries)
-        shared_kv = self.request.shared_kv and self.request.level == Edges.level
-        return parts_of(graph_of(self.model.config, shared_kv=shared_kv), self.request.level)
+        return parts_of(graph_of(self.model.config, shared_kv=self._shared_kv), self.request.level)
 
     def _quality(self, run: Run) -> dict[str, Any]:
         """Tests any dictionaries before the work, and gives those fields of the scores."""
@@ -263,9 +260,8 @@ class Attribute(RequestedJob[Scores]):
         settings["given"] = {"edit": self.scorer.pairs.steering, "ablation": self.method.ablation}
         settings |= self.scorer.pairs.steering.settings()
         settings["metric_program"] = self.scorer.pairs.metric.program or None
-        return dataclasses.replace(
-            scores, settings=settings | self.method.settings() | {"task": task_settings(self.task)}
-        )
+        settings |= self.method.settings() | {"task": task_settings(self.task)}
+        return dataclasses.replace(scores, settings=settings)
 
     def _report(self, run: Run, auditor: Auditor) -> None:
         audit = auditor.audit()

@@ -86,9 +86,8 @@ class Audit:
         accuracy = ""
         if self.top_token_accuracy is not None:
             accuracy = f"\n  accuracy is {self.top_token_accuracy:.0%} by top token"
-            accuracy += (
-                f" and {self.best_label_accuracy:.0%} by best label" * self.has_wrong_answers
-            )
+            if self.has_wrong_answers:
+                accuracy += f" and {self.best_label_accuracy:.0%} by best label"
         return (
             f"{self.examples:,} examples of {lengths} tokens, such as\n  {self.first}\n{layout}"
             f"{spans}{alignment}On {self.sampled} of them:\n"
@@ -132,11 +131,10 @@ class Auditor:
     def audit(self) -> Audit:
         """The findings."""
         metric, is_observed = self._metric, len(self._observed) == len(self._sample)
-        is_known = is_observed and (
-            verdicts.has_short_labels(self._sample) or not self._has_verdicts
-        )
-        measured = self._from_observed() if is_known else self._from_own_pass()
-        clean, corrupted, top_token, best_label = (float(each.mean()) for each in measured)
+        is_enough = not self._has_verdicts or verdicts.has_short_labels(self._sample)
+        measured = self._from_observed() if is_observed and is_enough else self._from_own_pass()
+        clean, corrupted, *accuracies = (float(each.mean()) for each in measured)
+        top_token, best_label = accuracies or (None, None)
         lengths = [len(example.clean) for example in self._task.examples]
         return Audit(
             first=previews.clean_prompt(self._model.tokenizer, self._sample[0]),
@@ -147,8 +145,8 @@ class Auditor:
             metric=metric.name,
             clean=clean,
             corrupted=corrupted,
-            top_token_accuracy=top_token if self._has_verdicts else None,
-            best_label_accuracy=best_label if self._has_verdicts else None,
+            top_token_accuracy=top_token,
+            best_label_accuracy=best_label,
             chance=levels_to_beat(self._task, self._sample)["best_label"],
             layout=self._task.layout,
             has_wrong_answers=metric.has_wrong_answers,
@@ -183,26 +181,21 @@ class Auditor:
         return share
 
     def _from_observed(self) -> tuple[np.ndarray, ...]:
+        """The clean and the corrupted metric, and then both verdicts, unless it is a `Readout`."""
         observed = zip(*(self._observed[place] for place in self._places), strict=True)
         clean_B, corrupted_B, final_BD = map(np.stack, observed)
         if not self._has_verdicts:
-            return clean_B, corrupted_B, np.zeros(1), np.zeros(1)
+            return clean_B, corrupted_B
         return clean_B, corrupted_B, *verdicts.of_finals(self._model, self._sample, final_BD)
 
     def _from_own_pass(self) -> tuple[np.ndarray, ...]:
         sample, count = self._sample, len(self._sample)
         if not self._has_verdicts:  # With no layer's stream kept, a site has its corrupted value.
-            pairs = Pairs(
-                sample, self._metric, not self._metric.counts_keys, steering=self._steering
-            )
-            stream = Stream(graph_of(self._model.config))
+            has_prefix, stream = not self._metric.counts_keys, Stream(graph_of(self._model.config))
+            pairs = Pairs(sample, self._metric, has_prefix, steering=self._steering)
             patcher = Patcher(self._model, pairs, stream, "counterfactual", self._batch_size)
             keep_2L = np.array([[True], [False]]).repeat(stream.size, axis=1)
-            return (
-                *verdicts.outcomes(patcher, keep_2L, Workspace())["metric"],
-                np.zeros(1),
-                np.zeros(1),
-            )
+            return tuple(verdicts.outcomes(patcher, keep_2L, Workspace())["metric"])
         alone = [_alone(e, e.clean, e.spans) for e in sample]
         alone += [_alone(e, e.corrupted, e.corrupted_spans) for e in sample]
         found = self._run(alone, self._metric)
@@ -211,10 +204,9 @@ class Auditor:
 
     def _run(self, examples: list[Example], metric: Metric) -> State:
         pairs = Pairs(examples, metric, steering=self._steering)
-        patcher = Patcher(
-            self._model, pairs, Nodes(graph_of(self._model.config)), "zero", self._batch_size
-        )
-        return verdicts.outcomes(patcher, np.ones((1, patcher.parts.size), bool), Workspace())
+        nodes = Nodes(graph_of(self._model.config))
+        patcher = Patcher(self._model, pairs, nodes, "zero", self._batch_size)
+        return verdicts.outcomes(patcher, np.ones((1, nodes.size), bool), Workspace())
 
 
 def _alone(example: Example, prompt: Tokens, spans: tuple[str, ...]) -> Example:

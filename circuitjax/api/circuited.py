@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from circuitjax.api.dictionaries import dictionaries_for
+from circuitjax.api.dictionaries import tested
 from circuitjax.api.masks import circuit_parts_on, warn_of_gaps
 from circuitjax.errors import InputError
-from circuitjax.models.dictionaries.load import Dictionary
+from circuitjax.models.dictionaries.load import Dictionary, reopened
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.kinds import Edges
@@ -57,7 +57,7 @@ class Circuited:
         steering = Steering.of(model, edit, prompts.spans, dictionaries)
         warn_of_gaps(places := Places.of(parts.places, examples) if parts.places else None)
         ids, records = [each.clean for each in examples], circuit.dictionaries
-        own = dictionaries_for(model, dictionaries or None, ids, records) if records else []
+        own = tested(model, reopened(model, records, dictionaries or None), ids) if records else []
         masking = Ablation.of(model, parts, circuit.kept, ablation or "zero", places, own, steering)
         return cls(model, prompts, steering, masking)
 

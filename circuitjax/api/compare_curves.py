@@ -1,6 +1,5 @@
 """The faithfulness curves of several runs of `evaluate`, which may be of different models."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,25 +10,23 @@ from circuitjax import storage
 from circuitjax.errors import InputError, warn
 from circuitjax.figures.display import shared_name
 from circuitjax.results import evidence
-from circuitjax.runs import folder
 from circuitjax.runs.summary import read_summary
 from circuitjax.runs.tables import Tables
 
 _ENDS = "", "_low", "_high"
 
 
-def curve_tables(runs: Sequence[str | os.PathLike[str]], names: Sequence[str]) -> Tables:
+def curve_tables(
+    folders: Sequence[Path], manifests: Sequence[dict[str, Any]], names: Sequence[str]
+) -> Tables:
     """`circuits` has a row for each run, and `curves` has the curves that are findings."""
     rows, curves = [], []
-    for run, name in zip(runs, names, strict=True):
-        path = Path(run).expanduser()
-        if (manifest := folder.read_manifest(path)).get("command") != "evaluate":
+    for path, manifest, name in zip(folders, manifests, names, strict=True):
+        if manifest.get("command") != "evaluate":
             raise InputError(
-                f"{run} is a run of {manifest.get('command')}. Only runs of evaluate can be "
+                f"{path} is a run of {manifest.get('command')}. Only runs of evaluate can be "
                 "compared more than two at a time."
             )
-        if not manifest.get("finished"):
-            raise InputError(f"The run in {run} is not finished. Run its command again.")
         summary, model = read_summary(path), shared_name(manifest["settings"]["model"])
         row = {"run": name, "model": model, "task": manifest["task"], "method": manifest["method"]}
         row |= {key: summary[key] for key in ("metric", "level", "parts")}

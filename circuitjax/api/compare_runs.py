@@ -62,12 +62,17 @@ def compare_runs(
     runs = [first, second, *more]
     folders = [Path(each).expanduser() for each in runs]
     manifests = [folder.read_manifest(each) for each in folders]
+    for path, manifest in zip(folders, manifests, strict=True):
+        if not manifest.get("finished"):
+            raise InputError(
+                f"The run in {path} is not finished. Run its command again to carry on."
+            )
     names = [shared_name(str(each)) for each in runs]
     if len({*names}) < len(names):
         names = [f"{name} ({number})" for number, name in enumerate(names, 1)]
     has_curves = bool(more) or all(each.get("command") == "evaluate" for each in manifests)
     with noting() as notes:
-        tables = curve_tables(runs, names) if has_curves else {}
+        tables = curve_tables(folders, manifests, names) if has_curves else {}
         try:
             tables |= {} if more else _ranking_tables(folders, manifests)
         except InputError as error:
@@ -105,8 +110,6 @@ def _ranking_tables(folders: list[Path], manifests: list[dict[str, Any]]) -> sto
 
 def _rankings(path: Path, manifest: dict[str, Any]) -> Iterator[tuple[str, Ranking]]:
     command = manifest.get("command")
-    if not manifest.get("finished"):
-        raise InputError(f"The run in {path} is not finished. Run its command again to carry on.")
     if command == "attribute":
         yield manifest["task"], _of_folder(path)
     elif command == "evaluate":
@@ -296,11 +299,9 @@ def _compare(
     if first.kept is not None and second.kept is not None:
         agreement |= {"first_kept": len(first.kept), "second_kept": len(second.kept)}
         agreement["both_kept"] = len(first.kept.intersection(second.kept))
-    differing = both.iloc[largest(both["difference"].abs().to_numpy(), _LISTED)]
-    if by_rank:
-        differing = top.iloc[
-            largest((top["second_rank"] - top["first_rank"]).fillna(0).to_numpy(), _LISTED)
-        ]
+    among = top if by_rank else both
+    gaps = (top["second_rank"] - top["first_rank"]).fillna(0) if by_rank else both["difference"]
+    differing = among.iloc[largest(gaps.to_numpy(), _LISTED)]
     tables = {
         "agreement": pd.DataFrame([agreement]),
         "overlap": pd.DataFrame(overlap),

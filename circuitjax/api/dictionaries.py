@@ -10,7 +10,6 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.load import Dictionary, Sources
 from circuitjax.models.model import Model, ModelSource, as_model
 from circuitjax.models.tokenizer import Tokens
-from circuitjax.parts.dictionaries import Records
 from circuitjax.runs.progress import announce
 from circuitjax.tasks.prompts import encode_prompt
 
@@ -74,21 +73,17 @@ def started(
     ]
 
 
-def dictionaries_for(
-    model: Model,
-    given: Sources | None,
-    prompts: Sequence[Tokens],
-    records: Records = (),
-    *,
-    show: bool = True,
+def opened(model: Model, given: Sources | None) -> list[Dictionary]:
+    """The dictionaries `given`, if any."""
+    return [] if given is None else load.open_dictionaries(model, given)
+
+
+def tested(
+    model: Model, dictionaries: Sequence[Dictionary], prompts: Sequence[Tokens], show: bool = True
 ) -> list[Dictionary]:
-    """The dictionaries `given`, or those of a circuit's `records`. New ones are tested first."""
-    if records:
-        found = load.reopened(model, records, given)
-    else:
-        found = [] if given is None else load.open_dictionaries(model, given)
-    if prompts and (new := [each for each in found if each not in dictionary_quality.TESTED]):
-        new = found if load.transcoders_in(new) else new  # A set is tested as a whole.
+    """The same dictionaries, once the new ones have passed their test on these prompts."""
+    if prompts and (new := [x for x in dictionaries if x not in dictionary_quality.TESTED]):
+        new = [*dictionaries] if load.transcoders_in(new) else new  # A set is tested as a whole.
         for quality in dictionary_quality.measure(model, new, prompts):
             announce(str(quality), show)
-    return found
+    return [*dictionaries]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from circuitjax import storage
-from circuitjax.api.dictionaries import dictionaries_for, started
+from circuitjax.api.dictionaries import started, tested
 from circuitjax.api.explanations import Explanations, Tally, with_promoted_tokens
 from circuitjax.errors import InputError, noting, warn
 from circuitjax.hardware.devices import MemoryEstimate
@@ -84,17 +84,13 @@ class Explain(RequestedJob[Explanations]):
         with noting() as warnings:
             tokens = encode_prompts(model, texts, **request.prompting)
             tokens = started(model, tokens, dictionaries, request.bos)
-            target, is_first = (
-                given.targets or request.target,
-                bool(request.chat) and not request.prefill,
-            )
             targets = read_targets(
                 model,
                 "The target",
-                target,
+                given.targets or request.target,
                 tokens,
                 TOP_TOKEN,
-                starts_answer=is_first,
+                starts_answer=bool(request.chat) and not request.prefill,
                 places=given.places,
             )
         warnings = [*given.warnings, *warnings]
@@ -128,11 +124,8 @@ class Explain(RequestedJob[Explanations]):
 
     def settings(self) -> dict[str, Any]:
         inputs = {"texts": digest(self.texts), "targets": digest(self.targets)}
-        sizes = {
-            "top_n": self.top_n,
-            "num_ablated": self.request.num_ablated,
-            "seed": self.request.seed,
-        }
+        sizes = {"top_n": self.top_n, "num_ablated": self.request.num_ablated}
+        sizes["seed"] = self.request.seed
         model = model_settings(self.model) | self.steering.settings()
         return model | self.request.prompting | inputs | sizes | dictionary_settings(self.features)
 
@@ -145,17 +138,9 @@ class Explain(RequestedJob[Explanations]):
     def compute(self, run: Run) -> Explanations:
         tally, graphs = Tally(), dict[int, AttributionGraph | Path]()
         request, records = self.request, self.features.dictionaries
-        given = (
-            self.model,
-            self.texts,
-            self.targets,
-            request.num_ablated,
-            request.seed,
-            self.steering,
-        )
-        dictionaries = dictionaries_for(
-            self.model, self.dictionaries or None, self.texts, show=False
-        )
+        model, texts = self.model, self.texts
+        given = model, texts, self.targets, request.num_ablated, request.seed, self.steering
+        dictionaries = tested(model, self.dictionaries, texts, show=False)
         tracer = FeatureTracer(*given, dictionaries) if dictionaries else Tracer(*given)
         scan = records[0].source if records else None
 
@@ -200,7 +185,7 @@ class Explain(RequestedJob[Explanations]):
         return result
 
     def load(self, run: Run) -> Explanations | None:
-        if (found := tables.TablesJob.load(self, run)) is None:  # type: ignore[arg-type]
+        if (found := tables.load_tables(run)) is None:
             return None
         names = [GRAPH.format(index) for index in range(len(self.texts))]
         if not all(map(run.read, names)):  # One may be damaged, and still have its size.

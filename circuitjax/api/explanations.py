@@ -112,13 +112,12 @@ class Tally:
         circuits, attributions, drawn = zip(*(self._circuits[i] for i in order), strict=True)
         keys_E, inverse = np.unique(np.concatenate(circuits), return_inverse=True)
         graphs_E = np.bincount(inverse)
+        layer_E, index_E = np.divmod(keys_E, 2**32)
         neurons = pd.DataFrame(
             {
-                "name": [
-                    f"m{key >> 32}.{self._letter}{key & 2**32 - 1}" for key in keys_E.tolist()
-                ],
-                "layer": keys_E >> 32,
-                "neuron": keys_E & 2**32 - 1,
+                "name": [*map(f"m{{}}.{self._letter}{{}}".format, layer_E, index_E)],
+                "layer": layer_E,
+                "neuron": index_E,
                 "graphs": graphs_E,
                 "share_of_graphs": graphs_E / count,
                 "drawn_in": np.bincount(inverse, np.concatenate(drawn)).astype(int),
@@ -152,9 +151,7 @@ def with_promoted_tokens(
     else:
         tokens_E2C = promotion.extreme_tokens(model, units_E2)
     neurons = neurons.assign(promotes="", suppresses="")
-    for column, tokens_EC in zip(
-        ("promotes", "suppresses"), tokens_E2C.swapaxes(0, 1), strict=True
-    ):
-        pieces = (token_text.alone(model.tokenizer, each) for each in tokens_EC.tolist())
+    for side, column in enumerate(("promotes", "suppresses")):
+        pieces = (token_text.alone(model.tokenizer, each) for each in tokens_E2C[:, side].tolist())
         neurons.loc[is_wanted, column] = [json.dumps(each, ensure_ascii=False) for each in pieces]
     return neurons

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.api.circuited import Circuited
-from circuitjax.api.dictionaries import dictionaries_for, started
+from circuitjax.api.dictionaries import opened, started, tested
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, suggestion
 from circuitjax.models import token_text
@@ -29,13 +29,7 @@ from circuitjax.passes.inside.edits import (
     padded_edits,
     prompt_edits,
 )
-from circuitjax.passes.inside.run import (
-    Batch,
-    check_memory,
-    run,
-    used_weights,
-    weights_of,
-)
+from circuitjax.passes.inside.run import Batch, check_memory, run, used_weights, weights_of
 from circuitjax.passes.inside.selection import STATIC, Selection, width_for
 from circuitjax.passes.planner import Planner
 from circuitjax.results.circuit import Circuit
@@ -225,22 +219,18 @@ def forward(
     given = texts if isinstance(texts, Padded) else None
     if isinstance(texts, Task):
         check_task(texts, model)
-        prompts = dataclasses.replace(
-            texts, examples=tuple(map(_unanswered, texts.examples)), held_out=()
-        )
-        given = next(prompts.batches(len(texts.examples))).clean
-    ids = (
-        _ids_of(given)
-        if given
-        else encode_prompts(model, cast(Prompts, texts), bos=bos, chat=chat, prefill=prefill)
-    )
-    dictionaries = dictionaries_for(model, dictionary, ids)
+        alone = tuple(map(_unanswered, texts.examples))
+        prompts = dataclasses.replace(texts, examples=alone, held_out=())
+        given = next(prompts.batches(len(alone))).clean
+    if given:
+        ids = _ids_of(given)
+    else:
+        ids = encode_prompts(model, cast(Prompts, texts), bos=bos, chat=chat, prefill=prefill)
+    dictionaries = tested(model, opened(model, dictionary), ids)
     ids = ids if given else started(model, ids, dictionaries, bos)
     prompts = texts if isinstance(texts, Task) else Task.of_prompts(ids)
-    records, spans = (
-        load.features_of(model, dictionaries).dictionaries,
-        (*given.spans,) if given else (),
-    )
+    records = load.features_of(model, dictionaries).dictionaries
+    spans = tuple(given.spans) if given else ()
     names = tuple(each for name in names for each in expanded(config, name, records))
     sites = [(name, parse_site(config, name, records, spans)) for name in names]
     if circuit is not None and constrained_layers is not None:
@@ -296,13 +286,9 @@ def read_sites(
     if circuited:
         net, ablation, batch = circuited.net, circuited.ablation, circuited.batch()[0]
     (n_texts, length), reads, shapes, cuts = batch.tokens.shape, [], [], []
+    has_copies = circuited and circuited.has_edges and config.n_kv_heads < config.n_heads
     for site, bounds_2B, (_, count) in sites:
-        if (
-            circuited
-            and circuited.has_edges
-            and site.kind in SHARED
-            and config.n_kv_heads < config.n_heads
-        ):
+        if has_copies and site.kind in SHARED:
             raise InputError(
                 "Under edges, each query head has keys and values of its own. Cache those, as in "
                 "a9.h4.k."

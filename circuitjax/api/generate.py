@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.api.circuited import Circuited
-from circuitjax.api.dictionaries import dictionaries_for, started
+from circuitjax.api.dictionaries import opened, started, tested
 from circuitjax.api.forward import located, read_sites, with_patterns
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
@@ -98,7 +98,7 @@ def generate(
     count = check_integer("max_new_tokens", max_new_tokens, least=1)
     sampling = _sampling(temperature, top_k, top_p, config.vocab_size)
     seed = check_integer("seed", seed, least=0, most=2**32 - 1)
-    dictionaries = dictionaries_for(model, dictionary, ids)
+    dictionaries = tested(model, opened(model, dictionary), ids)
     ids = started(model, ids, dictionaries, bos)
     lengths, more = list(map(len, ids)), count - 1  # The last new token is never read.
     if max(lengths) + more > config.max_positions:
@@ -119,11 +119,8 @@ def generate(
     net, batch, masking = weights_of(model), Batch.of(ids, config), None
     marks_BT = cells_BT = np.zeros((len(ids), more), np.int32)
     if circuited:
-        net, masking, (batch, marks_BT, cells_BT) = (
-            circuited.net,
-            circuited.ablation,
-            circuited.batch(more),
-        )
+        net, masking = circuited.net, circuited.ablation
+        batch, marks_BT, cells_BT = circuited.batch(more)
         has_copies = circuited.has_edges or circuited.steering.has_copies
     heads = config.n_heads if has_copies else config.n_kv_heads
     room = width_for(max(lengths) + more)
@@ -166,12 +163,10 @@ def generate(
                 "logits. Choose positions in the name: @prompt for the whole prompt, @0 for one "
                 "token, or @-1: for the prompt's last token and each new one."
             )
-    results = [
-        tokens
-        if return_ids
-        else _text(model.tokenizer, prompt, [t for t in tokens if t not in ends])
-        for prompt, tokens in zip(ids, new, strict=True)
-    ]
+    results: list[Any] = new
+    if not return_ids:
+        spoken = ([token for token in tokens if token not in ends] for tokens in new)
+        results = [_text(model.tokenizer, *each) for each in zip(ids, spoken, strict=True)]
     return results[0] if isinstance(texts, str) or is_conversation(texts) else results
 
 
@@ -186,14 +181,8 @@ def _agrees(
     """Whether one pass over the finished texts gives the logits that chose their new tokens."""
     bounds_2B = np.array([lengths_B - 1, list(map(len, finished))], np.int32)
     sites = [located(parse_site(model.config, "logits"), bounds_2B)]
-    (again_BSV,) = read_sites(
-        model,
-        Batch.of(finished, model.config),
-        max(map(len, finished)),
-        sites,
-        writes,
-        dictionaries,
-    )[1]
+    batch, longest = Batch.of(finished, model.config), max(map(len, finished))
+    _, (again_BSV,) = read_sites(model, batch, longest, sites, writes, dictionaries)
     is_new_BS = np.arange(logits_BSV.shape[1]) < (bounds_2B[1] - bounds_2B[0])[:, None]
     rounding = _ROUNDING[model.transformer.unembedding.dtype.itemsize]
     return np.allclose(np.asarray(again_BSV)[is_new_BS], logits_BSV[is_new_BS], 0, rounding)

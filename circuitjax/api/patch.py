@@ -4,11 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.api.masks import pairs_for, read_masks, warn_of_gaps
+from circuitjax.api.masks import Masks
 from circuitjax.hardware import tuning
 from circuitjax.models.model import ModelSource, as_model
 from circuitjax.passes.masked import BatchMetric, Masked
-from circuitjax.passes.patcher import Patcher
 from circuitjax.requests.calls import PatchRequest
 from circuitjax.requests.request import takes
 from circuitjax.tasks.task import Task
@@ -40,19 +39,14 @@ def patch(model: ModelSource, task: Task, request: PatchRequest) -> jax.Array:
     model = as_model(model)
     with jax.ensure_compile_time_eval():  # `patch` may be called inside a user's jit.
         _ = model.transformer
-    pairs, found = pairs_for(model, task, request), []
-    stacks, leading = read_masks(model, task, pairs.metric, request)
-    for parts, dictionaries, keep_ME, _ in stacks:
-        placed = pairs.placed(parts.places)
-        warn_of_gaps(placed.places)
-        problem = model, placed, parts, request.ablation, request.batch_size
-        patcher, values, order = Patcher(*problem, gradient=True, dictionaries=dictionaries), [], []
+    masks, found = Masks(model, task, request), []
+    for patcher, keep_ME in masks.patchers(gradient=True):
+        values, order = [], []
         for indices, batch in patcher.batches():
             values.append(_map_masks(*patcher.prepare(batch), keep_ME[:, None])[:, : len(indices)])
             order += indices
         found.append(jnp.concatenate(values, 1)[:, np.argsort(order)])
-    in_order = np.argsort(np.concatenate([stack.indices for stack in stacks]).astype(int))
-    return jnp.concatenate(found)[in_order].reshape(*leading, len(task.examples))
+    return jnp.concatenate(found)[masks.order].reshape(*masks.leading, len(task.examples))
 
 
 @tuning.jit

@@ -14,7 +14,7 @@ import numpy as np
 
 from circuitjax import storage
 from circuitjax.api.circuited import Circuited
-from circuitjax.api.dictionaries import dictionaries_for
+from circuitjax.api.dictionaries import opened, tested
 from circuitjax.errors import InputError, warn
 from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import MemoryEstimate
@@ -79,19 +79,15 @@ class Surveying(RequestedJob[Survey]):
 
     @functools.cached_property
     def dictionaries(self) -> list[load.Dictionary]:
-        given = self.request.dictionary
-        return [] if given is None else load.open_dictionaries(self.model, given)
+        return opened(self.model, self.request.dictionary)
 
     @functools.cached_property
     def sites(self) -> dict[str, Site]:
         config, records = self.model.config, self._features.dictionaries
-        names = (
-            x
-            for name in parse_all(self.request.sites)
-            for x in expanded(config, str(name), records)
-        )
         sites = {
-            name.replace("<", ".").rstrip(">"): parse_site(config, name, records) for name in names
+            name.replace("<", ".").rstrip(">"): parse_site(config, name, records)
+            for given in parse_all(self.request.sites)
+            for name in expanded(config, str(given), records)
         }
         for name, site in sites.items():
             if site.place != ":" or site.kind in (*BY_KEY, "logits"):
@@ -139,14 +135,11 @@ class Surveying(RequestedJob[Survey]):
         own: dict[str, Any] = {"texts": self._identity[1], "sites": [*self.sites]}
         own |= {"top_n": self.request.top_n, "max_tokens": self._most_tokens}
         if isinstance(self.circuit, Circuit):
-            own["circuit"] = (
-                f"{self.circuit!r} {hashlib.sha256(self.circuit.kept.tobytes()).hexdigest()[:16]}"
-            )
+            digest = hashlib.sha256(self.circuit.kept.tobytes()).hexdigest()[:16]
+            own["circuit"] = f"{self.circuit!r} {digest}"
             own |= means.settings(self.request.ablation or "zero", self.model)
-        own |= (
-            self.request.prompting | self.steering.settings() | dictionary_settings(self._features)
-        )
-        return model_settings(self.model) | own
+        own |= self.request.prompting | self.steering.settings()
+        return model_settings(self.model) | own | dictionary_settings(self._features)
 
     def compute(self, run: Run) -> Survey:
         loop = Loop("survey", "survey", self._identity[0], " texts", self._steps)
@@ -172,12 +165,10 @@ class Surveying(RequestedJob[Survey]):
     def _fit(self, length: int) -> MemoryEstimate:
         """How many rows of that length a batch has."""
         planner, config = Planner(self.model, self._features.dictionaries), self.model.config
-        followed = (len(self.totals.wanted.neurons) + 1) * config.d_mlp + 3 * config.d_model * len(
-            self.dictionaries
-        )
-        each = (
-            4 * planner.layer(length, length) + 8 * length * followed + 4 * planner.features(length)
-        )
+        followed = (len(self.totals.wanted.neurons) + 1) * config.d_mlp
+        followed += 3 * config.d_model * len(self.dictionaries)
+        each = 4 * (planner.layer(length, length) + planner.features(length))
+        each += 8 * length * followed
         if isinstance(self.circuit, Circuit):
             each += ablated.memory(planner, parts_for(self.circuit, config), length)
         return planner.fit(
@@ -207,9 +198,8 @@ class Surveying(RequestedJob[Survey]):
         for index, text in texts:
             tokens = self._encoded(index, text)
             tokens, count = self.steering.marked(tokens, len(tokens)), count + 1
-            bos = (
-                tokens[:1] if tokens and unmarked(tokens[0]) == self.model.tokenizer.bos_id else ()
-            )
+            has_bos = tokens and unmarked(tokens[0]) == self.model.tokenizer.bos_id
+            bos = tokens[:1] if has_bos else ()
             for at in range(len(bos), len(tokens), step := most - len(bos)):  # Each has any BOS.
                 pieces.append(Piece(index, at - len(bos), bos + tokens[at : at + step]))
             if (size := size - len(tokens)) <= 0:
@@ -235,9 +225,7 @@ class Surveying(RequestedJob[Survey]):
 
         while True:
             numbers = {piece[:2]: number for number, piece in enumerate(pieces)}
-            left = [
-                piece for piece, is_done in zip(pieces, state["done"], strict=True) if not is_done
-            ]
+            left = [x for x, is_done in zip(pieces, state["done"], strict=True) if not is_done]
             kernel = kernel or (left and self._kernel(left[:64]))
             jobs = (job(kernel, *each) for each in self._rounds(left, hardware.replicas))
             for batches, outputs in threads.fetched(jobs, hardware):
@@ -250,10 +238,8 @@ class Surveying(RequestedJob[Survey]):
             count, pieces = self._window(texts, size * corpus.ROW_TOKENS)
             if not count:
                 return
-            state["window"], state["done"] = (
-                np.array([start, start + count]),
-                np.zeros(len(pieces), bool),
-            )
+            state["window"] = np.array([start, start + count])
+            state["done"] = np.zeros(len(pieces), bool)
 
     def _rounds(self, pieces: list[Piece], replicas: int) -> Iterator[tuple[int, Any]]:
         """The length of some rows, and a batch of them for each replica."""
@@ -268,7 +254,7 @@ class Surveying(RequestedJob[Survey]):
         """`corpus.summarise` of a batch. New dictionaries are first tested on the sample."""
         model, request = self.model, self.request
         ids = [tuple(map(unmarked, piece.tokens)) for piece in sample]
-        used = dictionaries_for(model, self.dictionaries or None, ids, show=request.progress)
+        used = tested(model, self.dictionaries, ids, request.progress)
         own = self.circuit, request.ablation, request.edit, used
         circuited = Circuited.of(model, Task.of_prompts(ids), *own)
         net = model.transformer.changed(None, self.steering.layers)

@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
-import io
-import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from circuitjax import storage
+from circuitjax.api.dictionaries import opened
 from circuitjax.api.evaluation.faithfulness import Asked, evaluation
 from circuitjax.api.evaluation.splits import Split, split_of
 from circuitjax.api.evaluation.trials import Trials, in_teams
@@ -37,9 +35,10 @@ from circuitjax.requests.method import METHODS, Method
 from circuitjax.requests.request import ablation_name, takes
 from circuitjax.results.circuit import Circuit
 from circuitjax.results.evaluation import CHECKS_FILE, Evaluation, has_checks
-from circuitjax.runs import migrate, saved
+from circuitjax.runs import saved
 from circuitjax.runs.folder import Run
 from circuitjax.runs.protocol import RequestedJob, run_job
+from circuitjax.runs.summary import read_summary
 from circuitjax.tasks import previews
 from circuitjax.tasks.load import task_settings
 from circuitjax.tasks.metric_identity import metric_settings
@@ -123,16 +122,14 @@ class Evaluate(RequestedJob[Evaluation]):
             metric = before.get("metric_function") or (name if name in METRICS else None)
             if metric is None and name.startswith(("function ", "readout ")):
                 raise InputError(f"The scores are of your own metric, {name}. Give it as metric.")
-        edit = (
-            before.get("given", {}).get("edit") if self.request.edit is None else self.request.edit
-        )
+        if (edit := self.request.edit) is None:
+            edit = before.get("given", {}).get("edit")
         if edit is None and before.get("edit"):
             raise InputError(
                 f"The scores were made with an edit of {before['edit']}. Give it as "
                 "--edit (in Python, edit=), or an empty dict to test the model without it."
             )
-        given = self.request.dictionary if edit else None
-        edited = () if given is None else load.open_dictionaries(self.model, given)
+        edited = opened(self.model, self.request.dictionary) if edit else ()
         return Pairs.of(self.model, self.task, metric, edit, edited)
 
     @functools.cached_property
@@ -142,8 +139,8 @@ class Evaluate(RequestedJob[Evaluation]):
         circuit = self.asked.circuit
         check_dictionary_use(circuit, None if pairs.steering else self.request.dictionary)
         records = circuit.dictionaries
-        opened = load.reopened(self.model, records, self.request.dictionary) if records else ()
-        return Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=opened)
+        own = load.reopened(self.model, records, self.request.dictionary) if records else ()
+        return Patcher(self.model, pairs, parts, ablation, self.batch_size, dictionaries=own)
 
     @functools.cached_property
     def _teamed(self) -> tuple[Patcher, Patcher]:
@@ -157,6 +154,11 @@ class Evaluate(RequestedJob[Evaluation]):
     def _searches(self) -> bool:
         return not (self.asked.selects or self.asked.has_circuit)
 
+    @property
+    def _changes(self) -> dict[str, Any]:
+        """The settings of the ablation's means, and of any edit."""
+        return means.settings(self.patcher.ablation, self.model) | self.pairs.steering.settings()
+
     def analysis(self) -> dict[str, Any]:
         return {"checks": self.request.check_names} if self.request.checks else {}
 
@@ -167,9 +169,7 @@ class Evaluate(RequestedJob[Evaluation]):
             settings["places"] = places
         if self.split.num_left_out:
             settings["scored_pairs_left_out"] = self.split.num_left_out
-        settings |= (
-            means.settings(self.patcher.ablation, self.model) | self.pairs.steering.settings()
-        )
+        settings |= self._changes
         if self.asked.baseline in SPAN_MEANS or any(map(is_span, places)):
             settings |= span_settings(self.task)
         return settings | self.asked.settings() | dictionary_settings(self.patcher.parts)
@@ -218,13 +218,7 @@ class Evaluate(RequestedJob[Evaluation]):
     def load(self, run: Run) -> Evaluation | None:
         if not run.finished:
             return None
-        summary = json.loads(cluster.first_bytes((run.path / "summary.json").read_bytes))
-        summary = migrate.upgraded_summary(summary)
-
-        def table(name: str) -> pd.DataFrame:
-            return storage.read_table(io.BytesIO(cluster.first_bytes((run.path / name).read_bytes)))
-
-        circuit = self.covering.circuit
+        summary, circuit = cluster.agreed(lambda: read_summary(run.path)), self.covering.circuit
         kept_E = np.zeros_like(circuit.kept)
         kept_E[cluster.agreed(lambda: _stored_parts(run.path, circuit))] = True
         scores_E = 0 - circuit.scores if summary["sign_flipped"] else circuit.scores
@@ -232,42 +226,32 @@ class Evaluate(RequestedJob[Evaluation]):
         return Evaluation(
             cpr,
             cmd,
-            table("faithfulness.csv"),
+            run.read_table("faithfulness.csv"),
             dataclasses.replace(circuit, kept=kept_E, scores=scores_E, oriented=True),
             summary,
-            table(CHECKS_FILE) if has_checks(summary) else None,
+            run.read_table(CHECKS_FILE) if has_checks(summary) else None,
         )
 
     def _warn_of_changes(self, before: Mapping[str, Any]) -> None:
         """An edit, a user's metric and a survey may keep their names, and be others by now."""
-        now = self.pairs.steering.settings() | means.settings(self.patcher.ablation, self.model)
-        is_same_task = (
-            before.get("task", {}).get("tokens_digest") == task_settings(self.task)["tokens_digest"]
-        )
-        if self.request.metric is None and is_same_task:
+        now, then = self._changes, before.get("task", {}).get("tokens_digest")
+        if self.request.metric is None and then == task_settings(self.task)["tokens_digest"]:
             now["metric_program"] = self.pairs.metric.program
-        for name, what in (
-            ("edit_digest", "edit"),
-            ("metric_program", "metric"),
-            ("means", "set of means"),
-        ):
+        nouns = {"edit_digest": "edit", "metric_program": "metric", "means": "set of means"}
+        for name, noun in nouns.items():
             if before.get(name) and now.get(name) and before[name] != now[name]:
-                warn(f"The scores were made with another {what} than this run has.")
+                warn(f"The scores were made with another {noun} than this run has.")
 
     def _warn_of_mismatches(self, before: Mapping[str, Any]) -> None:
         """Compares this evaluation with the settings that its scores were made with."""
-        is_edit = "edited_weights" in before and bool(before["edited_weights"]) != is_edited(
-            self.model
-        )
+        has_edits = is_edited(self.model)
+        is_edit = bool(before.get("edited_weights", has_edits)) != has_edits
         if is_edit or before.get("model_commit") != self.model.commit:
             warn(f"The scores were made with other weights, of {before.get('model')}.")
         old, new = before.get("task", {}), task_settings(self.task)
+        ablation = ablation_name(self.asked.baseline)
         for name, then, now in (
-            (
-                "ablation",
-                before.get("ablation", Method.ablation),
-                ablation_name(self.asked.baseline),
-            ),
+            ("ablation", before.get("ablation", Method.ablation), ablation),
             ("align", old and old.get("align", "refuse"), new.get("align")),
             ("bos", old.get("bos"), new.get("bos")),
         ):

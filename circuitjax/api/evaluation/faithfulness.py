@@ -90,10 +90,8 @@ class Asked(EvaluateRequest):
 
     def settings(self) -> dict[str, Any]:
         """The request as JSON values, with a digest in place of the scores."""
-        circuit, names = (
-            self.circuit,
-            ("top_n", "threshold", "greedy", "ranking", "num_random", "seed"),
-        )
+        circuit = self.circuit
+        names = "top_n", "threshold", "greedy", "ranking", "num_random", "seed"
         digest = hashlib.sha256(circuit.scores.tobytes() + circuit.kept.tobytes()).hexdigest()
         own = {"scores": digest[:16], "sizes": sorted({*map(int, self.sizes)})}
         own["ablation"] = ablation_name(self.baseline)
@@ -109,9 +107,8 @@ def evaluation(request: Asked, metric: Metric, trials: Trials, first_tested: int
     scores, given, selects = request.scores, request.circuit, request.selects
     ranking, seed, is_given = request.ranking, request.seed, request.has_circuit
     flipped = not given.oriented and _is_upside_down(given, metric, trials)
-    given = dataclasses.replace(
-        given, scores=0 - given.scores if flipped else given.scores, oriented=True
-    )
+    scores_E = 0 - given.scores if flipped else given.scores
+    given = dataclasses.replace(given, scores=scores_E, oriented=True)
     asked, everything = request.select(given), np.ones_like(given.kept)
     chosen, requested, tested = asked.connected(), asked.size, slice(None)
     has_curve = bool(given.scores.any()) or not is_given
@@ -149,10 +146,8 @@ def evaluation(request: Asked, metric: Metric, trials: Trials, first_tested: int
     table, checked = checks.run(
         request, chosen, requested, lambda name, masks: faithfulness(trials.test(name, masks))
     )
-    found, beats_empty = (
-        _areas(points, found_IM),
-        areas.is_above_zero(metric.sign * (full_B - empty_B), seed),
-    )
+    found = _areas(points, found_IM)
+    beats_empty = areas.is_above_zero(metric.sign * (full_B - empty_B), seed)
     if not beats_empty:
         found = dict.fromkeys(found, math.nan)
     elif not _ranks_most(scores, given):  # The curves take the others in the order of their names.
@@ -239,9 +234,8 @@ def _points(
     total = np.count_nonzero(counted_E)
     ranked = [("helpful", circuit), ("absolute", circuit)]
     for _ in range(num_random):
-        ranked.append(
-            ("random", dataclasses.replace(circuit, scores=rng.random(count) * counted_E))
-        )
+        shuffled = dataclasses.replace(circuit, scores=rng.random(count) * counted_E)
+        ranked.append(("random", shuffled))
     wanted = [
         (count if each == 1000 else int(each * total // 1000), each / 1000, True)
         for each in areas.THOUSANDTHS

@@ -49,6 +49,5 @@ def random_like(circuit: Circuit, counted_E: np.ndarray, rng: np.random.Generato
         return dataclasses.replace(circuit, kept=rank_E < count).connected()
 
     counts = range(circuit.size, len(rank_E))
-    return connected(
-        circuit.size + bisect.bisect_left(counts, circuit.size, key=lambda n: connected(n).size)
-    ).kept
+    more = bisect.bisect_left(counts, circuit.size, key=lambda count: connected(count).size)
+    return connected(circuit.size + more).kept

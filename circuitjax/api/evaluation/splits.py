@@ -72,13 +72,11 @@ def split_of(task: Task, circuit: Circuit) -> Split:
 def _scored(task: Task, circuit: Circuit) -> np.ndarray | None:
     """The scored pairs' fingerprints. Scores that have none may still name this very task."""
     before = circuit.settings.get("task", {})
-    if circuit.fingerprints is None and before.get("tokens_digest") == _digest(task):
-        return leaks.fingerprints(task, (task.held_out + task.examples)[-before["num_examples"] :])
-    return circuit.fingerprints
-
-
-def _digest(task: Task) -> str:
-    return task_settings(task)["tokens_digest"]
+    if circuit.fingerprints is not None:
+        return circuit.fingerprints
+    if before.get("tokens_digest") != task_settings(task)["tokens_digest"]:
+        return None
+    return leaks.fingerprints(task, (task.held_out + task.examples)[-before["num_examples"] :])
 
 
 def _is_held_out_by_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool | None:
@@ -88,10 +86,8 @@ def _is_held_out_by_settings(before: Mapping[str, Any], now: Mapping[str, Any]) 
     if source is None or before.get("source") != source or before.get(identity) != now[identity]:
         return None
     is_same_order = bool(before.get("shuffled")) == bool(now.get("shuffled"))
-    if (
-        not (is_same_order and 0 < now["num_eval"] <= before["num_eval"])
-        or before.get("split") == "held_out"
-    ):
+    is_set_aside = is_same_order and 0 < now["num_eval"] <= before["num_eval"]
+    if not is_set_aside or before.get("split") == "held_out":
         return False
     # A file is known here only by its name, and its rows may have changed.
     return True if source in GENERATED else None

@@ -64,9 +64,8 @@ class Trials:
         """
         teams_B = self._teams[self._teams >= 0]
         draws_M1 = np.array([-1] * len(masks) if draws is None else draws)[:, None]
-        return self._values(
-            self.patcher, name, masks, (draws_M1 < 0) | (draws_M1 % (teams_B.max() + 1) == teams_B)
-        )
+        wanted_MB = (draws_M1 < 0) | (draws_M1 % (teams_B.max() + 1) == teams_B)
+        return self._values(self.patcher, name, masks, wanted_MB)
 
     def choose(self, name: str, mask: np.ndarray) -> float:
         """The mean metric on the pairs that choose a circuit's size."""
