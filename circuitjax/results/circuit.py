@@ -197,9 +197,7 @@ class Circuit:
 
     def keeping(self, names: Iterable[str]) -> "Circuit":
         """The same, with exactly these parts kept. They are written as for `from_names`."""
-        parts, listed = self.parts, parse_all(names)
-        kept = patterns.matching(parts, listed)
-        return dataclasses.replace(self, kept=kept)
+        return dataclasses.replace(self, kept=patterns.matching(self.parts, parse_all(names)))
 
     def complement(self) -> "Circuit":
         """The circuit of all the other parts. Running it ablates this one's."""
@@ -243,9 +241,8 @@ class Circuit:
             return dataclasses.replace(self, kept=parts.connected(self.kept))
         # Only a task tells whether `END` and `-1` are one token, so a path may change its place.
         kept_PE = self.kept.reshape(len(self.places), -1)
-        return dataclasses.replace(
-            self, kept=(kept_PE & parts.whole.connected(kept_PE.max(0))).ravel()
-        )
+        is_connected_E = parts.whole.connected(kept_PE.max(0))
+        return dataclasses.replace(self, kept=(kept_PE & is_connected_E).ravel())
 
     def to_frame(self) -> "pd.DataFrame":
         """The `name` and `score` of each kept part, from the largest absolute score."""

@@ -50,9 +50,8 @@ class Evaluation:
         if evidence.inability(self.summary):
             return "Evaluation(no finding: the model is no better than the empty circuit)"
         circuit = display.counted(self.circuit.size, self.circuit.level)
-        text = (
-            f"a circuit of {circuit} has faithfulness {self.summary['circuit']['faithfulness']:.3f}"
-        )
+        faithfulness = self.summary["circuit"]["faithfulness"]
+        text = f"a circuit of {circuit} has faithfulness {faithfulness:.3f}"
         if not evidence.why_no_curve(self.summary):
             text += f"; cpr={self.cpr:.3f}, cmd={self.cmd:.3f}"
         return f"Evaluation({text})"

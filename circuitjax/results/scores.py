@@ -16,13 +16,7 @@ from circuitjax.figures import display
 from circuitjax.parts.dictionaries import Records, records_of, to_text
 from circuitjax.parts.features import stored_parts
 from circuitjax.parts.graph import Shape
-from circuitjax.parts.kinds import (
-    Parts,
-    Stream,
-    at_places,
-    link_names,
-    unknown_place,
-)
+from circuitjax.parts.kinds import Parts, Stream, at_places, link_names, unknown_place
 from circuitjax.parts.names import Name, parse, split
 from circuitjax.parts.ranking import largest, ranking_keys
 

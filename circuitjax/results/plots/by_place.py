@@ -35,9 +35,8 @@ def layer_maps(scores: Scores) -> tuple[dict[str, np.ndarray], np.ndarray, np.nd
 
 def largest_parts(scores: Scores) -> list[Placed]:
     """The parts at their places that a drawing chooses among, from the largest."""
-    return by_size(
-        [*top_within(scores, diagram.CANDIDATES), *top_between(scores, diagram.CANDIDATES)]
-    )
+    count = diagram.CANDIDATES
+    return by_size([*top_within(scores, count), *top_between(scores, count)])
 
 
 def usual_size(scores: Scores) -> int:

@@ -53,6 +53,7 @@ def for_viewer(
     tokens = {
         names[i]: quoted(str(graph.tokens[graph.position[i]])) for i in listed if "@" in names[i]
     }
+    tokens |= zip(names[graph.logit :], map(quoted, _logit_texts(graph)), strict=True)
     return Graph(
         f"{display.ending(graph.text, 70)!r} \N{RIGHTWARDS ARROW} {quoted(graph.target_text)}",
         f"{quoted(graph.target_text)} has probability {graph.probability:.3g}: "
@@ -65,8 +66,7 @@ def for_viewer(
         nodes={names[i]: graph.attribution[i] for i in listed},
         edges=sorted(arcs, key=lambda arc: (-arc.strength, arc.name)),
         notes=notes,
-        tokens=tokens
-        | dict(zip(names[graph.logit :], map(quoted, _logit_texts(graph)), strict=True)),
+        tokens=tokens,
         helpful=1,
         unit="Attribution in logits",
         edge_unit="Weight",
@@ -101,9 +101,8 @@ def drawing_of(graph: AttributionGraph, top_n: int, among: np.ndarray | None = N
             box |= {"colour": display.colour(-graph.attribution[node]), "stroke": 1.2}
     if len(tokens) < len(graph.tokens):
         drawing["notes"].append(f"{len(tokens)} of {len(graph.tokens):,} tokens are drawn")
-    return drawing | {
-        "title": display.counted(len(neurons), "node" if graph.is_error.any() else graph.unit)
-    }
+    noun = "node" if graph.is_error.any() else graph.unit
+    return drawing | {"title": display.counted(len(neurons), noun)}
 
 
 def figure_of(graph: AttributionGraph, drawing: Drawing) -> Figure:
@@ -111,9 +110,8 @@ def figure_of(graph: AttributionGraph, drawing: Drawing) -> Figure:
     *others, top = drawing["bounds"]
     taller = drawing | {"bounds": [*others, top + _TITLE_HEIGHT]}
     figure = diagram_figure.with_legend(taller, _legend(drawing))
-    title = (
-        f"{place_labels.legible(quoted(graph.target_text))} has probability {graph.probability:.3g}"
-    )
+    target = place_labels.legible(quoted(graph.target_text))
+    title = f"{target} has probability {graph.probability:.3g}"
     figure.suptitle(title, y=1 - 6 / 72 / figure.get_figheight(), size=10, **place_labels.font())
     return figure
 

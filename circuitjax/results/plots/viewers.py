@@ -96,10 +96,8 @@ def _graph(
     order = largest(scores.mean, diagram.CANDIDATES if is_edge else _MOST_PARTS)
     values = scores.mean[order].tolist() if is_scored else [None] * len(order)
     parts = dict(zip(scores.names[order].tolist(), values, strict=True))
-    nodes, notes = (
-        {} if is_edge else parts,
-        _notes(scores, order[:_MOST_PARTS]) if is_scored else {},
-    )
+    nodes = {} if is_edge else parts
+    notes = _notes(scores, order[:_MOST_PARTS]) if is_scored else {}
     if is_scored and scores.parts and scores.level in _SUMS:
         sums = node_scores(scores)
         nodes = dict(zip(sums.names.tolist(), sums.mean.tolist(), strict=True)) | nodes
