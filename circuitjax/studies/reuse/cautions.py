@@ -102,10 +102,9 @@ def _related(tables: Tables) -> Iterator[str]:
 
 
 def _lone_task(tables: Tables) -> Iterator[str]:
-    if (
-        "specificity" in tables
-        and len(able := set(tables["specificity"].query("can_do").task)) == 1
-    ):
+    if (table := tables.get("specificity")) is None:
+        return
+    if len(able := set(table.query("can_do").task)) == 1:
         yield (
             f"The model is shown to do no task but {able.pop()}, so there is no set to compare "
             "its own with, and no finding on specificity."

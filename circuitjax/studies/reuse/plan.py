@@ -22,7 +22,6 @@ class AblatedSet:
 
     key: str
     level: str
-    size: int
     bits: bytes = dataclasses.field(repr=False)
 
     @classmethod
@@ -32,7 +31,7 @@ class AblatedSet:
             return INTACT
         bits = np.packbits(ablated_E).tobytes()
         key = hashlib.sha256(level.encode() + bits).hexdigest()[:32]
-        return cls(key, level, int(np.count_nonzero(ablated_E)), bits)
+        return cls(key, level, bits)
 
     def keep(self, components: int) -> np.ndarray:
         """True where a component is left intact, [E]."""
@@ -40,7 +39,7 @@ class AblatedSet:
         return np.unpackbits(packed, count=components) == 0
 
 
-INTACT = AblatedSet("intact", "node", 0, b"")
+INTACT = AblatedSet("intact", "node", b"")
 
 
 class Group(NamedTuple):

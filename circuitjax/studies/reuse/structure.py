@@ -142,10 +142,9 @@ def _layers(circuits: Circuits, settings: ReuseSettings) -> Iterator[Row]:
     for (task, top_k), tally in circuits.tallies.items():
         counts_L = np.bincount(parts.first_layers, tally.counts, parts.graph.n_layers)
         total = counts_L.sum() or math.nan
-        for layer, count in enumerate(counts_L):
+        for layer, (count, so_far) in enumerate(zip(counts_L, counts_L.cumsum(), strict=True)):
             where = {"task": task, "top_k": top_k, "layer": layer}
-            cumulative = counts_L[: layer + 1].sum() / total
-            yield where | {"share": count / total, "cumulative": cumulative}
+            yield where | {"share": count / total, "cumulative": so_far / total}
 
 
 def _count(members_E: np.ndarray, circuits: Circuits) -> tuple[int, int]:

@@ -133,9 +133,8 @@ class ReuseStudy(TablesJob):
         return model_settings(self.model) | fixed | {"tasks": tasks}
 
     def analysis(self) -> dict[str, Any]:
-        free = {
-            n: x for n, x in vars(self.options).items() if n not in _FIXED_IN_FOLDER + _INDIRECT
-        }
+        others = _FIXED_IN_FOLDER + _INDIRECT
+        free = {name: x for name, x in vars(self.options).items() if name not in others}
         for kind in self.kinds:
             if kind.is_sparse:  # Its level stands for the dictionaries' files, or for the spans.
                 free["dictionary" if kind.dictionaries else "by"] = kind.level

@@ -128,7 +128,7 @@ def icl(
         closing = re.search(r" ?\w*:?$", question)
         own = _tail(tokenizer, original, closing[0]) if closing and whole_cue else original[-1:]
         sample = Sample(original, _tail(tokenizer, original, question), own)
-        yield Candidate(sample, first_token(tokenizer, answer, starts_line), labels)
+        yield Candidate(sample, firsts[answer], labels)
 
 
 def first_token(tokenizer: Tokenizer, answer: str, starts_line: bool) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class Records:
         rank = {"previous_token": 0, "induction": 1}
         return sorted(dict.fromkeys(self.skill.tolist()), key=lambda name: rank.get(name, 2))
 
+    @property
+    def conventions(self) -> dict[str, Any]:
+        """What gives the packed bits their meaning: the model's sizes, and the convention."""
+        return dataclasses.asdict(self.edges) | dataclasses.asdict(self.convention)
+
     def tokens(self, sample: int, role: int = 0) -> Tokens:
         """One text, without its padding."""
         assert self.token_ids is not None
@@ -71,8 +77,7 @@ class Records:
         arrays = {name: value for name, value in vars(self).items() if type(value) is np.ndarray}
         if self.token_ids is not None:
             arrays["n_tokens"] = (self.token_ids >= 0).sum(-1, dtype=np.int32)
-        sizes = dataclasses.asdict(self.edges) | dataclasses.asdict(self.convention)
-        storage.write_arrays(path, roles=np.array(ROLES), **arrays, **sizes)
+        storage.write_arrays(path, roles=np.array(ROLES), **arrays, **self.conventions)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Records":

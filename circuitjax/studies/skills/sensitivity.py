@@ -1,6 +1,5 @@
 """How much the graphs depend on the search strategy and on induction's background text."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ import pandas as pd
 from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.studies.skills import builders
-from circuitjax.studies.skills.effects import population
+from circuitjax.studies.skills.effects import Samples, population
 from circuitjax.studies.skills.records import Records
 from circuitjax.studies.skills.searching import Searcher
 from circuitjax.studies.skills.settings import BACKGROUNDS, SkillSettings
@@ -53,27 +52,22 @@ def strategy_table(searcher: Searcher, texts: Sequence[Tokens]) -> pd.DataFrame:
 
 def background_table(searcher: Searcher, skill: Skill) -> pd.DataFrame:
     """HP = Hamming distance / (edges of one + edges of the other), between the four forms."""
-    records = skill.samples.records
-    samples = dataclasses.replace(
-        skill.samples, rows=np.array(skill.samples.drawn(searcher.settings))
-    )
-    originals = [records.tokens(row) for row in samples.rows]
+    records, drawn = skill.samples.records, skill.samples.drawn(searcher.settings)
+    originals = [records.tokens(row) for row in drawn]
     backgrounds, skill_graphs = {}, {}
     for form in BACKGROUNDS:
         texts = builders.induction_backgrounds(searcher.model, originals, form)
-        deleted_B3 = records.deleted[samples.rows]
-        if texts != [records.tokens(row, 1) for row in samples.rows]:
+        deleted_B3 = records.deleted[drawn]
+        if texts != [records.tokens(row, 1) for row in drawn]:
             deleted_B3[:, 1] = searcher.search(texts).deleted
-        changed = dataclasses.replace(
-            records, deleted=deleted_B3, skill=records.skill[samples.rows]
-        )
-        again = dataclasses.replace(samples, records=changed, rows=np.arange(len(samples)))
+        changed = Records(records.edges, records.convention, deleted_B3, records.skill[drawn])
+        samples = Samples(changed, np.arange(len(drawn)), skill.samples.preset)
         backgrounds[form] = records.edges.kept(deleted_B3[:, 1])
-        skill_graphs[form] = again.graph(skill.delta)[None]
+        skill_graphs[form] = samples.graph(skill.delta)[None]
     rows = []
     for name, graphs in (("background graphs", backgrounds), ("skill graph", skill_graphs)):
         for form, other in itertools.product(graphs, repeat=2):
             total_B = np.maximum(graphs[form].sum(1) + graphs[other].sum(1), 1)
             hp = ((graphs[form] != graphs[other]).sum(1) / total_B).mean()
             rows.append({"graph": name, "form": form, "other": other, "hp": hp})
-    return pd.DataFrame(rows).assign(num_samples=len(samples))
+    return pd.DataFrame(rows).assign(num_samples=len(drawn))

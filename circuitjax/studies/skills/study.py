@@ -152,7 +152,7 @@ class SkillStudy(TablesJob):
         if self.given:
             content = hashlib.sha256(self.given.deleted.ravel().data).hexdigest()
             graphs = digest([content, self.given.skill.tolist()])
-            return fixed | _conventions(self.given) | {"graphs": graphs}
+            return fixed | self.given.conventions | {"graphs": graphs}
         texts = {
             name: digest([(c.sample, c.answer) for c in each])
             for name, each in self.candidates.items()
@@ -184,7 +184,7 @@ class SkillStudy(TablesJob):
         self.warnings = [
             *dict.fromkeys(run.manifest.get("sample_warnings", []) + self.warnings + warnings)
         ]
-        run.record(sample_warnings=self.warnings, conventions=_conventions(records))
+        run.record(sample_warnings=self.warnings, conventions=records.conventions)
         self._found = [Skill.find(records, name, options) for name in records.skills]
         tables = findings.finding_tables(records, self._found)
         if weak := run.manifest.get("samples_weak"):
@@ -241,10 +241,6 @@ def _check_model(model: Model, records: Records | None, settings: SkillSettings)
         raise InputError("The graphs have no token_ids to run the model on. Leave the model out.")
     if records.token_ids.max() >= model.config.vocab_size or (records.token_ids[..., 0] < 0).any():
         raise InputError(f"The graphs' token_ids are not texts in the vocabulary of {model.name}.")
-
-
-def _conventions(records: Records) -> dict[str, Any]:
-    return dataclasses.asdict(records.edges) | dataclasses.asdict(records.convention)
 
 
 def _model_tables(
