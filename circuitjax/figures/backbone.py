@@ -35,6 +35,10 @@ class Arc(NamedTuple):
     def strength(self) -> float:
         return math.inf if self.score is None else abs(self.score)
 
+    @property
+    def changes_place(self) -> bool:
+        return split(self.source).place != split(self.target).place
+
 
 def label(node: str) -> str:
     """A node's name without its place, and without the input of a head that it stands for.
@@ -62,12 +66,18 @@ def depth(node: str) -> float:
 def arcs_of(names: Sequence[str], scores: Sequence[float], shape: Shape) -> list[Arc]:
     """The named edges in their order, then the arcs that any shared key-value heads need."""
     arcs = [Arc(*ends_of(name), score) for name, score in zip(names, scores, strict=True)]
-    group = shape.n_heads // shape.n_kv_readers
     for shared in dict.fromkeys(arc.target for arc in arcs if ".kv" in arc.target):
-        layer, _, index = shared.partition(".kv")
-        heads = range(group * int(index), group * (int(index) + 1))
-        arcs += [Arc(shared, f"{layer}.h{head}", "", None) for head in heads]
+        arcs += [Arc(shared, head, "", None) for head in heads_of(shared, shape)]
     return arcs
+
+
+def heads_of(reader: str, shape: Shape) -> list[str]:
+    """The heads that attend to these keys or values."""
+    layer, is_shared, index = label(reader).partition(".kv")
+    if not is_shared:
+        return [layer]
+    group = shape.n_heads // shape.n_kv_readers
+    return [f"{layer}.h{group * int(index) + head}" for head in range(group)]
 
 
 def growing(arcs: Sequence[Arc]) -> Iterator[list[Arc]]:

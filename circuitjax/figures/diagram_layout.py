@@ -14,6 +14,7 @@ import numpy as np
 from circuitjax.figures import backbone, display, lanes, style
 from circuitjax.figures.backbone import INPUT, LOGITS, Arc
 from circuitjax.parts.graph import Shape
+from circuitjax.parts.names import split
 
 Drawing = dict[str, Any]
 Columns = Mapping[str, str]  # The caption under each place, from left to right.
@@ -40,7 +41,7 @@ def of_edges(
     }
     least = {place: _text_width(caption) for place, caption in columns.items()}
     x, borders = lanes.arrange(arcs, rows, widths, least)
-    crossing = Counter(rows[a.target] for a in arcs if len(set(map(lanes.place_of, a[:2]))) > 1)
+    crossing = Counter(rows[arc.target] for arc in arcs if arc.changes_place)
     steps = (_ROW + _CROSSING * min(crossing[row], 10) for row in range(1, max(rows.values()) + 1))
     y = [0.0, *itertools.accumulate(steps)]
     across = {arc: [x[slot] for slot in lanes.route(arc, rows)] for arc in arcs}
@@ -103,7 +104,7 @@ def of_nodes(
         if place in read:
             boxes.append(_box(LOGITS + at, stream, top, _box_width(LOGITS)))
         lines.append(_stream([[stream, half], [stream, top - half]]) | {"stroke": 2.0})
-        own = sorted((name for name in scores if lanes.place_of(name) == place), key=depth)
+        own = sorted((name for name in scores if split(name).place == place), key=depth)
         for level, names in itertools.groupby(own, depth):
             y, left = _ROW * (depths.index(level) + 0.8), stream + 2 * _GAP
             for name in _cut(list(names), at):
@@ -154,9 +155,8 @@ def _box_width(node: str) -> float:
 
 def _text_width(text: str) -> float:
     """Chinese, Japanese and Korean characters are twice as wide as others."""
-    return 12 + 5.2 * max(
-        len(line) + sum(ord(x) > 0x2E7F for x in line) for line in text.split("\n")
-    )
+    letters = (len(line) + sum(ord(x) > 0x2E7F for x in line) for line in text.split("\n"))
+    return 12 + 5.2 * max(letters)
 
 
 def _spread(groups: Sequence[Sequence[Arc]], middle: float, width: float) -> dict[Arc, float]:
@@ -181,10 +181,8 @@ def _framed(
     bounds = [borders[0] - _GAP, -_BOX_HEIGHT, borders[-1] + _GAP, top + _BOX_HEIGHT]
     lines = [_with_arrow(line.pop("points"), line["stroke"]) | line for line in lines]
     bands = [
-        {"place": place, "caption": caption, "left": left, "right": right}
-        for (place, caption), left, right in zip(
-            columns.items(), borders, borders[1:], strict=False
-        )
+        {"place": place, "caption": columns[place], "left": left, "right": right}
+        for place, (left, right) in zip(columns, itertools.pairwise(borders), strict=True)
         if place
     ]
     return {"bounds": bounds, "boxes": boxes, "lines": lines, "columns": bands, "notes": []}

@@ -21,11 +21,6 @@ _SWEEPS = 12
 _LANE_WIDTH, _MARGIN = 4.5, 7.0  # In points. The margin is around a node.
 
 
-def place_of(node: str) -> str:
-    """What follows the `@` in a node's name, if it has one."""
-    return split(node).place
-
-
 def rows_of(arcs: Sequence[Arc]) -> dict[str, int]:
     """Each node's row: 0 if nothing feeds it, and else the highest below all that it feeds."""
     below: dict[str, int] = defaultdict(int)
@@ -54,13 +49,13 @@ def arrange(
     """
     cells: dict[tuple[int, str], dict[Slot, float]] = defaultdict(dict)
     for node, row in rows.items():
-        cells[row, place_of(node)][node] = widths[node] + _MARGIN
+        cells[row, split(node).place][node] = widths[node] + _MARGIN
     lower: dict[Slot, list[Slot]] = defaultdict(list)
     upper: dict[Slot, list[Slot]] = defaultdict(list)
     for arc in arcs:
         slots = route(arc, rows)
         for row, lane in enumerate(slots[1:-1], rows[arc.source] + 1):
-            cells[row, place_of(arc.source)][lane] = _LANE_WIDTH
+            cells[row, split(arc.source).place][lane] = _LANE_WIDTH
         for under, over in itertools.pairwise(slots):
             lower[over].append(under)
             upper[under].append(over)
@@ -72,7 +67,7 @@ def arrange(
     x = {slot: sum(sides[place]) / 2 for (_, place), cell in cells.items() for slot in cell}
     both = {slot: lower[slot] + upper[slot] for slot in x}
     for arc in arcs:
-        if place_of(arc.source) != place_of(arc.target):  # It rises straight, and then crosses.
+        if arc.changes_place:  # It rises straight, and then crosses.
             own = route(arc, rows)[1:-1]
             both |= dict.fromkeys(own, own)
     for sweep in range(2 * _SWEEPS):

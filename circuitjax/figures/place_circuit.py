@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from circuitjax.choices import ANSWER, OTHER
-from circuitjax.figures import backbone, diagram_layout, lanes, place_labels
+from circuitjax.figures import backbone, diagram_layout, place_labels
 from circuitjax.figures.backbone import LOGITS, Arc
 from circuitjax.figures.diagram_layout import Drawing
 from circuitjax.parts.graph import Shape
@@ -38,14 +38,14 @@ def drawing_of(
 
     if not any("->" in part.part or part.origin for part in parts):
         scores = {part.name: part.score for part in parts[:count]}
-        shown = columns([*map(lanes.place_of, scores), *(read if order else ())])
+        shown = columns([*(part.place for part in parts[:count]), *(read if order else ())])
         drawing = diagram_layout.of_nodes(scores, shape, shown, read, in_order=bool(order))
         if not order and len(shown) > 1:
             drawing["notes"].append("The order of the places is not known")
         return drawing | {"count": len(scores)}
     if not (arcs := _joined(parts, shape, order, count)):
         return None
-    used = [lanes.place_of(node) for arc in arcs for node in arc[:2]]
+    used = [split(node).place for arc in arcs for node in arc[:2]]
     drawing = diagram_layout.of_edges(arcs, columns=columns(used))
     boxes = [x | {"dotted": _is_reader(x["name"])} for x in drawing["boxes"]]
     return drawing | {
@@ -135,22 +135,13 @@ def _is_reader(node: str) -> bool:
     return "<" in split(node).part
 
 
-def _heads_of(reader: str, shape: Shape) -> list[str]:
-    """The heads that attend to these keys or values."""
-    layer, is_shared, index = backbone.label(reader).partition(".kv")
-    if not is_shared:
-        return [layer]
-    group = shape.n_heads // shape.n_kv_readers
-    return [f"{layer}.h{group * int(index) + head}" for head in range(group)]
-
-
 def _through_shared_heads(arcs: Sequence[Arc], shape: Shape) -> list[Arc]:
     """An edge between spans names its query head, and starts at the keys that this head shares."""
     shared = {
         arc.target.replace(backbone.label(arc.target), head, 1): arc.target
         for arc in arcs
         if _is_reader(arc.target)
-        for head in _heads_of(arc.target, shape)
+        for head in backbone.heads_of(arc.target, shape)
     }
     return [arc._replace(source=shared.get(arc.source, arc.source)) for arc in arcs]
 
@@ -165,13 +156,13 @@ def _attention(
     rank = {place: index for index, place in enumerate(order)}
 
     def is_seen(reader: str, head: str) -> bool:
-        key, query = lanes.place_of(reader), lanes.place_of(head)
+        key, query = split(reader).place, split(head).place
         return key == query if has_links else rank.get(key, 0) <= rank.get(query, len(rank))
 
     return [
         Arc(reader, node, kind, None)
         for reader, kind in {x.target: x.kind for x in arcs if _is_reader(x.target)}.items()
-        for head in _heads_of(reader, shape)
+        for head in backbone.heads_of(reader, shape)
         for node in writing[head]
         if is_seen(reader, node)
     ]

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from circuitjax.figures import charts, diagram_figure, diagram_layout, display, style
+from circuitjax.figures import charts, diagram_layout, display, style
 from circuitjax.figures.backbone import Arc
 from circuitjax.figures.viewer import Graph
 
@@ -16,11 +16,7 @@ _SIZES = 15, 30, 60, 120
 
 def skill_graph(edges: pd.DataFrame) -> Figure:
     """The drawing that `memory_graph` opens at."""
-    return graph_figure(memory_graph("", edges))
-
-
-def graph_figure(graph: Graph) -> Figure:
-    return diagram_figure.figure_of(graph.drawings[graph.first], signed=False)
+    return memory_graph("", edges).figure()
 
 
 def memory_graph(title: str, edges: pd.DataFrame) -> Graph:
@@ -32,7 +28,7 @@ def memory_graph(title: str, edges: pd.DataFrame) -> Graph:
         unit, strengths = "Share of paths", _shares_of_paths(edges)
         about = "A kept edge has no score, so those on the most paths of kept edges are drawn."
     ends = edges["sender"], edges["receiver"]
-    arcs = [Arc(*each) for each in zip(*ends, [""] * len(edges), strengths, strict=True)]
+    arcs = [Arc(source, target, "", x) for source, target, x in zip(*ends, strengths, strict=True)]
     arcs.sort(key=lambda arc: -arc.strength)
     layers: dict[str, int] = {}
     for end in "sender", "receiver":
@@ -91,9 +87,7 @@ def bisections(table: pd.DataFrame) -> Figure:
     for axes, part in panels:
         for index, ((name, size), line) in enumerate(part.groupby(["cluster", "size"])):
             colour, text = style.COLOURS[index], f"{name}: {size:,} samples"
-            axes.scatter(
-                "rank", "effect", data=line, s=2, color=colour, label=text, rasterized=True
-            )
+            axes.scatter(line["rank"], line["effect"], 2, color=colour, label=text, rasterized=True)
         verdict = "kept the high" if part["accepted"].all() else "not accepted"
         axes.legend(fontsize=6, markerscale=2, title=verdict, title_fontsize=6, loc="upper right")
         axes.set(ylim=(None, 1.5), yticks=[0, 0.5, 1])

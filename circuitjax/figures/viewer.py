@@ -11,8 +11,9 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from matplotlib.figure import Figure
 
-from circuitjax.figures import display
+from circuitjax.figures import diagram_figure, display
 from circuitjax.figures.backbone import Arc, label
 from circuitjax.figures.diagram_layout import Drawing
 
@@ -48,6 +49,10 @@ class Graph:
     edge_unit: str = "Score"
     activity: Sequence[Mapping[str, Any]] = ()
     examples: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+
+    def figure(self) -> Figure:
+        """The drawing that the viewer opens at."""
+        return diagram_figure.figure_of(self.drawings[self.first], signed=bool(self.helpful))
 
     def to_json(self) -> dict[str, Any]:
         """Every end of a listed edge is among the nodes, so that it can be opened."""

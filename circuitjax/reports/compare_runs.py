@@ -105,16 +105,11 @@ def findings(tables: Tables) -> list[str]:
                 f"The circuits keep {row['first_kept']:,.0f} and {row['second_kept']:,.0f}, of "
                 f"which {row['both_kept']:,.0f} are in both."
             )
-        for most in (
-            tables["differences"]
-            .query("task == @task")
-            .dropna(subset="difference")
-            .head(1)
-            .itertuples()
-        ):
+        differences = tables["differences"].query("task == @task").dropna(subset="difference")
+        if len(differences) and not is_unscored:
+            most = next(differences.itertuples())
             change = f"{most.name} differs most: by {most.difference:+.3g}, from {most.first:.3g}."
-            if not is_unscored:
-                sentences.append(change if most.difference else "No value differs.")
+            sentences.append(change if most.difference else "No value differs.")
         found.append(" ".join(sentences))
     return found
 
@@ -128,9 +123,7 @@ def _how(by: str | None) -> str:
 
 def _overlap(overlap: pd.DataFrame) -> Figure:
     both = pd.concat([overlap, overlap.assign(task="chance", shared=overlap["chance"])])
-    both = both.rename(columns={"top_n": "n (log scale)"}).drop_duplicates(
-        ["task", "n (log scale)"]
-    )
+    both = both.drop_duplicates(["task", "top_n"]).rename(columns={"top_n": "n (log scale)"})
     figure = charts.lines(both, "n (log scale)", "shared", "task", label="Share in both")
     figure.set_size_inches(6, 3.4)
     figure.axes[0].set(xscale="log", ylim=(-0.03, 1.03))

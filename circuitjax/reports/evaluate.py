@@ -8,7 +8,6 @@ import numpy as np
 
 from circuitjax import storage
 from circuitjax.errors import InputError
-from circuitjax.figures import diagram_figure
 from circuitjax.figures.display import counted
 from circuitjax.intervals import describe
 from circuitjax.parts.kinds import Edges
@@ -87,8 +86,11 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
         found = [_circuit(summary, parts), *found, *_checks(summary["circuit"], parts)]
     found += [no_curve] if no_curve else _areas(summary, parts)
     if places:
+        level, measures = summary["level"], "sizes" if no_curve else "sizes, CPR and CMD"
         found.append(
-            _counting(summary["level"], places, "sizes" if no_curve else "sizes, CPR and CMD")
+            f"Each {level} counts once for each {place_word(places)}, and there are "
+            f"{len(places):,}. So {measures} cannot be compared with those of a circuit of whole "
+            f"{level}s."
         )
     if not no_curve and summary["level"] == "feature":
         found.append(
@@ -119,14 +121,6 @@ def findings(summary: Mapping[str, Any], places: Sequence[str] = ()) -> list[str
 def _has_circuit(summary: Mapping[str, Any]) -> bool:
     """With no ranking of all parts, the search for a size finds only an arbitrary circuit."""
     return not evidence.why_no_curve(summary) or summary["circuit"]["origin"] != "smallest faithful"
-
-
-def _counting(level: str, places: Sequence[str], measures: str) -> str:
-    word = place_word(places)
-    return (
-        f"Each {level} counts once for each {word}, and there are {len(places):,}. So {measures} "
-        f"cannot be compared with those of a circuit of whole {level}s."
-    )
 
 
 def _areas(summary: Mapping[str, Any], parts: str) -> list[str]:
@@ -216,9 +210,8 @@ def _circuit_section(
         listed = Scores(circuit.level, names.astype(str), values.astype(float), parts=edges)
         circuit = Circuit.of(listed.with_details(kept=np.ones(len(names), bool)))
     graphs = examples.added(viewers.of_circuit(circuit), folder, survey)
-    figure, parts = None, parts_in_words(summary, circuit.places)
-    for graph in graphs:
-        figure = diagram_figure.figure_of(graph.drawings[graph.first], signed=bool(graph.helpful))
+    figure = graphs[0].figure() if graphs else None
+    parts = parts_in_words(summary, circuit.places)
     text = (
         f"The circuit keeps {summary['circuit']['kept']:,} of {summary['parts']:,} {parts}. "
         "circuit.json holds them all. In that file, a helpful part is positive."

@@ -1,6 +1,6 @@
 """The reports of the scripts in experiments/: three grids of runs, and the methods compared."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from circuitjax.figures import charts
@@ -16,7 +16,7 @@ from circuitjax.studies.reuse.paper import TITLES, at_threshold, plain_rows
 
 def write_attributions(folder: Path) -> None:
     """Draws the page of a grid of attributions."""
-    manifest, tables = read_manifest(folder), read_tables(folder)
+    tables = read_tables(folder)
     summary = tables["summary"]
     if "is_finding" in summary:
         for area in ("cpr", "cmd"):
@@ -36,20 +36,12 @@ def write_attributions(folder: Path) -> None:
         )
         sections.append(Section("Faithfulness", text, None, figure, "faithfulness"))
     sections.append(Section("The largest scores", "A helpful part is negative.", tables["scores"]))
-    sections.append(_runs(tables, "cell"))
     able = (summary["clean"] > summary["corrupted"]).sum()
-    findings = [
+    finding = (
         f"{len(summary)} of {len(tables['cells'])} cells are finished. In {able} of them, the "
         "metric is higher on the clean prompts than on the corrupted ones."
-    ]
-    write_page(
-        folder,
-        "A grid of attributions",
-        sections,
-        findings,
-        _warnings(folder, manifest),
-        _examples(folder, manifest),
     )
+    _write_grid(folder, "A grid of attributions", "cell", tables, sections, [finding])
 
 
 def write_methods(folder: Path) -> None:
@@ -113,10 +105,9 @@ def _write_reuse(
 
     The findings are those of each model, or of the last checkpoint.
     """
-    manifest, tables = read_manifest(folder), read_tables(folder)
-    findings, warnings = [], _warnings(folder, manifest)
+    tables, findings, warnings = read_tables(folder), [], []
     tidy = {name: table for name, table in tables.items() if name not in (*TITLES, "cells")}
-    labels = list(manifest["cells"])
+    labels = list(read_manifest(folder)["cells"])
     for label in labels[-1:] if column == "checkpoint" else labels:
         own = {name: table[table[column] == label] for name, table in tidy.items()}
         own = {name: table for name, table in own.items() if len(table)}
@@ -125,31 +116,28 @@ def _write_reuse(
     plain = {name: labelled(table) for name, table in plain_rows(tidy).items()}
     sections = list(figures(plain, *reuse_findings.focus(tidy)))
     sections += [Section(TITLES[name], table=tables[name]) for name in TITLES if name in tables]
-    write_page(
-        folder,
-        title,
-        [*sections, _runs(tables, column)],
-        findings,
-        warnings,
-        _examples(folder, manifest),
-    )
+    _write_grid(folder, title, column, tables, sections, findings, warnings)
 
 
-def _warnings(folder: Path, manifest: dict) -> list[str]:
+def _write_grid(
+    folder: Path,
+    title: str,
+    cell: str,
+    tables: Tables,
+    sections: Sequence[Section],
+    findings: Sequence[str],
+    warnings: Sequence[str] = (),
+) -> None:
+    """Adds what every grid's page has: its runs, their warnings, and the first one's prompts."""
+    manifest = read_manifest(folder)
     missing = [f"{label} is missing: {why}" for label, why in manifest["missing"].items()]
-    return missing + cautions(folder, manifest["cells"])
-
-
-def _examples(folder: Path, manifest: dict) -> list[str]:
-    """The example prompts of a grid's first cell."""
+    warnings = [*missing, *cautions(folder, manifest["cells"]), *warnings]
     first = folder / next(iter(manifest["cells"].values()))
     runs = (read_manifest(path.parent) for path in sorted(first.rglob(MANIFEST)))
-    return next((run["example_prompts"] for run in runs if run.get("example_prompts")), [])
-
-
-def _runs(tables: Tables, cell: str) -> Section:
+    examples = next((run["example_prompts"] for run in runs if run.get("example_prompts")), [])
     text = f"`circuitjax report FOLDER` draws the full report of one {cell}."
-    return Section("The runs", text, tables["cells"])
+    sections = [*sections, Section("The runs", text, tables["cells"])]
+    write_page(folder, title, sections, findings, warnings, examples)
 
 
 def _model_figures(tables: Tables, top_k: float, threshold: float) -> Iterator[Section]:

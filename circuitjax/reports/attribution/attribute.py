@@ -9,7 +9,7 @@ import numpy as np
 
 from circuitjax.api.audit import Audit
 from circuitjax.errors import InputError
-from circuitjax.figures import charts, diagram_figure, style, values
+from circuitjax.figures import charts, style, values
 from circuitjax.parts.ranking import largest
 from circuitjax.reports import examples
 from circuitjax.reports.attribution import estimates, features, places
@@ -76,9 +76,8 @@ def _by_node(scores: Scores) -> Section:
     text += _SUMS[scores.level]
     table = viewers.node_scores(scores).to_frame().query("score != 0").head(_MOST_NODES)
     table.insert(0, "rank", range(1, len(table) + 1))
-    return Section(
-        "Heads and MLPs", text, table, score_figures.node_map(scores), "heads", is_open=True
-    )
+    figure = score_figures.node_map(scores)
+    return Section("Heads and MLPs", text, table, figure, "heads", is_open=True)
 
 
 def _findings(scores: Scores, audit: dict[str, Any]) -> list[str]:
@@ -185,10 +184,8 @@ def _circuit(scores: Scores, folder: Path, survey: Path | None) -> Iterator[Sect
     if not graphs:
         yield Section("The circuit", "No scored edge is on a path from the input to the logits.")
     for graph in graphs:
-        drawing = graph.drawings[graph.first]
-        figure = diagram_figure.figure_of(drawing, signed=is_signed(scores.method))
-        name = "circuit_by_place" if drawing["columns"] else "circuit"
-        yield Section("The circuit", figure=figure, name=name, graphs=graphs)
+        name = "circuit_by_place" if graph.drawings[graph.first]["columns"] else "circuit"
+        yield Section("The circuit", figure=graph.figure(), name=name, graphs=graphs)
 
 
 def _spread(scores: Scores, label: str) -> Iterator[Section]:
@@ -209,10 +206,8 @@ def _spread(scores: Scores, label: str) -> Iterator[Section]:
         panels[0].legend(**style.LEGEND)
         text.append("The metric on each pair of prompts.")
     if scores.per_example is not None:
-        order, step = (
-            largest(scores.mean, score_figures.BARS // 2),
-            -(-stored.shape[0] // _MOST_POINTS),
-        )
+        order = largest(scores.mean, score_figures.BARS // 2)
+        step = -(-stored.shape[0] // _MOST_POINTS)
         values_BE = example_scores(scores, order)[::step]
         jitter_BE = np.random.default_rng(0).uniform(-0.3, 0.3, values_BE.shape)
         places_BE, size = np.arange(len(order)) + jitter_BE, 5 if len(values_BE) > 40 else 16

@@ -48,11 +48,10 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
 
 def findings(scores: Scores) -> list[str]:
     """How much of the effect the dictionaries leave unexplained."""
-    if "error_score" not in (table := _dictionaries(scores)):
+    table, in_all = _dictionaries(scores), np.abs(scores.mean).sum()
+    if "error_score" not in table or not in_all:
         return []
-    in_errors, in_all = table["error_score"].abs().sum(), np.abs(scores.mean).sum()
-    if not in_all:
-        return []
+    in_errors = table["error_score"].abs().sum()
     return [
         f"The dictionaries' errors, which no feature explains, hold {in_errors / in_all:.0%} of "
         "the sum of the absolute scores."
@@ -66,9 +65,8 @@ def _dictionaries(scores: Scores) -> pd.DataFrame:
     table["variance_explained"] = scores.variance_explained
     table["active_features"] = scores.active_features
     if scores.estimate is None:  # Exact effects do not add up.
+        sums = np.add.reduceat(scores.mean, parts.starts[:-1], dtype=float)
         errors = scores.mean[parts.errors].astype(float)
-        table["features_score"] = (
-            np.add.reduceat(scores.mean, parts.starts[:-1], dtype=float) - errors
-        )
+        table["features_score"] = sums - errors
         table["error_score"] = errors
     return table.assign(source=[record.source for record in parts.dictionaries])

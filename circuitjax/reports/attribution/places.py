@@ -29,7 +29,7 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
     if scores.spans is None or not top_within(scores, 1):
         return
     word, (maps, heads_PLH, shown) = place_word(scores.spans), layer_maps(scores)
-    every = np.arange(len(scores.spans))
+    every, texts = np.arange(len(scores.spans)), _text_by_place(scores)
     text = (
         f"The score at each layer and {word}: of the residual stream that enters the layer, of its "
         f"MLP, and of its heads, summed. {_COLOURS} Each map has its own colour scale. "
@@ -44,7 +44,8 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
             "A dotted line marks where others were left out."
         )
     figure = place_maps.layers(place_texts(scores), maps, shown, label)
-    yield Section(f"Layers by {word}", text + some, _texts(scores, word), figure, "layers_by_place")
+    table = pd.DataFrame(texts.items(), columns=[word, "text"]) if texts else None
+    yield Section(f"Layers by {word}", text + some, table, figure, "layers_by_place")
     if some:
         figure = place_maps.layers(place_texts(scores), maps, every, label)
         text = f"The same maps at every {word}. Only some are labelled."
@@ -59,7 +60,7 @@ def sections(scores: Scores, label: str) -> Iterator[Section]:
         yield Section(f"Heads by {word}", text, None, figure, "heads_by_place")
     top = by_size([*top_within(scores, _LISTED), *top_between(scores, _LISTED)])[:_LISTED]
     table = pd.DataFrame({"name": [x.name for x in top], "score": [x.score for x in top]})
-    if texts := _text_by_place(scores):
+    if texts:
         table.insert(1, "text", [texts[x.place] for x in top])
     yield Section(f"The largest scores by {word}", table=table)
 
@@ -143,8 +144,3 @@ def _text_by_place(scores: Scores) -> dict[str, str]:
         return {}
     pairs = place_texts(scores).items()
     return {place: place_labels.quoted(text) if text else "" for place, text in pairs}
-
-
-def _texts(scores: Scores, word: str) -> pd.DataFrame | None:
-    texts = _text_by_place(scores)
-    return pd.DataFrame(texts.items(), columns=[word, "text"]) if texts else None

@@ -44,7 +44,7 @@ def write(folder: Path) -> None:
     ]
     example = f"{ending(str(graphs.text[0]), 400)!r} -> {str(graphs.predicted_text[0])!r}"
     title = f"Pruned memory circuits of {manifest['settings']['model']}"
-    write_page(folder, title, sections, findings, manifest["warnings"], [example])
+    write_page(folder, title, sections, findings, examples=[example])
 
 
 def _each_graph(graphs: Graphs) -> Iterator[Section]:
@@ -55,8 +55,7 @@ def _each_graph(graphs: Graphs) -> Iterator[Section]:
         for i in drawn
     ]
     for index, graph in list(zip(drawn, shown, strict=True))[: prune_findings.DESCRIBED]:
-        figure = skill_figures.graph_figure(graph)
-        yield Section("The graphs", "", None, figure, f"graph{index + 1}", shown)
+        yield Section("The graphs", "", None, graph.figure(), f"graph{index + 1}", shown)
 
 
 def _between_layers(kept_LL: np.ndarray) -> Figure:

@@ -24,22 +24,19 @@ def write(folder: Path) -> None:
     summary = tables["skills"].set_index("skill").T.rename_axis("measure").reset_index()
     summary["measure"] = summary["measure"].str.removeprefix("num_").str.replace("_", " ")
     typed = {name: name for name in tables["skills"]["skill"]}
+    text = "Intervals are 95%, over resampled samples."
     sections = [
         *_skill_graphs(tables, manifest["conventions"]),
-        Section(
-            "The skills", "Intervals are 95%, over resampled samples.", summary, headings=typed
-        ),
+        Section("The skills", text, summary, headings=typed),
         *_graphs(tables),
         *_validation(tables),
         *_samples(tables),
         *_details(tables),
     ]
     title = f"Language skills of {manifest['settings']['model'] or 'saved graphs'}"
-    warnings = skill_findings.cautions(tables)
     findings = [*skill_findings.answer(tables), *skill_findings.findings(tables)]
-    write_page(
-        folder, title, sections, findings, warnings, _examples(tables), len(tables["skills"])
-    )
+    warnings, leading = skill_findings.cautions(tables), len(tables["skills"])
+    write_page(folder, title, sections, findings, warnings, _examples(tables), leading)
 
 
 def _skill_graphs(tables: Tables, sizes: dict[str, int]) -> Iterator[Section]:
@@ -55,8 +52,8 @@ def _skill_graphs(tables: Tables, sizes: dict[str, int]) -> Iterator[Section]:
     table = edges.sort_values("effect", ascending=False).groupby("skill").head(_LISTED)
     table = table.filter(regex="^(skill|name)$|effect")
     for index, graph in enumerate(graphs, 1):
-        figure = skill_figures.graph_figure(graph)
-        yield Section("The graphs", CIRCUITS_IN_WORDS, table, figure, f"graph{index}", graphs)
+        name = f"graph{index}"
+        yield Section("The graphs", CIRCUITS_IN_WORDS, table, graph.figure(), name, graphs)
 
 
 def _examples(tables: Tables) -> list[str]:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from circuitjax.api.activity import MOST_GRAPHS
 from circuitjax.api.explain import GRAPH
 from circuitjax.figures import charts
-from circuitjax.figures.display import ending
+from circuitjax.figures.display import counted, ending
 from circuitjax.figures.place_labels import quoted
 from circuitjax.reports import examples
 from circuitjax.reports.page import Section, write_page
@@ -97,14 +97,6 @@ def findings(summary: pd.DataFrame, neurons: pd.DataFrame, reuse: pd.DataFrame) 
     lead, means = ("The", "") if count == 1 else ("On average, the", " mean")
     is_one = round(mean.ablated) == 1
     helpful = f"most helpful {unit}" if is_one else f"{mean.ablated:,.0f} most helpful {unit}s"
-    shares = [
-        f"{lead} graph's {_counted(mean.neurons, unit)} and its tokens directly give "
-        f"{mean.share_graph:z.0%} of the target's value, its logit minus the mean logit. "
-        f"Biases give {mean.share_bias:z.0%}, and all other {unit}s {mean.share_rest:z.0%}.",
-        f"Pruning by influence keeps {_counted(mean.neurons_drawn, unit)} and "
-        f"{_counted(mean.edges_drawn, 'edge')}. Those {unit}s and the tokens give "
-        f"{mean.share_drawn:z.0%} of the target's value.",
-    ]
     lines = [
         f"Zeroing the {helpful} in the real model takes the target's{means} probability from "
         f"{mean.probability:.3g} to {mean.ablated_probability:.3g}. Zeroing "
@@ -117,7 +109,14 @@ def findings(summary: pd.DataFrame, neurons: pd.DataFrame, reuse: pd.DataFrame) 
         lines.append(
             f"{which} this test: the random {unit}s lower the probability as much or more."
         )
-    lines += shares
+    lines += [
+        f"{lead} graph's {counted(round(mean.neurons), unit)} and its tokens directly give "
+        f"{mean.share_graph:z.0%} of the target's value, its logit minus the mean logit. "
+        f"Biases give {mean.share_bias:z.0%}, and all other {unit}s {mean.share_rest:z.0%}.",
+        f"Pruning by influence keeps {counted(round(mean.neurons_drawn), unit)} and "
+        f"{counted(round(mean.edges_drawn), 'edge')}. Those {unit}s and the tokens give "
+        f"{mean.share_drawn:z.0%} of the target's value.",
+    ]
     if unit == "feature":
         lines.append(
             f"{lead} replacement score is {mean.replacement_score:.2f} and the completeness score "
@@ -143,10 +142,6 @@ def _unit(summary: pd.DataFrame) -> str:
 
 def _tests(summary: pd.DataFrame) -> dict[str, str]:
     return {column: heading.format(_unit(summary)) for column, heading in _TESTS.items()}
-
-
-def _counted(mean: float, noun: str) -> str:
-    return f"{mean:,.0f} {noun}{'' if round(mean) == 1 else 's'}"
 
 
 def _ablation(summary: pd.DataFrame) -> Figure:

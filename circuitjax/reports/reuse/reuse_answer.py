@@ -21,9 +21,7 @@ def answer(tables: Tables) -> list[str]:
     return [
         f"The model is not shown to do {task}, so its circuits are no evidence about that task."
         if task in unable
-        else " ".join(
-            text for row in rows.to_dict("records") for text in _of_set(tables, row) if text
-        )
+        else " ".join(text for row in rows.to_dict("records") for text in _of_set(tables, row))
         for task, rows in reuse.groupby("task", sort=False)
     ]
 
@@ -51,7 +49,7 @@ def _of_set(tables: Tables, row: Row) -> Iterator[str]:
             yield f"Fewer than two examples of {task} have a circuit, so nothing can recur."
         return
     if kind == "unrelated":
-        yield _unrelated(_row(tables, "unrelated", row))
+        yield from _unrelated(_row(tables, "unrelated", row))
         return
     subject = task if kind == "plain" else _SUBJECTS[kind]
     if row["empty"]:
@@ -90,15 +88,14 @@ _SUBJECTS = {
 }
 
 
-def _unrelated(row: Row) -> str:
-    if not row["shared_size"]:
-        return ""
-    if not row["in_both"]:
-        return "None of its heads and MLPs recurs when an unrelated word is corrupted instead."
-    return (
-        f"Of its {row['shared_size']:,} heads and MLPs, {row['in_both']:,} also recur when an "
-        "unrelated word is corrupted instead, so their reuse is no evidence about the task."
-    )
+def _unrelated(row: Row) -> Iterator[str]:
+    if row["in_both"]:
+        yield (
+            f"Of its {row['shared_size']:,} heads and MLPs, {row['in_both']:,} also recur when an "
+            "unrelated word is corrupted instead, so their reuse is no evidence about the task."
+        )
+    elif row["shared_size"]:
+        yield "None of its heads and MLPs recurs when an unrelated word is corrupted instead."
 
 
 def _row(tables: Tables, name: str, where: Row) -> Row:

@@ -154,9 +154,8 @@ def _composition(tables: Tables, where: Where) -> Iterator[Section]:
     yield _section("composition", "", tables, figure)
     frame, figure = _shown(tables["layers"], where, "cumulative", "circuits"), None
     if len(frame):
-        figure = charts.lines(
-            frame, "layer", "cumulative", "task", "made_of", label="cumulative share"
-        )
+        axes = "layer", "cumulative", "task", "made_of"
+        figure = charts.lines(frame, *axes, label="cumulative share")
     yield _section("layers", f"The figure is at K = {where['top_k']:g}%.", tables, figure)
 
 
@@ -201,9 +200,8 @@ def _section(name: str, where: str, tables: Tables, figure: Figure | None) -> Se
         ends = [f"{x}{end}" for x in own for end in ("_low", "_high") if x != "baseline"]
         table = table.filter(["task", "circuits", "top_k", "threshold", *own, *ends])
         text += f" {name}.csv has more columns."
-    return Section(
-        title, f"{text} {where}".strip(), table, figure, name, headings=own | {"threshold": "P (%)"}
-    )
+    headings = own | {"threshold": "P (%)"}
+    return Section(title, f"{text} {where}".strip(), table, figure, name, headings=headings)
 
 
 # The columns that are shown of the widest tables, with their headings.
