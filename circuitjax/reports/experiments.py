@@ -160,8 +160,8 @@ def _model_figures(tables: Tables, top_k: float, threshold: float) -> Iterator[S
         figure = charts.bars(frame, "task", "value", "set", "model", label="drop")
         text = (
             f"At K = {top_k:g}% and P = {threshold:g}%. A task is left out if the model cannot do "
-            "it, its own set is empty, or no other task is left. Another task's empty set counts "
-            "as no drop."
+            "it, its own set is empty, or no other task is left. The others' mean leaves out "
+            "empty sets, and those of tasks that the model cannot do."
         )
         title = "A task's own set against the others' (Figure 4)"
         yield Section(title, text, None, figure, "specificity")
