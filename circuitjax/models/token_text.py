@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from circuitjax.models.tokenizer import Tokenizer
+from circuitjax.models.tokenizer import Tokenizer
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 # GPT-2's vocabulary writes a printable byte as itself, and the others as the characters from 256.
@@ -15,12 +13,12 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def alone(tokenizer: "Tokenizer", tokens: Sequence[int]) -> list[str]:
+def alone(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     r"""Each token's text, with a byte that is no whole character written as `\xe6`."""
     return [each.decode(errors="backslashreplace") for each in _bytes(tokenizer, tokens)]
 
 
-def in_context(tokenizer: "Tokenizer", tokens: Sequence[int]) -> list[str]:
+def in_context(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     """Each of a text's tokens as the whole characters that it has a part in.
 
     >>> from circuitjax.models.tokenizer import byte_tokenizer
@@ -47,7 +45,7 @@ def in_context(tokenizer: "Tokenizer", tokens: Sequence[int]) -> list[str]:
     return texts
 
 
-def _bytes(tokenizer: "Tokenizer", tokens: Sequence[int]) -> list[bytes]:
+def _bytes(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[bytes]:
     def of(token: int, piece: str) -> bytes:
         spelling = (tokenizer.spelling(int(token)) or "") if _BROKEN in piece else ""
         if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):  # As SentencePiece has it.

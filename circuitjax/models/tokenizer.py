@@ -97,8 +97,7 @@ class Tokenizer:
     def unknown_part(self, text: str) -> str | None:
         """The first part of a text that would become the unknown token, or be dropped."""
         if self.unknown_id is not None and self.unknown_id in self.encode(text):
-            encoding = self.backend.encode(text, add_special_tokens=False)
-            for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            for token, (start, end) in zip(self.encode(text), self.offsets(text), strict=True):
                 # It may be typed on purpose: GPT-2's unknown token is also its start token.
                 if token == self.unknown_id and text[start:end].strip() != self.spelling(token):
                     return text[start:end]

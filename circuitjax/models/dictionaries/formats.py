@@ -1,6 +1,7 @@
 """The files of SAELens, Gemma Scope and Gemma Scope 2. docs/features.md lists what is read."""
 
 import dataclasses
+import functools
 import json
 import re
 import zipfile
@@ -129,17 +130,17 @@ class Stored:
         return arrays
 
     def _tensors(self) -> dict[str, Callable[[], np.ndarray]]:
-        path = self.files[0]
-        if path.suffix == ".npz":
-            return {n.lower(): lambda n=n: in_npz(path, n) for n in in_npz(path)}  # type: ignore[misc]
-        found = tensors.locate([path])
-        for tensor in found.values():
-            tensor.check_dtype()
-        return {name.lower(): tensor.values for name, tensor in found.items()}
+        return {name.lower(): read for name, read in readers(self.files[0]).items()}
 
 
-def holds_dictionary(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in FILES)
+def readers(path: Path, *, maps: bool = False) -> dict[str, Callable[[], np.ndarray]]:
+    """What reads each of a file's tensors. With `maps`, an uncompressed `.npz` stays on disk."""
+    if path.suffix == ".npz":
+        return {name: functools.partial(_in_npz, path, name, maps=maps) for name in _in_npz(path)}
+    found = tensors.locate([path])
+    for tensor in found.values():
+        tensor.check_dtype()
+    return {name: tensor.values for name, tensor in found.items()}
 
 
 def read_folder(folder: Path) -> Stored:
@@ -241,8 +242,8 @@ def _settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def in_npz(path: Path, name: str | None = None, *, maps: bool = False) -> Any:
-    """One array, or with no `name`, the names of all. It `maps` an uncompressed one from disk."""
+def _in_npz(path: Path, name: str | None = None, *, maps: bool = False) -> Any:
+    """One array, or with no `name`, the names of all."""
     try:
         with np.load(path, allow_pickle=False) as stored:
             is_plain = maps and not (entry := stored.zip.getinfo(f"{name}.npy")).compress_type

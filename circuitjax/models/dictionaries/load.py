@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import math
 import os
 import weakref
@@ -205,14 +204,10 @@ def _opened_set(
         layers = transcoder_files.read_set(source, folder, model.config)
     found = []
     for x in layers:
-        digest, size = _digest("".join(map(hub.file_hash, x.files))), len(x.b_enc)
+        digest, size = hub.fingerprint(x.files), len(x.b_enc)
         record = DictionaryRecord(str(x.site), size, digest, False, 1.0, source, x.reads)
         found.append(_OPEN.setdefault(record, Dictionary(record, x, model.config.d_model)))
     return found
-
-
-def _digest(content: str) -> str:
-    return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def _opened(
@@ -271,11 +266,12 @@ def _opened(
             raise InputError(f"its scale is {scale}; use a positive number.")
     if centre is None:  # TransformerLens centres only what is written to a LayerNorm's stream.
         centre = stored.centred and config.norm == "layer" and not site.endswith(".z")
-    content = "".join(map(hub.file_hash, stored.files))
-    if normalize != stored.normalization:  # The record keeps it in these two fields.
-        content, source = content + normalize, f"{source},normalize={normalize}"
+    is_changed = normalize != stored.normalization  # The digest and the source then record it.
+    digest = hub.fingerprint(stored.files, normalize if is_changed else "")
+    if is_changed:
+        source = f"{source},normalize={normalize}"
         stored = dataclasses.replace(stored, normalization=normalize)
-    record = DictionaryRecord(site, size, _digest(content), bool(centre), float(scale), source)
+    record = DictionaryRecord(site, size, digest, bool(centre), float(scale), source)
     return _OPEN.setdefault(record, Dictionary(record, stored, width))
 
 

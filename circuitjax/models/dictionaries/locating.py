@@ -75,4 +75,4 @@ def folders(name: str) -> list[tuple[str, Path]]:
 
 
 def _holds_dictionary(folder: Path) -> bool:
-    return formats.holds_dictionary(folder) or (folder / CONFIG).is_file()
+    return any((folder / name).is_file() for name in (*formats.FILES, CONFIG))

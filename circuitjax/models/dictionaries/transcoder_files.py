@@ -12,7 +12,7 @@ import yaml
 from circuitjax.errors import InputError, one_of
 from circuitjax.models.dictionaries import formats
 from circuitjax.models.dictionaries.transcoder import NORMED, SCALED, STREAM
-from circuitjax.models.loading import hub, tensors
+from circuitjax.models.loading import hub
 from circuitjax.parts.config import Config
 
 CONFIG = "config.yaml"
@@ -108,18 +108,16 @@ def _files(source: str, folder: Path, listed: Any, n_layers: int) -> list[list[P
 def _layer(
     layer: int, files: list[Path], folder: Path, settings: dict[str, Any], config: Config
 ) -> StoredTranscoder:
-    found = {re.sub(rf"_{layer}$", "", k): x for path in files for k, x in _mapped(path).items()}
+    readers = (each for path in files for each in formats.readers(path, maps=True).items())
+    found = {name.removesuffix(f"_{layer}"): read() for name, read in readers}
     is_by_column = "w_enc" in found or files[0].suffix == ".npz"  # Both Gemma Scopes.
     arrays: dict[str, Any] = {_NAMES.get(name, name.lower()): x for name, x in found.items()}
     needed, optional = {"w_enc", "b_enc", "w_dec", "b_dec"}, {"threshold", "w_skip"}
     if wrong := sorted(needed ^ (arrays.keys() - optional)):
         verb = "lacks" if wrong[0] in needed else "has the unknown tensor"
         raise InputError(f"{files[0].name} of layer {layer} {verb} {wrong[0]}.")
-    size, width, is_cross = (
-        arrays["b_enc"].size,
-        config.d_model,
-        settings["model_kind"] == _KINDS[1],
-    )
+    size, width = arrays["b_enc"].size, config.d_model
+    is_cross = settings["model_kind"] == _KINDS[1]
     if arrays["b_dec"].size != width:
         raise InputError(
             f"it writes {arrays['b_dec'].size:,} numbers, and the model's width is {width:,}. It "
@@ -163,12 +161,3 @@ def _layer(
         w_dec=w_dec[:, layer - config.n_layers :] if is_cross else w_dec[:, None],
         **arrays,
     )
-
-
-def _mapped(path: Path) -> dict[str, np.ndarray]:
-    if path.suffix == ".npz":
-        return {name: formats.in_npz(path, name, maps=True) for name in formats.in_npz(path)}
-    found = tensors.locate([path])
-    for tensor in found.values():
-        tensor.check_dtype()
-    return {name: tensor.values() for name, tensor in found.items()}

@@ -6,7 +6,7 @@ import glob
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +119,7 @@ def _whole_model(model: str, folder: Path, commit: str | None) -> Files:
         config, digest = saved.describe(folder)
         return Files(folder, config, f"local-{digest}", (model, f"local-{digest}"))
     config = families.read_config(read_json(folder / "config.json"))
-    commit = commit or f"local-{_fingerprint(folder)}"
+    commit = commit or f"local-{_model_fingerprint(folder)}"
     return Files(folder, config, commit, (model, commit))
 
 
@@ -199,12 +199,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
+def fingerprint(paths: Iterable[Path], option: str = "") -> str:
+    """A hash of some files, and of any option that changes how they are read."""
+    return hashlib.sha256("".join([*map(file_hash, paths), option]).encode()).hexdigest()[:16]
+
+
 def _adapter_fingerprint(folder: Path) -> str:
-    hashes = map(file_hash, filter(Path.exists, (folder / name for name in _ADAPTER_FILES)))
-    return hashlib.sha256("".join(hashes).encode()).hexdigest()[:16]
+    return fingerprint(filter(Path.exists, (folder / name for name in _ADAPTER_FILES)))
 
 
-def _fingerprint(folder: Path) -> str:
+def _model_fingerprint(folder: Path) -> str:
     """A hash of the config and the weights."""
     hashes = map(file_hash, filter(Path.exists, weights.weight_files(folder)))
     content = (folder / "config.json").read_bytes() + "".join(hashes).encode()

@@ -64,7 +64,8 @@ def chat_template(folder: Path) -> str | None:
     try:
         if (folder / TEMPLATE_FILE).exists():
             return (folder / TEMPLATE_FILE).read_text(encoding="utf-8")
-        found = _json(folder / "tokenizer_config.json").get("chat_template")
+        path = folder / "tokenizer_config.json"
+        found = json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
         if isinstance(found, list):
             found = {each["name"]: each["template"] for each in found}
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -80,7 +81,3 @@ def is_byte_level(backend: tokenizers.Tokenizer) -> bool:
 
 def _contents(folder: Path) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in FILES if (folder / name).exists()}
-
-
-def _json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
