@@ -76,9 +76,8 @@ class Totals:
         tensors["resid"] = np.vstack([tensors["resid"], mean("final")[None]])
         for number, record in enumerate(records):
             for kind in ["features"] if record.reads else ["features", "error"]:
-                found[f"dictionary/{record.site}/{record.digest}/{kind}"] = x_2 = mean(
-                    f"{kind}/{number}"
-                )
+                x_2 = mean(f"{kind}/{number}")
+                found[f"dictionary/{record.site}/{record.digest}/{kind}"] = x_2
                 tensors[f"{record.site}.{kind}"] = x_2[None]
         for name, site in self.sites.items():
             layer: Any = slice(None) if site.layer is None else 0

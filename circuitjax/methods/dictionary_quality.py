@@ -15,7 +15,7 @@ from circuitjax.models.dictionaries import load
 from circuitjax.models.dictionaries.autoencoder import Autoencoder, centre
 from circuitjax.models.model import Model
 from circuitjax.models.tokenizer import Tokens
-from circuitjax.parts.sites import DICTIONARY_SITES, dictionary_sites, locate
+from circuitjax.parts.sites import DICTIONARY_SITES, dictionary_sites, locate, site_width
 from circuitjax.passes import transcoding
 from circuitjax.passes.site_reader import TokenRows, read_sites
 
@@ -56,11 +56,10 @@ def measure(
     First tokens are left out. Their norm is huge in most models, and would be all the variance.
     """
     parts, found, searched = load.features_of(model, dictionaries), [], 0
-    if parts.are_transcoders:
-        with jax.core.eval_context():  # A user's jit may be tracing.
-            return _of_transcoders(model, dictionaries, parts.inputs[0][1], prompts)
-    has_bos, longest = prompts[0][0] == model.tokenizer.bos_id, max(map(len, prompts))
     with jax.core.eval_context():  # A user's jit may be tracing.
+        if parts.are_transcoders:
+            return _of_transcoders(model, dictionaries, parts.inputs[0][1], prompts)
+        has_bos, longest = prompts[0][0] == model.tokenizer.bos_id, max(map(len, prompts))
         rows, used_N = _sample(model, prompts, parts.sites, _SAMPLE)
         for dictionary, location in zip(dictionaries, parts.locations, strict=True):
             for remark in load.unlike_training(dictionary, has_bos=has_bos, length=longest):
@@ -152,7 +151,7 @@ def _site_hint(
     unexplained = {
         site: _measured(weights, rows.at(locate(site, config.n_layers)), used_N)[0]
         for site in sites
-        if load.site_width(config, site) == len(weights.b_dec)
+        if site_width(config, site) == len(weights.b_dec)
         and not (config.parallel and site.endswith(".mid"))
     }
     best = min(unexplained, key=lambda site: np.nan_to_num(unexplained[site], nan=np.inf))

@@ -15,7 +15,7 @@ from circuitjax.methods.gradients.scorer import GradientScorer
 from circuitjax.models.transformer import Transformer
 from circuitjax.passes.edits import Offset
 from circuitjax.passes.pairs import PairBatch
-from circuitjax.passes.suffix import Result, SuffixPass
+from circuitjax.passes.suffix import SuffixPass
 from circuitjax.requests.method import Method
 
 
@@ -57,7 +57,7 @@ def score_batch(
     run = SuffixPass.after_prefix(net, batch)
     clean_BTD, n_layers = run.embed(batch.clean), net.config.n_layers
     clean = run(clean_BTD, scoring.basis.compared_sites)
-    corrupted = Result(*run.run_corrupted(scoring.basis.compared_sites)[1:])
+    corrupted = run.run_corrupted(scoring.basis.compared_sites)
     targets = scoring.metric.aimed(batch.targets, functools.partial(net.output, clean.final))
     scorer = BatchScorer(run, scoring, targets)
     changes = changes_at(scoring.basis.changed_sites, clean, corrupted)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +21,11 @@ from circuitjax.requests.method import METHODS, Method
 class EstimatingScorer(MaskScorer):
     """A method on masks that first ranks the parts by a gradient method."""
 
-    @property
-    def estimate_batch_size(self) -> int | None:
-        return self.batch_size
+    trains: ClassVar = False  # If it trains masks, `batch_size` is the training's alone.
 
     @functools.cached_property
     def estimator(self) -> GradientScorer:
-        name, batch_size = self.method.estimated_by, self.estimate_batch_size
+        name, batch_size = self.method.estimated_by, None if self.trains else self.batch_size
         if self.pairs.metric.is_distance and METHODS[name].is_local:
             name = "eap_ig"
         problem = self.model, self.pairs, self.parts, Method(name)
@@ -37,7 +36,7 @@ class EstimatingScorer(MaskScorer):
     @property
     def differentiates_masks(self) -> bool:
         """With no corrupted run, the estimate is a gradient in the mask."""
-        return self.method.ablation != "counterfactual"
+        return self.trains or self.method.ablation != "counterfactual"
 
     def memory(self) -> list[MemoryEstimate]:
         has_own_plan = self.method.ablation == "counterfactual"

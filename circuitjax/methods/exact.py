@@ -40,10 +40,8 @@ class Exact(EstimatingScorer):
         parts = self.parts
         estimate_PE = self.estimate(driver).reshape(-1, parts.per_place)
         chosen = np.sort(largest(np.abs(estimate_PE).sum(0), self.count))
-        everywhere, places = (
-            np.arange(max(1, len(parts.places))),
-            self.patcher.pairs.differing_places,
-        )
+        everywhere = np.arange(max(1, len(parts.places)))
+        places = self.patcher.pairs.differing_places
         alone = list(np.array(places, int)[:, None])
         found_BPE = _patch("exact", self.patcher, chosen, [everywhere, *alone], driver)
         whole_BE = found_BPE[:, 0]

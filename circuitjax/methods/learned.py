@@ -38,6 +38,8 @@ _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over [0, 1) in any run
 class Learned(EstimatingScorer):
     """Starts from an estimate's ranking. `batch_size` is the training's, and changes the result."""
 
+    trains = True
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", self.batch_size or _TRAINING_BATCH)
         if self.pairs.metric.is_distance and self.method.objective == "maximize":
@@ -47,14 +49,6 @@ class Learned(EstimatingScorer):
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"batch_size": self.batch_size}
-
-    @property
-    def estimate_batch_size(self) -> None:
-        return None
-
-    @property
-    def differentiates_masks(self) -> bool:
-        return True
 
     def score(self, driver: Driver) -> Scores:
         scores_1E, batches = self.estimate(driver)[None], list(self.patcher.batches())

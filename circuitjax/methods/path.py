@@ -38,9 +38,8 @@ class Path(Scorer):
         patcher, paths = plan_paths(
             self.model, self._task, self.pairs, *ends, self.method.ablation, self.batch_size
         )
-        if not (
-            paths := {name: paths[name] for name in Nodes(self.parts.graph).names if name in paths}
-        ):
+        paths = {name: paths[name] for name in Nodes(self.parts.graph).names if name in paths}
+        if not paths:
             raise InputError("No head or MLP among the senders has an edge to any receiver.")
         return patcher, paths
 

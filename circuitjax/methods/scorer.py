@@ -16,7 +16,6 @@ from circuitjax.models.dictionaries.load import Dictionary, weight_bytes
 from circuitjax.models.model import Model
 from circuitjax.parts.features import dictionary_settings
 from circuitjax.parts.kinds import Parts
-from circuitjax.passes import packing
 from circuitjax.passes.loop import Driver
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.patcher import Patcher
@@ -63,10 +62,9 @@ class Scorer(abc.ABC):
 
     def flops(self) -> float:
         """About the arithmetic of scoring: the prefixes once, and each pass over the suffixes."""
-        config, suffixes = self.model.config, self.pairs.suffix_lengths
-        shared = packing.count_rows([self.pairs.prefix(*each) for each in enumerate(suffixes)])
-        flops = (shared + self.passes * sum(suffixes)) * cost.token_flops(config)
-        return flops + 3 * sum(suffixes) * weight_bytes(self.dictionaries) / 4
+        shared, own = self.pairs.prefix_rows(), sum(self.pairs.suffix_lengths)
+        flops = (shared + self.passes * own) * cost.token_flops(self.model.config)
+        return flops + 3 * own * weight_bytes(self.dictionaries) / 4
 
     def settings(self) -> dict[str, Any]:
         """What the scores depend on, besides the model, the task and the metric."""

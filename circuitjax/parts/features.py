@@ -47,10 +47,6 @@ class Features(Parts):
         both = zip(self.locations, self.dictionaries, strict=True)
         return [(layer, record.reads or site) for (layer, site), record in both]
 
-    @property
-    def are_transcoders(self) -> bool:
-        return any(record.reads for record in self.dictionaries)
-
     @functools.cached_property
     def starts(self) -> np.ndarray:
         """The index of each dictionary's first feature, and then the number of all parts."""

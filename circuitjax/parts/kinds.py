@@ -66,6 +66,11 @@ class Parts(abc.ABC):
         return max(1, len(self.places)) * self.per_place
 
     @property
+    def are_transcoders(self) -> bool:
+        """Whether they are the features of a set of transcoders."""
+        return any(record.reads for record in self.dictionaries)
+
+    @property
     def whole(self) -> Self:
         """The same kind, where each part stands for all its positions."""
         return dataclasses.replace(self, places=(), has_links=False)

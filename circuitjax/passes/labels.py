@@ -81,7 +81,7 @@ class LabelBatcher:
         """The example's longest sequence."""
         example = self.examples[index]
         prompt = max(len(example.clean), len(example.corrupted) if self.paired else 0)
-        return prompt + max(map(len, self.examples[index].choices)) - 1
+        return prompt + max(map(len, example.choices)) - 1
 
     def buckets(self) -> list[list[int]]:
         """Indices by length, longest first. Only attention is padded, so buckets are wide."""
@@ -138,13 +138,11 @@ class LabelBatcher:
                 partners_N[packed.rows[slot, : len(fed)]] = corrupted.rows[slot, partners]
         rows_of = dict(zip(sequences, packed.rows.tolist(), strict=False))
         reads: dict[int, int] = {}
-        label_reads, label_tokens = (
-            np.zeros(label_shape, np.int32),
-            np.full(label_shape, -1, np.int32),
-        )
+        label_reads = np.zeros(label_shape, np.int32)
+        label_tokens = np.full(label_shape, -1, np.int32)
         examples = [self.examples[index] for index in group]
         for slot, (index, example) in enumerate(zip(group, examples, strict=True)):
-            for choice, label in enumerate(self.examples[index].choices):
+            for choice, label in enumerate(example.choices):
                 rows = rows_of[self.sequence(index, label)][len(example.clean) - 1 :][: len(label)]
                 label_reads[slot, choice, : len(label)] = [
                     reads.setdefault(r, len(reads)) for r in rows

@@ -89,10 +89,8 @@ def at_tokens(
     if batch.groups is None:
         other = {site: x_L1[:, None] for site, x_L1 in other.items()}
     else:
-        token_D, other = (
-            token_D[batch.groups],
-            {s: x_LP[:, batch.groups] for s, x_LP in other.items()},
-        )
+        token_D = token_D[batch.groups]
+        other = {site: x_LP[:, batch.groups] for site, x_LP in other.items()}
     return other | {"input": resid_BTD - net.embed_tokens(batch.clean) + token_D}
 
 
@@ -117,10 +115,8 @@ def _batches(
     model: Model, pairs: Pairs, batch_size: int, **options: Any
 ) -> Iterator[tuple[PairBatch, Sites]]:
     assert pairs.groups is not None and not pairs.has_prefix
-    net, replicas = (
-        model.transformer.changed(None, pairs.steering.layers),
-        hardware_of(model).replicas,
-    )
+    net = model.transformer.changed(None, pairs.steering.layers)
+    replicas = hardware_of(model).replicas
     options |= {"n_groups": pairs.groups.size, "corrupted": pairs.groups.is_corrupted}
     for _, batch in pairs.batches(pairs.plan(1e18, lambda *_: batch_size, multiple=replicas)):
         batch = sharding.split(sharding.mesh_of(net), batch)

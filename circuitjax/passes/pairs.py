@@ -211,6 +211,10 @@ class Pairs:
         """All but the last `suffix` tokens: a short suffix takes tokens before it takes pads."""
         return self.sequences[index][0][: max(0, self.lengths[index] - suffix)]
 
+    def prefix_rows(self) -> int:
+        """The rows of one prefix tree of all the examples."""
+        return packing.count_rows(self.prefix(*each) for each in enumerate(self.suffix_lengths))
+
     def plan(
         self,
         compile_cost: float,
@@ -298,10 +302,9 @@ class Pairs:
         if bucket.has_twins:
             sides = [int(n_real <= row < n_real + len(extra)) for row in range(size)]
             runs = [*map(self._runs, indices)]
-            rows = {
-                both[side]: row for row, (both, side) in enumerate(zip(runs, sides, strict=True))
-            }
-            clean = tuple(both[side][0] for both, side in zip(runs, sides, strict=True))
+            own_runs = [both[side] for both, side in zip(runs, sides, strict=True)]
+            rows = {run: row for row, run in enumerate(own_runs)}
+            clean = tuple(tokens for tokens, _ in own_runs)
             twins_B = np.array([rows[corrupted] for _, corrupted in runs], np.int32)
 
         def suffixes(rows: Sequence[Sequence[int]], fill: int = 0) -> Array:

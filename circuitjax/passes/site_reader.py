@@ -9,10 +9,9 @@ import numpy as np
 
 from circuitjax.hardware import sharding, tuning
 from circuitjax.models.block import Block, Causal, Sites
-from circuitjax.models.dictionaries.transcoder import INPUTS, NORMED, SCALED, STREAM, input_of
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.models.transformer import Transformer
-from circuitjax.passes import batching
+from circuitjax.passes import batching, reading
 from circuitjax.tasks.tokens import padded
 
 
@@ -44,12 +43,9 @@ def read_sites(
 
 @functools.partial(tuning.jit, static_argnames="sites")
 def _record(net: Transformer, tokens_BT: jax.Array, sites: tuple[str, ...]) -> Sites:
-    def keep(block: Block, seen: Sites) -> Sites:
-        norm = block.mlp_in_norm
-        return {
-            site: input_of(norm, site, seen[STREAM]) if site in INPUTS else seen[site]
-            for site in sites
-        }
+    def step(block: Block, resid_BTD: jax.Array) -> tuple[jax.Array, Sites]:
+        resid_BTD, _, found = reading.read(sites, block, resid_BTD, Causal(), {})
+        return resid_BTD, found
 
-    found = net.record(net.embed(tokens_BT), Causal(), {STREAM, *sites} - {SCALED, NORMED}, keep)
+    _, found = net.scan(step, net.embed(tokens_BT))
     return {site: x_LBT.reshape(len(x_LBT), tokens_BT.size, -1) for site, x_LBT in found.items()}

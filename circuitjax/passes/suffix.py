@@ -139,15 +139,10 @@ class SuffixPass:
             batch = batch._replace(read_at=alignment.read_at, places=alignment.places)
         return dataclasses.replace(self, batch=batch)
 
-    def run_corrupted(self, record: Collection[str]) -> tuple[jax.Array, jax.Array, Sites]:
-        """Its embedding and sites at each clean position's partner, and between them its result."""
-        input_BTD = self.embed(self.batch.corrupted)
-        final_BAD, sites = self.corrupted(input_BTD, record)
-        return (
-            self.at_partners(input_BTD),
-            final_BAD,
-            jax.tree.map(jax.vmap(self.at_partners), sites),
-        )
+    def run_corrupted(self, record: Collection[str]) -> Result:
+        """The corrupted run, with its sites at each clean position's partner."""
+        final_BAD, sites = self.corrupted(self.embed(self.batch.corrupted), record)
+        return Result(final_BAD, jax.tree.map(jax.vmap(self.at_partners), sites))
 
     def at_partners(self, x_BT: jax.Array) -> jax.Array:
         """A corrupted run's [B, T, ...], at the partner of each clean position."""

@@ -82,11 +82,8 @@ def ablate_batch(
             )
 
         def own_rows(x_LN: jax.Array) -> jax.Array:
-            return (
-                x_LN[index]
-                if rows.only is None or x_LN.shape[1] == 1
-                else take(x_LN[index], rows.only)
-            )
+            x_N = x_LN[index]
+            return x_N if rows.only is None or len(x_N) == 1 else take(x_N, rows.only)
 
         keep_MNQ = keep_MPQ
         if keep_MNQ.shape[1] > 1:

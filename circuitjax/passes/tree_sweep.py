@@ -107,11 +107,10 @@ class TreeSweep:
 
     def _rounds(self) -> Iterator[tuple[Sequence[list[int]], list[LabelBatch], SweepBucket]]:
         """The indices and arrays of batches that run at once, one on each replica."""
+        replicas = hardware_of(self.patcher.model).replicas
         for bucket in self.plan:
             arrays = self.batcher.batches(bucket.batches)
-            for batches in batching.chunks(
-                bucket.batches, hardware_of(self.patcher.model).replicas
-            ):
+            for batches in batching.chunks(bucket.batches, replicas):
                 yield batches, [next(arrays)[1] for _ in batches], bucket
 
     def _jobs(self, masks_MPE: np.ndarray) -> Iterator[Iterator[_Call]]:
@@ -154,9 +153,7 @@ class TreeSweep:
                 by_row = [{site: x[:, at_N] for site, x in constants.items()} for at_N in groups]
                 replacements = sharding.scatter(mesh, by_row)
             calls = batching.chunks(range(len(masks_MPE)), bucket.masks_per_call)
-            calls_each = max(
-                1, math.ceil(len(calls) / hardware_of(self.patcher.model).host_threads)
-            )
+            calls_each = max(1, math.ceil(len(calls) / hardware_of(patcher.model).host_threads))
             for chunk in batching.chunks(calls, calls_each):
                 yield job(batches, batch, replacements, bucket.masks_per_call, chunk)
 

@@ -120,11 +120,6 @@ class Basis:
         sites = self.parts.sites.items()
         return np.hstack([numbers[site][:, None].repeat(n, axis=1) for site, n in sites]).ravel()
 
-    def batch_rows(self, hardware: Hardware) -> int:
-        """A CPU copies and repacks the weights for each batch, and a node's rows are small."""
-        is_small = self.parts.layer_size == self.parts.graph.n_heads + 1
-        return hardware.tuning.batch_rows // (1 if is_small else hardware.host_threads)
-
     def batches_at_once(self, hardware: Hardware) -> int:
         return hardware.host_threads
 

@@ -25,11 +25,7 @@ _BASES = {"edge": EdgeBasis, "feature": FeatureBasis}
 
 def basis_of(parts: Parts, rule: Rule, tile_tokens: int | None, summed: bool = False) -> Basis:
     """How these parts are scored."""
-    kind = (
-        TranscoderBasis
-        if any(x.reads for x in parts.dictionaries)
-        else _BASES.get(parts.level, Basis)
-    )
+    kind = TranscoderBasis if parts.are_transcoders else _BASES.get(parts.level, Basis)
     return kind(parts, rule, summed and not kind.is_sparse, tile_tokens if kind.has_tiles else None)
 
 
@@ -88,9 +84,7 @@ class BatchScorer:
         def edited(resid_BTD: jax.Array, zeros: Sites) -> tuple[jax.Array, tuple[Result, Result]]:
             edits = offsets or {}, {site: edit(site, each) for site, each in zeros.items()}
             if changes is None:
-                own, other = self.run.beside_corrupted(
-                    resid_BTD, self.scoring.basis.rule, sites, edits
-                )
+                own, other = self.run.beside_corrupted(resid_BTD, basis.rule, sites, edits)
             else:
                 own = other = self.run(resid_BTD, sites, edits)
             return own.final, (own, other)

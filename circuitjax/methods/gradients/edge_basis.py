@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from circuitjax.hardware.devices import Hardware
 from circuitjax.methods.gradients import edge_ends, edges_by_layer, edges_by_tile, links
 from circuitjax.methods.gradients.basis import Backward, Basis, Found
-from circuitjax.methods.gradients.edge_rows import EdgeRows, EdgeScores
+from circuitjax.methods.gradients.edge_rows import EdgeScores
 from circuitjax.models.block import Sites
 from circuitjax.models.transformer import Transformer
 from circuitjax.parts.config import Config
@@ -64,7 +63,7 @@ class EdgeBasis(Basis):
         scores_BTSR = scores_NSR.reshape(*back.final_grad.shape[:2], *scores_NSR.shape[1:])
         return Found(scores_BTSR, None, self._stream(back), back.grads.get("z"))
 
-    def row_maker(self) -> EdgeRows:
+    def row_maker(self) -> EdgeScores:
         return EdgeScores.of(self.parts.graph)
 
     def rows(self, run: SuffixPass, found: Found, runs: tuple[Sites, Sites], maker: Any) -> Any:
@@ -78,9 +77,6 @@ class EdgeBasis(Basis):
 
     def movers(self, numbers: Mapping[str, np.ndarray]) -> Any:
         return np.append(0, super().movers(numbers))[:, None]
-
-    def batch_rows(self, hardware: Hardware) -> int:
-        return hardware.tuning.batch_rows // hardware.host_threads
 
     def token_flops(self, config: Config) -> float:
         head_outputs = config.n_layers * config.n_heads * config.d_head

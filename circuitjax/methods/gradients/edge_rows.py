@@ -43,9 +43,6 @@ class OutgoingMagnitudes(struct.PyTreeNode):
         return jnp.abs(_share_kv(self.graph, dense_BSR)).sum(-1, where=self.is_edge)[:, 1:]
 
 
-EdgeRows = EdgeScores | OutgoingMagnitudes
-
-
 def _share_kv(graph: Graph, dense_BSR: jax.Array) -> jax.Array:
     """Sums the k and v readers of the query heads that share a reader in `graph`."""
     heads, leading = graph.n_heads, dense_BSR.shape[:2]

@@ -96,9 +96,6 @@ class FeatureBasis(Basis):
     def movers(self, numbers: Mapping[str, np.ndarray]) -> Any:
         return [numbers[site][layer] for layer, site in self.parts.locations]
 
-    def batch_rows(self, hardware: Hardware) -> int:
-        return hardware.tuning.batch_rows // hardware.host_threads
-
     def batches_at_once(self, hardware: Hardware) -> int:
         """A dictionary's products fill the cores, so a second batch would only take memory."""
         return 1

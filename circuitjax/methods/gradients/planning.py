@@ -13,7 +13,6 @@ from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.parts.config import Config
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Parts
-from circuitjax.passes import packing
 from circuitjax.passes.pairs import Pairs, Plan
 from circuitjax.passes.planner import Planner
 from circuitjax.tasks.metrics import built_in
@@ -41,7 +40,9 @@ def plan(
     count = len(pairs.examples)
     logits = pairs.widths[0] if pairs.metric.reads_vocabulary else 0
     basis = basis_of(parts, rule, tile_tokens(model))
-    rows, threads = basis.batch_rows(hardware), basis.batches_at_once(hardware)
+    # A CPU copies and repacks the weights for each batch, and a node's rows are small.
+    rows = hardware.tuning.batch_rows // (1 if parts.is_few else hardware.host_threads)
+    threads = basis.batches_at_once(hardware)
 
     def fit(prefix: int, suffix: int, at_once: int = min(threads, count)) -> MemoryEstimate:
         fixed = 0.0
@@ -91,8 +92,7 @@ def attribution_flops(config: Config, examples: Sequence[Example], parts: Parts)
     """The weight and edge products that the logit difference needs, with no padding."""
     pairs = Pairs(examples, built_in("logit_diff"))
     suffixes = pairs.suffix_lengths
-    shared = packing.count_rows([pairs.prefix(*each) for each in enumerate(suffixes)])
-    flops = cost.forward_flops(config, shared, 0)
+    flops = cost.forward_flops(config, pairs.prefix_rows(), 0)
     flops += 3 * cost.forward_flops(config, sum(suffixes), len(examples))
     return flops + sum(suffixes) * basis_of(parts, GRADIENT, None).token_flops(config)
 

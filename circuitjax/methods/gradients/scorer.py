@@ -173,9 +173,8 @@ class GradientScorer(Scorer):
                 padded = padded._replace(scores=sparse[replica]) if sparse else padded
                 found = BatchScores(*(x[: len(indices)] for x in padded))
                 finite_B = np.isfinite(found.clean + found.corrupted + found.scores.sum(-1))
-                if (
-                    scoring.basis.summed and not finite_B.all()
-                ):  # Finds the examples that spoil the sum.
+                if scoring.basis.summed and not finite_B.all():
+                    # Finds the examples that spoil the sum.
                     apart = dataclasses.replace(scoring.basis, summed=False)
                     list(self._run([work], maker, scoring._replace(basis=apart)))
                 examples = [self.pairs.examples[index] for index in indices]

@@ -175,9 +175,8 @@ def step_edits(
             unproven.append(name)
         for _ in range(more if callable(given) else 0):  # A hook would be called for each token.
             function.check_repeats(step, (1, *token))
-        cut = _Group(
-            np.arange(len(lengths)), step, (1, *token)
-        )  # The cache has room for more keys.
+        # The cache has room for more keys.
+        cut = _Group(np.arange(len(lengths)), step, (1, *token))
         writes.append(Write(function.where, (cut,) if site.kind in BY_KEY else step))
     return writes, unproven
 

@@ -63,13 +63,8 @@ class Batch(NamedTuple):
             return cls(tokens_BT, lengths_B)
         is_token_BT = np.arange(shape[1]) < lengths_B[:, None]
         rows_BT = is_token_BT.cumsum(dtype=np.int32).reshape(shape) - 1
-        return cls(
-            tokens_BT,
-            lengths_B,
-            None,
-            rows_BT,
-            padded([np.flatnonzero(is_token_BT)], (1, count))[0],
-        )
+        cells_N = padded([np.flatnonzero(is_token_BT)], (1, count))[0]
+        return cls(tokens_BT, lengths_B, rows=rows_BT, cells=cells_N)
 
     @property
     def n_rows(self) -> int:
@@ -222,10 +217,8 @@ def _start(net: Transformer, given: _Fixed, shapes: tuple) -> tuple[_Fixed, _Car
     fixed, written = given._replace(reads=reads, writes=writes), None
     if given.ablation is not None:
         masked, dense = given.ablation.on(net, batch.tokens, batch.positions, batch.places)
-        fixed, (resid_ND, written) = (
-            fixed._replace(ablation=(masked, dense)),
-            masked.begin(resid_ND),
-        )
+        fixed = fixed._replace(ablation=(masked, dense))
+        resid_ND, written = masked.begin(resid_ND)
     pending_LBTD = None
     if any(isinstance(x, Transcoder) and x.w_dec is not None for x in given.dictionaries.values()):
         pending_LBTD = jnp.zeros((net.config.n_layers, *batch.tokens.shape, net.config.d_model))
