@@ -1,4 +1,4 @@
-"""What scores of features cost: time beside node scores, and a whole command's disk and memory."""
+"""What scores of features cost: time beside node scores, and a whole command's time and memory."""
 
 import functools
 import json
@@ -46,7 +46,6 @@ def costs(job: Job, command_count: int) -> dict[str, Any]:
         flags += ["--level=feature", f"--dictionary={folder}/dictionaries", f"--out={folder}/run"]
         command_s, peak_gb = timing.command(["attribute", "--accept=poor_dictionary", *flags])
         active = np.asarray(circuitjax.Scores.load(f"{folder}/run").active_features).mean()
-        stored = sum(path.stat().st_size for path in Path(folder, "run").rglob("*"))
         dictionaries = load.open_dictionaries(model, f"{folder}/dictionaries")
         autoencoders = load.weights_of(model, dictionaries)
         tokens = sum(Pairs.of(model, task, None).suffix_lengths)
@@ -67,7 +66,7 @@ def costs(job: Job, command_count: int) -> dict[str, Any]:
         "examples": job.count,
         **times,
         "active_features": float(active),
-        "command": {"examples": command_count, "seconds": command_s, "disk_gb": stored / 1e9},
+        "command": {"examples": command_count, "seconds": command_s},
         "peak_gb": peak_gb,
         "beyond_weights_gb": peak_gb - weights / 1e9,
     }

@@ -1,7 +1,6 @@
 """The machine's best matrix rate, which puts other rates in proportion."""
 
 import functools
-import statistics
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -22,9 +21,9 @@ def xla(job: Job) -> dict[str, Any]:
     how: dict[str, Any] = {"precision": "highest", "preferred_element_type": jnp.float32}
     product = jax.jit(functools.partial(jnp.matmul, **how))
     place, first = functools.partial(jnp.asarray, dtype=job.dtype), jax.devices()[0]
-    rates = _rates(first.platform, place, lambda *x: product(*x).block_until_ready())
+    gflops = _gflops(first.platform, place, lambda *x: product(*x).block_until_ready())
     about = {"device": first.device_kind, "platform": first.platform, "devices": jax.device_count()}
-    return rates | about
+    return {"gflops": gflops, **about}
 
 
 def pytorch(_: Job) -> dict[str, Any]:
@@ -32,17 +31,17 @@ def pytorch(_: Job) -> dict[str, Any]:
     import torch
 
     place = functools.partial(torch.tensor, device=device())
-    rates = _rates(device(), place, lambda *x: torch.matmul(*x)[0, 0].item())
-    return rates | {"threads": torch.get_num_threads()}
+    gflops = _gflops(device(), place, lambda *x: torch.matmul(*x)[0, 0].item())
+    return {"gflops": gflops, "threads": torch.get_num_threads()}
 
 
-def _rates(platform: str, place: Callable, multiply: Callable) -> dict[str, Any]:
-    """GFLOP/s of the fastest trial. The best shape's median shows how quiet the machine is."""
+def _gflops(platform: str, place: Callable, multiply: Callable) -> float:
+    """GFLOP/s of the fastest trial."""
     generator = np.random.default_rng(0)
     rates = []
     for rows, inner, columns in CPU_SHAPES if platform == "cpu" else GPU_SHAPES:
         left = place(generator.standard_normal((rows, inner), np.float32))
         right = place(generator.standard_normal((inner, columns), np.float32))
         trials = timeit.repeat(functools.partial(multiply, left, right), number=3, repeat=12)
-        rates.append([3 * 2 * rows * inner * columns / seconds / 1e9 for seconds in trials])
-    return {"gflops": max(map(max, rates)), "median_gflops": max(map(statistics.median, rates))}
+        rates.append(3 * 2 * rows * inner * columns / min(trials) / 1e9)
+    return max(rates)

@@ -36,7 +36,6 @@ class _Instruction:
     opcode: str
     operands: list[str]
     attributes: str
-    number: str  # Of a parameter.
 
     def attribute(self, pattern: str) -> str:
         found = re.search(pattern, self.attributes)
@@ -52,7 +51,7 @@ def launches(hlo: str, default_turns: int) -> list[Launch]:
     computations, entry = {}, ""
     for is_entry, name, body in _COMPUTATION.findall(hlo):
         computations[name] = {
-            own: _Instruction(own, shape, opcode, re.findall(r"%([^\s,]+)", inside), rest, inside)
+            own: _Instruction(own, shape, opcode, re.findall(r"%([^\s,]+)", inside), rest)
             for _, own, shape, opcode, inside, rest in _INSTRUCTION.findall(body)
         }
         entry = name if is_entry else entry

@@ -116,7 +116,7 @@ class Runner:
             python = Path(sys.executable)
             if first.is_peer and self.peer_folder:
                 python = peers.interpreter(self.peer_folder, first.environment, file)
-            start, stolen = time.perf_counter(), _stolen()
+            start = time.perf_counter()
             subprocess.run(
                 [python, "-m", "benchmarks.worker", listing],
                 cwd=Path(__file__).parents[1],
@@ -125,19 +125,12 @@ class Runner:
                 stderr=file,
                 check=True,
             )
-        seconds = time.perf_counter() - start
-        stolen_share = (_stolen() - stolen) / seconds / (os.cpu_count() or 1)
-        return {"process_s": seconds, "stolen_share": stolen_share}
+        return {"process_s": time.perf_counter() - start}
 
 
 def _process(case: Case) -> object:
     """What neighbours that run in one process have in common."""
     return (case.suite, case.environment, case.variables) if case.shares_process else case.name
-
-
-def _stolen() -> float:
-    """The CPU seconds that a hypervisor has given to other guests."""
-    return getattr(psutil.cpu_times(), "steal", 0.0)
 
 
 def _machine() -> dict[str, Any]:

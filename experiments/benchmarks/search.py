@@ -26,14 +26,12 @@ def command(job: Job) -> dict[str, Any]:
         flags = [f"--model={job.model}", f"--out={out}", *(f"--text={text}" for text in texts)]
         seconds, _ = timing.command(["prune", *flags])
         graphs, manifest = Graphs.load(out), read_manifest(Path(out))
-    least, median, most = np.quantile(graphs.edges_kept, [0, 0.5, 1]).tolist()
     flops = plan.pass_flops(source.config, plan.Strategy(), [2] * len(texts))
     return {
         "texts": len(texts),
         "seconds_per_graph": seconds / len(texts),
         **manifest["timing"],
         "useful_gflops": flops / seconds / 1e9,
-        "edges_kept": {"least": least, "median": median, "most": most},
         "peak_gb": manifest["memory"]["peak_gb"],
         "error": "" if graphs.keeps_token.all() else "A graph does not keep its text's token.",
     }
