@@ -5,20 +5,24 @@ python experiments/compare_gradients.py --out=runs/gradients
 The same command carries on from what it has saved. Keep the machine quiet for the part `time`.
 """
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from absl import flags
 
+import circuitjax
+from circuitjax import intervals, storage
+from circuitjax.api.evaluation import areas
 from circuitjax.cli import binary, options
 from circuitjax.cli.declare import Flag, definer
 from circuitjax.requests.method import GRADIENT_METHODS
 
 if TYPE_CHECKING:
-    from circuitjax.models.model import Model
+    from circuitjax import Model, Task
     from circuitjax.passes.loop import State
-    from circuitjax.tasks.task import Task
 
 _TRIALS = [
     *(f"openai-community/gpt2:{task}" for task in ("ioi", "greater_than", "induction")),
@@ -46,8 +50,6 @@ def run(values: flags.FlagValues) -> None:
     """Writes trials.csv with a row for each trial and method, and prints their means."""
     import pandas as pd
 
-    import circuitjax
-    from circuitjax import storage
     from circuitjax.runs.workspace import Workspace
 
     out, rows = Path(values.out).expanduser(), []
@@ -76,44 +78,30 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _exact(model: "Model", task: "Task") -> "State":
-    import circuitjax
-
     scores = circuitjax.attribute(model, task, method="exact")
     return {"names": scores.names, "nodes": scores.per_example}
 
 
 def _circuits(model: "Model", task: "Task", method: str) -> "State":
     """Each example's node scores, and its metric in each circuit of the two curves."""
-    import dataclasses
-
-    import numpy as np
-
-    import circuitjax
-    from circuitjax.api.evaluation.areas import THOUSANDTHS
-    from circuitjax.passes.pairs import Pairs
-    from circuitjax.passes.patcher import Patcher
-    from circuitjax.passes.sweep import sweep
     from circuitjax.results.scores import scored_parts
-    from circuitjax.runs.workspace import Workspace
 
     scores = circuitjax.attribute(model, task, level="edge", method=method, per_example=True)
     edges, circuit = scored_parts(scores), circuitjax.Circuit.of(scores)
     masks = [
         circuit.select(top_n=int(size), ranking=ranking).connected().kept
         for ranking in ("helpful", "absolute")
-        for size in THOUSANDTHS[:-1] * edges.size // 1000
+        for size in areas.THOUSANDTHS[:-1] * edges.size // 1000
     ]
     masks += [np.zeros(edges.size, bool), np.ones(edges.size, bool)]
-    held_out = dataclasses.replace(Pairs.of(model, task, None), examples=task.held_out)
-    patcher = Patcher(model, held_out, edges, "counterfactual", None)
+    held_out = dataclasses.replace(task, examples=task.held_out)
+    metric_MB = circuitjax.patch(model, held_out, np.stack(masks), level="edge")
     nodes = [np.bincount(edges.graph.edges[0], row)[1:] for row in scores.per_example]
-    found = Workspace().run(sweep("curves", patcher, masks.__getitem__, len(masks)))
-    return {"nodes": np.array(nodes), "metric": found["values"]}
+    return {"nodes": np.array(nodes), "metric": np.asarray(metric_MB)}
 
 
 def _time(model: "Model", task: "Task", method: str) -> "State":
     """The seconds of mean edge scores, less those of compiling."""
-    import circuitjax
     from circuitjax.runs.progress import Clock
 
     with Clock() as clock:
@@ -123,11 +111,6 @@ def _time(model: "Model", task: "Task", method: str) -> "State":
 
 def _statistics(found: "State", exact: "State") -> dict[str, float]:
     """Each figure, with its 95% interval over the pairs."""
-    import numpy as np
-
-    from circuitjax import intervals
-    from circuitjax.api.evaluation import areas
-
     values_MB = found["metric"].astype(float)
     curves_IM = areas.faithfulness(values_MB, values_MB[-2], values_MB[-1], seed=0)
     helpful_IX, absolute_IX = (
