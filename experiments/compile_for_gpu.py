@@ -46,7 +46,7 @@ def run(values: flags.FlagValues) -> None:
     """Prints what one example costs."""
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # That check needs a card.
 
-    from benchmarks import kernel, program, timing
+    from benchmarks import counts, program, timing
     from benchmarks.workload import Job
     from jax.experimental import topologies
 
@@ -64,7 +64,7 @@ def run(values: flags.FlagValues) -> None:
     named = options.named(values, ("dtype", "level", "method", "tokens", "shared"))
     job = Job(values.model, pairs="random", count=values.num_examples, **named)
     (compiled, _, fit), seconds = timing.timed(
-        lambda: kernel.compiled(source, job, topology.devices[0])
+        lambda: counts.kernel(source, job, topology.devices[0])
     )
     print(f"Compiled {fit.what} in {seconds:.0f} s, for batches of {fit.batch:,}.")
 

@@ -23,7 +23,7 @@ from circuitjax.results.attribution_graph import AttributionGraph
 from circuitjax.runs.progress import Clock
 from circuitjax.runs.workspace import Workspace
 
-from . import counts, graph_work, inputs, kernel, timing, workload
+from . import counts, graph_work, inputs, timing, workload
 from .workload import Job
 
 
@@ -32,7 +32,7 @@ def scores(job: Job, **options: Any) -> dict[str, Any]:
     model, task = inputs.load(job)
     options |= {"level": job.level, "method": job.method, "progress": False}
     found, values = _measure(job, lambda: circuitjax.attribute(model, task, **options))
-    if job.repeats and job.method in kernel.RULES:
+    if job.repeats and job.method in counts.RULES:
         values |= counts.attribution(model, task, job, values["pass_s"])
     if found.per_example is not None:
         return values | {"rows": found.per_example}
@@ -58,8 +58,8 @@ def secant_costs(job: Job) -> dict[str, Any]:
 def secant_memory(job: Job) -> dict[str, Any]:
     """What XLA allots to the secants' kernel for each example, as a multiple of EAP's."""
     model, bytes_each = inputs.load_model(job), {}
-    for method in kernel.RULES:
-        compiled, batch_size, _ = kernel.compiled(model, job.but(method=method))
+    for method in counts.RULES:
+        compiled, batch_size, _ = counts.kernel(model, job.but(method=method))
         bytes_each[method] = compiled.memory_analysis().temp_size_in_bytes / batch_size
     return {"tokens": job.tokens, "memory_over_eap": bytes_each["secant"] / bytes_each["eap"]}
 

@@ -9,7 +9,7 @@ import circuitjax
 from circuitjax.cli import binary
 from circuitjax.models.model import find_model
 from experiments import gpu_benchmark
-from experiments.benchmarks import agreement, checkpoint, kernel, program, results, workload
+from experiments.benchmarks import agreement, checkpoint, counts, program, results, workload
 from experiments.benchmarks.gpu_suites import Parts
 from experiments.benchmarks.results import Outcome
 from experiments.benchmarks.workload import Job
@@ -125,7 +125,7 @@ def test_a_kernel_compiles_from_a_card_without_weights(rehearsal):
     rehearsal("large", LARGE)
     job = Job(pairs="random", tokens=4, count=2, level="edge", method="secant")
     source = find_model("large.toml", config_only=True)
-    compiled, batch_size, _ = kernel.compiled(source, job, jax.devices()[0])
+    compiled, batch_size, _ = counts.kernel(source, job, jax.devices()[0])
     assert batch_size <= 2 and compiled.memory_analysis().temp_size_in_bytes > 0
 
 
