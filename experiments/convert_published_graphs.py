@@ -109,9 +109,7 @@ def _packed(graph: list[dict[str, list[float]]]) -> np.ndarray:
 def run(values: flags.FlagValues) -> None:
     """Writes `graphs.npz` in --out."""
     records = convert(Path(values.repository).expanduser(), load_model("openai-community/gpt2"))
-    out = Path(values.out).expanduser()
-    out.mkdir(parents=True, exist_ok=True)
-    records.save(out / GRAPHS)
+    records.save(Path(values.out).expanduser() / GRAPHS)
 
 
 if __name__ == "__main__":

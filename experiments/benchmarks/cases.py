@@ -52,11 +52,9 @@ class Case:
     @property
     def peaks(self) -> tuple[str, ...]:
         """The cases of whose best matrix rate this one's is a share."""
-        return (
-            (PEAKS["bfloat16"],)
-            if self.job.dtype == "bfloat16"
-            else (PEAKS["float32"], "peak_torch")
-        )
+        if self.job.dtype == "bfloat16":
+            return (PEAKS["bfloat16"],)
+        return PEAKS["float32"], "peak_torch"
 
 
 # Makes a case of one suite, from its other fields.

@@ -20,29 +20,30 @@ _TOOLS = {
     "transformer_lens": "TransformerLens",
     "auto_circuit": "auto-circuit",
 }
+_NOTES = {("edges", "hooks_nodes"): " (nodes only)", ("secant", "hooks_ig_ioi"): " (EAP-IG, nodes)"}
 
 
 def draw(outcomes: Sequence[Outcome]) -> Figure | None:
     """A panel for each job that another tool did too, with whiskers for the range of the passes."""
     sound = {each.case.name: each for each in outcomes if "rate" in each.values and not each.error}
     groups = {}
-    for name in _PANELS.keys() & sound:
+    for name in filter(sound.__contains__, _PANELS):
         rivals = [sound[other] for other in sound[name].case.baselines if other in sound]
         if rivals := [each for each in rivals if each.case.environment in _TOOLS]:
             groups[name] = [sound[name], *sorted(rivals, key=lambda each: -each.values["rate"])]
     if not groups:
         return None
-    heights = [len(groups[name]) for name in _PANELS if name in groups]
+    heights = [len(group) for group in groups.values()]
     figure = Figure((7, 0.26 * sum(heights) + 0.4 * len(heights)), layout="constrained")
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
-    for panel, name in zip(panels, (name for name in _PANELS if name in groups), strict=True):
-        for place, each in enumerate(groups[name]):
+    for panel, (name, group) in zip(panels, groups.items(), strict=True):
+        for place, each in enumerate(group):
             rate, low, high = (each.values[key] for key in ("rate", "rate_low", "rate_high"))
             panel.barh(place, rate, color=style.GREY if place else style.BLUE)
             panel.hlines(place, low, high, color=style.BLACK, linewidth=1)
             text = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
             panel.annotate(text, (high, place), (4, 0), textcoords="offset points", va="center")
-        labels = [_label(name, each) for each in groups[name]]
+        labels = [_label(name, each) for each in group]
         panel.set_yticks(range(len(labels)), labels)
         panel.set_title(_PANELS[name], loc="left", fontsize=10, fontweight="bold")
         panel.set(xticks=[], xmargin=0.1, ylim=(len(labels) - 0.5, -0.5))
@@ -52,8 +53,4 @@ def draw(outcomes: Sequence[Outcome]) -> Figure | None:
 
 def _label(job: str, outcome: Outcome) -> str:
     tool = _TOOLS.get(outcome.case.environment, "circuitjax")
-    notes = {
-        ("edges", "hooks_nodes"): " (nodes only)",
-        ("secant", "hooks_ig_ioi"): " (EAP-IG, nodes)",
-    }
-    return tool + notes.get((job, outcome.case.name), "")
+    return tool + _NOTES.get((job, outcome.case.name), "")

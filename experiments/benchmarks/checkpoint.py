@@ -27,18 +27,13 @@ def write(folder: Path, settings: Mapping[str, Any], dtype: str) -> Path:
     """Writes a GPT-2, Llama or OLMoE model of these settings, and returns the folder."""
     config, rng = families.read_config(settings), np.random.default_rng(0)
     family, stacked = families.FAMILIES[config.family], shapes.layer_shapes(config)
-    drawn = (config.d_model**-0.5 * rng.standard_normal(_DRAWN, np.float32)).astype(
-        jnp.dtype(dtype)
-    )
+    drawn = config.d_model**-0.5 * rng.standard_normal(_DRAWN, np.float32)
+    drawn = drawn.astype(jnp.dtype(dtype))
     tensors = {}
     for name, shape in shapes.weight_shapes(config).items():
         ours, layout = stacked.get(name, shape), family.modules[name.partition(".")[0]][1]
         ours = ours[-2:]  # Each expert's matrix is a tensor of its own.
-        forms = (
-            ours,
-            ours[::-1],
-            (*ours[:-1], 3 * ours[-1]),
-        )  # As ours, transposed, or with q, k, v.
+        forms = ours, ours[::-1], (*ours[:-1], 3 * ours[-1])  # Or transposed, or with q, k and v.
         stored = next(form for form in forms if weights.shape_after(layout, form, config) == ours)
         for key in weights.checkpoint_keys(config, name):
             size, start = int(np.prod(stored)), rng.integers(_DRAWN // 2)

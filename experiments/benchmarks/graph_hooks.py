@@ -70,10 +70,8 @@ def _edges(
     with _linear(model, cut=True) as seen:
         final_BTD = model.base_model(inputs_embeds=embedded_BTD).last_hidden_state
     (count, length, _), top_n, place = embedded_BTD.shape, neurons_BE3.shape[1], model.device
-    rows_B1, steps_T = (
-        torch.arange(count, device=place)[:, None],
-        torch.arange(length, device=place),
-    )
+    rows_B1 = torch.arange(count, device=place)[:, None]
+    steps_T = torch.arange(length, device=place)
     # Each group is the places in the matrix, the positions and the vectors of one layer's nodes.
     sources = [(steps_T.expand(count, -1), steps_T.expand(count, -1), embedded_BTD.detach())]
     targets = []
@@ -92,10 +90,8 @@ def _edges(
             reads_BXD = (reads_BXD + gate * mlp.up_proj.weight[index_BX]) / 2
             down_BXD = mlp.down_proj.weight.T[index_BX]
         else:
-            reads_BXD, down_BXD = (
-                slope_BX1 * mlp.c_fc.weight.T[index_BX],
-                mlp.c_proj.weight[index_BX],
-            )
+            reads_BXD = slope_BX1 * mlp.c_fc.weight.T[index_BX]
+            down_BXD = mlp.c_proj.weight[index_BX]
         writes_BXD = activation_BE[rows_B1, real_BX, None].to(model.dtype) * down_BXD
         sources.append((length + slots_BX, at_BX, writes_BXD))
         targets.append((slots_BX, at_BX, reads_BXD))

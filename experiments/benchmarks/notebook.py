@@ -66,13 +66,10 @@ class Theirs:
     def forward(self, prompts: list[str], halved: int | None = None) -> np.ndarray:
         batch = self.tokenizer(prompts, return_tensors="pt", padding=True)
         positions = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
-        layer = getattr(self.base, "h", None) or self.base.layers
-        with layer[halved or 0].mlp.register_forward_hook(
-            lambda _, __, x: x if halved is None else x / 2
-        ):
-            return (
-                self.model(**batch, position_ids=positions, logits_to_keep=1).logits[:, 0].numpy()
-            )
+        mlp = (getattr(self.base, "h", None) or self.base.layers)[halved or 0].mlp
+        with mlp.register_forward_hook(lambda _, __, x: x if halved is None else x / 2):
+            found = self.model(**batch, position_ids=positions, logits_to_keep=1)
+        return found.logits[:, 0].numpy()
 
     def generate(self, prompts: list[str], count: int) -> np.ndarray:
         batch = self.tokenizer(prompts, return_tensors="pt", padding=True)
