@@ -367,6 +367,8 @@ def check_memory(
     """Refuses a batch whose working arrays, with results of the shapes `kept`, cannot fit."""
     config = planner.model.config
     streams = 6 + config.n_heads * ("heads" in kinds)
+    if any(x.reads for x in planner.dictionaries):  # Their pending writes, and an unedited run.
+        streams += config.n_layers + 6
     each = 2 * planner.layer(width, width) + 3 * planner.features(width)
     each += 4 * width * streams * config.d_model + planner.logits(1 + width * ("logits" in kinds))
     each += memory(planner, ablation.parts, width) if ablation else 0
