@@ -189,11 +189,12 @@ def _experts(case: Maker, sizes: Sizes) -> Iterator[Case]:
 
 
 def _growth(case: Maker, sizes: Sizes) -> Iterator[Case]:
-    few = Job(count=sizes.peer_examples, level="edge", repeats=1)
+    """The smaller scoring runs already fill the two batches that a CPU runs at once."""
+    few, apart = Job(count=sizes.peer_examples, level="edge", repeats=1), sizes.job(8).count
     generation = {"tool": "ours", "call": "generate"}
     for name, function, job, arguments, size, least in (
-        ("many_pairs", "ours.scores", few, {}, "count", sizes.job(5).count),
-        ("long_pairs", "ours.scores", few.but(pairs="apart"), {}, "copies", 1),
+        ("many_pairs", "ours.scores", few, {}, "count", 2 * sizes.job(5).count),
+        ("long_pairs", "ours.scores", few.but(pairs="apart", count=apart), {}, "copies", 1),
         ("many_masks", "ours.sweep", few, {}, "masks", 8),
         ("long_generation", "notebook.run", few, generation, "tokens", 64),
     ):

@@ -36,7 +36,7 @@ _THINGS = "book drink ring key letter ticket ball snack pen bag map gift"
 
 
 def problems(
-    tokenizer: Tokenizer, rng: random.Random, counterfactual: str | None, seed: int
+    tokenizer: Tokenizer, rng: random.Random, counterfactual: str | None = None, seed: int = 0
 ) -> Problems:
     """ABBA and BABA in turn. In the corrupted prompt the other person is the giver.
 
