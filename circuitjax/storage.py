@@ -122,7 +122,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     if not path.exists():
         raise InputError(f"Cannot read {path}: there is no such file or folder.")
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as stored:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as stored:
             arrays = {name: _member(path, stored, name) for name in stored}
         version = int(arrays.pop("format_version", FORMAT_VERSION))
     except Exception as error:  # A damaged archive raises from zipfile, zlib or numpy.

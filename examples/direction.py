@@ -34,7 +34,7 @@ def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> circuitjax.Evalua
     scores = circuitjax.attribute(model, task, level="edge", metric=readout)
     print("The edges that write it most, where `logits` stands for the site:")
     print(scores.to_frame().query("name.str.endswith('->logits')").head(5).to_string(index=False))
-    top = circuitjax.Circuit.from_names(model, list(scores.top(300)))
+    top = circuitjax.Circuit.from_names(model, list(scores.top(300)))  # It gets no curve.
     found = circuitjax.evaluate(model, task, top, metric=readout, num_random=1)
     circuit = found.summary["circuit"]
     print(

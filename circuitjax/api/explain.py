@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import threadpoolctl
+
 from circuitjax import storage
 from circuitjax.api.dictionaries import started, tested
 from circuitjax.api.explanations import Explanations, Tally, with_promoted_tokens
@@ -16,7 +18,7 @@ from circuitjax.methods.neuron_graphs.feature_tracing import FeatureTracer
 from circuitjax.methods.neuron_graphs.nodes import TOP_TOKEN
 from circuitjax.methods.neuron_graphs.tracing import Tracer
 from circuitjax.models.dictionaries import load
-from circuitjax.models.model import Model, ModelSource, as_model, model_settings
+from circuitjax.models.model import Model, ModelSource, as_model, hardware_of, model_settings
 from circuitjax.models.tokenizer import Tokens
 from circuitjax.parts.features import Features, dictionary_settings
 from circuitjax.parts.sublayers import Mlp, require_mlp
@@ -168,7 +170,9 @@ class Explain(RequestedJob[Explanations]):
 
         if run.folder is not None:  # Other thresholds replace the exports one by one.
             run.mark_unfinished()
-        run.run(Loop(None, "explain", len(self.texts), "text", steps))
+        # NumPy's idle threads spin, on the cores that a CPU's kernels need.
+        with threadpoolctl.threadpool_limits(1 if hardware_of(self.model).is_cpu else None, "blas"):
+            run.run(Loop(None, "explain", len(self.texts), "text", steps))
         found = tally.tables()
         if run.folder is not None:
             found["neurons"] = with_promoted_tokens(self.model, found["neurons"], dictionaries)

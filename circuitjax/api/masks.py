@@ -47,7 +47,7 @@ class Masks:
         keep, is_edited = request.keep, edits_features(request.edit)
         edited = opened(model, request.dictionary) if is_edited else ()
         self._pairs = Pairs.of(model, task, request.metric, request.edit, edited)
-        is_of_features = request.level == Features.level or getattr(keep, "dictionaries", ())
+        is_of_features = request.level == Features.level or bool(getattr(keep, "dictionaries", ()))
         self._given = None if is_edited and not is_of_features else request.dictionary
         self.leading: tuple[int, ...]
         if isinstance(keep, Circuit):

@@ -87,6 +87,11 @@ class Hardware:
         """How many batches run at once. Several devices must start their work in one order."""
         return self.tuning.host_threads if self.replicas * self.shards == 1 else 1
 
+    @property
+    def live_jobs(self) -> int:
+        """The jobs of several steps that hold a state at once. See `threads.interleaved`."""
+        return self.host_threads + (self.host_threads > 1)
+
     def fit(
         self, wanted: MemoryEstimate, asked: int | None, setting: str = "batch_size"
     ) -> MemoryEstimate:

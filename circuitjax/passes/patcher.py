@@ -20,7 +20,7 @@ from circuitjax.passes import links, means
 from circuitjax.passes.edges import EdgePass
 from circuitjax.passes.features import FeaturePass
 from circuitjax.passes.loop import State
-from circuitjax.passes.masked import BatchMetric, Masked, Receiver
+from circuitjax.passes.masked import BatchMetric, Receiver
 from circuitjax.passes.nodes import NodePass, PairPass, Sizes
 from circuitjax.passes.pairs import PairBatch, Pairs, Plan
 from circuitjax.passes.planner import Planner
@@ -29,7 +29,9 @@ from circuitjax.passes.tree import KeysAndValues
 from circuitjax.tasks.metrics import Metric
 
 _PASSES: dict[str, type[PairPass]] = {"edge": EdgePass, "feature": FeaturePass}
-_RECENT_BYTES = 2**28  # Of prepared batches, beside the last one.
+
+# The prepared batches before the last one take no more than this, out of what plans leave spare.
+_RECENT_BYTES, _RECENT_SHARE = 2**28, 0.02
 
 
 def pass_of(parts: Parts) -> type[PairPass]:
@@ -86,7 +88,7 @@ class Patcher:
         """Each batch's indices and arrays."""
         return self.pairs.batches(self.plan.buckets)
 
-    def prepare(self, batch: PairBatch) -> tuple[Masked, BatchMetric]:
+    def prepare(self, batch: PairBatch) -> tuple[PairPass, BatchMetric]:
         """Runs all of a batch that no mask changes."""
         net, source = self.pairs.net(self.model), self.means_from or self
         batch = sharding.split(sharding.mesh_of(net), batch)
@@ -98,17 +100,18 @@ class Patcher:
         own = self.parts, places, source.shared, is_paired
         return self.kind(net, batch, past, other, *own), metric
 
-    def prepare_again(self, indices: list[int], batch: PairBatch) -> tuple[Masked, BatchMetric]:
+    def prepare_again(self, indices: list[int], batch: PairBatch) -> tuple[PairPass, BatchMetric]:
         """`prepare`, which remembers the last batches, so a search on few pairs runs it once."""
         if (found := self._recent.get(key := tuple(indices))) is None:
-            held = jax.tree.leaves([(x.other, x.past) for x, _ in [*self._recent.values()]])
-            if sum(x.nbytes for x in held) > _RECENT_BYTES:
+            held = [(x.other, x.past, metric) for x, metric in [*self._recent.values()]]
+            room = min(_RECENT_BYTES, _RECENT_SHARE * self.planner.hardware.memory)
+            if sum(x.nbytes for x in jax.tree.leaves(held)) > room:
                 self._recent.clear()
             found = self._recent[key] = self.prepare(batch)
         return found
 
     @functools.cached_property
-    def _recent(self) -> dict[tuple[int, ...], tuple[Masked, BatchMetric]]:
+    def _recent(self) -> dict[tuple[int, ...], tuple[PairPass, BatchMetric]]:
         return {}
 
     @property
@@ -166,7 +169,7 @@ class Patcher:
             planner.hardware.tuning.batch_rows // self.kind.batch_divisor // suffix,
             each + own,
             fixed=4.0 * copies * masks,
-            at_once=1 if self.together or self.gradient else planner.hardware.host_threads,
+            at_once=1 if self.together or self.gradient else planner.hardware.live_jobs,
             asked=self._asked,
             setting="num_examples" if self.together else "batch_size",
         )

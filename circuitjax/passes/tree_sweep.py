@@ -65,7 +65,7 @@ class TreeSweep:
                 f"ablations and prompts of {length} tokens",
                 1.5 * hardware.tuning.batch_rows / rows_each,
                 planner.recorded(rows, sites) + 4 * (work + planner.logits(max(1, reads_each))),
-                at_once=hardware.host_threads,
+                at_once=hardware.live_jobs,
                 asked=asked and min(asked, len(members)),
             )
             batches = batching.even_batches(members, memory.batch, hardware.replicas)

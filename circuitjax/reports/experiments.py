@@ -134,7 +134,7 @@ def _write_grid(
     warnings = [*missing, *cautions(folder, manifest["cells"]), *warnings]
     first = folder / next(iter(manifest["cells"].values()))
     runs = (read_manifest(path.parent) for path in sorted(first.rglob(MANIFEST)))
-    examples = next((run["example_prompts"] for run in runs if run.get("example_prompts")), [])
+    examples: list[str] = next(filter(None, (run.get("example_prompts") for run in runs)), [])
     text = f"`circuitjax report FOLDER` draws the full report of one {cell}."
     sections = [*sections, Section("The runs", text, tables["cells"])]
     write_page(folder, title, sections, findings, warnings, examples)

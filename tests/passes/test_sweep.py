@@ -12,6 +12,7 @@ from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Nodes, parts_of
 from circuitjax.passes import labels, means, tree_kernels
 from circuitjax.passes.pairs import Pairs
+from circuitjax.passes.patcher import Patcher
 from circuitjax.tasks.metrics import Function, built_in
 from circuitjax.tasks.task import Example, Task
 from tests import oracles, tiny
@@ -160,3 +161,17 @@ def test_a_labels_tokens_take_the_later_tokens_mean_where_no_pair_feeds_an_answe
     )
     assert np.abs(whole["mlp"][:, 1]).min() > 0
     np.testing.assert_allclose(by_span["mlp"][:, -1], whole["mlp"][:, 1], atol=1e-6)
+
+
+def test_prepared_batches_are_kept_only_within_their_budget(monkeypatch):
+    """Most of a batch's bytes are here the distributions that KL compares with."""
+    model = tiny.model("gpt2")
+    pairs = Pairs.of(model, tiny.task(12, lengths=(5, 5)), "kl")
+    patcher = Patcher(model, pairs, Nodes(graph_of(model.config)), "zero", batch_size=2)
+    first, *later = patcher.batches()
+    prepared = patcher.prepare_again(*first)
+    budget = 2 * sum(x.nbytes for x in jax.tree.leaves((prepared[0].other, prepared[1])))
+    monkeypatch.setattr("circuitjax.passes.patcher._RECENT_BYTES", budget)
+    for count, batch in enumerate(later[:3], 2):
+        patcher.prepare_again(*batch)
+        assert (patcher.prepare_again(*first) is prepared) == (count <= 3)

@@ -41,12 +41,12 @@ class FeatureTracer(Tracer):
         _ = self.replacement  # Loads before any thread.
         return super().graphs(bucket, batches)
 
-    def _trace(self, bucket: Bucket, batches: Sequence[list[int]]) -> Found:
-        return [found for batch in batches for found in self._batch(bucket, batch)]
+    def _rounds(self, batches: Sequence[list[int]]) -> Sequence[Sequence[list[int]]]:
+        return [[batch] for batch in batches]
 
-    def _batch(self, bucket: Bucket, batch: list[int]) -> Found:
-        """The passes through the model take all its prompts at once. Edges take each in turn."""
-        size, is_chat = len(bucket.batches[0]), self.model.name.endswith("-it")
+    def _trace(self, bucket: Bucket, batches: Sequence[list[int]]) -> Found:
+        """The passes through the model take a batch at once. Edges take each prompt in turn."""
+        (batch,), size, is_chat = batches, len(bucket.batches[0]), self.model.name.endswith("-it")
         prompts, texts = self._prompts(batch, size, bucket.length), self.texts
         is_turn_B = [is_chat and texts[i][:4] == _GEMMA_3_TURN for i in np.resize(batch, size)]
         runs = self.replacement.run(prompts, [len(_GEMMA_3_TURN) if x else 1 for x in is_turn_B])
@@ -60,9 +60,10 @@ class FeatureTracer(Tracer):
         ablated_BM = self.replacement.ablated_probability(
             prompts, np.resize(lists, (size, *lists[0].shape))
         )
+        tests = (ablation.results(x, ablated_BM[row], "f") for row, x in enumerate(lists))
         return [
-            (index, self._feature_graph(bucket, texts[index], nodes, ablation.results(*test, "f")))
-            for index, nodes, *test in zip(batch, each, lists, ablated_BM, strict=False)
+            (index, self._feature_graph(bucket, texts[index], nodes, test))
+            for index, nodes, test in zip(batch, each, tests, strict=True)
         ]
 
     def _feature_graph(

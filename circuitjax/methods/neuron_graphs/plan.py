@@ -77,16 +77,22 @@ def feature_plan(
         vectors = 4 * nodes + 8 * groups * rows * members
         fixed = 4 * vectors * config.d_model + 3 * planner.features(256)
         each = 4 * (patterns + 12 * sites * config.d_model)
-        at_once = hardware.host_threads if length <= hardware.tuning.batch_rows // 2 else 1
+        at_once = batches_at_once(hardware, length)
         what = f"prompts of up to {length:,} tokens and {nodes:,} features"
         indices = [index for index, width in enumerate(widths) if width == length]
-        wanted = min(_MOST_FEATURE_PROMPTS, max(1, hardware.tuning.batch_rows // length // 4))
-        asked = batch_size and min(batch_size, len(indices))
+        wanted = hardware.tuning.batch_rows // length // 4
+        asked = batch_size and min(batch_size, len(indices)) * hardware.replicas
         memory = planner.fit(what, wanted, each, fixed=fixed, at_once=at_once, asked=asked)
-        batches = even_batches(indices, memory.batch, at_once)
+        most = memory.batch if asked else min(memory.batch, _MOST_FEATURE_PROMPTS)
+        batches = even_batches(indices, most, at_once)
         memory = memory._replace(batch=len(batches[0]))
         buckets.append(Bucket(length, top_n, batches, shape, memory))
     return buckets
+
+
+def batches_at_once(hardware: Hardware, length: int) -> int:
+    """A long prompt keeps a CPU busy alone."""
+    return hardware.host_threads if length <= hardware.tuning.batch_rows // 2 else 1
 
 
 def _value_flops(config: Config) -> float:
@@ -115,7 +121,7 @@ def _fit(
     carried = members * (8 * rows * config.d_model + 4 * spans * nodes)
     chunk = 4 * groups * (carried + 3 * config.n_heads * rows**2)
     promoted = 4 * 3 * promotion.NEURONS_AT_ONCE * config.vocab_size
-    at_once = hardware.host_threads if length <= hardware.tuning.batch_rows // 2 else 1
+    at_once = batches_at_once(hardware, length)
     what = f"prompts of {length:,} token{'s' if length > 1 else ''} and {top_n:,} neurons"
     fixed = chunk + promoted / at_once
     return planner.fit(what, wanted, each, fixed=fixed, at_once=at_once, asked=asked)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import threadpoolctl
 
 from circuitjax.errors import InputError
 from circuitjax.hardware import sharding, threads
@@ -14,7 +13,7 @@ from circuitjax.methods.neuron_graphs import ablation, edges
 from circuitjax.methods.neuron_graphs.edges import Carried
 from circuitjax.methods.neuron_graphs.linear import Linearized
 from circuitjax.methods.neuron_graphs.nodes import Nodes, PromptBatch, find_nodes
-from circuitjax.methods.neuron_graphs.plan import Bucket
+from circuitjax.methods.neuron_graphs.plan import Bucket, batches_at_once
 from circuitjax.models import token_text
 from circuitjax.models.model import Model, hardware_of
 from circuitjax.models.tokenizer import Tokens
@@ -40,17 +39,17 @@ class Tracer:
     steering: Steering = dataclasses.field(default_factory=Steering)
 
     def graphs(self, bucket: Bucket, batches: Sequence[list[int]]) -> Iterator[Found]:
-        """Each prompt's index and graph, for one batch on every replica at a time."""
+        """Each prompt's index and graph, for one round of batches at a time."""
         hardware, _ = hardware_of(self.model), self.model.transformer  # Loads before any thread.
-        is_short = bucket.length <= hardware.tuning.batch_rows // 2
 
         def job(batches: Sequence[list[int]]) -> Iterator[Found]:
             yield self._trace(bucket, batches)  # It runs on the thread that asks for it.
 
-        jobs = map(job, chunks(batches, hardware.replicas))
-        # NumPy's idle threads spin, on the cores that a CPU's kernels need.
-        with threadpoolctl.threadpool_limits(1 if hardware.host_threads > 1 else None, "blas"):
-            yield from threads.interleaved(jobs, hardware.host_threads if is_short else 1)
+        jobs = map(job, self._rounds(batches))
+        return threads.interleaved(jobs, batches_at_once(hardware, bucket.length))
+
+    def _rounds(self, batches: Sequence[list[int]]) -> Sequence[Sequence[list[int]]]:
+        return chunks(batches, hardware_of(self.model).replicas)
 
     def _trace(self, bucket: Bucket, batches: Sequence[list[int]]) -> Found:
         net, size = (
