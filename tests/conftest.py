@@ -52,7 +52,6 @@ SLOW = (
     "tests/cli/test_evaluate.py::test_eap_igs_own_graph",
     "tests/cli/test_prune.py::test_a_killed_search",
     "tests/experiments/",
-    "tests/experts/test_model.py::test_two_replicas",
     "tests/features/test_circuits.py::test_the_reuse_study",
     "tests/hardware/test_bfloat16.py::test_smollm2",
     "tests/hardware/test_devices.py",
