@@ -102,16 +102,18 @@ class Patcher:
 
     def prepare_again(self, indices: list[int], batch: PairBatch) -> tuple[PairPass, BatchMetric]:
         """`prepare`, which remembers the last batches, so a search on few pairs runs it once."""
-        if (found := self._recent.get(key := tuple(indices))) is None:
-            held = [(x.other, x.past, metric) for x, metric in [*self._recent.values()]]
+        if (kept := self._recent.get(key := tuple(indices))) is None:
             room = min(_RECENT_BYTES, _RECENT_SHARE * self.planner.hardware.memory)
-            if sum(x.nbytes for x in jax.tree.leaves(held)) > room:
+            if sum(size for _, size in [*self._recent.values()]) > room:
                 self._recent.clear()
-            found = self._recent[key] = self.prepare(batch)
-        return found
+            masked, metric = found = self.prepare(batch)
+            size = sum(x.nbytes for x in jax.tree.leaves((masked.other, masked.past, metric)))
+            kept = self._recent[key] = found, size
+        return kept[0]
 
     @functools.cached_property
-    def _recent(self) -> dict[tuple[int, ...], tuple[PairPass, BatchMetric]]:
+    def _recent(self) -> dict[tuple[int, ...], tuple[tuple[PairPass, BatchMetric], int]]:
+        """Prepared batches by their examples, each with its bytes."""
         return {}
 
     @property
