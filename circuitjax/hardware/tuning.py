@@ -199,8 +199,10 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
             traces = 0
             for each in plain, *tuned.values():
                 each.clear_cache()
-        is_plain = is_tracing() or jax.config.read("jax_disable_most_optimizations")
-        kernel = plain if is_plain else tuned.get(jax.default_backend(), plain)
+        platform = jax.default_backend()
+        # A CPU's options would raise the level of optimization that this flag lowers.
+        is_lowered = platform == "cpu" and jax.config.read("jax_disable_most_optimizations")
+        kernel = plain if is_lowered or is_tracing() else tuned.get(platform, plain)
         return kernel(*arguments, **keywords)
 
     call.trace = tuned["gpu"].trace  # type: ignore[attr-defined]
