@@ -39,8 +39,7 @@ def attribution(model: Model, task: Task, job: Job, seconds: float) -> dict[str,
         len(each.batches) * (each.prefix_rows + (3 - each.has_twins) * each.size * each.suffix)
         for each in buckets
     )
-    prefixes = [pairs.prefix(*each) for each in enumerate(pairs.suffix_lengths)]
-    needed = packing.count_rows(prefixes) + 3 * sum(pairs.suffix_lengths)
+    needed = pairs.prefix_rows() + 3 * sum(pairs.suffix_lengths)
     flops = planning.attribution_flops(model.config, task.examples, parts)
     if all(bucket.has_twins for bucket in buckets):  # No corrupted run is needed.
         needed -= (tokens := sum(pairs.suffix_lengths))

@@ -63,5 +63,13 @@ def ablated_probability(
 
         return block.run(resid_BTD, Causal(tokens=tokens_BT), {"neurons": zero})[0], None
 
-    final_BD = net.scan(step, net.embed(tokens_BT))[0][rows_B, last_B]
-    return jax.nn.softmax(net.logits(final_BD))[rows_B, target_B].reshape(count, lists)
+    resid_BTD, _ = net.scan(step, net.embed(tokens_BT))
+    return target_probability(net, resid_BTD, last_B, target_B).reshape(count, lists)
+
+
+def target_probability(
+    net: Transformer, resid_BTD: jax.Array, last_B: jax.Array, target_B: jax.Array
+) -> jax.Array:
+    """[B], from the final stream at each prompt's last position."""
+    rows_B = jnp.arange(len(resid_BTD))
+    return jax.nn.softmax(net.logits(resid_BTD[rows_B, last_B]))[rows_B, target_B]

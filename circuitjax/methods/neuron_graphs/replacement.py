@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from circuitjax.hardware import sharding, tuning
-from circuitjax.methods.neuron_graphs import linear
+from circuitjax.methods.neuron_graphs import ablation, linear
 from circuitjax.methods.neuron_graphs.linear import Frozen
 from circuitjax.methods.neuron_graphs.nodes import TOP_TOKEN, PromptBatch
 from circuitjax.models import layers
@@ -138,6 +138,7 @@ class Replacement:
             pairs = zip(attributions, (x.indptr for x in features), strict=True)
             return Replaced(
                 seen[row],
+                # A long prompt runs alone, and a copy of its patterns would be large.
                 _frozen_of(self.net, frozen, np.int32(row)) if count > 1 else frozen,
                 [x_NX[start:stop] for x_NX in features],
                 errors_LND[:, start:stop],
@@ -245,6 +246,7 @@ def _below(net: Transformer, layer: jax.Array, frozen: Frozen, grads: tuple) -> 
 
 
 _embedded = tuning.jit(Transformer.embed)
+_probability = tuning.jit(ablation.target_probability)
 
 
 @tuning.jit
@@ -264,11 +266,3 @@ def _ablated_layer(
     read_MED = transcoder.input_of(block.mlp_in_norm, weights.reads, sites["mlp_in"][places])
     values_ME = jnp.where(is_here_ME, weights.one_feature(read_MED, index_ME), values_ME)
     return after_MTD.at[places].add(-values_ME[..., None] * rows_MED), values_ME
-
-
-@tuning.jit
-def _probability(
-    net: Transformer, resid_MTD: jax.Array, last_M: jax.Array, target_M: jax.Array
-) -> jax.Array:
-    rows_M = jnp.arange(len(resid_MTD))
-    return jax.nn.softmax(net.logits(resid_MTD[rows_M, last_M]))[rows_M, target_M]
