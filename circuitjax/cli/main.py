@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import importlib.metadata
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,17 @@ COMMANDS = {
     "check": "Test circuitjax's implementation of a model.",
     "report": "Redraw a run's report.html, or compare two runs.",
 }
+
+
+def program() -> None:
+    """`main`, in a process whose large arrays get huge pages. glibc reads that only as it starts.
+
+    XLA allocates a kernel's working memory at each call, and small pages make that a tenth slower.
+    """
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    main()
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -159,7 +159,11 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         "xla_gpu_enable_dynamic_slice_fusion": False,
         "xla_gpu_autotune_level": 0,
     },
-    "cpu": {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True},
+    "cpu": {
+        "xla_backend_optimization_level": 1,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    },
 }
 
 

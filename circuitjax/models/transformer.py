@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from circuitjax.hardware.tuning import Tuning
+from circuitjax.hardware.tuning import Tuning, is_tracing
 from circuitjax.models import layers
 from circuitjax.models.block import Attention, Block, LayerOutputs, Sites, unmarked
 from circuitjax.models.layers import Norm
@@ -105,6 +106,17 @@ class Transformer(nnx.Module):
         block = jax.tree.map(own, blocks)
         block.steering = nnx.data(self.steering)
         return block
+
+    def views(self) -> list[tuple[np.ndarray, ...]]:
+        """The leaves of each layer, which a kernel takes with no copy. Only one CPU has any.
+
+        `layer` copies a layer out of the stack, which for few rows takes much of the time.
+        """
+        if is_tracing() or isinstance(table := self.embedding[...], jax.core.Tracer):
+            return []
+        if [device.platform for device in table.devices()] != ["cpu"]:
+            return []
+        return list(zip(*map(np.asarray, jax.tree.leaves(self.blocks)), strict=True))
 
     def scan(self, step: Callable[..., tuple], carry: Any, *stacked: Any) -> tuple[Any, Any]:
         """`jax.lax.scan` of `step(layer, carry, *that layer's part of each of stacked)`."""

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from circuitjax.hardware import sharding
 from circuitjax.models import layers
-from circuitjax.models.block import Block
+from circuitjax.models.block import Block, Function
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Top
 from circuitjax.parts.config import Config
@@ -25,8 +25,15 @@ from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.planner import Planner
 from circuitjax.passes.tree import take
 
-# Gathering sources costs a quarter as much as multiplying them, so near the whole it gains nothing.
-_SOURCE_SHARES = np.array([0.04, 0.12, 0.25, 0.4, 0.6, 1])
+# Gathering a source costs half as much as multiplying it, and needs a copy of it.
+_SOURCE_SHARES = np.array([0.04, 0.12, 0.25, 1])
+
+
+class Shared(NamedTuple):
+    """What every batch's pass needs."""
+
+    entries: jax.Array  # [S, R]: each edge's index in a flat mask, or one past the end for no edge.
+    views: list[tuple[Any, ...]]  # From `Transformer.views`, where nodes may be skipped.
 
 
 class Cuts(NamedTuple):
@@ -42,7 +49,7 @@ class EdgePass(PairPass):
 
     `Streams.written` is each source's excess [S, B, T, D], its output less its replacement, in the
     model's `activation_dtype`. The stream is summed from those same rounded values, so that a
-    reader who loses a source keeps nothing of it.
+    reader who loses a source keeps nothing of it. A skipped head's row is left as it was.
 
     By place, a cut [S, R] gains the axes [B, T]. With links, `other` also has their `shares`.
     """
@@ -54,11 +61,10 @@ class EdgePass(PairPass):
     @classmethod
     def unchanging(
         cls, model: Model, pairs: Pairs | None, parts: Parts, *rest: Any
-    ) -> tuple[Any, Any]:  # type: ignore[override]
-        """`shared` is [S, R]: each edge's index in a flat mask, or one past the end for no edge."""
-        entries_SR = parts.graph.places().astype(np.int32)
-        placed = sharding.replicate(sharding.mesh_of(model.transformer), entries_SR)
-        return super().unchanging(model, pairs, parts, *rest)[0], placed
+    ) -> tuple[Any, Shared]:  # type: ignore[override]
+        net, constants = model.transformer, super().unchanging(model, pairs, parts, *rest)[0]
+        placed = sharding.replicate(sharding.mesh_of(net), parts.graph.places().astype(np.int32))
+        return constants, Shared(placed, net.views() if constants is None else [])
 
     @classmethod
     def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
@@ -87,12 +93,12 @@ class EdgePass(PairPass):
         cut_PE, kept_links = 1 - self.by_cell(keep_ME[0]), None
         if self.parts.has_links and self.places:
             kept_links = links.kept_links(self.parts, self.places, keep_ME[0].astype(cut_PE.dtype))
-        cut_SRP = jnp.pad(cut_PE.T, ((0, 1), (0, 0)))[self.shared]
+        cut_SRP = jnp.pad(cut_PE.T, ((0, 1), (0, 0)))[self.shared.entries]
         if self.net.top:
             cut_SRP = _toward(self.net.top, self.net.config, cut_SRP)
         if keep_ME.dtype != bool or not self._skips_unfed:
             return Cuts(cut_SRP, kept_links, None)
-        is_fed_R = ((cut_SRP == 0).any(-1) & (self.shared < cut_PE.shape[1])).any(0)
+        is_fed_R = ((cut_SRP == 0).any(-1) & (self.shared.entries < cut_PE.shape[1])).any(0)
         is_fed_LR = is_fed_R[:-1].reshape(self.net.config.n_layers, -1)
         heads_LH = is_fed_LR[:, :-1].reshape(len(is_fed_LR), 3, -1).any(1)
         return Cuts(cut_SRP, None, jnp.append(True, jnp.hstack([heads_LH, is_fed_LR[:, -1:]])))
@@ -107,7 +113,7 @@ class EdgePass(PairPass):
     def begin(self, resid_BTD: jax.Array) -> tuple[jax.Array, jax.Array]:
         dtype = self.net.blocks.activation_dtype
         input_BTD, excess_BTD = _split_off(resid_BTD, self.other["input"], dtype)
-        excess_SBTD = jnp.zeros((len(self.shared), *input_BTD.shape), dtype)
+        excess_SBTD = jnp.zeros((len(self.shared.entries), *input_BTD.shape), dtype)
         return input_BTD, excess_SBTD.at[0].set(excess_BTD)
 
     def layer(self, block: Block, excess_SBTD: jax.Array, dense: Cuts, run: Run) -> tuple:
@@ -133,13 +139,26 @@ class EdgePass(PairPass):
             return seen.setdefault("z", z_BTHK)
 
         def attn(_: jax.Array) -> jax.Array:
-            if dense.is_fed is None:
-                seen["heads"] = _excess(block, seen["z"] - other["z"])
-            else:
-                seen["heads"] = self._fed_heads(index, seen["resid"], lost_RBTD, is_fed_Q[:-1])
+            """`sums` is the heads' whole sum, and what the MLP sees of it."""
             keep_H = 1 - jax.lax.dynamic_slice_in_dim(cut_SR[:, -1], own, heads)
             weights_H2 = jnp.stack([jnp.ones_like(keep_H), keep_H], axis=1)
-            seen["sums"] = other["attn"] + _mixed(weights_H2, seen["heads"])
+
+            def add(first: jax.Array | int, found_HBTD: jax.Array, before: tuple) -> tuple:
+                own_H2 = jax.lax.dynamic_slice_in_dim(weights_H2, first, len(found_HBTD))
+                after = jax.lax.dynamic_update_slice_in_dim(before[0], found_HBTD, own + first, 0)
+                return after, before[1] + _mixed(own_H2, found_HBTD)
+
+            def add_fed(turn: jax.Array, before: tuple) -> tuple:
+                head = order_H[turn]
+                return add(head, self._head(index, head, seen["resid"], lost_RBTD), before)
+
+            sums = excess_SBTD, jnp.broadcast_to(other["attn"], (2, *seen["resid"].shape))
+            if dense.is_fed is None:
+                sums = add(0, _excess(block, seen["z"] - other["z"]), sums)
+            else:
+                order_H = jnp.argsort(~is_fed_Q[:-1])
+                sums = jax.lax.fori_loop(0, is_fed_Q[:-1].sum(), add_fed, sums)
+            seen["excess"], seen["sums"] = sums
             return seen["sums"][0]
 
         def mlp_in(x_BTD: jax.Array) -> jax.Array:
@@ -147,9 +166,8 @@ class EdgePass(PairPass):
             return block.mlp_input(x_BTD - lost_RBTD[-1], kept_BTD - whole_BTD)
 
         def mlp_if_fed(x_BTD: jax.Array) -> jax.Array:
-            """The layer is sliced anew, so that the weights of a skipped MLP are never read."""
-            own = lambda: self.net.layer(index).mlp(x_BTD)  # noqa: E731
-            return jax.lax.cond(is_fed_Q[-1], own, lambda: other["mlp"])
+            ways = [lambda _: other["mlp"], *self._mlps()]
+            return jax.lax.switch(is_fed_Q[-1] * (index + 1), ways, x_BTD)
 
         def mlp(x_BTD: jax.Array) -> jax.Array:
             x_BTD, seen["mlp"] = _split_off(x_BTD, other["mlp"], excess_SBTD.dtype)
@@ -158,8 +176,8 @@ class EdgePass(PairPass):
         edits = {each.__name__: each for each in (resid, z, attn, mlp_in, mlp)}
         edits |= {site: lambda _, i=i: seen["qkv"][i] for i, site in enumerate("qkv")}  # type: ignore[misc]
         resid_BTD = run(edits, None if dense.is_fed is None else mlp_if_fed)
-        written_QBTD = jnp.concatenate([seen["heads"], seen["mlp"][None]])
-        return resid_BTD, jax.lax.dynamic_update_slice_in_dim(excess_SBTD, written_QBTD, own, 0)
+        written = jax.lax.dynamic_update_index_in_dim(seen["excess"], seen["mlp"], own + heads, 0)
+        return resid_BTD, written
 
     def end(self, resid_BTD: jax.Array, excess_SBTD: jax.Array, dense: Cuts) -> jax.Array:
         return resid_BTD - self._lost_to_logits(self.net.config.n_layers, excess_SBTD, dense)
@@ -176,26 +194,28 @@ class EdgePass(PairPass):
         cut_S1 = self.by_token(dense.edges[:, -1:], axis=2)
         return self._lost(index, excess_SBTD, cut_S1, dense.is_fed)[0]
 
-    def _fed_heads(
-        self, index: jax.Array, resid_BTD: jax.Array, lost_RBTD: jax.Array, is_fed_H: jax.Array
+    def _mlps(self) -> list[Function]:
+        """Each layer's MLP, on its weights where they lie. The last runs only at the answers."""
+        net, run, views = self.net, self.run, self.shared.views
+
+        def mlp(layer: int, x_D: jax.Array) -> jax.Array:
+            form = jax.tree.structure(net.blocks)
+            return (jax.tree.unflatten(form, views[layer]) if views else net.layer(layer)).mlp(x_D)
+
+        *lower, last = (functools.partial(mlp, layer) for layer in range(net.config.n_layers))
+        return [*lower, lambda x_BTD: run.spread(last(run.at_answers(x_BTD)))]
+
+    def _head(
+        self, index: jax.Array, head: jax.Array, resid_BTD: jax.Array, lost_RBTD: jax.Array
     ) -> jax.Array:
-        """The heads' excess [H, B, T, D], one at a time, with zeros for those with no edge in."""
-        config, order_H = self.net.config, jnp.argsort(~is_fed_H)
-
-        def one(turn: jax.Array, heads_HBTD: jax.Array) -> jax.Array:
-            head = order_H[turn]
-            kv_head = head // (config.n_heads // config.n_kv_heads)
-            past = jax.tree.map(lambda x_LNGK: take(x_LNGK, kv_head, 2)[:, :, None], self.past)
-            block = self.net.layer(index).head(head)
-            own = (resid_BTD - lost_RBTD[head + kind * config.n_heads][None] for kind in range(3))
-            z_BT1K = self.replace(past=past).run.attend(
-                block, block.project_each(*own, heads_first=True)
-            )
-            found_1BTD = _excess(block, z_BT1K - take(self.other["z"][index], head, 2)[:, :, None])
-            return jax.lax.dynamic_update_slice_in_dim(heads_HBTD, found_1BTD, head, 0)
-
-        zeros_HBTD = jnp.zeros_like(lost_RBTD[: config.n_heads], self.net.blocks.activation_dtype)
-        return jax.lax.fori_loop(0, is_fed_H.sum(), one, zeros_HBTD)
+        """One head's excess [1, B, T, D]."""
+        config, block = self.net.config, self.net.layer(index).head(head)
+        kv_head = head // (config.n_heads // config.n_kv_heads)
+        past = jax.tree.map(lambda x_LNGK: take(x_LNGK, kv_head, 2)[:, :, None], self.past)
+        own = (resid_BTD - lost_RBTD[head + kind * config.n_heads][None] for kind in range(3))
+        raw = block.project_each(*own, heads_first=True)
+        z_BT1K = self.replace(past=past).run.attend(block, raw)
+        return _excess(block, z_BT1K - take(self.other["z"][index], head, 2)[:, :, None])
 
     def _lost(
         self,
@@ -210,21 +230,19 @@ class EdgePass(PairPass):
         linear_S = sources_S <= index * width
         if config.output_norms:
             linear_S &= sources_S % width == 0
-        weights_SR = jax.vmap(jnp.multiply)(cut_SR, linear_S)
-        if is_fed_S is None:
-            lost_RBTD = _mixed(weights_SR, excess_SBTD)
-        else:
-            is_needed_S = is_fed_S & weights_SR.reshape(len(cut_SR), -1).any(1)
-            lost_RBTD = _mixed_from(is_needed_S, weights_SR, excess_SBTD)
+        mix = _mixed if is_fed_S is None else _mixed_sparsely
+        is_fed_S = sources_S >= 0 if is_fed_S is None else is_fed_S
+        lost_RBTD = mix(jax.vmap(jnp.multiply)(cut_SR, linear_S & is_fed_S), excess_SBTD)
         if not config.output_norms:
             return lost_RBTD
 
         def renormed(layer: jax.Array) -> jax.Array:
             """Each reader has the norm of its own mix of a layer's heads, not of their sum."""
-            heads_HBTD, cut_HR = (
+            heads_HBTD, cut_HR, is_fed_H = (
                 jax.lax.dynamic_slice_in_dim(x, 1 + layer * width, config.n_heads)
-                for x in (excess_SBTD, cut_SR)
+                for x in (excess_SBTD, cut_SR, is_fed_S)
             )
+            heads_HBTD = jnp.where(is_fed_H[:, None, None, None], heads_HBTD, 0)
             norm, other_BTD = self.net.layer(layer).attn_out_norm, self.other["attn"][layer]
             mixed_RBTD = _mixed(1 - cut_HR, heads_HBTD)
             return norm(other_BTD + mixed_RBTD) - norm(other_BTD + layers.widen(heads_HBTD).sum(0))
@@ -275,10 +293,9 @@ def _mixed(weights_SR: jax.Array, sources_SBTD: jax.Array) -> jax.Array:
     return layers.weigh(f"{weights},sbtd->rbtd", weights_SR, sources_SBTD)
 
 
-def _mixed_from(
-    is_needed_S: jax.Array, weights_SR: jax.Array, sources_SBTD: jax.Array
-) -> jax.Array:
-    """`_mixed`, where the other sources add nothing. A product of the next size up takes these."""
+def _mixed_sparsely(weights_SR: jax.Array, sources_SBTD: jax.Array) -> jax.Array:
+    """`_mixed` by a product of the least size that takes all the sources that have a weight."""
+    is_needed_S = weights_SR.reshape(len(weights_SR), -1).any(1)
     order_S, count = jnp.argsort(~is_needed_S), len(is_needed_S)
     sizes = np.unique(np.ceil(count * _SOURCE_SHARES).astype(int))
 

@@ -164,14 +164,12 @@ def run(
     """
     fixed = _Fixed(batch, list(reads), list(writes), dictionaries or {}, ablation, constraint)
     given = fixed, tuple(shapes)
-    if not _has_views(net) or (batch.n_rows > net.tuning.batch_rows and not cache):
+    if not (views := net.views()) or (batch.n_rows > net.tuning.batch_rows and not cache):
         logits_BV, found, past = _whole(net, *given, cache[0] if cache else None)
         return logits_BV, found, [past]
-    # A compiled loop copies each layer out of the stack, which for few rows is most of the time.
-    (fixed, carry), (stacks, form) = _start_alone(net, *given), jax.tree.flatten(net.blocks)
-    fixed = fixed.with_net(net)
-    layers, filled = zip(*map(np.asarray, stacks), strict=True), []
-    for weights, past in itertools.zip_longest(layers, cache):
+    (fixed, carry), form = _start_alone(net, *given), jax.tree.structure(net.blocks)
+    fixed, filled = fixed.with_net(net), []
+    for weights, past in itertools.zip_longest(views, cache):
         carry = _layer_alone(form, weights, fixed, carry._replace(past=past))
         filled.append(carry.past)
     logits_BV, found = _end_alone(net, fixed, carry._replace(past=None), *_placed(*given))
@@ -180,17 +178,10 @@ def run(
 
 def empty_cache(net: Transformer, n_texts: int, heads: int, room: int) -> list[KeysValues]:
     """Keys and values for `room` positions: one stack, or where layers run apart, one for each."""
-    config, count = net.config, net.config.n_layers if _has_views(net) else 1
+    config, count = net.config, len(net.views()) or 1
     leading, dtype = (config.n_layers // count, n_texts, heads), net.blocks.activation_dtype
     keys, values = (*leading, config.d_head, room), (*leading, room, config.d_head)
     return [(jnp.zeros(keys), jnp.zeros(values, dtype)) for _ in range(count)]
-
-
-def _has_views(net: Transformer) -> bool:
-    """Whether a layer's weights can be given to a kernel with no copy, as on one CPU."""
-    if tuning.is_tracing() or isinstance(table := net.embedding[...], jax.core.Tracer):
-        return False
-    return [device.platform for device in table.devices()] == ["cpu"]
 
 
 def _placed(given: _Fixed, shapes: tuple) -> tuple[tuple[int, ...], tuple]:
