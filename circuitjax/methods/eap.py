@@ -24,5 +24,6 @@ def score_batch(
     net: Transformer, batch: PairBatch, row_maker: Any, *, scoring: Scoring
 ) -> BatchScores:
     """One corrupted pass, one clean pass and one backward pass."""
-    scorer = BatchScorer(SuffixPass.after_prefix(net, batch), scoring, batch.targets)
-    return scorer.results(*scorer.scores(scorer.run.embed(batch.clean)), row_maker)
+    run = SuffixPass.after_prefix(net, batch, scoring.trims)
+    scorer = BatchScorer(run, scoring, batch.targets)
+    return scorer.results(*scorer.scores(run.embed(batch.clean)), row_maker)

@@ -54,7 +54,7 @@ def score_batch(
     output moves alone and serves that sublayer's parts, and so does the stream into each layer.
     For features, what moves is a dictionary's site: all its features and its error together.
     """
-    run = SuffixPass.after_prefix(net, batch)
+    run = SuffixPass.after_prefix(net, batch, scoring.trims)
     clean_BTD, n_layers = run.embed(batch.clean), net.config.n_layers
     clean = run(clean_BTD, scoring.basis.compared_sites)
     corrupted = run.run_corrupted(scoring.basis.compared_sites)

@@ -24,6 +24,7 @@ from circuitjax.passes.nodes import PairPass, Run, Sizes, Streams
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.planner import Planner
 from circuitjax.passes.tree import take
+from circuitjax.tasks.tokens import Array
 
 # Gathering a source costs half as much as multiplying it, and needs a copy of it.
 _SOURCE_SHARES = np.array([0.04, 0.12, 0.25, 1])
@@ -32,8 +33,8 @@ _SOURCE_SHARES = np.array([0.04, 0.12, 0.25, 1])
 class Shared(NamedTuple):
     """What every batch's pass needs."""
 
-    entries: jax.Array  # [S, R]: each edge's index in a flat mask, or one past the end for no edge.
-    views: list[tuple[Any, ...]]  # From `Transformer.views`, where nodes may be skipped.
+    entries: Array  # [S, R]: each edge's index in a flat mask, or one past the end for no edge.
+    views: list[tuple[Array, ...]]  # From `Transformer.views`, where nodes may be skipped.
 
 
 class Cuts(NamedTuple):
@@ -63,8 +64,9 @@ class EdgePass(PairPass):
         cls, model: Model, pairs: Pairs | None, parts: Parts, *rest: Any
     ) -> tuple[Any, Shared]:  # type: ignore[override]
         net, constants = model.transformer, super().unchanging(model, pairs, parts, *rest)[0]
-        placed = sharding.replicate(sharding.mesh_of(net), parts.graph.places().astype(np.int32))
-        return constants, Shared(placed, net.views() if constants is None else [])
+        views = net.views() if constants is None else []
+        own = Shared(parts.graph.places().astype(np.int32), views)
+        return constants, sharding.replicate(sharding.mesh_of(net), own)
 
     @classmethod
     def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:

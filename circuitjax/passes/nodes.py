@@ -87,7 +87,7 @@ class PairPass(Masked):
     @classmethod
     def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
         """The bytes that this kind adds to an example, and the numbers of a mask as it reads it."""
-        # Replacements that are wider than the stream are copied as they are stacked.
+        # Replacements that are wider than the stream are copied as they are stacked or aligned.
         wide = 2 * planner.recorded(sizes.suffix, {parts.mlp_site} - {"mlp"})
         return wide, sizes.n_cells * parts.per_place
 

@@ -30,8 +30,8 @@ _KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(layers.KEPT)
 class Result(NamedTuple):
     """What one run gives.
 
-    The last layer runs only at the answer positions, and records zeros at the others. So do
-    all the layers above it, where a metric reads a lower site.
+    A trimmed last layer records zeros beyond the answer positions. The layers above it record only
+    zeros, where a metric reads a lower site.
     """
 
     final: jax.Array  # [B, A, D]: the last stream at the answers, or the site that a metric reads.
@@ -45,20 +45,23 @@ class SuffixPass:
     It is the `Attention` of its own layers.
 
     Attributes:
-      answers_only: Whether a layer computes only the answer positions, as the last one does.
+      trims: Whether the last layer computes only the answer positions, which makes it a second
+        layer to compile. It always does so where a metric reads one of its sites.
+      answers_only: Whether this is the pass of such a layer.
     """
 
     net: Transformer
     batch: PairBatch
     past: tree.KeysAndValues | None
+    trims: bool = False
     answers_only: bool = False
 
     @classmethod
-    def after_prefix(cls, net: Transformer, batch: PairBatch) -> "SuffixPass":
+    def after_prefix(cls, net: Transformer, batch: PairBatch, trims: bool = False) -> "SuffixPass":
         """Runs the prefix, if the batch has one."""
         has_prefix = batch.prefix.rows.shape[1] > 0
         past = tree.keys_and_values(net, batch.prefix) if has_prefix else None
-        return cls(net, batch, past)
+        return cls(net, batch, past, trims)
 
     @property
     def positions(self) -> jax.Array:
@@ -196,6 +199,10 @@ class SuffixPass:
         def step(streams: Any, inputs: tuple[jax.Array, Edits]) -> tuple:
             return layer(self, self.net.layer(inputs[0]), streams, inputs[1])
 
+        if not (self.trims or self.net.top):
+            streams, found = jax.lax.scan(step, streams, (jnp.arange(n_layers), edits))
+            runs = (self, self.corrupted) if isinstance(streams, tuple) else self
+            return jax.tree.map(SuffixPass.at_answers, runs, streams), found
         lower_edits = jax.tree.map(lambda x_L: x_L[:last], edits)
         streams, lower = jax.lax.scan(step, streams, (jnp.arange(last), lower_edits))
         top_edits = jax.tree.map(lambda x_L: x_L[last], edits)

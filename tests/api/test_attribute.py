@@ -66,6 +66,20 @@ def test_several_buckets_keep_the_input_order(llama, monkeypatch):
     np.testing.assert_allclose(apart.per_example, together.per_example, atol=1e-5)
 
 
+def test_only_a_long_run_trims_its_last_layer_and_its_scores_are_the_same(llama, monkeypatch):
+    task, kernel, trimmed = tiny.task(6, lengths=(9, 9), answer_tokens=(1, 2)), eap.score_batch, []
+
+    def spy(*arguments, scoring):
+        trimmed.append(scoring.trims)
+        return kernel(*arguments, scoring=scoring)
+
+    monkeypatch.setattr(eap, "score_batch", spy)
+    short = circuitjax.attribute(llama, task, level="edge")
+    long = circuitjax.attribute(tiny.retuned(llama, compile_flops=1), task, level="edge")
+    assert not trimmed[0] and trimmed[-1]
+    np.testing.assert_allclose(long.mean, short.mean, atol=1e-5)
+
+
 def test_a_few_long_prefixes_get_a_bucket_of_their_own():
     starts = [(index,) * (60 if index == 3 else 2 + index % 2) for index in range(20)]
     pairs = Pairs([Example((*s, 1), (*s, 2), (3,), (4,)) for s in starts], built_in("logit_diff"))

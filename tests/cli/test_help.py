@@ -134,3 +134,19 @@ def test_the_program_reads_a_model_without_importing_torch_or_leaving_it_hidden(
     code = "from circuitjax.cli.main import main, sys; main(); assert 'torch' not in sys.modules"
     flags = f"--model={folder}", "--dry_run", "--text=a"
     subprocess.run([sys.executable, "-c", code, "explain", *flags], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only glibc has the setting.")
+@pytest.mark.parametrize("given", [None, "", "glibc.malloc.hugetlb=0"])
+def test_the_program_asks_for_huge_pages_unless_the_user_has_a_setting(given, monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    if given is not None:
+        monkeypatch.setenv("GLIBC_TUNABLES", given)
+    code = """
+import os, sys
+from circuitjax.cli import main
+main.main = lambda: print(os.environ["GLIBC_TUNABLES"], sys.argv[1:], sys.stdin.read())
+main.program()
+"""
+    said = subprocess.check_output([sys.executable, "-c", code, "a b", "é"], input="c", text=True)
+    assert said == f"{'glibc.malloc.hugetlb=1' if given is None else given} ['a b', 'é'] c\n"

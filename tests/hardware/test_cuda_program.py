@@ -50,7 +50,8 @@ def scoring_kernel(card, level, dtype="bfloat16", prefix=0, suffix=32):
     pairs = Pairs(examples(1024, prefix, suffix), METRIC)
     parts = parts_of(graph_of(source.config), level)
     indices, batch = next(pairs.batches(planning.plan(source, pairs, parts, None, RULE).buckets))
-    scoring = Scoring(METRIC, basis_of(parts, RULE, planning.tile_tokens(source), level == "edge"))
+    basis = basis_of(parts, RULE, planning.tile_tokens(source), level == "edge")
+    scoring = Scoring(METRIC, basis, trims=True)
     traced = eap.score_batch.trace(net, batch, scoring.basis.row_maker(), scoring=scoring)
     return traced, source.config, [pairs.examples[index] for index in indices]
 

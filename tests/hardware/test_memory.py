@@ -23,7 +23,7 @@ from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes, parts_of
 from circuitjax.passes import patcher
-from circuitjax.passes.edges import EdgePass
+from circuitjax.passes.edges import EdgePass, Shared
 from circuitjax.passes.labels import LabelBatcher
 from circuitjax.passes.nodes import NodePass
 from circuitjax.passes.pairs import Pairs
@@ -114,7 +114,8 @@ def test_a_plan_for_masks_covers_what_the_compiler_needs(level):
     source = find_model(
         f"{CARDS}/llama-3.2-3b.toml", dtype="float32", hardware=hardware, config_only=True
     )
-    examples = [Example((i,) * 32, (i + 99,) * 32, (3,), (4,)) for i in range(32)]
+    aligned = {"partners": (0, *range(31))}  # That takes the most memory.
+    examples = [Example((i,) * 32, (i + 99,) * 31, (3,), (4,), **aligned) for i in range(32)]
     pairs, parts = Pairs(examples, built_in("logit_diff")), parts_of(graph_of(source.config), level)
     planned = patcher.Patcher(source, pairs, parts, "counterfactual", batch_size=32)
     ((_, batch),), (fit,) = planned.batches(), planned.plan.memory
@@ -123,8 +124,8 @@ def test_a_plan_for_masks_covers_what_the_compiler_needs(level):
     def run(net, batch, keep):
         *ready, metric = patcher._prepare(net, batch, None, tuple(parts.sites), 0, pairs.metric)
         if level == "edge":
-            entries = jnp.asarray(parts.graph.places())
-            return metric.values(EdgePass(net, batch, *ready, parts, None, entries)(keep))
+            shared = Shared(jnp.asarray(parts.graph.places()), [])
+            return metric.values(EdgePass(net, batch, *ready, parts, None, shared)(keep))
         return metric.values(NodePass(net, batch, *ready, parts, None)(keep))
 
     compiled = jax.jit(run).lower(net, batch, np.ones((1, parts.size), bool)).compile()

@@ -30,6 +30,7 @@ GROUP_SIZE = 16
 
 # The bound is widened by this share, and by this many logits, to cover its own rounding.
 _ROUNDING = 1e-3
+_SAMPLED_TOKENS, _TOKENS_AT_ONCE = 16_384, 1024
 
 
 class Bound(NamedTuple):
@@ -61,14 +62,17 @@ def prepare(transformer: Transformer) -> Vocabulary:
     mean_D, centred_VD = _centre(transformer.unembedding)
     if not transformer.tuning.search.bounds_logits:
         return Vocabulary(mean_D, centred_VD, None)
-    whiten_DD, *short = _whiten(centred_VD)
-    tokens_VX, usual_X = sharding.fetch(short)
+    # Any axes and positive scales give a true bound, so a sample of the tokens is enough. The floor
+    # keeps flat directions from magnifying error.
+    sample_VD = sharding.fetch(centred_VD)[:: -(-len(centred_VD) // _SAMPLED_TOKENS)]
+    variances_D, axes_DD = (x[..., ::-1] for x in np.linalg.eigh(sample_VD.T @ sample_VD))
+    scales_D = np.sqrt(np.maximum(variances_D, 1e-6 * variances_D[0] + 1e-30))
+    tokens_VX, usual_X = sharding.fetch(_coordinates(centred_VD, axes_DD, scales_D))
     groups_YZ = _group(tokens_VX * usual_X)
     members_YZX = tokens_VX[groups_YZ % len(tokens_VX)]
     boxes_XY = np.hstack([members_YZX.max(1), members_YZX.min(1)]).T
-    return Vocabulary(
-        mean_D, centred_VD, Bound(whiten_DD, jnp.asarray(groups_YZ), jnp.asarray(boxes_XY))
-    )
+    bound = Bound(*jax.device_put((axes_DD * scales_D, groups_YZ, boxes_XY)))
+    return Vocabulary(mean_D, centred_VD, bound)
 
 
 @jax.jit
@@ -78,14 +82,14 @@ def _centre(unembedding_VD: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @tuning.jit
-def _whiten(centred_VD: jax.Array) -> tuple[jax.Array, ...]:
-    """`Bound.whiten`, each token's coordinates, and the sizes of a random step's."""
-    variances_D, axes_DD = jnp.linalg.eigh(layers.einsum("vd,vx->dx", centred_VD, centred_VD))
-    # Any positive scales give a true bound. The floor keeps flat directions from magnifying error.
-    scales_D = jnp.sqrt(jnp.maximum(variances_D, 1e-6 * variances_D[-1] + 1e-30))[::-1]
-    axes_DD = axes_DD[:, ::-1]
-    white_VD = layers.einsum("vd,dx->vx", centred_VD, axes_DD / scales_D)
-    return axes_DD * scales_D, _shorten(white_VD), _shorten(scales_D)
+def _coordinates(centred_VD: jax.Array, axes_DD: jax.Array, scales_D: jax.Array) -> tuple:
+    """Each token's coordinates, and the sizes of a random step's."""
+    whiten_DD = axes_DD / scales_D
+
+    def of_token(row_D: jax.Array) -> jax.Array:
+        return _shorten(layers.einsum("d,dx->x", row_D, whiten_DD))
+
+    return jax.lax.map(of_token, centred_VD, batch_size=_TOKENS_AT_ONCE), _shorten(scales_D)
 
 
 def _group(points_VX: np.ndarray) -> np.ndarray:

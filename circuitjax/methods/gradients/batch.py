@@ -30,10 +30,11 @@ def basis_of(parts: Parts, rule: Rule, tile_tokens: int | None, summed: bool = F
 
 
 class Scoring(NamedTuple):
-    """What a kernel is compiled for."""
+    """What a kernel is compiled for. `trims` is as in `SuffixPass`."""
 
     metric: Metric
     basis: Basis
+    trims: bool = False
 
 
 class BatchScores(NamedTuple):

@@ -97,7 +97,8 @@ class GradientScorer(Scorer):
     def _loop(self, maker: Any, size: int, observe: Observer | None) -> Loop:
         """Each example has a row of `size` scores. The state has their sum."""
         count, mesh = len(self.pairs.examples), sharding.mesh_of(self.model.transformer)
-        scoring = Scoring(self.pairs.metric, self._basis)
+        trims = planning.trimming_pays(self.model, self.pairs, self.plan, self.passes)
+        scoring = Scoring(self.pairs.metric, self._basis, trims)
         conserves_B = np.array([not example.partners for example in self.pairs.examples])
 
         def steps(saved: State | None) -> Iterator[Step]:
