@@ -24,17 +24,9 @@ from circuitjax.passes.nodes import PairPass, Run, Sizes, Streams
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.planner import Planner
 from circuitjax.passes.tree import take
-from circuitjax.tasks.tokens import Array
 
 # Gathering a source costs half as much as multiplying it, and needs a copy of it.
 _SOURCE_SHARES = np.array([0.04, 0.12, 0.25, 1])
-
-
-class Shared(NamedTuple):
-    """What every batch's pass needs."""
-
-    entries: Array  # [S, R]: each edge's index in a flat mask, or one past the end for no edge.
-    views: list[tuple[Array, ...]]  # From `Transformer.views`, where nodes may be skipped.
 
 
 class Cuts(NamedTuple):
@@ -62,11 +54,11 @@ class EdgePass(PairPass):
     @classmethod
     def unchanging(
         cls, model: Model, pairs: Pairs | None, parts: Parts, *rest: Any
-    ) -> tuple[Any, Shared]:  # type: ignore[override]
-        net, constants = model.transformer, super().unchanging(model, pairs, parts, *rest)[0]
-        views = net.views() if constants is None else []
-        own = Shared(parts.graph.places().astype(np.int32), views)
-        return constants, sharding.replicate(sharding.mesh_of(net), own)
+    ) -> tuple[Any, Any]:  # type: ignore[override]
+        """`shared` is [S, R]: each edge's index in a flat mask, or one past the end for no edge."""
+        entries_SR = parts.graph.places().astype(np.int32)
+        placed = sharding.replicate(sharding.mesh_of(model.transformer), entries_SR)
+        return super().unchanging(model, pairs, parts, *rest)[0], placed
 
     @classmethod
     def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
@@ -95,12 +87,12 @@ class EdgePass(PairPass):
         cut_PE, kept_links = 1 - self.by_cell(keep_ME[0]), None
         if self.parts.has_links and self.places:
             kept_links = links.kept_links(self.parts, self.places, keep_ME[0].astype(cut_PE.dtype))
-        cut_SRP = jnp.pad(cut_PE.T, ((0, 1), (0, 0)))[self.shared.entries]
+        cut_SRP = jnp.pad(cut_PE.T, ((0, 1), (0, 0)))[self.shared]
         if self.net.top:
             cut_SRP = _toward(self.net.top, self.net.config, cut_SRP)
         if keep_ME.dtype != bool or not self._skips_unfed:
             return Cuts(cut_SRP, kept_links, None)
-        is_fed_R = ((cut_SRP == 0).any(-1) & (self.shared.entries < cut_PE.shape[1])).any(0)
+        is_fed_R = ((cut_SRP == 0).any(-1) & (self.shared < cut_PE.shape[1])).any(0)
         is_fed_LR = is_fed_R[:-1].reshape(self.net.config.n_layers, -1)
         heads_LH = is_fed_LR[:, :-1].reshape(len(is_fed_LR), 3, -1).any(1)
         return Cuts(cut_SRP, None, jnp.append(True, jnp.hstack([heads_LH, is_fed_LR[:, -1:]])))
@@ -115,7 +107,7 @@ class EdgePass(PairPass):
     def begin(self, resid_BTD: jax.Array) -> tuple[jax.Array, jax.Array]:
         dtype = self.net.blocks.activation_dtype
         input_BTD, excess_BTD = _split_off(resid_BTD, self.other["input"], dtype)
-        excess_SBTD = jnp.zeros((len(self.shared.entries), *input_BTD.shape), dtype)
+        excess_SBTD = jnp.zeros((len(self.shared), *input_BTD.shape), dtype)
         return input_BTD, excess_SBTD.at[0].set(excess_BTD)
 
     def layer(self, block: Block, excess_SBTD: jax.Array, dense: Cuts, run: Run) -> tuple:
@@ -198,7 +190,7 @@ class EdgePass(PairPass):
 
     def _mlps(self) -> list[Function]:
         """Each layer's MLP, on its weights where they lie. The last runs only at the answers."""
-        net, run, views = self.net, self.run, self.shared.views
+        net, run, views = self.net, self.run, self.views
 
         def mlp(layer: int, x_D: jax.Array) -> jax.Array:
             form = jax.tree.structure(net.blocks)

@@ -55,6 +55,7 @@ class PairPass(Masked):
       places: Where positions are, if the parts are at places.
       shared: What `unchanging` gave for every batch.
       is_paired: Whether `other` is the corrupted run, position by position.
+      views: Any of `Transformer.views`.
       batch_divisor: A batch has this many times fewer tokens than would fill a device.
       runs_on_tree: Whether its masks are edits at sites, which a whole prefix tree can run too.
     """
@@ -66,6 +67,7 @@ class PairPass(Masked):
     places: Places | None = struct.field(pytree_node=False)
     shared: Any = None
     is_paired: bool = struct.field(pytree_node=False, default=False)
+    views: Sequence[tuple[jax.Array, ...]] = ()
     batch_divisor: ClassVar = 2
     runs_on_tree: ClassVar = True
 

@@ -97,7 +97,7 @@ class Patcher:
             net, batch, source.constants, tuple(self.parts.sites), n_cells, self.pairs.metric
         )
         is_paired = self.ablation == "counterfactual" and batch.alignment is None
-        own = self.parts, places, source.shared, is_paired
+        own = self.parts, places, source.shared, is_paired, self._views
         return self.kind(net, batch, past, other, *own), metric
 
     def prepare_again(self, indices: list[int], batch: PairBatch) -> tuple[PairPass, BatchMetric]:
@@ -115,6 +115,11 @@ class Patcher:
     def _recent(self) -> dict[tuple[int, ...], tuple[tuple[PairPass, BatchMetric], int]]:
         """Prepared batches by their examples, each with its bytes."""
         return {}
+
+    @functools.cached_property
+    def _views(self) -> list[tuple[jax.Array, ...]]:
+        """A differentiated pass skips nothing, and a user's `jax.jit` would copy them."""
+        return [] if self.gradient else jax.device_put(self.model.transformer.views())
 
     @property
     def kind(self) -> type[PairPass]:

@@ -23,7 +23,7 @@ from circuitjax.models.rules import GRADIENT
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges, Nodes, parts_of
 from circuitjax.passes import patcher
-from circuitjax.passes.edges import EdgePass, Shared
+from circuitjax.passes.edges import EdgePass
 from circuitjax.passes.labels import LabelBatcher
 from circuitjax.passes.nodes import NodePass
 from circuitjax.passes.pairs import Pairs
@@ -124,8 +124,8 @@ def test_a_plan_for_masks_covers_what_the_compiler_needs(level):
     def run(net, batch, keep):
         *ready, metric = patcher._prepare(net, batch, None, tuple(parts.sites), 0, pairs.metric)
         if level == "edge":
-            shared = Shared(jnp.asarray(parts.graph.places()), [])
-            return metric.values(EdgePass(net, batch, *ready, parts, None, shared)(keep))
+            entries = jnp.asarray(parts.graph.places())
+            return metric.values(EdgePass(net, batch, *ready, parts, None, entries)(keep))
         return metric.values(NodePass(net, batch, *ready, parts, None)(keep))
 
     compiled = jax.jit(run).lower(net, batch, np.ones((1, parts.size), bool)).compile()
