@@ -206,3 +206,16 @@ def test_a_head_of_its_own_under_a_tied_config_is_refused(tmp_path):
     (folder / "config.json").write_text(json.dumps(settings))
     with pytest.raises(circuitjax.InputError, match="tie_word_embeddings"):
         circuitjax.load_model(folder)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_first_model_leaves_the_garbage_collector_as_it_was(is_on):
+    script = f"""
+import gc, sys
+sys.modules["torch"] = None
+from circuitjax.models.families import read_config
+gc.{"enable" if is_on else "disable"}()
+read_config({{"model_type": "gpt2"}})
+print(gc.isenabled())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{is_on}\n"

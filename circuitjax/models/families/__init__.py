@@ -1,7 +1,10 @@
 """The supported families. Each is a config mapping and a weight table, and holds no model code."""
 
 import copy
+import gc
 import re
+import sys
+from typing import Any
 
 from circuitjax.errors import InputError
 from circuitjax.models.families import (
@@ -84,13 +87,25 @@ def read_config(settings: family.Settings) -> Config:
 
 def _completed(settings: family.Settings) -> family.Settings:
     """The settings with transformers' defaults, and with `rope_parameters` and `layer_types`."""
-    import transformers
-
+    configs = _auto_config()
     try:
-        return transformers.AutoConfig.for_model(**copy.deepcopy(dict(settings))).to_dict()
+        return configs.for_model(**copy.deepcopy(dict(settings))).to_dict()
     except Exception as error:  # Its validators raise kinds of their own.
         cause = " ".join(str(error).split())
         raise InputError(f"The {settings['model_type']} config is not valid: {cause}") from error
+
+
+def _auto_config() -> Any:
+    """Its import brings in any torch. One garbage collection then takes the place of several."""
+    if pauses := gc.isenabled() and "transformers" not in sys.modules:
+        gc.disable()
+    try:
+        from transformers import AutoConfig
+    finally:
+        if pauses:
+            gc.enable()
+            gc.collect()
+    return AutoConfig
 
 
 def _has_own_code(settings: family.Settings, chosen: family.Family) -> bool:
