@@ -1,5 +1,6 @@
 """What every program does around its work: flags, help, signals, the compilation cache, errors."""
 
+import atexit
 import contextlib
 import errno
 import inspect
@@ -111,6 +112,7 @@ def _stop(number: int, _: object) -> NoReturn:
     deadline = threading.Timer(_GRACE_S, os._exit, [128 + number])
     deadline.daemon = True
     deadline.start()
+    atexit.register(os._exit, 128 + number)  # A compilation that goes on would crash a clean exit.
     sys.unraisablehook = lambda _: os._exit(128 + number)
     _fail(128 + number)
 

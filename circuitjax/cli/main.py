@@ -24,16 +24,20 @@ COMMANDS = {
     "check": "Test circuitjax's implementation of a model.",
     "report": "Redraw a run's report.html, or compare two runs.",
 }
+_RESTARTED = "-Xcircuitjax_restarted"  # Python accepts any such option.
 
 
 def program() -> None:
-    """`main`, in a process whose large arrays get huge pages. glibc reads that only as it starts.
+    """Starts the process again with huge pages for its large arrays, and then runs `main`.
 
-    XLA allocates a kernel's working memory at each call, and small pages make that a tenth slower.
+    XLA allocates a kernel's working memory at each call, and glibc reads the setting only at the
+    start. A process that has other arguments, such as a notebook's, is left as it is.
     """
-    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    is_own = sys.orig_argv[1 - len(sys.argv) :] == sys.argv[1:]
+    if sys.platform == "linux" and is_own and _RESTARTED not in sys.orig_argv:
+        tunables = "glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")  # The last one wins.
+        os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, tunables))
+        os.execv(sys.executable, [sys.executable, _RESTARTED, *sys.orig_argv[1:]])
     main()
 
 

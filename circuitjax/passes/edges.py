@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from circuitjax.hardware import sharding
 from circuitjax.models import layers
-from circuitjax.models.block import Block, Function
+from circuitjax.models.block import Block
 from circuitjax.models.model import Model
 from circuitjax.models.transformer import Top
 from circuitjax.parts.config import Config
@@ -133,7 +133,7 @@ class EdgePass(PairPass):
             return seen.setdefault("z", z_BTHK)
 
         def attn(_: jax.Array) -> jax.Array:
-            """`sums` is the heads' whole sum, and what the MLP sees of it."""
+            """Writes the heads' excess, and sums them: all of them, and those that the MLP sees."""
             keep_H = 1 - jax.lax.dynamic_slice_in_dim(cut_SR[:, -1], own, heads)
             weights_H2 = jnp.stack([jnp.ones_like(keep_H), keep_H], axis=1)
 
@@ -146,22 +146,18 @@ class EdgePass(PairPass):
                 head = order_H[turn]
                 return add(head, self._head(index, head, seen["resid"], lost_RBTD), before)
 
-            sums = excess_SBTD, jnp.broadcast_to(other["attn"], (2, *seen["resid"].shape))
+            start = excess_SBTD, jnp.broadcast_to(other["attn"], (2, *seen["resid"].shape))
             if dense.is_fed is None:
-                sums = add(0, _excess(block, seen["z"] - other["z"]), sums)
+                end = add(0, _excess(block, seen["z"] - other["z"]), start)
             else:
                 order_H = jnp.argsort(~is_fed_Q[:-1])
-                sums = jax.lax.fori_loop(0, is_fed_Q[:-1].sum(), add_fed, sums)
-            seen["excess"], seen["sums"] = sums
+                end = jax.lax.fori_loop(0, is_fed_Q[:-1].sum(), add_fed, start)
+            seen["excess"], seen["sums"] = end
             return seen["sums"][0]
 
         def mlp_in(x_BTD: jax.Array) -> jax.Array:
             whole_BTD, kept_BTD = block.attn_out_norm(seen["sums"])
             return block.mlp_input(x_BTD - lost_RBTD[-1], kept_BTD - whole_BTD)
-
-        def mlp_if_fed(x_BTD: jax.Array) -> jax.Array:
-            ways = [lambda _: other["mlp"], *self._mlps()]
-            return jax.lax.switch(is_fed_Q[-1] * (index + 1), ways, x_BTD)
 
         def mlp(x_BTD: jax.Array) -> jax.Array:
             x_BTD, seen["mlp"] = _split_off(x_BTD, other["mlp"], excess_SBTD.dtype)
@@ -169,7 +165,10 @@ class EdgePass(PairPass):
 
         edits = {each.__name__: each for each in (resid, z, attn, mlp_in, mlp)}
         edits |= {site: lambda _, i=i: seen["qkv"][i] for i, site in enumerate("qkv")}  # type: ignore[misc]
-        resid_BTD = run(edits, None if dense.is_fed is None else mlp_if_fed)
+        if dense.is_fed is None:
+            resid_BTD = run(edits)
+        else:
+            resid_BTD = run(edits, functools.partial(self._mlp_if, is_fed_Q[-1], index))
         written = jax.lax.dynamic_update_index_in_dim(seen["excess"], seen["mlp"], own + heads, 0)
         return resid_BTD, written
 
@@ -188,16 +187,22 @@ class EdgePass(PairPass):
         cut_S1 = self.by_token(dense.edges[:, -1:], axis=2)
         return self._lost(index, excess_SBTD, cut_S1, dense.is_fed)[0]
 
-    def _mlps(self) -> list[Function]:
-        """Each layer's MLP, on its weights where they lie. The last runs only at the answers."""
-        net, run, views = self.net, self.run, self.views
+    def _mlp_if(self, is_fed: jax.Array, index: jax.Array, x_BTD: jax.Array) -> jax.Array:
+        """A layer's MLP, or else its corrupted output. The last layer's runs only at the answers.
 
-        def mlp(layer: int, x_D: jax.Array) -> jax.Array:
-            form = jax.tree.structure(net.blocks)
-            return (jax.tree.unflatten(form, views[layer]) if views else net.layer(layer)).mlp(x_D)
+        Each view is a branch, so that no weights are copied. With no views, layers share a branch.
+        """
+        net, run, last = self.net, self.run, self.net.config.n_layers - 1
+        blocks = [jax.tree.unflatten(jax.tree.structure(net.blocks), each) for each in self.views]
 
-        *lower, last = (functools.partial(mlp, layer) for layer in range(net.config.n_layers))
-        return [*lower, lambda x_BTD: run.spread(last(run.at_answers(x_BTD)))]
+        def mlp(layer: Any, x_D: jax.Array) -> jax.Array:
+            return (blocks[layer] if blocks else net.layer(layer)).mlp(x_D)
+
+        lower = [functools.partial(mlp, layer) for layer in (range(last) if blocks else [index])]
+        ways: list[Any] = [lambda _: self.other["mlp"][index], *lower]
+        ways.append(lambda x: run.spread(mlp(last, run.at_answers(x))))
+        way = jnp.minimum(index + 1, len(lower)) + (index == last)
+        return jax.lax.switch(is_fed * way, ways, x_BTD)
 
     def _head(
         self, index: jax.Array, head: jax.Array, resid_BTD: jax.Array, lost_RBTD: jax.Array
@@ -225,7 +230,7 @@ class EdgePass(PairPass):
         if config.output_norms:
             linear_S &= sources_S % width == 0
         mix = _mixed if is_fed_S is None else _mixed_sparsely
-        is_fed_S = sources_S >= 0 if is_fed_S is None else is_fed_S
+        is_fed_S = jnp.ones_like(linear_S) if is_fed_S is None else is_fed_S
         lost_RBTD = mix(jax.vmap(jnp.multiply)(cut_SR, linear_S & is_fed_S), excess_SBTD)
         if not config.output_norms:
             return lost_RBTD

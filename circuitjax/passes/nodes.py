@@ -55,7 +55,7 @@ class PairPass(Masked):
       places: Where positions are, if the parts are at places.
       shared: What `unchanging` gave for every batch.
       is_paired: Whether `other` is the corrupted run, position by position.
-      views: Any of `Transformer.views`.
+      views: Each layer's weights from `Transformer.views`, or none.
       batch_divisor: A batch has this many times fewer tokens than would fill a device.
       runs_on_tree: Whether its masks are edits at sites, which a whole prefix tree can run too.
     """

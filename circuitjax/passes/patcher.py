@@ -118,8 +118,9 @@ class Patcher:
 
     @functools.cached_property
     def _views(self) -> list[tuple[jax.Array, ...]]:
-        """A differentiated pass skips nothing, and a user's `jax.jit` would copy them."""
-        return [] if self.gradient else jax.device_put(self.model.transformer.views())
+        """Experts are read in place anyway. A user's `jax.jit` around `patch` would copy these."""
+        is_useful = self.kind is EdgePass and not (self.gradient or self.model.config.n_experts)
+        return jax.device_put(self.model.transformer.views()) if is_useful else []
 
     @property
     def kind(self) -> type[PairPass]:

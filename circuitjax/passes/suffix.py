@@ -30,8 +30,8 @@ _KEEP_NAMED = jax.checkpoint_policies.save_only_these_names(layers.KEPT)
 class Result(NamedTuple):
     """What one run gives.
 
-    A trimmed last layer records zeros beyond the answer positions. The layers above it record only
-    zeros, where a metric reads a lower site.
+    A layer that runs only at the answer positions records zeros at the others. Where a metric reads
+    a layer's site, the layers above that one record only zeros.
     """
 
     final: jax.Array  # [B, A, D]: the last stream at the answers, or the site that a metric reads.

@@ -137,16 +137,22 @@ def test_the_program_reads_a_model_without_importing_torch_or_leaving_it_hidden(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only glibc has the setting.")
-@pytest.mark.parametrize("given", [None, "", "glibc.malloc.hugetlb=0"])
-def test_the_program_asks_for_huge_pages_unless_the_user_has_a_setting(given, monkeypatch):
-    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
-    if given is not None:
-        monkeypatch.setenv("GLIBC_TUNABLES", given)
-    code = """
+@pytest.mark.parametrize(
+    ("before", "given", "expected"),
+    [
+        ("", "", "glibc.malloc.hugetlb=1"),
+        ("", "glibc.malloc.hugetlb=0", "glibc.malloc.hugetlb=1:glibc.malloc.hugetlb=0"),
+        ("sys.orig_argv = ['python', '-m', 'ipykernel']", "", ""),
+    ],
+)
+def test_a_process_of_its_own_starts_again_with_huge_pages(before, given, expected, monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", given)
+    code = f"""
 import os, sys
 from circuitjax.cli import main
 main.main = lambda: print(os.environ["GLIBC_TUNABLES"], sys.argv[1:], sys.stdin.read())
+{before}
 main.program()
 """
     said = subprocess.check_output([sys.executable, "-c", code, "a b", "é"], input="c", text=True)
-    assert said == f"{'glibc.malloc.hugetlb=1' if given is None else given} ['a b', 'é'] c\n"
+    assert said == f"{expected} ['a b', 'é'] c\n"

@@ -96,7 +96,8 @@ def _completed(settings: family.Settings) -> family.Settings:
 
 
 def _auto_config() -> Any:
-    """Its import brings in any torch. One garbage collection then takes the place of several."""
+    """Its first import also imports torch, if that is installed. Collecting garbage once after
+    that, and not several times during it, saves a third of a second."""
     if pauses := gc.isenabled() and "transformers" not in sys.modules:
         gc.disable()
     try:
