@@ -5,7 +5,6 @@ import functools
 import gc
 import importlib
 import importlib.metadata
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -24,21 +23,6 @@ COMMANDS = {
     "check": "Test circuitjax's implementation of a model.",
     "report": "Redraw a run's report.html, or compare two runs.",
 }
-_RESTARTED = "-Xcircuitjax_restarted"  # Python accepts any such option.
-
-
-def program() -> None:
-    """Starts the process again with huge pages for its large arrays, and then runs `main`.
-
-    XLA allocates a kernel's working memory at each call, and glibc reads the setting only at the
-    start. A process that has other arguments, such as a notebook's, is left as it is.
-    """
-    is_own = sys.orig_argv[1 - len(sys.argv) :] == sys.argv[1:]
-    if sys.platform == "linux" and is_own and _RESTARTED not in sys.orig_argv:
-        tunables = "glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")  # The last one wins.
-        os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, tunables))
-        os.execv(sys.executable, [sys.executable, _RESTARTED, *sys.orig_argv[1:]])
-    main()
 
 
 def main(argv: list[str] | None = None) -> None:

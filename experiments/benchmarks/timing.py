@@ -43,7 +43,7 @@ def in_turn(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[str,
 
 def command(arguments: Sequence[str], **variables: str) -> tuple[float, float]:
     """The seconds and the peak GB of a whole `circuitjax` command, in a process of its own."""
-    program = [sys.executable, "-c", "from circuitjax.cli.main import program; program()"]
+    program = [sys.executable, "-c", "from circuitjax.cli.main import main; main()"]
     _, seconds = timed(
         lambda: subprocess.run([*program, *arguments], env=os.environ | variables, check=True)
     )

@@ -134,25 +134,3 @@ def test_the_program_reads_a_model_without_importing_torch_or_leaving_it_hidden(
     code = "from circuitjax.cli.main import main, sys; main(); assert 'torch' not in sys.modules"
     flags = f"--model={folder}", "--dry_run", "--text=a"
     subprocess.run([sys.executable, "-c", code, "explain", *flags], check=True)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Only glibc has the setting.")
-@pytest.mark.parametrize(
-    ("before", "given", "expected"),
-    [
-        ("", "", "glibc.malloc.hugetlb=1"),
-        ("", "glibc.malloc.hugetlb=0", "glibc.malloc.hugetlb=1:glibc.malloc.hugetlb=0"),
-        ("sys.orig_argv = ['python', '-m', 'ipykernel']", "", ""),
-    ],
-)
-def test_a_process_of_its_own_starts_again_with_huge_pages(before, given, expected, monkeypatch):
-    monkeypatch.setenv("GLIBC_TUNABLES", given)
-    code = f"""
-import os, sys
-from circuitjax.cli import main
-main.main = lambda: print(os.environ["GLIBC_TUNABLES"], sys.argv[1:], sys.stdin.read())
-{before}
-main.program()
-"""
-    said = subprocess.check_output([sys.executable, "-c", code, "a b", "é"], input="c", text=True)
-    assert said == f"{expected} ['a b', 'é'] c\n"
