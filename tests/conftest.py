@@ -139,15 +139,6 @@ def figures_are_made_and_not_drawn(request):
         yield
 
 
-@pytest.fixture(autouse=True)
-def some_families_run_as_long_jobs_do(request):
-    """No test is long enough to trim its last layer, so these hold that path to the oracles."""
-    with pytest.MonkeyPatch.context() as patch:
-        if family_of(request.node) in tiny.TRIMMED:
-            patch.setattr("circuitjax.methods.gradients.planning.trimming_pays", lambda *_: True)
-        yield
-
-
 @pytest.fixture(scope="module", autouse=True)
 def room_for_more_kernels():
     """Compiled kernels take memory and memory maps. Linux allows a process 65,530 of those."""

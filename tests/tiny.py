@@ -137,8 +137,6 @@ RECORDS = dict(
 )
 # Only CI's second stage runs the passes on these. Most other tests use the first two anyway.
 SLOW = ("gpt2", "llama", "qwen3")
-# These score with the last layer at the answers alone. Both tuning records are among them.
-TRIMMED = ("gpt_neox", "llama", "gemma2", "olmoe")
 # These are tested again under XLA's optimizations.
 OPTIMIZED = ("gpt2", "gemma2")
 

@@ -61,6 +61,8 @@ class Tuning:
       queued_calls: The kernel calls that are sent to the device before an earlier one's result is
         fetched, so that the device does not wait for the host.
       compile_flops: Roughly the arithmetic that the device could do while one kernel compiles.
+      trimming_share: The share of that which is charged for compiling a last layer that runs only
+        at the answers. With 0, a gradient method's last layer runs so wherever that saves work.
       minute_flops: Roughly the arithmetic that the device does in a minute.
       float32_slowdown: How many times less than those two it does with float32 weights.
       peak_product_size: The side of a square product that reaches the device's peak rate.
@@ -81,6 +83,7 @@ class Tuning:
     host_threads: int
     queued_calls: int
     compile_flops: float
+    trimming_share: float
     minute_flops: float
     float32_slowdown: float
     peak_product_size: int
@@ -108,6 +111,7 @@ CPU = Tuning(
     host_threads=2,
     queued_calls=0,
     compile_flops=5e11,
+    trimming_share=1 / 3,
     minute_flops=2e13,
     float32_slowdown=1,
     peak_product_size=1024,
@@ -133,6 +137,7 @@ ACCELERATOR = Tuning(
     host_threads=1,
     queued_calls=2,
     compile_flops=5e15,
+    trimming_share=0,
     minute_flops=2e16,
     float32_slowdown=15,
     peak_product_size=8192,

@@ -62,7 +62,7 @@ class EdgePass(PairPass):
 
     @classmethod
     def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
-        config, (prefix, suffix, n_cells, gradient) = planner.model.config, sizes
+        config, (prefix, suffix, n_cells, gradient, _) = planner.model.config, sizes
         states = parts.graph.n_sources + 4.5 * config.n_heads  # A gradient holds about four.
         floats = suffix * config.d_model * int(states * (4 if gradient else 1.5))
         if parts.places:

@@ -25,12 +25,16 @@ from circuitjax.tasks.places import Places
 
 
 class Sizes(NamedTuple):
-    """What a batch's memory depends on: its tokens, its cells, and whether it is differentiated."""
+    """What a batch's memory depends on: its tokens, its cells, and whether it is differentiated.
+
+    Its replacements are held twice where pairs are aligned, or a metric reads a layer's site.
+    """
 
     prefix: int
     suffix: int
     n_cells: int
     gradient: bool
+    copies: int = 2
 
 
 class Streams(NamedTuple):
@@ -89,8 +93,7 @@ class PairPass(Masked):
     @classmethod
     def memory(cls, planner: Planner, parts: Parts, sizes: Sizes) -> tuple[float, int]:
         """The bytes that this kind adds to an example, and the numbers of a mask as it reads it."""
-        # Replacements that are wider than the stream are copied as they are stacked or aligned.
-        wide = 2 * planner.recorded(sizes.suffix, {parts.mlp_site} - {"mlp"})
+        wide = sizes.copies * planner.recorded(sizes.suffix, {parts.mlp_site} - {"mlp"})
         return wide, sizes.n_cells * parts.per_place
 
     @classmethod

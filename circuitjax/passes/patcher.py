@@ -169,7 +169,8 @@ class Patcher:
         planner, length = self.planner, prefix + suffix
         each = planner.past(prefix) + planner.recorded(suffix, ("z", "attn", "mlp", "resid", "out"))
         each += 4 * planner.layer(length, length) + 4 * planner.logits(self.pairs.widths[0])
-        sizes = Sizes(prefix, suffix, self._n_cells, self.gradient)
+        is_copied = self.pairs.is_aligned or bool(self.pairs.metric.reads)
+        sizes = Sizes(prefix, suffix, self._n_cells, self.gradient, 1 + is_copied)
         own, masks = self.kind.memory(planner, self.parts, sizes)
         copies = 2 + self.model.config.n_layers if self.gradient else 2  # Each layer's gradient.
         return planner.fit(

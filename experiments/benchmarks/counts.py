@@ -67,7 +67,7 @@ def sweep_flops(model: Model, task: Task, keep_ME: np.ndarray) -> float:
 def kernel(model: Model, job: Job, card: Any = None) -> tuple[Any, int, MemoryEstimate]:
     """The kernel of the job's first batch, that batch's size, and its planned memory.
 
-    With a `card`, a device that need not be present, it is a long run's, and no weights are read.
+    With a `card`, a device that need not be present, the model's weights are not read.
     """
     graph, rule = graph_of(model.config), RULES[job.method]
     pairs, parts = Pairs.of(model, inputs.load_pairs(model, job), None), parts_of(graph, job.level)
@@ -83,6 +83,6 @@ def kernel(model: Model, job: Job, card: Any = None) -> tuple[Any, int, MemoryEs
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), (net, batch, edges)
         )
     basis = basis_of(parts, rule, planning.tile_tokens(model), summed=job.level != "node")
-    trims = card is not None or planning.trimming_pays(model, pairs, plan, 3)
+    trims = planning.trimming_pays(model, pairs, plan, 3)
     traced = eap.score_batch.trace(*arguments, scoring=Scoring(pairs.metric, basis, trims))
     return traced.lower().compile(), len(batch.clean), plan.memory[0]

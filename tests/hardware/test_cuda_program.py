@@ -49,9 +49,10 @@ def scoring_kernel(card, level, dtype="bfloat16", prefix=0, suffix=32):
     source, net = on_an_h100(card, dtype)
     pairs = Pairs(examples(1024, prefix, suffix), METRIC)
     parts = parts_of(graph_of(source.config), level)
-    indices, batch = next(pairs.batches(planning.plan(source, pairs, parts, None, RULE).buckets))
+    plan = planning.plan(source, pairs, parts, None, RULE)
+    indices, batch = next(pairs.batches(plan.buckets))
     basis = basis_of(parts, RULE, planning.tile_tokens(source), level == "edge")
-    scoring = Scoring(METRIC, basis, trims=True)
+    scoring = Scoring(METRIC, basis, planning.trimming_pays(source, pairs, plan, 3))
     traced = eap.score_batch.trace(net, batch, scoring.basis.row_maker(), scoring=scoring)
     return traced, source.config, [pairs.examples[index] for index in indices]
 

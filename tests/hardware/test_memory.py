@@ -108,14 +108,17 @@ def test_a_plan_for_tiles_of_edges_covers_what_the_compiler_needs():
     assert fit.peak - fit.weights == pytest.approx(working, rel=0.3)
 
 
+@pytest.mark.parametrize("partners", [(), (0, *range(31))], ids=["equal", "aligned"])
 @pytest.mark.parametrize("level", ["node", "neuron", "edge"])
-def test_a_plan_for_masks_covers_what_the_compiler_needs(level):
+def test_a_plan_for_masks_covers_what_the_compiler_needs(level, partners):
     hardware = devices.stated_hardware(80, 1, 1)
     source = find_model(
         f"{CARDS}/llama-3.2-3b.toml", dtype="float32", hardware=hardware, config_only=True
     )
-    aligned = {"partners": (0, *range(31))}  # That takes the most memory.
-    examples = [Example((i,) * 32, (i + 99,) * 31, (3,), (4,), **aligned) for i in range(32)]
+    other = 31 if partners else 32
+    examples = [
+        Example((i,) * 32, (i + 99,) * other, (3,), (4,), partners=partners) for i in range(32)
+    ]
     pairs, parts = Pairs(examples, built_in("logit_diff")), parts_of(graph_of(source.config), level)
     planned = patcher.Patcher(source, pairs, parts, "counterfactual", batch_size=32)
     ((_, batch),), (fit,) = planned.batches(), planned.plan.memory

@@ -20,8 +20,6 @@ from circuitjax.tasks.task import Example
 
 # Of the memory that the weights leave, the most that a tile of edge scores takes.
 _TILE_SHARE = 1 / 6
-# The share of a kernel's compilation that a trimmed last layer takes.
-_TRIMMING_SHARE = 1 / 3
 
 
 def plan(
@@ -84,8 +82,8 @@ def trimming_pays(model: Model, pairs: Pairs, plan: Plan, passes: int) -> bool:
     """Whether running the last layer at the answers alone saves more than compiling it costs."""
     tokens, read = sum(pairs.suffix_lengths), len(pairs.examples) * pairs.widths[0]
     saved = tokens * cost.token_flops(model.config) - cost.forward_flops(model.config, tokens, read)
-    compiling = len(plan.buckets) * hardware_of(model).tuning.compile_flops
-    return passes * saved > _TRIMMING_SHARE * compiling
+    tuned = hardware_of(model).tuning
+    return passes * saved > len(plan.buckets) * tuned.trimming_share * tuned.compile_flops
 
 
 def tile_tokens(model: Model) -> int | None:
