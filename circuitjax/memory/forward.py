@@ -81,7 +81,8 @@ def trace(
     replacement_STD: jax.Array | None = None,
 ) -> Trace:
     """The whole masked pass. Tokens [..., T] and masks [..., R, S] have the same leading axes."""
-    return rerun(transformer, blank(transformer, tokens_T), keep_RS, 0, convention, replacement_STD)
+    start, span = blank(transformer, tokens_T), (0, transformer.config.n_layers)
+    return rerun(transformer, start, keep_RS, span, convention, replacement_STD)
 
 
 def blank(transformer: Transformer, tokens_T: jax.Array) -> Trace:
@@ -99,13 +100,13 @@ def rerun(
     transformer: Transformer,
     before: Trace,
     keep_RS: jax.Array,
-    first: int | jax.Array,
+    span: tuple[ArrayLike, ArrayLike],
     convention: Convention,
     replacement_STD: jax.Array | None = None,
 ) -> Trace:
-    """The pass under a mask that differs from `before`'s only from layer `first` up."""
+    """Runs the layers in `range(*span)`, under a mask that is `before`'s in all below them."""
     one_layer = functools.partial(step, transformer, keep_RS, convention, replacement_STD)
-    return jax.lax.fori_loop(first, transformer.config.n_layers, one_layer, before)
+    return jax.lax.fori_loop(*span, one_layer, before)
 
 
 def step(

@@ -14,11 +14,12 @@ import circuitjax
 from circuitjax.api.prune import Prune
 from circuitjax.hardware import devices, tuning
 from circuitjax.memory.edges import Convention, MemoryEdges
-from circuitjax.memory.search import plan, rivals, search, streamed
+from circuitjax.memory.search import plan, rivals, search
 from circuitjax.memory.search.batch import Batch
 from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models import layers
 from circuitjax.models.model import hardware_of
+from circuitjax.models.transformer import Transformer
 from circuitjax.runs.workspace import Workspace
 from tests import numpy_model, tiny
 from tests.memory import plain_search as plain
@@ -83,8 +84,10 @@ def test_other_criteria_need_no_bound_on_the_logits(how):
     assert_plain(tiny.retuned(tiny.model("gpt2", layers=4), tuning.ACCELERATOR), TEXTS, **how)
 
 
-def test_mixed_lengths_repeats_and_a_batch_too_large_for_windows(monkeypatch):
-    monkeypatch.setattr(plan, "window", lambda tuning, rows: 1)
+@pytest.mark.parametrize("spare", [0, 1, 10])
+def test_mixed_lengths_repeats_and_too_few_trials_to_fill_the_windows(monkeypatch, spare):
+    monkeypatch.setattr(plan, "trials", lambda tuning, texts, length: texts + spare)
+    monkeypatch.setattr(rivals, "_FEW_TEXTS", 1)  # So that a step needs several full products.
     monkeypatch.setattr(rivals, "RIVALS", 4)  # So that the bound on the others decides.
     texts = [(9,), TEXTS[0], (9,), (1, 2, 3, 4, 5, 6, 7, 8, 9)]
     graphs = assert_plain(tiny.model("gpt2", layers=3), texts)
@@ -173,8 +176,7 @@ def test_the_bounds_enclose_the_true_slack(criterion, cap, monkeypatch):
     @jax.jit
     def slacks(net, vocabulary):
         goal = criterion.goal(anchor_BD @ net.unembedding.T)
-        _, logits = rivals.full_product(net, vocabulary, criterion, goal, anchor_BD[:, None])
-        anchor = rivals.anchor_at(vocabulary, criterion, goal, anchor_BD, logits[:, 0])
+        anchor, _ = rivals.anchor_at(net, vocabulary, criterion, goal, anchor_BD)
         raw = layers.einsum("bwd,vd->bwv", near_BWD, net.unembedding)
         exact = criterion.exact_slack(goal, cap * jax.numpy.tanh(raw / cap) if cap else raw)
         return exact, *rivals.slack_range(net, vocabulary, criterion, goal, anchor, near_BWD)
@@ -189,7 +191,7 @@ def test_two_threads_give_the_graphs_of_one_loop(monkeypatch):
     assert plan.threads(hardware_of(model), 11 * 6, 11) == 2 or jax.default_backend() != "cpu"
     found = circuitjax.prune(model, texts, progress=False)
     monkeypatch.setattr(plan, "threads", lambda *_: 1)
-    monkeypatch.setattr(streamed, "copies", lambda *_: None)
+    monkeypatch.setattr(Transformer, "views", lambda _: [])
     expected = circuitjax.prune(model, texts, progress=False)
     np.testing.assert_array_equal(found.deleted, expected.deleted)
     assert len(np.unique(found.deleted, axis=0)) > 5

@@ -12,7 +12,7 @@ from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import Hardware
 from circuitjax.memory import forward
 from circuitjax.memory.edges import MemoryEdges
-from circuitjax.memory.search import loops, plan, streamed, trials
+from circuitjax.memory.search import loops, plan, trials
 from circuitjax.memory.search.criteria import Criterion, Goal
 from circuitjax.memory.search.rivals import Vocabulary
 from circuitjax.models.block import Block
@@ -46,8 +46,10 @@ class Batch:
         self._threads = plan.threads(
             Hardware.of(self._mesh, transformer.tuning), self._each * length, len(texts)
         )
-        self._rows = -(-self._each // self._threads) * length
+        share = -(-self._each // self._threads)
+        self._n_trials = plan.trials(transformer.tuning.search, share, length)
         self._below: tuple[int, list[tuple[loops.Texts, forward.Trace]]] | None = None
+        self._state = _blank(transformer, self._tokens)
         last_B = self._split(np.array([len(text) - 1 for text in texts], np.int32))
         goal, finite_B = _goal(transformer, self._trace(), last_B, strategy.criterion)
         self._texts = loops.Texts(last_B, goal)
@@ -61,18 +63,20 @@ class Batch:
 
     @keep.setter
     def keep(self, keep_BRS: np.ndarray) -> None:
-        self._keep_BRS = self._split(keep_BRS)
+        self._keep_BRS, self._known_layers = self._split(keep_BRS), 0
 
     def prune_receiver(self, receiver: int) -> tuple[int, int]:
         """The fast path: decides all edges into a receiver, while later layers have all of theirs.
 
-        Returns the steps taken, and how many of them multiplied by the whole unembedding.
+        Returns the steps taken, and how often they multiplied by the whole unembedding.
         """
         index = receiver // self.edges.width
         if self._below is None or self._below[0] != index:
             self._below = None  # Frees the old senders first.
-            self._below = index, self._by_thread((self._texts, self._trace()))
-        copies = trials.Copies.of(self._copies, index) if self._copies else None
+            self._below = index, self._by_thread((self._texts, self._trace(index)))
+        self._known_layers = index
+        blocks = self._blocks
+        views = trials.Views(blocks[index], blocks[2:-1], blocks[-1]) if blocks else None
 
         def prune(
             share: tuple[tuple[loops.Texts, forward.Trace], jax.Array],
@@ -80,14 +84,14 @@ class Batch:
             (texts, state), keep_BRS = share
             outputs = loops.prune_receiver(
                 self._transformer,
-                copies,
+                views,
                 self._vocabulary,
                 texts,
                 state,
                 keep_BRS,
                 np.int32(receiver),
                 self.strategy.criterion,
-                plan.window(self._transformer.tuning.search, self._rows),
+                self._n_trials,
             )
             return outputs[0], *sharding.fetch(outputs[1:])
 
@@ -115,6 +119,7 @@ class Batch:
             self.strategy.criterion,
             self.strategy.convention,
         )
+        self._known_layers = 0
 
     def verify(self) -> tuple[np.ndarray, np.ndarray]:
         """Each graph's slack and top token [B], under the full masked pass. Sets `top_logit`."""
@@ -124,11 +129,17 @@ class Batch:
         return slack_B, top_B
 
     @functools.cached_property
-    def _copies(self) -> tuple[Block, ...] | None:
-        return streamed.copies(self._transformer, self._rows)
+    def _blocks(self) -> list[Block]:
+        form = jax.tree.structure(self._transformer.blocks)
+        return [jax.tree.unflatten(form, x) for x in jax.device_put(self._transformer.views())]
 
-    def _trace(self) -> forward.Trace:
-        return _trace(self._transformer, self._tokens, self._keep_BRS, self.strategy.convention)
+    def _trace(self, stop: int | None = None) -> forward.Trace:
+        """The masked pass below the layer `stop`, or else all of it, from its first layer."""
+        layers = (0, self.config.n_layers) if stop is None else (self._known_layers, stop)
+        self._state = _rerun(
+            self._transformer, self._state, self._keep_BRS, layers, self.strategy.convention
+        )
+        return self._state
 
     def _split(self, x_B: np.ndarray) -> jax.Array:
         """A copy on the devices. The last text is repeated until every replica has as many."""
@@ -147,7 +158,10 @@ class Batch:
         return [x_B[: len(self.texts)] for x_B in sharding.fetch(arrays)]
 
 
-_trace = sharding.on_each_replica("tokens_T", "keep_RS", static=["convention"])(forward.trace)
+_blank = sharding.on_each_replica("tokens_T")(forward.blank)
+_rerun = sharding.on_each_replica("before", "keep_RS", static=["convention"], donate=["before"])(
+    forward.rerun
+)
 
 
 @functools.partial(jax.jit, donate_argnames="keep_BRS")

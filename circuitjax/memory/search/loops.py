@@ -1,7 +1,6 @@
 """The compiled loops of the greedy search. Each decides a chunk of candidates for a batch."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,6 @@ from circuitjax.memory.search.criteria import Criterion, Goal
 from circuitjax.memory.search.rivals import Anchor, Vocabulary
 from circuitjax.models import layers
 from circuitjax.models.transformer import Transformer
-
-# Where few texts need all their logits, the product has this many rows.
-_FEW_ROWS = 8
 
 
 class Texts(NamedTuple):
@@ -33,6 +29,8 @@ class _Walk(NamedTuple):
     cursor: jax.Array  # [B]: the next sender.
     input: jax.Array  # [B, T, D]: the receiver's input, after the deletions so far.
     keep: jax.Array  # [B, S]
+    slack: jax.Array  # [B]: an estimate of the slack now.
+    effects: jax.Array  # [B, W]: what each of the next deletions added to it when tried, or NaN.
     anchor: Anchor | None
     steps: jax.Array
     full_products: jax.Array
@@ -43,23 +41,41 @@ def last_logits(transformer: Transformer, state: Trace, last_B: jax.Array) -> ja
     return transformer.logits(state.resid[jnp.arange(len(last_B)), -1, last_B])
 
 
-@on_each_replica("texts", "state", "keep_BRS", static=["criterion", "window"])
+def _guesses(walk: _Walk) -> jax.Array:
+    """Which of the next candidates will probably be deleted: [B, W].
+
+    One that was tried before should move the slack as it did then. Any other is expected to go,
+    unless the two before it stay.
+    """
+
+    def guess(before: tuple, effect_B: jax.Array) -> tuple[tuple, jax.Array]:
+        slack_B, second_last_B, last_B = before
+        is_new_B, holds_B = jnp.isnan(effect_B), slack_B + effect_B > 0
+        goes_B = jnp.where(is_new_B, second_last_B | last_B, holds_B)
+        return (jnp.where(holds_B, slack_B + effect_B, slack_B), last_B, goes_B), goes_B
+
+    recent_B2 = walk.cursor[:, None] - jnp.array([2, 1])
+    went_B2 = (recent_B2 < 0) | ~jnp.take_along_axis(walk.keep, recent_B2, 1)
+    return jax.lax.scan(guess, (walk.slack, *went_B2.T), walk.effects.T)[1].T
+
+
+@on_each_replica("texts", "state", "keep_BRS", static=["criterion", "n_trials"])
 def prune_receiver(
     transformer: Transformer,
-    copies: trials.Copies | None,
+    views: trials.Views | None,
     vocabulary: Vocabulary,
     texts: Texts,
     state: Trace,
     keep_BRS: jax.Array,
     receiver: jax.Array,
     criterion: Criterion,
-    window: int,
+    n_trials: int,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Decides every edge into one receiver, whose edges and all later layers' are still there.
 
     A step tries a window of candidates for each text, each as if those before it had gone as
     guessed. Decisions stand up to and including the first that goes the other way, so they are
-    the sequential ones. The guess is deletion, except after two edges in a row were kept.
+    the sequential ones. Where `n_trials` cannot fill every window, the texts that lag come first.
 
     Returns the receiver's row of the mask [B, S], and the steps and full products made [1].
     """
@@ -68,80 +84,70 @@ def prune_receiver(
     n_senders = index * edges.width
     resid_BTD, inputs_BRTD = forward.layer_inputs(edges, state, keep_BRS, index)
     final_residual = trials.final_residual(
-        transformer, copies, resid_BTD, inputs_BRTD, texts.last, index, slot
+        transformer, views, resid_BTD, inputs_BRTD, texts.last, index, slot
     )
+    window = -(-n_trials // len(texts.last))
     text_B, place_W = jnp.arange(len(texts.last)), jnp.arange(window)
 
     def step(walk: _Walk) -> _Walk:
         sender_BW = walk.cursor[:, None] + place_W
-        real_BW = sender_BW < n_senders
-        before_B2 = jnp.maximum(walk.cursor[:, None] - jnp.array([1, 2]), 0)
-        recent_B2 = walk.keep[text_B[:, None], before_B2]
-        guess_B1 = (~recent_B2.all(1) | (walk.cursor < 2))[:, None]
+        guess_BW = _guesses(walk)
+        tried = jnp.divmod(jnp.argsort(sender_BW.ravel())[:n_trials], window)
+        real_BW = jnp.zeros_like(guess_BW).at[tried].set(True) & (sender_BW < n_senders)
         sent_BWTD = state.sent[text_B[:, None], jnp.minimum(sender_BW, n_senders - 1)]
+        earlier_BWW = guess_BW[:, None] & (place_W < place_W[:, None])
         if window > 1:
-            gone_BWW = jnp.where(guess_B1[..., None], jnp.tri(window), jnp.eye(window))
-            sent_BWTD = layers.einsum("bwx,bxtd->bwtd", gone_BWW.astype(sent_BWTD.dtype), sent_BWTD)
+            gone_BWW = (earlier_BWW + jnp.eye(window)).astype(sent_BWTD.dtype)
+            sent_BWTD = layers.einsum("bwx,bxtd->bwtd", gone_BWW, sent_BWTD)
         trial_BWTD = walk.input[:, None] - sent_BWTD
-        normed_BWD = transformer.final_norm(final_residual(trial_BWTD))
+        normed_ND = transformer.final_norm(final_residual(trial_BWTD[tried], tried[0]))
+        normed_BWD = jnp.full_like(trial_BWTD[:, :, 0], jnp.nan).at[tried].set(normed_ND)
 
         def standing(surprise_BW: jax.Array) -> jax.Array:
             """The candidates up to and including the first surprise."""
             return real_BW & (place_W <= jnp.where(surprise_BW, place_W, window).min(1)[:, None])
 
-        def newest(deleted_BW: jax.Array) -> jax.Array:
-            return jnp.where(deleted_BW, place_W, 0).max(1)
+        def undecided(low_BW: jax.Array, high_BW: jax.Array) -> jax.Array:
+            surprise_BW = jnp.where(guess_BW, high_BW <= 0, low_BW > 0)
+            return standing(surprise_BW) & (low_BW <= 0) & (high_BW > 0)
 
-        def in_full(holds_BW: jax.Array, own: Any = slice(None)) -> tuple[jax.Array, Any]:
-            """Exact decisions and new anchors, for the texts that `own` picks."""
-            goal = jax.tree.map(lambda x_B: x_B[own], texts.goal)
-            slack_BW, logits_BWV = rivals.full_product(
-                transformer, vocabulary, criterion, goal, normed_BWD[own]
-            )
-            holds_BW = holds_BW.at[own].set(slack_BW > 0)
-            if walk.anchor is None:
-                return holds_BW, None
-            at = jnp.arange(len(slack_BW)), newest(holds_BW & standing(holds_BW != guess_B1))[own]
-            new = rivals.anchor_at(vocabulary, criterion, goal, normed_BWD[own][at], logits_BWV[at])
-            return holds_BW, jax.tree.map(lambda x_B, x: x_B.at[own].set(x), walk.anchor, new)
-
-        if walk.anchor is None:
-            unsure, (holds_BW, anchor) = jnp.array(True), in_full(real_BW)
-        else:
-            low_BW, high_BW = rivals.slack_range(
-                transformer, vocabulary, criterion, texts.goal, walk.anchor, normed_BWD
-            )
-            holds_BW, fails_BW = low_BW > 0, high_BW <= 0
-            open_BW = standing(jnp.where(guess_B1, fails_BW, holds_BW)) & ~holds_BW & ~fails_BW
-            # No anchor outlives its receiver, so a resumed search rounds as an unbroken one does.
-            open_B = open_BW.any(1) | (walk.steps == 0)
-            count, few = max_over_replicas(open_B.sum()), max(1, _FEW_ROWS // window)
-            # Spare rows renew the anchors whose bounds are nearest to failing.
-            near_B = jnp.where(real_BW & holds_BW, low_BW, jnp.inf).min(1)
-            chosen = jnp.argsort(jnp.where(open_B, -jnp.inf, near_B))[:few]
-            ways: list[Any] = [
-                lambda holds_BW: (holds_BW, walk.anchor),
-                functools.partial(in_full, own=chosen),
-            ]
-            ways += [in_full] if few < len(text_B) else []
-            unsure = count > 0
-            holds_BW, anchor = jax.lax.switch(1 * unsure + (count > few), ways, holds_BW)
-
-        decided_BW = standing(holds_BW != guess_B1)
-        deleted_BW = decided_BW & holds_BW
-        moved_BTD = trial_BWTD[text_B, newest(deleted_BW)]
+        low_BW, high_BW, anchor, count = rivals.decide(
+            transformer, vocabulary, criterion, texts.goal, walk.anchor, normed_BWD, undecided
+        )
+        holds_BW = low_BW > 0
+        decided_BW = standing(holds_BW != guess_BW)
+        deleted_BW, n_decided_B = decided_BW & holds_BW, decided_BW.sum(1)
+        slacks_BW = jnp.hstack([walk.slack[:, None], high_BW])  # Before the window, then in it.
+        before_BW = jnp.where(earlier_BWW, place_W + 1, 0).max(2)
+        effects_BW = high_BW - jnp.take_along_axis(slacks_BW, before_BW, 1)
+        effects_BW = jnp.where(real_BW, effects_BW, walk.effects)
+        newest_B = jnp.where(deleted_BW, place_W + 1, 0).max(1)
+        moved_BTD = trial_BWTD[text_B, newest_B - 1]
         gone_at = text_B[:, None], jnp.where(deleted_BW, sender_BW, edges.size)
         return _Walk(
-            cursor=walk.cursor + decided_BW.sum(1),
-            input=jnp.where(deleted_BW.any(1)[:, None, None], moved_BTD, walk.input),
+            cursor=walk.cursor + n_decided_B,
+            input=jnp.where(newest_B[:, None, None] > 0, moved_BTD, walk.input),
             keep=walk.keep.at[gone_at].set(False, mode="drop"),
+            slack=slacks_BW[text_B, newest_B],
+            effects=jnp.take_along_axis(effects_BW, n_decided_B[:, None] + place_W, 1),
             anchor=anchor,
             steps=walk.steps + 1,
-            full_products=walk.full_products + unsure,
+            full_products=walk.full_products + count,
         )
 
+    # No anchor outlives its receiver, so a resumed search rounds as an unbroken one does.
     anchor, zero = rivals.no_anchor(vocabulary, texts.goal), jnp.zeros((), int)
-    start = _Walk(0 * text_B, inputs_BRTD[:, slot], keep_BRS[:, receiver], anchor, zero, zero)
+    unknown_BW = jnp.full((len(text_B), window), jnp.nan, resid_BTD.dtype)
+    start = _Walk(
+        cursor=0 * text_B,
+        input=inputs_BRTD[:, slot],
+        keep=keep_BRS[:, receiver],
+        slack=unknown_BW[:, 0],
+        effects=unknown_BW,
+        anchor=anchor,
+        steps=zero,
+        full_products=zero,
+    )
     end = jax.lax.while_loop(
         lambda walk: max_over_replicas((walk.cursor < n_senders).any()), step, start
     )
@@ -173,7 +179,7 @@ def prune_listed(
         real_B, (receiver_B, sender_B) = i < count_B, listed_BE2[:, i].T
         first = -max_over_replicas(-jnp.where(real_B, receiver_B, edges.size).min()) // edges.width
         trial_BRS = keep_BRS.at[text_B, receiver_B, sender_B].set(False)
-        trial = forward.rerun(transformer, state, trial_BRS, first, convention)
+        trial = forward.rerun(transformer, state, trial_BRS, (first, edges.n_layers), convention)
         logits_B1V = last_logits(transformer, trial, texts.last)[:, None]
         deleted_B = real_B & (criterion.exact_slack(texts.goal, logits_B1V)[:, 0] > 0)
         choose = jax.vmap(jnp.where)

@@ -10,7 +10,6 @@ import numpy as np
 from circuitjax.hardware.devices import Hardware, MemoryEstimate
 from circuitjax.hardware.tuning import SearchTuning
 from circuitjax.memory.edges import Convention, MemoryEdges
-from circuitjax.memory.search import streamed
 from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models import cost
 from circuitjax.parts.config import Config
@@ -81,13 +80,11 @@ def fit(config: Config, hardware: Hardware, padded: int, size: int | None) -> Me
     max_rows = min(tuned.max_rows, tuned.max_sender_bytes // token_bytes)
     layers = cost.layer_bytes(config, hardware.shards) * 3
     table = 4 * config.vocab_size * config.d_model / hardware.shards
-    stack = 2 * cost.token_flops(config)
-    copies = stack if tuned.weights_on_left and stack <= streamed.MOST_BYTES else 0
     wanted = MemoryEstimate(
         f"texts of {padded} tokens",
         min(tuned.max_texts, max_rows // padded),
         cost.weight_bytes(config, "float32", hardware.shards),
-        layers + table + max(2 * table, copies),
+        layers + 3 * table,
         padded * (2 * token_bytes + 16 * config.n_heads * (config.d_mlp + padded))
         + 16 * config.vocab_size,
     )
@@ -124,9 +121,9 @@ def threads(hardware: Hardware, rows: int, texts: int) -> int:
     return min(hardware.host_threads, texts) if is_large else 1
 
 
-def window(tuned: SearchTuning, rows: int) -> int:
-    """How many candidates each text tries at once, in a batch of this many tokens."""
-    return min(max(tuned.free_rows // rows, 1), tuned.max_window)
+def trials(tuned: SearchTuning, texts: int, length: int) -> int:
+    """How many candidates a step tries in all, for that many texts of one length."""
+    return min(max(tuned.step_rows // length, texts), texts * tuned.max_window)
 
 
 def candidate_flops(config: Config, receivers: np.ndarray, length: int, fast: bool) -> np.ndarray:

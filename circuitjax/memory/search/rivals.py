@@ -9,9 +9,11 @@ whose coordinates are alike share one such bound, from the box that holds them.
 In an accelerator's large batches, some text needs the full product at nearly every step. There the
 bound is left out.
 
-Here C counts rivals, X a token's coordinates, Y the groups and Z the tokens in a group.
+Here C counts rivals, F the texts of one full product, X a token's coordinates, Y the groups and
+Z the tokens in a group.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,7 +21,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.hardware import sharding, tuning
-from circuitjax.memory.search import streamed
 from circuitjax.memory.search.criteria import Criterion, Goal, in_goal
 from circuitjax.models import layers
 from circuitjax.models.transformer import Transformer
@@ -27,6 +28,9 @@ from circuitjax.models.transformer import Transformer
 RIVALS = 128
 EXACT_DIRECTIONS = 15
 GROUP_SIZE = 16
+
+# The texts whose anchors one full product renews. It takes about as long for fewer.
+_FEW_TEXTS = 8
 
 # The bound is widened by this share, and by this many logits, to cover its own rounding.
 _ROUNDING = 1e-3
@@ -105,13 +109,62 @@ def _group(points_VX: np.ndarray) -> np.ndarray:
 
 
 def no_anchor(vocabulary: Vocabulary, goal: Goal) -> Anchor | None:
-    """Zeros of an anchor's shapes, which the first full product replaces. None with no bound."""
+    """An anchor that decides nothing, until a full product replaces it. None with no bound."""
     if vocabulary.bound is None:
         return None
     vocab_size, width = vocabulary.centred.shape
     count, top_n = goal.tokens.shape
     shapes = (width,), (min(top_n + RIVALS, vocab_size), width), (len(vocabulary.bound.groups),)
-    return Anchor(*(jnp.zeros((count, *shape), vocabulary.centred.dtype) for shape in shapes))
+    return Anchor(*(jnp.full((count, *x), jnp.nan, vocabulary.centred.dtype) for x in shapes))
+
+
+def decide(
+    transformer: Transformer,
+    vocabulary: Vocabulary,
+    criterion: Criterion,
+    goal: Goal,
+    anchor: Anchor | None,
+    normed_BWD: jax.Array,
+    undecided: Callable[[jax.Array, jax.Array], jax.Array],
+) -> tuple[jax.Array, jax.Array, Anchor | None, jax.Array]:
+    """Narrows the bounds on the slack [B, W] until `undecided(low, high)` names no trial.
+
+    Returns both bounds, the anchor, and how many full products that took.
+    """
+    known = transformer, vocabulary, criterion
+    if anchor is None:
+        centred_BWV = layers.einsum("bwd,vd->bwv", normed_BWD, vocabulary.centred)
+        logits_BWV = _final(transformer, vocabulary, normed_BWD, centred_BWV)
+        slack_BW = criterion.exact_slack(goal, logits_BWV)
+        return slack_BW, slack_BW, None, jnp.ones((), int)
+
+    def narrowed(state: tuple) -> tuple:
+        low_BW, high_BW, anchor, count = state
+        new_low_BW, new_high_BW = slack_range(*known, goal, anchor, normed_BWD)
+        low_BW, high_BW = jnp.fmax(low_BW, new_low_BW), jnp.fmin(high_BW, new_high_BW)
+        return low_BW, high_BW, anchor, count
+
+    def anchored(state: tuple) -> tuple:
+        """Moves some texts' anchors to their first undecided trials, which that decides."""
+        low_BW, high_BW, anchor, count = state
+        # Spare rows renew the anchors whose bounds are nearest to failing.
+        urgency_BW = jnp.where(low_BW > 0, -low_BW, -jnp.inf)
+        urgency_BW = jnp.where(undecided(low_BW, high_BW), jnp.inf, urgency_BW)
+        texts_F = jnp.argsort(-urgency_BW.max(1))[: max(_FEW_TEXTS, len(low_BW) // 4)]
+        at = texts_F, urgency_BW.argmax(1)[texts_F]
+        own = jax.tree.map(lambda x_B: x_B[texts_F], goal)
+        new, slack_F = anchor_at(*known, own, normed_BWD[at])
+        moved_F = jnp.where(urgency_BW[at] > -jnp.inf, texts_F, len(low_BW))
+        anchor = jax.tree.map(lambda x_B, x_F: x_B.at[moved_F].set(x_F, mode="drop"), anchor, new)
+        low_BW, high_BW = (x_BW.at[at].set(slack_F) for x_BW in (low_BW, high_BW))
+        state = low_BW, high_BW, anchor, count + 1
+        return narrowed(state) if low_BW.shape[1] > 1 else state
+
+    endless_BW = jnp.full(normed_BWD.shape[:2], jnp.inf, normed_BWD.dtype)
+    start = narrowed((-endless_BW, endless_BW, anchor, jnp.zeros((), int)))
+    return jax.lax.while_loop(
+        lambda state: sharding.max_over_replicas(undecided(*state[:2]).any()), anchored, start
+    )
 
 
 def slack_range(
@@ -124,8 +177,7 @@ def slack_range(
 ) -> tuple[jax.Array, jax.Array]:
     """A lower and an upper bound [B, W] on the slack."""
     assert vocabulary.bound is not None
-    near_BWC = layers.einsum("bwd,bcd->bwc", normed_BWD, anchor.rows)
-    near_BWC = _final(transformer, vocabulary, normed_BWD, near_BWC)
+    near_BWC = _final(transformer, vocabulary, normed_BWD, _streamed(anchor.rows, normed_BWD))
     own_BWC, rivals_BWC = jnp.split(near_BWC, [criterion.top_n], axis=-1)
     moved_BWD = normed_BWD - anchor.normed[:, None]
     step_BWD = layers.einsum("bwd,dx->bwx", moved_BWD, vocabulary.bound.whiten)
@@ -141,38 +193,34 @@ def slack_range(
     return criterion.slack(goal, own_BWC, most_BW), criterion.slack(goal, own_BWC, least_BW)
 
 
-def full_product(
+def anchor_at(
     transformer: Transformer,
     vocabulary: Vocabulary,
     criterion: Criterion,
     goal: Goal,
-    normed_BWD: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """The slack [B, W], and the logits [B, W, V] for `anchor_at`."""
-    if transformer.tuning.search.weights_on_left:
-        centred_BWV = jnp.moveaxis(streamed.weigh_left(vocabulary.centred, normed_BWD), 0, -1)
-    else:
-        centred_BWV = layers.einsum("bwd,vd->bwv", normed_BWD, vocabulary.centred)
-    logits_BWV = _final(transformer, vocabulary, normed_BWD, centred_BWV)
-    return criterion.exact_slack(goal, logits_BWV), logits_BWV
-
-
-def anchor_at(
-    vocabulary: Vocabulary,
-    criterion: Criterion,
-    goal: Goal,
     normed_BD: jax.Array,
-    logits_BV: jax.Array,
-) -> Anchor:
-    """An anchor, from one full product for each text."""
+) -> tuple[Anchor, jax.Array]:
+    """An anchor and the exact slack there [B], from one full product."""
     assert vocabulary.bound is not None
+    logits_BV = _final(transformer, vocabulary, normed_BD, _streamed(vocabulary.centred, normed_BD))
     count, vocab_size = logits_BV.shape
     others_BV = jnp.where(in_goal(goal, vocab_size), -jnp.inf, logits_BV)
     rivals_BC = jax.lax.top_k(others_BV, min(RIVALS, vocab_size - goal.tokens.shape[1]))[1]
     rows_BCD = vocabulary.centred[jnp.concatenate([goal.tokens, rivals_BC], axis=1)]
     rest_BV = others_BV.at[jnp.arange(count)[:, None], rivals_BC].set(-jnp.inf)
     rest_BYZ = jnp.take(rest_BV, vocabulary.bound.groups, axis=1, fill_value=-jnp.inf)
-    return Anchor(normed_BD, rows_BCD, criterion.pool(rest_BYZ))
+    slack_B = criterion.exact_slack(goal, logits_BV[:, None])[:, 0]
+    return Anchor(normed_BD, rows_BCD, criterion.pool(rest_BYZ)), slack_B
+
+
+def _streamed(rows_CD: jax.Array, normed_WD: jax.Array) -> jax.Array:
+    """Their products [..., W, C].
+
+    A CPU repacks a product's right side on every call, and streams its left. So the rows belong on
+    the left, and the barriers keep XLA from swapping the sides.
+    """
+    normed_DW = jax.lax.optimization_barrier(normed_WD.mT)
+    return jax.lax.optimization_barrier(layers.einsum("...cd,...dw->...cw", rows_CD, normed_DW)).mT
 
 
 def _shorten(white_D: jax.Array) -> jax.Array:
