@@ -14,6 +14,7 @@ from circuitjax.api.dictionaries import opened, started, tested
 from circuitjax.api.forward import located, read_sites, with_patterns
 from circuitjax.doubts import Accept, accepts
 from circuitjax.errors import InputError, check_integer, check_number
+from circuitjax.hardware import tuning
 from circuitjax.models.chat import Chat
 from circuitjax.models.dictionaries import load
 from circuitjax.models.model import Model, ModelSource, as_model, end_tokens
@@ -203,7 +204,7 @@ def _sampling(
     return heat or None, min(most, vocab_size), mass if mass < 1 else None
 
 
-@functools.partial(jax.jit, static_argnames="top_k")
+@functools.partial(tuning.jit, static_argnames="top_k")
 def _choose(
     logits_BV: jax.Array,
     seed: jax.Array,

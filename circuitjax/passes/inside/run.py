@@ -181,7 +181,8 @@ def empty_cache(net: Transformer, n_texts: int, heads: int, room: int) -> list[K
     config, count = net.config, len(net.views()) or 1
     leading, dtype = (config.n_layers // count, n_texts, heads), net.blocks.activation_dtype
     keys, values = (*leading, config.d_head, room), (*leading, room, config.d_head)
-    return [(jnp.zeros(keys), jnp.zeros(values, dtype)) for _ in range(count)]
+    zeros: Any = jnp.zeros if count == 1 else np.zeros  # NumPy's need no compiling.
+    return [(zeros(keys, np.float32), zeros(values, dtype)) for _ in range(count)]
 
 
 def _placed(given: _Fixed, shapes: tuple) -> tuple[tuple[int, ...], tuple]:
