@@ -1,6 +1,5 @@
 """Examples into a few shapes, so that compilations are few and padding is small."""
 
-import heapq
 import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -47,19 +46,26 @@ def even_batches(indices: Sequence[int], most: int, replicas: int = 1) -> list[l
     return [part.tolist() for part in np.array_split(indices, count)]
 
 
-def level_batches(sizes: Mapping[int, int], like: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The indices in batches as long as those of `like`, whose total sizes are nearly equal.
+def level_batches(sizes: Mapping[int, Sequence[int]], count: int) -> list[list[int]]:
+    """The indices in `count` even batches, whose totals are nearly equal in each of their sizes.
 
-    >>> level_batches({0: 9, 1: 8, 2: 2, 3: 1}, like=[[0, 1], [2, 3]])
-    [[0, 3], [1, 2]]
+    The batches take one index each in turn, the most unusual first, so as to even out the total
+    that is furthest off.
+
+    >>> level_batches({0: [9], 1: [8], 2: [2], 3: [1]}, 2)
+    [[0, 2], [3, 1]]
     """
-    batches: list[list[int]] = [[] for _ in like]
-    lightest = [(0, place) for place in range(len(like))]
-    for index in sorted(sizes, key=lambda i: -sizes[i]):
-        total, place = heapq.heappop(lightest)
-        batches[place].append(index)
-        if len(batches[place]) < len(like[place]):
-            heapq.heappush(lightest, (total + sizes[index], place))
+    indices, excess_NX = [*sizes], np.array([*sizes.values()], float)
+    excess_NX -= excess_NX.mean(0)
+    batches: list[list[int]] = [[] for _ in range(count)]
+    totals_BX = np.zeros((count, excess_NX.shape[1]))
+    for turn in chunks(np.argsort(-np.abs(excess_NX).max(1), kind="stable").tolist(), count):
+        axis = totals_BX.max(0).argmax()
+        lightest = np.argsort(totals_BX[:, axis], kind="stable")
+        heaviest = sorted(turn, key=lambda i: -excess_NX[i, axis])
+        for place, own in zip(lightest, heaviest, strict=False):
+            batches[place].append(indices[own])
+            totals_BX[place] += excess_NX[own]
     return batches
 
 

@@ -48,6 +48,7 @@ class PairBatch(NamedTuple):
     places: Array = None  # [B, U]: each position's cell, for parts by place.
     groups: Array = None  # [B, U]: each position's group, for a mean ablation.
     twins: Array = None  # [B]: the row whose clean run is each row's corrupted run.
+    cells: Array = None  # [N]: with these from `packing.cells_of`, weights multiply no padding.
 
     @property
     def positions(self) -> Array:
@@ -74,6 +75,8 @@ class Bucket:
       prefix_rows: The rows of a batch's prefix tree, with its padding.
       has_twins: Whether every corrupted prompt is also a row's clean one, so that it is not run
         again. Those that are no example's clean prompt take the first rows of the padding.
+      packed_rows: The rows into which a batch's suffixes are packed for the weights' products, or
+        0 if they are not packed.
     """
 
     batches: list[list[int]]
@@ -82,6 +85,13 @@ class Bucket:
     suffix: int
     prefix_rows: int
     has_twins: bool = False
+    packed_rows: int = 0
+
+    @property
+    def rows(self) -> int:
+        """The rows that the weights multiply in a gradient method's passes over all batches."""
+        suffix_rows = self.packed_rows or self.size * self.suffix
+        return len(self.batches) * (self.prefix_rows + (3 - self.has_twins) * suffix_rows)
 
 
 class Plan(NamedTuple):
@@ -266,10 +276,8 @@ class Pairs:
         size = max(len(batch) + len(self._without_twin(batch)) for batch in batches)
         prefixes = ([self.prefix(index, bucket.suffix) for index in batch] for batch in batches)
         rows = batching.round_up(max(map(packing.count_rows, prefixes)))
-        before = len(bucket.batches) * (bucket.prefix_rows + 3 * bucket.size * bucket.suffix)
-        if size > most or len(batches) * (rows + 2 * size * bucket.suffix) > 0.95 * before:
-            return bucket
-        return Bucket(batches, size, bucket.prefix, bucket.suffix, rows, has_twins=True)
+        twinned = Bucket(batches, size, bucket.prefix, bucket.suffix, rows, has_twins=True)
+        return twinned if size <= most and twinned.rows <= 0.95 * bucket.rows else bucket
 
     def _runs(self, index: int) -> list[tuple]:
         """What identifies an example's two runs: their tokens, and where they are read."""
@@ -294,7 +302,8 @@ class Pairs:
         indices = [*indices, *extra, *[indices[-1]] * (size - n_real - len(extra))]
         examples = [self.examples[index] for index in indices]
         targets = self.metric.targets(examples, size, self.widths)
-        prefixes = [self.prefix(index, suffix) for index in indices]
+        lengths = [self.suffix_lengths[i] if bucket.packed_rows else suffix for i in indices]
+        prefixes = [*map(self.prefix, indices, lengths)]
         starts = [len(prefix) for prefix in prefixes]
         clean, corrupted = zip(*(self.sequences[index] for index in indices), strict=True)
 
@@ -346,6 +355,7 @@ class Pairs:
             self.places and at_keys(cells(self.places)),
             self.groups and at_keys([*map(self.groups.of_tokens, examples, map(len, clean))]),
             twins_B,
+            packing.cells_of(lengths, suffix, bucket.packed_rows) if bucket.packed_rows else None,
         )
 
     def batches(self, buckets: Sequence[Bucket]) -> Iterator[tuple[list[int], PairBatch]]:
@@ -379,7 +389,7 @@ def _fewest_rows(
     alike = batching.even_batches(sorted(prefixes, key=prefixes.__getitem__), most, replicas)
     if not any(prefixes.values()):
         return 0, alike
-    level = batching.level_batches({i: len(tokens) for i, tokens in prefixes.items()}, alike)
+    level = batching.level_batches({i: [len(tokens)] for i, tokens in prefixes.items()}, len(alike))
 
     def fullest(batches: list[list[int]]) -> int:
         return max(packing.count_rows([prefixes[index] for index in batch]) for batch in batches)

@@ -197,7 +197,10 @@ class SuffixPass:
 
         @functools.partial(jax.checkpoint, policy=_KEEP_NAMED, prevent_cse=False)
         def step(streams: Any, inputs: tuple[jax.Array, Edits]) -> tuple:
-            return layer(self, self.net.layer(inputs[0]), streams, inputs[1])
+            block = self.net.layer(inputs[0])
+            if self.batch.cells is not None:
+                block = layers.on_cells(block, self.batch.cells)
+            return layer(self, block, streams, inputs[1])
 
         if not (self.trims or self.net.top):
             streams, found = jax.lax.scan(step, streams, (jnp.arange(n_layers), edits))

@@ -35,10 +35,7 @@ def attribution(model: Model, task: Task, job: Job, seconds: float) -> dict[str,
     """A pass's useful rate, the share of its token passes that are padding, and its memory plan."""
     pairs, parts = Pairs.of(model, task, None), parts_of(graph_of(model.config), job.level)
     buckets, fits = planning.plan(model, pairs, parts, None, RULES[job.method])
-    run = sum(
-        len(each.batches) * (each.prefix_rows + (3 - each.has_twins) * each.size * each.suffix)
-        for each in buckets
-    )
+    run = sum(each.rows for each in buckets)
     needed = pairs.prefix_rows() + 3 * sum(pairs.suffix_lengths)
     flops = planning.attribution_flops(model.config, task.examples, parts)
     if all(bucket.has_twins for bucket in buckets):  # No corrupted run is needed.

@@ -13,6 +13,7 @@ import pytest
 import circuitjax
 from circuitjax.hardware import tuning
 from circuitjax.methods.gradients import planning
+from circuitjax.models import layers
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
@@ -53,6 +54,33 @@ def test_node_scores_match_hooks_and_finite_differences(family, load):
     np.testing.assert_allclose(scores.mean, np.mean(expected, axis=0), atol=1e-4)
     slopes = node_differences(reference, TASK.examples[0])
     np.testing.assert_allclose(scores.per_example[0], slopes, atol=2e-3 * np.abs(slopes).max())
+
+
+def packed(monkeypatch, model, task, **how):
+    """Scores from packed suffixes, which would not pay in so small a model."""
+    with monkeypatch.context() as patch:
+        patch.setattr(planning, "_MOVING_ROWS", 0)
+        patch.setattr(layers, "on_cells", spy := mock.Mock(wraps=layers.on_cells))
+        scores = circuitjax.attribute(model, task, batch_size=4, per_example=True, **how)
+    assert spy.called
+    return scores
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("family", ["gpt2", "olmo2"])
+def test_packed_suffixes_match_hooks(family, load, monkeypatch):
+    scores = packed(monkeypatch, load(family)[0], TASK, method="eap")
+    np.testing.assert_allclose(scores.per_example, hooked(load, family), atol=1e-4)
+
+
+@pytest.mark.parametrize("how", [{"level": "edge"}, {"method": "eap_ig"}], ids=str)
+def test_packed_suffixes_give_the_scores_of_padded_ones(how, load, monkeypatch):
+    unequal = Example((7, 9, 4, 2), (7, 8, 1, 5, 2), (3,), (6,), partners=(0, 2, 3, 4), row=8)
+    model, task = load("llama")[0], Task("mixed", (*TASK.examples[1:], unequal))
+    found = packed(monkeypatch, model, task, **how)
+    monkeypatch.setattr(planning, "_packed", lambda pairs, bucket, *_: [bucket])
+    expected = circuitjax.attribute(model, task, per_example=True, **how)
+    np.testing.assert_allclose(found.per_example, expected.per_example, atol=1e-5)
 
 
 def node_differences(reference, example, step=1e-2):

@@ -30,3 +30,13 @@ def test_buckets_cost_no_more_than_any_other_split(seed):
         sizes = tops[np.searchsorted(tops, lengths)]
         costs.append(sum(lengths[sizes == s].max() * (sizes == s).sum() + 12 for s in set(sizes)))
     assert sum(lengths[bucket].max() * len(bucket) + 12 for bucket in buckets) == min(costs)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_level_batches_are_even_in_both_sizes(seed):
+    sizes = np.random.default_rng(seed).integers(1, 100, (203, 2))
+    batches = batching.level_batches(dict(enumerate(sizes.tolist())), 10)
+    assert sorted(itertools.chain(*batches)) == list(range(203))
+    assert sorted(map(len, batches)) == [20] * 7 + [21] * 3
+    means = np.array([sizes[batch].mean(0) for batch in batches])
+    assert (means.max(0) < 1.08 * sizes.mean(0)).all()

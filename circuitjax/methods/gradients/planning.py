@@ -1,8 +1,8 @@
 """What attribution costs, and the batches that follow from it."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from circuitjax.errors import InputError
 from circuitjax.hardware.devices import MemoryEstimate
 from circuitjax.methods.gradients.basis import Basis
 from circuitjax.methods.gradients.batch import basis_of
@@ -13,13 +13,17 @@ from circuitjax.models.rules import GRADIENT, Rule
 from circuitjax.parts.config import Config
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Parts
-from circuitjax.passes.pairs import Pairs, Plan
+from circuitjax.passes import batching, packing
+from circuitjax.passes.pairs import Bucket, Pairs, Plan
 from circuitjax.passes.planner import Planner
 from circuitjax.tasks.metrics import built_in
 from circuitjax.tasks.task import Example
 
 # Of the memory that the weights leave, the most that a tile of edge scores takes.
 _TILE_SHARE = 1 / 6
+
+# Packing and unpacking the rows around each product makes the same work take this much longer.
+_MOVING_ROWS = 1.07
 
 
 def plan(
@@ -35,7 +39,7 @@ def plan(
 
     With `shares_runs`, a prompt that several pairs of a batch have is run once.
     """
-    config, planner = model.config, Planner(model, parts.dictionaries)
+    planner = Planner(model, parts.dictionaries)
     hardware = planner.hardware
     count = len(pairs.examples)
     logits = pairs.widths[0] if pairs.metric.reads_vocabulary else 0
@@ -61,21 +65,64 @@ def plan(
             asked=batch_size and min(batch_size, count),
         )
 
-    # A token of padding goes through three passes.
-    compile_cost = hardware.tuning.compile_flops / cost.token_flops(config) / 3
-    buckets = pairs.plan(
-        compile_cost,
-        lambda *sizes: fit(*sizes).batch,
-        replicas=hardware.replicas,
-        only=only,
-        prefix_cost=100 / config.d_model,  # Attention grows with the width, and weights its square.
-    )
-    if shares_runs:
-        most = (fit(each.prefix, each.suffix).batch for each in buckets)
-        buckets = [*map(pairs.with_twins, buckets, most, itertools.repeat(hardware.replicas))]
+    buckets = _buckets(model, pairs, lambda *sizes: fit(*sizes).batch, shares_runs, only)
     at_once = min(threads, sum(len(bucket.batches) for bucket in buckets))
     memory = [fit(each.prefix, each.suffix, at_once)._replace(batch=each.size) for each in buckets]
     return Plan(buckets, memory)
+
+
+def _buckets(
+    model: Model,
+    pairs: Pairs,
+    batch_size: Callable[[int, int], int],
+    shares_runs: bool,
+    only: Sequence[int] | None,
+) -> list[Bucket]:
+    """The buckets, each in the form that takes the least work: plain, with twins, or packed."""
+    hardware, width = hardware_of(model), model.config.d_model
+
+    def work(bucket: Bucket) -> float:
+        """In rows of the weights' products. A row costs about `d_model` logits in each head."""
+        logits = bucket.prefix**2 + 3 * bucket.suffix * (bucket.prefix + bucket.suffix)
+        rows = bucket.rows + len(bucket.batches) * bucket.size * logits / width
+        return rows * (_MOVING_ROWS if bucket.packed_rows else 1)
+
+    def cheapest(bucket: Bucket) -> Bucket:
+        if shares_runs:
+            most = batch_size(bucket.prefix, bucket.suffix)
+            bucket = pairs.with_twins(bucket, most, hardware.replicas)
+        try:
+            return min(bucket, *_packed(pairs, bucket, batch_size, hardware.replicas), key=work)
+        except InputError:  # Packed, its prefixes would be longer, and would not fit in memory.
+            return bucket
+
+    buckets = pairs.plan(
+        # A token of padding goes through three passes.
+        hardware.tuning.compile_flops / cost.token_flops(model.config) / 3,
+        batch_size,
+        replicas=hardware.replicas,
+        only=only,
+        prefix_cost=100 / width,  # Attention grows with the width, and weights with its square.
+    )
+    return [*map(cheapest, buckets)]
+
+
+def _packed(
+    pairs: Pairs, bucket: Bucket, batch_size: Callable[[int, int], int], replicas: int
+) -> Iterator[Bucket]:
+    """The bucket with packed suffixes: with alike prefixes together, and with level batches."""
+    lengths = {index: pairs.suffix_lengths[index] for batch in bucket.batches for index in batch}
+    prefixes = {index: pairs.prefix(index, length) for index, length in lengths.items()}
+    longest = max(map(len, prefixes.values()))
+    most = batch_size(longest, bucket.suffix)
+    alike = batching.even_batches(sorted(lengths, key=prefixes.__getitem__), most, replicas)
+    sizes = {index: (3 * length, len(prefixes[index])) for index, length in lengths.items()}
+    for batches in alike, batching.level_batches(sizes, len(alike)):
+        # A batch is filled up with its last example, so the shortest comes last.
+        batches, size = [sorted(x, key=lambda i: -lengths[i]) for x in batches], len(alike[0])
+        own = max(sum(lengths[i] for i in x) + (size - len(x)) * lengths[x[-1]] for x in batches)
+        shared = max(packing.count_rows([prefixes[i] for i in x]) for x in batches)
+        yield Bucket(batches, size, longest, bucket.suffix, batching.round_up(shared), False, own)
 
 
 def trimming_pays(model: Model, pairs: Pairs, plan: Plan, passes: int) -> bool:
