@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeGuard, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -126,32 +126,6 @@ class Linear(nnx.Module):
         if self.bias is None:
             return jnp.zeros(self.weight.shape[-1], jnp.float32)
         return widen(self.bias[...])
-
-
-class _OnCells(Linear):
-    """Multiplies only these cells of its inputs [B, T, X], and gives zeros at the others."""
-
-    def __init__(self, linear: Linear, cells_N: jax.Array) -> None:
-        self.weight, self.bias, self.cells = linear.weight, nnx.data(linear.bias), cells_N
-
-    def __call__(self, x: jax.Array, **options: Any) -> jax.Array:
-        x_NX = jax.lax.collapse(x, 0, 2)
-        own_NX = x_NX.at[self.cells].get(mode="fill", fill_value=0, unique_indices=True)
-        own_NY = super().__call__(own_NX, **options)
-        y_NY = jnp.zeros((len(x_NX), own_NY.shape[1]), own_NY.dtype)
-        y_NY = y_NY.at[self.cells].set(own_NY, mode="drop", unique_indices=True)
-        return y_NY.reshape(*x.shape[:2], -1)
-
-
-def on_cells(module: Module, cells_N: jax.Array) -> Module:
-    """The same weights, not copied, which multiply only these cells of the flattened [B, T]."""
-
-    def is_linear(part: object) -> TypeGuard[Linear]:
-        return isinstance(part, Linear)
-
-    return jax.tree.map(
-        lambda part: _OnCells(part, cells_N) if is_linear(part) else part, module, is_leaf=is_linear
-    )
 
 
 class Norm(nnx.Module):

@@ -47,12 +47,12 @@ def even_batches(indices: Sequence[int], most: int, replicas: int = 1) -> list[l
 
 
 def level_batches(sizes: Mapping[int, Sequence[int]], count: int) -> list[list[int]]:
-    """The indices in `count` even batches, whose totals are nearly equal in each of their sizes.
+    """The indices in `count` even batches, whose totals are nearly equal in each kind of size.
 
-    The batches take one index each in turn, the most unusual first, so as to even out the total
-    that is furthest off.
+    Indices are dealt out in rounds, those furthest from the mean first. A round looks at the kind
+    of size with the largest excess, and gives its heaviest index to the lightest batch.
 
-    >>> level_batches({0: [9], 1: [8], 2: [2], 3: [1]}, 2)
+    >>> level_batches({0: [9, 1], 1: [8, 3], 2: [2, 3], 3: [1, 1]}, 2)
     [[0, 2], [3, 1]]
     """
     indices, excess_NX = [*sizes], np.array([*sizes.values()], float)

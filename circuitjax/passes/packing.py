@@ -49,14 +49,3 @@ def count_rows(sequences: Iterable[Sequence[Hashable]]) -> int:
     """The rows that `sequences` need: their distinct prefixes."""
     ordered = sorted(sequences)  # type: ignore[type-var]
     return sum(map(len, ordered)) - sum(map(common_length, ordered, ordered[1:]))
-
-
-def cells_of(lengths: Sequence[int], length: int, n_rows: int) -> Array:
-    """Where the tokens are among sequences padded to `length`, flattened, and then past the end.
-
-    >>> cells_of([2, 1], 3, 5).tolist()
-    [0, 1, 3, 6, 7]
-    """
-    is_token_BT = np.arange(length) < np.array(lengths)[:, None]
-    beyond = is_token_BT.size + np.arange(n_rows - sum(lengths))
-    return np.append(np.flatnonzero(is_token_BT), beyond).astype(np.int32)

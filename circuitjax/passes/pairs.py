@@ -16,6 +16,7 @@ from circuitjax.models.transformer import Transformer
 from circuitjax.parts.kinds import Edges, Parts
 from circuitjax.passes import batching, packing
 from circuitjax.passes.steering import Steering
+from circuitjax.passes.unpadded import Unpadded
 from circuitjax.tasks import metrics
 from circuitjax.tasks.groups import Groups
 from circuitjax.tasks.metrics import Metric, Targets
@@ -48,7 +49,7 @@ class PairBatch(NamedTuple):
     places: Array = None  # [B, U]: each position's cell, for parts by place.
     groups: Array = None  # [B, U]: each position's group, for a mean ablation.
     twins: Array = None  # [B]: the row whose clean run is each row's corrupted run.
-    cells: Array = None  # [N]: with these from `packing.cells_of`, weights multiply no padding.
+    unpadded: Unpadded | None = None  # The suffixes' tokens, in a bucket with `packed_rows`.
 
     @property
     def positions(self) -> Array:
@@ -218,7 +219,7 @@ class Pairs:
         return sorted(found)
 
     def prefix(self, index: int, suffix: int) -> Tokens:
-        """All but the last `suffix` tokens: a short suffix takes tokens before it takes pads."""
+        """All but the last `suffix` tokens. To fill that length, a suffix takes shared tokens."""
         return self.sequences[index][0][: max(0, self.lengths[index] - suffix)]
 
     def prefix_rows(self) -> int:
@@ -355,7 +356,7 @@ class Pairs:
             self.places and at_keys(cells(self.places)),
             self.groups and at_keys([*map(self.groups.of_tokens, examples, map(len, clean))]),
             twins_B,
-            packing.cells_of(lengths, suffix, bucket.packed_rows) if bucket.packed_rows else None,
+            Unpadded.of(lengths, suffix, bucket.packed_rows) if bucket.packed_rows else None,
         )
 
     def batches(self, buckets: Sequence[Bucket]) -> Iterator[tuple[list[int], PairBatch]]:

@@ -198,8 +198,8 @@ class SuffixPass:
         @functools.partial(jax.checkpoint, policy=_KEEP_NAMED, prevent_cse=False)
         def step(streams: Any, inputs: tuple[jax.Array, Edits]) -> tuple:
             block = self.net.layer(inputs[0])
-            if self.batch.cells is not None:
-                block = layers.on_cells(block, self.batch.cells)
+            if self.batch.unpadded:
+                block = self.batch.unpadded.around_products(block)
             return layer(self, block, streams, inputs[1])
 
         if not (self.trims or self.net.top):

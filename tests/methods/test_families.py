@@ -13,11 +13,11 @@ import pytest
 import circuitjax
 from circuitjax.hardware import tuning
 from circuitjax.methods.gradients import planning
-from circuitjax.models import layers
 from circuitjax.parts.graph import graph_of
 from circuitjax.parts.kinds import Edges
 from circuitjax.passes.pairs import Pairs
 from circuitjax.passes.reference import patch_edges
+from circuitjax.passes.unpadded import Unpadded
 from circuitjax.tasks.task import Example, Task
 from circuitjax.tasks.tokens import common_length
 from tests import numpy_model, oracles, tiny
@@ -56,11 +56,15 @@ def test_node_scores_match_hooks_and_finite_differences(family, load):
     np.testing.assert_allclose(scores.per_example[0], slopes, atol=2e-3 * np.abs(slopes).max())
 
 
+def unit(x):
+    return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
 def packed(monkeypatch, model, task, **how):
     """Scores from packed suffixes, which would not pay in so small a model."""
     with monkeypatch.context() as patch:
         patch.setattr(planning, "_MOVING_ROWS", 0)
-        patch.setattr(layers, "on_cells", spy := mock.Mock(wraps=layers.on_cells))
+        patch.setattr(Unpadded, "of", spy := mock.Mock(wraps=Unpadded.of))
         scores = circuitjax.attribute(model, task, batch_size=4, per_example=True, **how)
     assert spy.called
     return scores
@@ -73,7 +77,11 @@ def test_packed_suffixes_match_hooks(family, load, monkeypatch):
     np.testing.assert_allclose(scores.per_example, hooked(load, family), atol=1e-4)
 
 
-@pytest.mark.parametrize("how", [{"level": "edge"}, {"method": "eap_ig"}], ids=str)
+@pytest.mark.parametrize(
+    "how",
+    [{"level": "edge"}, {"method": "eap_ig"}, {"method": "eap", "edit": {"m0": unit}}],
+    ids=["edges", "eap_ig", "an edit that fails on zeros"],
+)
 def test_packed_suffixes_give_the_scores_of_padded_ones(how, load, monkeypatch):
     unequal = Example((7, 9, 4, 2), (7, 8, 1, 5, 2), (3,), (6,), partners=(0, 2, 3, 4), row=8)
     model, task = load("llama")[0], Task("mixed", (*TASK.examples[1:], unequal))

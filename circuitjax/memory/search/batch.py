@@ -48,7 +48,6 @@ class Batch:
         )
         share = -(-self._each // self._threads)
         self._n_trials = plan.trials(transformer.tuning.search, share, length)
-        self._below: tuple[int, list[tuple[loops.Texts, forward.Trace]]] | None = None
         self._state = _blank(transformer, self._tokens)
         last_B = self._split(np.array([len(text) - 1 for text in texts], np.int32))
         goal, finite_B = _goal(transformer, self._trace(), last_B, strategy.criterion)
@@ -63,13 +62,12 @@ class Batch:
 
     @keep.setter
     def keep(self, keep_BRS: np.ndarray) -> None:
-        self._keep_BRS, self._known_layers = self._split(keep_BRS), 0
+        self._keep_BRS = self._split(keep_BRS)
+        self._known_layers = 0  # How many of the first layers in `_state` follow these masks.
+        self._below: tuple[int, list[tuple[loops.Texts, forward.Trace]]] | None = None
 
-    def prune_receiver(self, receiver: int) -> tuple[int, int]:
-        """The fast path: decides all edges into a receiver, while later layers have all of theirs.
-
-        Returns the steps taken, and how often they multiplied by the whole unembedding.
-        """
+    def prune_receiver(self, receiver: int) -> None:
+        """The fast path: decides all edges into a receiver, while later layers have all theirs."""
         index = receiver // self.edges.width
         if self._below is None or self._below[0] != index:
             self._below = None  # Frees the old senders first.
@@ -78,11 +76,9 @@ class Batch:
         blocks = self._blocks
         views = trials.Views(blocks[index], blocks[2:-1], blocks[-1]) if blocks else None
 
-        def prune(
-            share: tuple[tuple[loops.Texts, forward.Trace], jax.Array],
-        ) -> tuple[jax.Array, ...]:
+        def prune(share: tuple[tuple[loops.Texts, forward.Trace], jax.Array]) -> jax.Array:
             (texts, state), keep_BRS = share
-            outputs = loops.prune_receiver(
+            return loops.prune_receiver(
                 self._transformer,
                 views,
                 self._vocabulary,
@@ -92,13 +88,11 @@ class Batch:
                 np.int32(receiver),
                 self.strategy.criterion,
                 self._n_trials,
-            )
-            return outputs[0], *sharding.fetch(outputs[1:])
+            ).block_until_ready()
 
         shares = list(zip(self._below[1], self._by_thread(self._keep_BRS), strict=True))
-        rows, steps, full_products = zip(*threads.overlapped(prune, shares), strict=True)
+        rows = [*threads.overlapped(prune, shares)]
         self._keep_BRS = _with_row(self._keep_BRS, np.int32(receiver), rows)
-        return int(np.max(steps)), int(np.max(full_products))
 
     def prune_listed(self, chunk_E2: np.ndarray, active_B: np.ndarray) -> None:
         """The general path: tries the candidates of a chunk that each active text still has."""
@@ -134,7 +128,10 @@ class Batch:
         return [jax.tree.unflatten(form, x) for x in jax.device_put(self._transformer.views())]
 
     def _trace(self, stop: int | None = None) -> forward.Trace:
-        """The masked pass below the layer `stop`, or else all of it, from its first layer."""
+        """The whole masked pass, or with `stop` only the layers below it that are not yet known.
+
+        It takes over the memory of the trace that the last call gave.
+        """
         layers = (0, self.config.n_layers) if stop is None else (self._known_layers, stop)
         self._state = _rerun(
             self._transformer, self._state, self._keep_BRS, layers, self.strategy.convention

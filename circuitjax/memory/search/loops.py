@@ -32,8 +32,6 @@ class _Walk(NamedTuple):
     slack: jax.Array  # [B]: an estimate of the slack now.
     effects: jax.Array  # [B, W]: what each of the next deletions added to it when tried, or NaN.
     anchor: Anchor | None
-    steps: jax.Array
-    full_products: jax.Array
 
 
 def last_logits(transformer: Transformer, state: Trace, last_B: jax.Array) -> jax.Array:
@@ -70,14 +68,14 @@ def prune_receiver(
     receiver: jax.Array,
     criterion: Criterion,
     n_trials: int,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> jax.Array:
     """Decides every edge into one receiver, whose edges and all later layers' are still there.
 
     A step tries a window of candidates for each text, each as if those before it had gone as
     guessed. Decisions stand up to and including the first that goes the other way, so they are
     the sequential ones. Where `n_trials` cannot fill every window, the texts that lag come first.
 
-    Returns the receiver's row of the mask [B, S], and the steps and full products made [1].
+    Returns the receiver's row of the mask [B, S].
     """
     edges = MemoryEdges.of(transformer.config)
     index, slot = jnp.divmod(receiver, edges.width)
@@ -92,7 +90,7 @@ def prune_receiver(
     def step(walk: _Walk) -> _Walk:
         sender_BW = walk.cursor[:, None] + place_W
         guess_BW = _guesses(walk)
-        tried = jnp.divmod(jnp.argsort(sender_BW.ravel())[:n_trials], window)
+        tried = jnp.divmod(jnp.argsort(sender_BW.ravel())[:n_trials], window)  # Texts and places.
         real_BW = jnp.zeros_like(guess_BW).at[tried].set(True) & (sender_BW < n_senders)
         sent_BWTD = state.sent[text_B[:, None], jnp.minimum(sender_BW, n_senders - 1)]
         earlier_BWW = guess_BW[:, None] & (place_W < place_W[:, None])
@@ -111,13 +109,15 @@ def prune_receiver(
             surprise_BW = jnp.where(guess_BW, high_BW <= 0, low_BW > 0)
             return standing(surprise_BW) & (low_BW <= 0) & (high_BW > 0)
 
-        low_BW, high_BW, anchor, count = rivals.decide(
+        low_BW, high_BW, anchor = rivals.decide(
             transformer, vocabulary, criterion, texts.goal, walk.anchor, normed_BWD, undecided
         )
         holds_BW = low_BW > 0
         decided_BW = standing(holds_BW != guess_BW)
         deleted_BW, n_decided_B = decided_BW & holds_BW, decided_BW.sum(1)
-        slacks_BW = jnp.hstack([walk.slack[:, None], high_BW])  # Before the window, then in it.
+        # Column 0 is the slack before the window. A trial's effect is its slack less that of the
+        # trial it was built on, and the walk moves to the newest trial that stands as deleted.
+        slacks_BW = jnp.hstack([walk.slack[:, None], high_BW])
         before_BW = jnp.where(earlier_BWW, place_W + 1, 0).max(2)
         effects_BW = high_BW - jnp.take_along_axis(slacks_BW, before_BW, 1)
         effects_BW = jnp.where(real_BW, effects_BW, walk.effects)
@@ -129,14 +129,10 @@ def prune_receiver(
             input=jnp.where(newest_B[:, None, None] > 0, moved_BTD, walk.input),
             keep=walk.keep.at[gone_at].set(False, mode="drop"),
             slack=slacks_BW[text_B, newest_B],
-            effects=jnp.take_along_axis(effects_BW, n_decided_B[:, None] + place_W, 1),
+            effects=jnp.take_along_axis(effects_BW, n_decided_B[:, None] + place_W, 1, "fill"),
             anchor=anchor,
-            steps=walk.steps + 1,
-            full_products=walk.full_products + count,
         )
 
-    # No anchor outlives its receiver, so a resumed search rounds as an unbroken one does.
-    anchor, zero = rivals.no_anchor(vocabulary, texts.goal), jnp.zeros((), int)
     unknown_BW = jnp.full((len(text_B), window), jnp.nan, resid_BTD.dtype)
     start = _Walk(
         cursor=0 * text_B,
@@ -144,14 +140,13 @@ def prune_receiver(
         keep=keep_BRS[:, receiver],
         slack=unknown_BW[:, 0],
         effects=unknown_BW,
-        anchor=anchor,
-        steps=zero,
-        full_products=zero,
+        # No anchor outlives its receiver, so a resumed search rounds as an unbroken one does.
+        anchor=rivals.no_anchor(vocabulary, texts.goal),
     )
     end = jax.lax.while_loop(
         lambda walk: max_over_replicas((walk.cursor < n_senders).any()), step, start
     )
-    return end.keep, end.steps[None], end.full_products[None]
+    return end.keep
 
 
 @on_each_replica(

@@ -126,27 +126,27 @@ def decide(
     anchor: Anchor | None,
     normed_BWD: jax.Array,
     undecided: Callable[[jax.Array, jax.Array], jax.Array],
-) -> tuple[jax.Array, jax.Array, Anchor | None, jax.Array]:
+) -> tuple[jax.Array, jax.Array, Anchor | None]:
     """Narrows the bounds on the slack [B, W] until `undecided(low, high)` names no trial.
 
-    Returns both bounds, the anchor, and how many full products that took.
+    Returns both bounds, and the anchor after any full products that this took.
     """
     known = transformer, vocabulary, criterion
     if anchor is None:
         centred_BWV = layers.einsum("bwd,vd->bwv", normed_BWD, vocabulary.centred)
         logits_BWV = _final(transformer, vocabulary, normed_BWD, centred_BWV)
         slack_BW = criterion.exact_slack(goal, logits_BWV)
-        return slack_BW, slack_BW, None, jnp.ones((), int)
+        return slack_BW, slack_BW, None
 
     def narrowed(state: tuple) -> tuple:
-        low_BW, high_BW, anchor, count = state
+        low_BW, high_BW, anchor = state
         new_low_BW, new_high_BW = slack_range(*known, goal, anchor, normed_BWD)
         low_BW, high_BW = jnp.fmax(low_BW, new_low_BW), jnp.fmin(high_BW, new_high_BW)
-        return low_BW, high_BW, anchor, count
+        return low_BW, jnp.maximum(low_BW, high_BW), anchor  # Rounding could make the bounds cross.
 
     def anchored(state: tuple) -> tuple:
         """Moves some texts' anchors to their first undecided trials, which that decides."""
-        low_BW, high_BW, anchor, count = state
+        low_BW, high_BW, anchor = state
         # Spare rows renew the anchors whose bounds are nearest to failing.
         urgency_BW = jnp.where(low_BW > 0, -low_BW, -jnp.inf)
         urgency_BW = jnp.where(undecided(low_BW, high_BW), jnp.inf, urgency_BW)
@@ -157,11 +157,11 @@ def decide(
         moved_F = jnp.where(urgency_BW[at] > -jnp.inf, texts_F, len(low_BW))
         anchor = jax.tree.map(lambda x_B, x_F: x_B.at[moved_F].set(x_F, mode="drop"), anchor, new)
         low_BW, high_BW = (x_BW.at[at].set(slack_F) for x_BW in (low_BW, high_BW))
-        state = low_BW, high_BW, anchor, count + 1
+        state = low_BW, high_BW, anchor
         return narrowed(state) if low_BW.shape[1] > 1 else state
 
     endless_BW = jnp.full(normed_BWD.shape[:2], jnp.inf, normed_BWD.dtype)
-    start = narrowed((-endless_BW, endless_BW, anchor, jnp.zeros((), int)))
+    start = narrowed((-endless_BW, endless_BW, anchor))
     return jax.lax.while_loop(
         lambda state: sharding.max_over_replicas(undecided(*state[:2]).any()), anchored, start
     )

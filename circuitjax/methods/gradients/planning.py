@@ -82,19 +82,16 @@ def _buckets(
     hardware, width = hardware_of(model), model.config.d_model
 
     def work(bucket: Bucket) -> float:
-        """In rows of the weights' products. A row costs about `d_model` logits in each head."""
-        logits = bucket.prefix**2 + 3 * bucket.suffix * (bucket.prefix + bucket.suffix)
-        rows = bucket.rows + len(bucket.batches) * bucket.size * logits / width
+        """In rows of the weights' products. Each costs about `d_model` entries of a pattern."""
+        entries = bucket.prefix**2 + 3 * bucket.suffix * (bucket.prefix + bucket.suffix)
+        rows = bucket.rows + len(bucket.batches) * bucket.size * entries / width
         return rows * (_MOVING_ROWS if bucket.packed_rows else 1)
 
     def cheapest(bucket: Bucket) -> Bucket:
         if shares_runs:
             most = batch_size(bucket.prefix, bucket.suffix)
             bucket = pairs.with_twins(bucket, most, hardware.replicas)
-        try:
-            return min(bucket, *_packed(pairs, bucket, batch_size, hardware.replicas), key=work)
-        except InputError:  # Packed, its prefixes would be longer, and would not fit in memory.
-            return bucket
+        return min([bucket, *_packed(pairs, bucket, batch_size, hardware.replicas)], key=work)
 
     buckets = pairs.plan(
         # A token of padding goes through three passes.
@@ -110,11 +107,14 @@ def _buckets(
 def _packed(
     pairs: Pairs, bucket: Bucket, batch_size: Callable[[int, int], int], replicas: int
 ) -> Iterator[Bucket]:
-    """The bucket with packed suffixes: with alike prefixes together, and with level batches."""
+    """Two ways to pack its suffixes: with alike prefixes together, and in level batches."""
     lengths = {index: pairs.suffix_lengths[index] for batch in bucket.batches for index in batch}
     prefixes = {index: pairs.prefix(index, length) for index, length in lengths.items()}
     longest = max(map(len, prefixes.values()))
-    most = batch_size(longest, bucket.suffix)
+    try:
+        most = batch_size(longest, bucket.suffix)
+    except InputError:  # These longer prefixes do not fit in memory.
+        return
     alike = batching.even_batches(sorted(lengths, key=prefixes.__getitem__), most, replicas)
     sizes = {index: (3 * length, len(prefixes[index])) for index, length in lengths.items()}
     for batches in alike, batching.level_batches(sizes, len(alike)):
@@ -122,7 +122,9 @@ def _packed(
         batches, size = [sorted(x, key=lambda i: -lengths[i]) for x in batches], len(alike[0])
         own = max(sum(lengths[i] for i in x) + (size - len(x)) * lengths[x[-1]] for x in batches)
         shared = max(packing.count_rows([prefixes[i] for i in x]) for x in batches)
-        yield Bucket(batches, size, longest, bucket.suffix, batching.round_up(shared), False, own)
+        yield Bucket(
+            batches, size, longest, bucket.suffix, batching.round_up(shared), packed_rows=own
+        )
 
 
 def trimming_pays(model: Model, pairs: Pairs, plan: Plan, passes: int) -> bool:

@@ -31,7 +31,7 @@ from circuitjax.passes.inside.edits import Write
 from circuitjax.passes.inside.hooks import Autoencoders, Hooks
 from circuitjax.passes.inside.selection import Selection, form_of, stacked, width_for
 from circuitjax.passes.planner import Planner
-from circuitjax.passes.tree import take
+from circuitjax.passes.unpadded import Unpadded
 from circuitjax.tasks.tokens import Array, padded
 
 # The keys, after their norm and rotation, and the values of every layer, as attention multiplies
@@ -49,8 +49,7 @@ class Batch(NamedTuple):
     tokens: Array  # [B, T]
     lengths: Array  # [B]
     offsets: Array = None  # [B]: the position of the first token. None is 0, with no earlier keys.
-    rows: Array = None  # [B, T]: each position's row.
-    cells: Array = None  # [N]: each row's place in the flattened [B, T].
+    unpadded: Unpadded | None = None
     places: Array = None  # [B, T]: for a circuit by place, each position's cell of places.
 
     @classmethod
@@ -61,14 +60,11 @@ class Batch(NamedTuple):
         tokens_BT, count = padded(ids, shape), width_for(int(lengths_B.sum()), finely=True)
         if count > 0.9 * tokens_BT.size or not packs:
             return cls(tokens_BT, lengths_B)
-        is_token_BT = np.arange(shape[1]) < lengths_B[:, None]
-        rows_BT = is_token_BT.cumsum(dtype=np.int32).reshape(shape) - 1
-        cells_N = padded([np.flatnonzero(is_token_BT)], (1, count))[0]
-        return cls(tokens_BT, lengths_B, rows=rows_BT, cells=cells_N)
+        return cls(tokens_BT, lengths_B, unpadded=Unpadded.of(lengths_B.tolist(), shape[1], count))
 
     @property
     def n_rows(self) -> int:
-        return self.tokens.size if self.cells is None else len(self.cells)
+        return len(self.unpadded.cells) if self.unpadded else self.tokens.size
 
     @property
     def starts(self) -> Array:
@@ -79,10 +75,10 @@ class Batch(NamedTuple):
         return self.starts[:, None] + jnp.arange(self.tokens.shape[1])
 
     def packed(self, x_BT: jax.Array) -> jax.Array:
-        return x_BT if self.cells is None else take(jax.lax.collapse(x_BT, 0, 2), self.cells)
+        return self.unpadded.packed(x_BT) if self.unpadded else x_BT
 
     def unpacked(self, x_N: jax.Array) -> jax.Array:
-        return x_N if self.cells is None else take(x_N, self.rows)
+        return self.unpadded.unpacked(x_N) if self.unpadded else x_N
 
 
 class _Fixed(NamedTuple):
@@ -181,7 +177,8 @@ def empty_cache(net: Transformer, n_texts: int, heads: int, room: int) -> list[K
     config, count = net.config, len(net.views()) or 1
     leading, dtype = (config.n_layers // count, n_texts, heads), net.blocks.activation_dtype
     keys, values = (*leading, config.d_head, room), (*leading, room, config.d_head)
-    zeros: Any = jnp.zeros if count == 1 else np.zeros  # NumPy's need no compiling.
+    # Layers run apart only on a CPU, which takes NumPy's zeros with no kernel to compile.
+    zeros: Any = jnp.zeros if count == 1 else np.zeros
     return [(zeros(keys, np.float32), zeros(values, dtype)) for _ in range(count)]
 
 
