@@ -30,23 +30,24 @@ class SearchTuning:
     """The settings of the greedy search of memory circuits.
 
     Attributes:
-      free_rows: A product of fewer rows than this takes as long as one of this many.
-      step_rows: The rows from which products near the peak rate. A step tries further candidates
-        of its texts until it has that many.
+      free_rows: A product of fewer rows than this takes as long as one of this many. A step
+        tries further candidates of its texts until it has that many.
       max_window: The most candidates that one text tries in a step.
       max_rows: The most tokens in a batch.
       max_texts: The most texts in a batch.
       max_sender_bytes: The most memory that the outputs of a batch's senders take.
+      max_copied_bytes: The most memory that copies of the layers take, transposed for products of
+        few rows. A larger model gets no copies.
       bounds_logits: Whether a step first tries to decide from a bound on the logits. Otherwise
         every step multiplies by the whole unembedding.
     """
 
     free_rows: int
-    step_rows: int
     max_window: int
     max_rows: int
     max_texts: int
     max_sender_bytes: int
+    max_copied_bytes: int
     bounds_logits: bool
 
 
@@ -122,11 +123,11 @@ CPU = Tuning(
     skips_unfed_nodes=True,
     search=SearchTuning(
         free_rows=32,
-        step_rows=50,
-        max_window=25,
+        max_window=16,
         max_rows=512,
         max_texts=128,
         max_sender_bytes=2**29,
+        max_copied_bytes=2**30,
         bounds_logits=True,
     ),
 )
@@ -148,11 +149,11 @@ ACCELERATOR = Tuning(
     skips_unfed_nodes=False,
     search=SearchTuning(
         free_rows=256,
-        step_rows=256,
         max_window=32,
         max_rows=4096,
         max_texts=1024,
         max_sender_bytes=2**32,
+        max_copied_bytes=0,
         bounds_logits=False,
     ),
 )

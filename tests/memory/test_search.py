@@ -14,7 +14,7 @@ import circuitjax
 from circuitjax.api.prune import Prune
 from circuitjax.hardware import devices, tuning
 from circuitjax.memory.edges import Convention, MemoryEdges
-from circuitjax.memory.search import plan, rivals, search
+from circuitjax.memory.search import plan, rivals, search, streamed
 from circuitjax.memory.search.batch import Batch
 from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models import layers
@@ -82,6 +82,12 @@ def test_each_variant_is_the_plain_one(how):
 @pytest.mark.parametrize("how", [{"top_n": 3}, {"criterion": "loss_ratio", "loss_bound": 1.02}])
 def test_other_criteria_need_no_bound_on_the_logits(how):
     assert_plain(tiny.retuned(tiny.model("gpt2", layers=4), tuning.ACCELERATOR), TEXTS, **how)
+
+
+def test_a_model_too_large_to_copy_is_searched_on_views_of_its_layers(monkeypatch):
+    monkeypatch.setattr(streamed, "copied_bytes", lambda *_: 0)
+    monkeypatch.delattr(streamed, "copy")
+    assert_plain(tiny.model("gpt2", layers=4), TEXTS)
 
 
 @pytest.mark.parametrize("spare", [0, 1, 10])

@@ -12,7 +12,7 @@ from circuitjax.hardware import sharding, threads
 from circuitjax.hardware.devices import Hardware
 from circuitjax.memory import forward
 from circuitjax.memory.edges import MemoryEdges
-from circuitjax.memory.search import loops, plan, trials
+from circuitjax.memory.search import loops, plan, streamed, trials
 from circuitjax.memory.search.criteria import Criterion, Goal
 from circuitjax.memory.search.rivals import Vocabulary
 from circuitjax.models.block import Block
@@ -73,8 +73,8 @@ class Batch:
             self._below = None  # Frees the old senders first.
             self._below = index, self._by_thread((self._texts, self._trace(index)))
         self._known_layers = index
-        blocks = self._blocks
-        views = trials.Views(blocks[index], blocks[2:-1], blocks[-1]) if blocks else None
+        stored, fast = self._blocks
+        views = trials.Views(stored[index], fast[index], fast[2:-1], fast[-1]) if stored else None
 
         def prune(share: tuple[tuple[loops.Texts, forward.Trace], jax.Array]) -> jax.Array:
             (texts, state), keep_BRS = share
@@ -123,9 +123,15 @@ class Batch:
         return slack_B, top_B
 
     @functools.cached_property
-    def _blocks(self) -> list[Block]:
-        form = jax.tree.structure(self._transformer.blocks)
-        return [jax.tree.unflatten(form, x) for x in jax.device_put(self._transformer.views())]
+    def _blocks(self) -> tuple[list[Block], list[Block]]:
+        """Views of the layers, and the layers in the layout that suits a step's rows."""
+        net, rows = self._transformer, self._n_trials * self._tokens.shape[1]
+        form = jax.tree.structure(net.blocks)
+        stored = [jax.tree.unflatten(form, x) for x in jax.device_put(net.views())]
+        if rows < streamed.MANY_ROWS and streamed.copied_bytes(self.config, net.tuning.search):
+            # Layer 0 receives nothing, so it needs no copy.
+            return stored, [*stored[:1], *map(streamed.copy, stored[1:])]
+        return stored, stored
 
     def _trace(self, stop: int | None = None) -> forward.Trace:
         """The whole masked pass, or with `stop` only the layers below it that are not yet known.

@@ -10,6 +10,7 @@ import numpy as np
 from circuitjax.hardware.devices import Hardware, MemoryEstimate
 from circuitjax.hardware.tuning import SearchTuning
 from circuitjax.memory.edges import Convention, MemoryEdges
+from circuitjax.memory.search import streamed
 from circuitjax.memory.search.criteria import Criterion
 from circuitjax.models import cost
 from circuitjax.parts.config import Config
@@ -84,7 +85,7 @@ def fit(config: Config, hardware: Hardware, padded: int, size: int | None) -> Me
         f"texts of {padded} tokens",
         min(tuned.max_texts, max_rows // padded),
         cost.weight_bytes(config, "float32", hardware.shards),
-        layers + 3 * table,
+        layers + table + max(2 * table, streamed.copied_bytes(config, tuned)),
         padded * (2 * token_bytes + 16 * config.n_heads * (config.d_mlp + padded))
         + 16 * config.vocab_size,
     )
@@ -123,7 +124,7 @@ def threads(hardware: Hardware, rows: int, texts: int) -> int:
 
 def trials(tuned: SearchTuning, texts: int, length: int) -> int:
     """How many candidates a step tries in all, for that many texts of one length."""
-    return min(max(tuned.step_rows // length, texts), texts * tuned.max_window)
+    return min(max(tuned.free_rows // length, texts), texts * tuned.max_window)
 
 
 def candidate_flops(config: Config, receivers: np.ndarray, length: int, fast: bool) -> np.ndarray:

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from circuitjax.hardware import sharding, tuning
+from circuitjax.memory.search import streamed
 from circuitjax.memory.search.criteria import Criterion, Goal, in_goal
 from circuitjax.models import layers
 from circuitjax.models.transformer import Transformer
@@ -177,7 +178,8 @@ def slack_range(
 ) -> tuple[jax.Array, jax.Array]:
     """A lower and an upper bound [B, W] on the slack."""
     assert vocabulary.bound is not None
-    near_BWC = _final(transformer, vocabulary, normed_BWD, _streamed(anchor.rows, normed_BWD))
+    centred_BWC = streamed.product(anchor.rows, normed_BWD)
+    near_BWC = _final(transformer, vocabulary, normed_BWD, centred_BWC)
     own_BWC, rivals_BWC = jnp.split(near_BWC, [criterion.top_n], axis=-1)
     moved_BWD = normed_BWD - anchor.normed[:, None]
     step_BWD = layers.einsum("bwd,dx->bwx", moved_BWD, vocabulary.bound.whiten)
@@ -202,7 +204,8 @@ def anchor_at(
 ) -> tuple[Anchor, jax.Array]:
     """An anchor and the exact slack there [B], from one full product."""
     assert vocabulary.bound is not None
-    logits_BV = _final(transformer, vocabulary, normed_BD, _streamed(vocabulary.centred, normed_BD))
+    centred_BV = streamed.product(vocabulary.centred, normed_BD)
+    logits_BV = _final(transformer, vocabulary, normed_BD, centred_BV)
     count, vocab_size = logits_BV.shape
     others_BV = jnp.where(in_goal(goal, vocab_size), -jnp.inf, logits_BV)
     rivals_BC = jax.lax.top_k(others_BV, min(RIVALS, vocab_size - goal.tokens.shape[1]))[1]
@@ -211,16 +214,6 @@ def anchor_at(
     rest_BYZ = jnp.take(rest_BV, vocabulary.bound.groups, axis=1, fill_value=-jnp.inf)
     slack_B = criterion.exact_slack(goal, logits_BV[:, None])[:, 0]
     return Anchor(normed_BD, rows_BCD, criterion.pool(rest_BYZ)), slack_B
-
-
-def _streamed(rows_CD: jax.Array, normed_WD: jax.Array) -> jax.Array:
-    """Their products [..., W, C].
-
-    A CPU repacks a product's right side on every call, and streams its left. So the rows belong on
-    the left, and the barriers keep XLA from swapping the sides.
-    """
-    normed_DW = jax.lax.optimization_barrier(normed_WD.mT)
-    return jax.lax.optimization_barrier(layers.einsum("...cd,...dw->...cw", rows_CD, normed_DW)).mT
 
 
 def _shorten(white_D: jax.Array) -> jax.Array:

@@ -21,8 +21,9 @@ OfTrials = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class Views(NamedTuple):
-    """The layers that a receiver's trials run through, from `Transformer.views`."""
+    """The layers that a receiver's trials run through, each apart from the stack."""
 
+    stored: Block  # The receiver's layer, in the model's layout. The others may be transposed.
     own: Block
     middle: Sequence[Block]  # Layers 2..L-2.
     top: Block
@@ -42,7 +43,11 @@ def final_residual(
     All that does not depend on that input is computed here, once.
     """
     config = transformer.config
-    block, _, top = views or (transformer.layer(index), (), transformer.layer(config.n_layers - 1))
+    if views is None:
+        block = own = transformer.layer(index)
+        top = transformer.layer(config.n_layers - 1)
+    else:
+        block, own, _, top = views
     is_plain, is_mlp = slot < config.n_heads, slot == config.n_heads
     reading = layer.read(block, inputs_BRTD)
     mlp_BTD = layer.whole_mlp(block, reading.mlp_resid, reading.private.total)
@@ -60,7 +65,7 @@ def final_residual(
 
             def through_mlp() -> jax.Array:
                 mlp_input = jnp.where(is_mlp, rows(trial_NTD), mlp_resid)
-                new_mlp = layer.whole_mlp(block, mlp_input, jnp.where(is_mlp, private, total))
+                new_mlp = layer.whole_mlp(own, mlp_input, jnp.where(is_mlp, private, total))
                 return resid + block.attn_out_norm(plain) + new_mlp
 
             return jax.lax.cond(
