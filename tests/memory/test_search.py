@@ -3,6 +3,7 @@
 import functools
 import re
 import types
+from unittest import mock
 
 import jax
 import numpy as np
@@ -82,6 +83,12 @@ def test_each_variant_is_the_plain_one(how):
 @pytest.mark.parametrize("how", [{"top_n": 3}, {"criterion": "loss_ratio", "loss_bound": 1.02}])
 def test_other_criteria_need_no_bound_on_the_logits(how):
     assert_plain(tiny.retuned(tiny.model("gpt2", layers=4), tuning.ACCELERATOR), TEXTS, **how)
+
+
+def test_a_small_model_is_searched_on_copies_of_its_layers():
+    with mock.patch.object(streamed, "copy", wraps=streamed.copy) as copy:
+        assert_plain(tiny.model("gpt_neox", layers=3), TEXTS)
+    assert copy.called or jax.default_backend() != "cpu"
 
 
 def test_a_model_too_large_to_copy_is_searched_on_views_of_its_layers(monkeypatch):

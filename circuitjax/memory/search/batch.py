@@ -73,8 +73,8 @@ class Batch:
             self._below = None  # Frees the old senders first.
             self._below = index, self._by_thread((self._texts, self._trace(index)))
         self._known_layers = index
-        stored, fast = self._blocks
-        views = trials.Views(stored[index], fast[index], fast[2:-1], fast[-1]) if stored else None
+        stored, used = self._blocks
+        views = trials.Views(stored[index], used[index], used[2:-1], used[-1]) if stored else None
 
         def prune(share: tuple[tuple[loops.Texts, forward.Trace], jax.Array]) -> jax.Array:
             (texts, state), keep_BRS = share

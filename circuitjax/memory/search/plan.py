@@ -81,11 +81,13 @@ def fit(config: Config, hardware: Hardware, padded: int, size: int | None) -> Me
     max_rows = min(tuned.max_rows, tuned.max_sender_bytes // token_bytes)
     layers = cost.layer_bytes(config, hardware.shards) * 3
     table = 4 * config.vocab_size * config.d_model / hardware.shards
+    # The vocabulary is prepared, and its temporary arrays freed, before any layer is copied.
+    extra = max(2 * table, streamed.copied_bytes(config, tuned))
     wanted = MemoryEstimate(
         f"texts of {padded} tokens",
         min(tuned.max_texts, max_rows // padded),
         cost.weight_bytes(config, "float32", hardware.shards),
-        layers + table + max(2 * table, streamed.copied_bytes(config, tuned)),
+        layers + table + extra,
         padded * (2 * token_bytes + 16 * config.n_heads * (config.d_mlp + padded))
         + 16 * config.vocab_size,
     )

@@ -24,7 +24,7 @@ def product(weight_YX: jax.Array, rows_NX: jax.Array) -> jax.Array:
 
 
 class _Streamed(Linear):
-    """`weight` is [out, in], in float32."""
+    """`weight` is [out, in], in float32. So only calling it is valid, and no other method."""
 
     def __call__(
         self, x: jax.Array, *, biased: bool = True, stored_as: DTypeLike | None = None

@@ -24,7 +24,7 @@ class Views(NamedTuple):
     """The layers that a receiver's trials run through, each apart from the stack."""
 
     stored: Block  # The receiver's layer, in the model's layout. The others may be transposed.
-    own: Block
+    own: Block  # The same layer, for its MLP.
     middle: Sequence[Block]  # Layers 2..L-2.
     top: Block
 
