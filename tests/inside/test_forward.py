@@ -133,7 +133,7 @@ def test_a_batch_that_cannot_fit_is_refused(pair_of, monkeypatch):
 def test_texts_whose_rows_are_packed_equal_hooks(pair_of, family):
     model, reference = pair_of(family)
     texts = [list(range(5, 30)), *TEXTS]
-    assert len(Batch.of(texts, model.config).cells) == 48
+    assert len(Batch.of(texts, model.config).unpadded.cells) == 48
     seen = forward(model, texts, cache=WHOLE, edit=dict.fromkeys(PARTS, lambda x: 0.5 * x + 0.1))
     for text, ids in enumerate(texts):
         for name, value in run_hooked(reference, ids, change_parts).items():
