@@ -208,11 +208,15 @@ def test_hard_pairs_share_nothing_and_are_the_same_for_the_hooks(tmp_path, monke
         assert Pairs.of(source, task, None).suffix_lengths == [15 * copies] * 3
 
 
-def test_padding_and_ablated_parts_are_not_useful_work():
+def test_padding_and_ablated_parts_are_not_useful_work(monkeypatch):
     model = tiny.model("gpt2")
     examples = [Example((1,) * size, (2,) * size, (3,), (4,)) for size in (2, 6)]
     task = Task("two", tuple(examples))
-    assert counts.attribution(model, task, Job(), 1)["padding"] == pytest.approx(4 / 12)
+    packed = counts.attribution(model, task, Job(), 1)
+    monkeypatch.setattr(counts.planning, "_packed", lambda *_: [])
+    plain = counts.attribution(model, task, Job(), 1)
+    assert packed["padding"] == 0 and plain["padding"] == pytest.approx(4 / 12)
+    assert packed["useful_gflops"] == plain["useful_gflops"]
     nothing, intact = (counts.sweep_flops(model, task, np.full((1, 10), x)) for x in (False, True))
     assert nothing == pytest.approx(2 * 2 * 16 * tiny.VOCAB)
     assert intact == pytest.approx(sweep_flops(model.config, examples))
